@@ -1,5 +1,6 @@
 """DQN for Stable-Baselines3 and RL Zoo, with n-step returns, double targets and a dueling network."""
 
+from sb3_ndqn.common.moved import keep_old_paths
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ndqn.use.agent import Agent
@@ -7,3 +8,5 @@ from sb3_ndqn.zoo.registration import register
 from sb3_ndqn.zoo.resuming import resume
 
 __all__ = ["NDQN", "Agent", "CnnPolicy", "MlpPolicy", "MultiInputPolicy", "register", "resume"]
+
+keep_old_paths()

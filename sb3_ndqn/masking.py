@@ -8,14 +8,14 @@ from gymnasium.spaces import flatdim
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn.actions import Actions
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.envs import masks
 from sb3_ndqn.envs.steps import timeouts
 from sb3_ndqn.persistence.callback_state import walk_callbacks
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.factory import mask_notes, refuse_own_buffer
 from sb3_ndqn.saving import SavingAlgorithm
-from sb3_ndqn.spaces import Observation
 
 
 class MaskingAlgorithm(SavingAlgorithm):

@@ -13,18 +13,18 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import options
-from sb3_ndqn.acting import ActingAlgorithm
-from sb3_ndqn.actions import Actions
+from sb3_ndqn import settings as options
+from sb3_ndqn._acting_layer import ActingAlgorithm
+from sb3_ndqn.acting.epsilon import Explorer
+from sb3_ndqn.acting.guides import make_guides
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.envs.masks import has_mask_method
-from sb3_ndqn.exploration.epsilon import Explorer
-from sb3_ndqn.exploration.guides import make_guides
 from sb3_ndqn.learning.learner import Learner
 from sb3_ndqn.learning.optimizer import fuse
 from sb3_ndqn.learning.runners import InlineRunner, ParallelRunner
 from sb3_ndqn.persistence import model_file
 from sb3_ndqn.persistence.training_state import restore_guides
-from sb3_ndqn.phases import PhaseClock
 from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, make_policy
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.factory import make_replay_buffer

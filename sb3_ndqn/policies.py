@@ -9,10 +9,10 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as dqn
 from torch import nn
 
-from sb3_ndqn.images import shrunk_space
+from sb3_ndqn.common.images import shrunk_space
 from sb3_ndqn.networks.q_network import QNetwork, has_stock_forward
 from sb3_ndqn.networks.torsos import TORSOS
-from sb3_ndqn.options import NETWORK_OPTIONS
+from sb3_ndqn.settings import NETWORK_OPTIONS
 
 _NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn.acting.epsilon import epsilon_greedy
+from sb3_ndqn.common.observation_checks import check_observation
+from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.envs import masks as mask_sources
 from sb3_ndqn.envs.recipe import build_env, require_fit
-from sb3_ndqn.exploration.epsilon import epsilon_greedy
 from sb3_ndqn.masking import MaskingAlgorithm
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.q_network import head_q_values
-from sb3_ndqn.observation_checks import check_observation
-from sb3_ndqn.spaces import Observation, by_key
 
 State = tuple[np.ndarray, ...] | None
 

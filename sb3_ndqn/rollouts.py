@@ -11,9 +11,9 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.envs.steps import final_observations
-from sb3_ndqn.phases import PhaseClock
-from sb3_ndqn.spaces import Observation, by_key
 
 
 class RolloutAlgorithm(OffPolicyAlgorithm):

@@ -9,7 +9,7 @@ import torch as th
 from stable_baselines3.common.save_util import save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ndqn import options
+from sb3_ndqn import settings as options
 from sb3_ndqn.envs.recipe import Recipe, keeping_types, normalization_of, recipe_of
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.persistence import model_file

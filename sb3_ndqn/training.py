@@ -13,18 +13,18 @@ from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, 
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import options
+from sb3_ndqn import settings as options
+from sb3_ndqn.acting.guides import Guide
 from sb3_ndqn.checks import step_budget
-from sb3_ndqn.exploration.guides import Guide
+from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.common.schedules import value_at
 from sb3_ndqn.learning.learner import Batch, Learner, Notes, UpdateRule
 from sb3_ndqn.learning.runners import Afterwards, InlineRunner
 from sb3_ndqn.networks.inputs import fit_background
-from sb3_ndqn.phases import PhaseClock
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import Draw, UniformSampler
 from sb3_ndqn.rollouts import RolloutAlgorithm
-from sb3_ndqn.schedules import value_at
 
 _UPDATES_PER_DEVICE_READ = 100
 _ROWS_PREPARED_TOGETHER = 1024

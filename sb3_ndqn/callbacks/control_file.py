@@ -11,7 +11,7 @@ import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ndqn.checks import FRACTION, Number, each
-from sb3_ndqn.schedules import points
+from sb3_ndqn.common.schedules import points
 
 _SETTINGS = {"learning_rate": points(Number(0)), "epsilon": points(FRACTION)}
 _MAX_BYTES = 2**16

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ndqn.common.phases import PHASES
 from sb3_ndqn.envs.steps import warn_without_monitor
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.phases import PHASES
 
 
 class EpisodeLog(BaseCallback):

@@ -13,11 +13,11 @@ from sb3_ndqn.callbacks.signals import StopRequest
 from sb3_ndqn.checks import COUNT, Check, Number
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.options import CHECKS
 from sb3_ndqn.persistence.callback_state import capture_callbacks, restore_callbacks
 from sb3_ndqn.persistence.curves import Curves
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
 from sb3_ndqn.persistence.training_state import capture_random, capture_training, restore_random, restore_training
+from sb3_ndqn.settings import CHECKS
 
 _TRAINING_PER_WRITING = 100  # on a timer, snapshots take a hundredth of the time at most
 _INTERVAL = Number(0, above_low=True, may_be_infinite=True)

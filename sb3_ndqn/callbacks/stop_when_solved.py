@@ -7,8 +7,8 @@ from typing import Any
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn.acting.epsilon import exploring_at
 from sb3_ndqn.checks import COUNT, Check, Number
-from sb3_ndqn.exploration.epsilon import exploring_at
 
 _RECENT_GAMES = 4
 SETTINGS: dict[str, Check] = {

@@ -9,7 +9,7 @@ import yaml
 from optuna import Trial
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from sb3_ndqn import options
+from sb3_ndqn import settings as options
 from sb3_ndqn.checks import Check, Number, each, flag
 from sb3_ndqn.zoo import config
 

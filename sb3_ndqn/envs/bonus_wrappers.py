@@ -6,9 +6,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ndqn import options
+from sb3_ndqn import settings as options
+from sb3_ndqn.acting.guides import Bonus, CountBonus, EValueBonus, Step
 from sb3_ndqn.envs.steps import final_observations, timeouts, warn_without_monitor
-from sb3_ndqn.exploration.guides import Bonus, CountBonus, EValueBonus, Step
 from sb3_ndqn.replay.rewards import RewardShaping
 
 

@@ -18,10 +18,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
+from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.envs.bonus_wrappers import switch_bonuses_off
 from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.masks import attach_masks
-from sb3_ndqn.spaces import by_key, describe, from_keys
 
 Recipe = dict[str, Any]
 _ATARI_WRAPPER = f"{AtariWrapper.__module__}.{AtariWrapper.__name__}"

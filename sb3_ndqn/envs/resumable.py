@@ -7,7 +7,7 @@ import cloudpickle
 import gymnasium as gym
 from ale_py import AtariEnv
 
-from sb3_ndqn.persistence.layers import dump_attributes, dump_monitors, load_attributes, load_monitors
+from sb3_ndqn.envs.attributes import dump_attributes, dump_monitors, load_attributes, load_monitors
 
 # These keep their whole state in attributes. Another env's attributes may only point into a simulator.
 _PLAIN_ENVS = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "sb3_ndqn.envs.sparse")

@@ -6,7 +6,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ndqn.spaces import by_key, from_keys
+from sb3_ndqn.common.spaces import by_key, from_keys
 
 
 def shift(images: Tensor, offsets: np.ndarray, limit: int) -> Tensor:

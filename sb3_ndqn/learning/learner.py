@@ -12,15 +12,15 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
+from sb3_ndqn.common.spaces import image_keys
 from sb3_ndqn.learning.allocator import keep_freed_memory
 from sb3_ndqn.learning.augment import random_shifts
-from sb3_ndqn.learning.heads import Head
 from sb3_ndqn.learning.metrics import Metrics
 from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments
 from sb3_ndqn.learning.precision import Bf16Copy, uses_bf16
 from sb3_ndqn.learning.targets import Target, greedy_backup, munchausen_bonus, only_legal, pick, soft_backup
+from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.q_network import NO_DRAWS, Draws, has_stock_forward
-from sb3_ndqn.spaces import image_keys
 
 _DROPOUT = nn.modules.dropout._DropoutNd
 

@@ -10,14 +10,14 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn
 from torch import Tensor, nn
 
-from sb3_ndqn.learning.heads import ImplicitQuantileHead, make_head, midpoints
+from sb3_ndqn.common.spaces import by_key, from_keys, image_keys
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
+from sb3_ndqn.networks.heads import ImplicitQuantileHead, make_head, midpoints
 from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.networks.noisy import draw_noise, make_noisy
 from sb3_ndqn.networks.streams import DuelingStreams, FractionEmbedding, Stream, make_stream
 from sb3_ndqn.networks.torsos import Torso
-from sb3_ndqn.spaces import by_key, from_keys, image_keys
 
 
 class Draws(NamedTuple):

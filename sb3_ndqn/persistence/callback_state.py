@@ -12,8 +12,8 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.persistence.atomic import atomic_write
-from sb3_ndqn.persistence.env_state import capture_vec_env, restore_vec_env
 
 # The first two belong to the call of `learn`, and the rest say where files are: a run's folder may move.
 _NOT_STATE = ("locals", "globals", "path", "dir", "folder", "file")

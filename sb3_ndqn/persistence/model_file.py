@@ -5,8 +5,8 @@ import zipfile
 from typing import IO, Any
 
 from sb3_ndqn.checks import reject_unknown
-from sb3_ndqn.options import NETWORK_OPTIONS, checked
 from sb3_ndqn.persistence.archive import check_version, reporting_damage
+from sb3_ndqn.settings import NETWORK_OPTIONS, checked
 
 VERSION = 1
 VERSION_KEY = "_ndqn_format"

@@ -6,9 +6,9 @@ from typing import IO, Any
 import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
+from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.persistence.archive import read_archive, reporting_damage, require_match, write_archive
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.spaces import by_key, describe, from_keys
 
 VERSION = 1
 _SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)

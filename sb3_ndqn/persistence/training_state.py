@@ -10,8 +10,8 @@ import cloudpickle
 import numpy as np
 import torch as th
 
+from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.persistence.archive import Streamed
-from sb3_ndqn.persistence.env_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.persistence.replay_file import replay_content, restore_replay
 from sb3_ndqn.persistence.weights_file import require_same_shapes
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer

@@ -8,10 +8,10 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from sb3_ndqn.options import NETWORK_OPTIONS
+from sb3_ndqn.common.spaces import describe
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
-from sb3_ndqn.spaces import describe
+from sb3_ndqn.settings import NETWORK_OPTIONS
 
 VERSION = 1
 _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"

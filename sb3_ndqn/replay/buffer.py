@@ -12,13 +12,13 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn.checks import flag
-from sb3_ndqn.images import shrink, shrunk_space
+from sb3_ndqn.common.images import shrink, shrunk_space
+from sb3_ndqn.common.spaces import Observation, by_key, from_keys
 from sb3_ndqn.replay.observations import make_store
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import UniformSampler
 from sb3_ndqn.replay.table import Table
 from sb3_ndqn.replay.windows import discounted_returns, find_windows
-from sb3_ndqn.spaces import Observation, by_key, from_keys
 
 _MAX_DECOMPRESSED_BYTES = 2 * 10**9
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape
 
-from sb3_ndqn.images import channels_last
+from sb3_ndqn.common.images import channels_last
 from sb3_ndqn.replay.frame_log import FrameLog
 from sb3_ndqn.replay.table import Table
 

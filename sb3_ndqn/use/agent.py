@@ -12,9 +12,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
 from sb3_ndqn.checks import COUNT, FRACTION, optional
+from sb3_ndqn.common.observation_checks import check_observation
+from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.observation_checks import check_observation
-from sb3_ndqn.spaces import by_key, describe, from_keys
 from sb3_ndqn.use.models import Player, open_model
 
 _STARTING_ACTIONS = (1, 2)  # those of SB3's FireResetEnv

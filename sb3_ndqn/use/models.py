@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from sb3_ndqn.acting.epsilon import epsilon_greedy
 from sb3_ndqn.envs.recipe import import_packages, is_atari, on_other_env, usual_recipe
-from sb3_ndqn.exploration.epsilon import epsilon_greedy
 from sb3_ndqn.ndqn import NDQN
 
 ATARI_EPSILON = 0.001  # with none, a greedy agent can wait for ever

@@ -13,12 +13,12 @@ import torch as th
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from sb3_ndqn.common.spaces import by_key, from_keys
 from sb3_ndqn.envs.masks import KEY as MASK_KEY
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.q_network import head_q_values
 from sb3_ndqn.persistence.atomic import atomic_write
-from sb3_ndqn.spaces import by_key, from_keys
 
 _OUTPUTS = ["q_values", "action"]
 _CHECKED_BATCHES = (1, 7)

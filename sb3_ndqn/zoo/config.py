@@ -7,7 +7,8 @@ from typing import Any
 
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 
-from sb3_ndqn import checks, options
+from sb3_ndqn import checks
+from sb3_ndqn import settings as options
 from sb3_ndqn.callbacks.snapshots import SETTINGS as SNAPSHOT_SETTINGS
 from sb3_ndqn.callbacks.stop_when_solved import SETTINGS as STOP_SETTINGS
 from sb3_ndqn.callbacks.training_mean import SETTINGS as MEAN_SETTINGS

@@ -6,7 +6,7 @@ from typing import Any
 from optuna import Trial
 
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.options import checked
+from sb3_ndqn.settings import checked
 
 _NET_ARCHS = {"small": [64, 64], "medium": [256, 256], "big": [400, 300]}
 # The setting that is drawn when an option is on, and its range. Its parameter is named as in "noisy_sigma".

@@ -13,7 +13,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
 
-from sb3_ndqn.exploration.epsilon import exploring_at
+from sb3_ndqn.acting.epsilon import exploring_at
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.zoo.config import overlay

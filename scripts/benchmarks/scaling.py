@@ -18,9 +18,10 @@ from common import (
 )
 from stable_baselines3 import DQN
 
-from sb3_ndqn import NDQN, options
+from sb3_ndqn import NDQN
+from sb3_ndqn import settings as options
+from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.envs import NativeAtariVecEnv
-from sb3_ndqn.phases import PhaseClock
 from sb3_ndqn.zoo.config import SHIPPED
 
 ROUNDS = 5

@@ -11,9 +11,9 @@ from stable_baselines3.common.logger import Logger
 from torch import tensor
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.learning.heads import make_head
-from sb3_ndqn.learning.losses import quantile_loss
 from sb3_ndqn.learning.targets import Target, project
+from sb3_ndqn.networks.heads import make_head
+from sb3_ndqn.networks.losses import quantile_loss
 from tests.helpers import ScriptedEnv, small_model, weights
 
 

@@ -11,9 +11,9 @@ from torch import nn, tensor
 
 from sb3_ndqn import NDQN, MlpPolicy
 from sb3_ndqn.learning.learner import Notes, UpdateRule
-from sb3_ndqn.learning.losses import td_loss
 from sb3_ndqn.learning.precision import Bf16Copy
 from sb3_ndqn.learning.targets import greedy_backup
+from sb3_ndqn.networks.losses import td_loss
 from sb3_ndqn.networks.q_network import QNetwork
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from torch import nn, tensor
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.exploration.epsilon import exploring_at
+from sb3_ndqn.acting.epsilon import exploring_at
 from sb3_ndqn.networks.ensemble import GroupedLinear, make_ensemble_stream, vote
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.zoo import search_space

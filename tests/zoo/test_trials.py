@@ -5,7 +5,8 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from sb3_ndqn import NDQN, options
+from sb3_ndqn import NDQN
+from sb3_ndqn import settings as options
 from sb3_ndqn.zoo import search_space
 
 SEARCH = ["-optimize", "--no-optim-plots"]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ndqn.exploration.cts import LEVELS, FrameDensity
-from sb3_ndqn.exploration.tilings import Tilings, new_table, packed, unpacked
-from sb3_ndqn.images import newest_frames
-from sb3_ndqn.spaces import Observation
+from sb3_ndqn.acting.cts import LEVELS, FrameDensity
+from sb3_ndqn.acting.tilings import Tilings, new_table, packed, unpacked
+from sb3_ndqn.common.images import newest_frames
+from sb3_ndqn.common.spaces import Observation
 
 _SIDE = 42
 

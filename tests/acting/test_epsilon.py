@@ -2,7 +2,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ndqn.exploration.epsilon import Explorer
+from sb3_ndqn.acting.epsilon import Explorer
 from tests.helpers import NoiseEnv, small_model
 
 MANY = spaces.Discrete(1000)  # so that a random action is rarely the greedy one

@@ -10,8 +10,8 @@ from typing import Any
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.learning.losses import cross_entropy, quantile_loss, td_loss
 from sb3_ndqn.learning.targets import Target, project
+from sb3_ndqn.networks.losses import cross_entropy, quantile_loss, td_loss
 
 
 @dataclass(frozen=True)

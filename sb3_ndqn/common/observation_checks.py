@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.spaces import by_key, describe
+from sb3_ndqn.common.spaces import by_key, describe
 
 
 def check_observation(observation: Any, space: spaces.Space, is_normalized: bool = False) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
+from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.envs.attributes import dump_attributes, dump_monitors, load_attributes, load_monitors
 from sb3_ndqn.envs.resumable import ResumableEnv
-from sb3_ndqn.persistence.layers import dump_attributes, dump_monitors, load_attributes, load_monitors
-from sb3_ndqn.spaces import by_key
 
 
 def capture_vec_env(env: VecEnv) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn import policies as dqn
 
+from sb3_ndqn.acting.epsilon import Explorer
+from sb3_ndqn.acting.guides import LLL, Step
+from sb3_ndqn.common.images import shrink
 from sb3_ndqn.envs.steps import timeouts
-from sb3_ndqn.exploration.epsilon import Explorer
-from sb3_ndqn.exploration.guides import LLL, Step
-from sb3_ndqn.images import shrink
 from sb3_ndqn.networks.q_network import QNetwork, head_q_values
 from sb3_ndqn.prediction import PredictingAlgorithm
 

@@ -7,11 +7,11 @@ from typing import Any
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import TrainFreq
 
-from sb3_ndqn.actions import UnsupportedEnvError
 from sb3_ndqn.checks import COUNT, FRACTION, Check, Number, flag, of_kind, one_of, optional, switch
+from sb3_ndqn.common.actions import UnsupportedEnvError
+from sb3_ndqn.common.schedules import points
+from sb3_ndqn.common.spaces import by_key, image_keys
 from sb3_ndqn.networks.layers import ACTIVATIONS, INITS, NORMS
-from sb3_ndqn.schedules import points
-from sb3_ndqn.spaces import by_key, image_keys
 
 _POSITIVE = Number(0, above_low=True)
 

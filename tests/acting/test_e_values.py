@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_ndqn.exploration.e_values import EValues
-from sb3_ndqn.exploration.guides import LLL, Step
+from sb3_ndqn.acting.e_values import EValues
+from sb3_ndqn.acting.guides import LLL, Step
 
 STATES = spaces.Discrete(5)
 

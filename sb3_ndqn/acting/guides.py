@@ -7,9 +7,9 @@ from gymnasium import spaces
 from numpy.typing import DTypeLike
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.exploration.counts import HashedCounts, PseudoCounts
-from sb3_ndqn.exploration.e_values import EValues
-from sb3_ndqn.spaces import Observation
+from sb3_ndqn.acting.counts import HashedCounts, PseudoCounts
+from sb3_ndqn.acting.e_values import EValues
+from sb3_ndqn.common.spaces import Observation
 
 _COUNT_FLOOR = 0.01
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ndqn.exploration.tilings import TILINGS, Tilings, new_table, packed, unpacked
-from sb3_ndqn.spaces import Observation
+from sb3_ndqn.acting.tilings import TILINGS, Tilings, new_table, packed, unpacked
+from sb3_ndqn.common.spaces import Observation
 
 
 class EValues:

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_ndqn.exploration.counts import HashedCounts, PseudoCounts, pseudo_count
-from sb3_ndqn.exploration.cts import FrameDensity
+from sb3_ndqn.acting.counts import HashedCounts, PseudoCounts, pseudo_count
+from sb3_ndqn.acting.cts import FrameDensity
 
 STACK = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 

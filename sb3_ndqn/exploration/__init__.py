@@ -1,1 +1,0 @@
-"""How actions are chosen during training."""
