@@ -1,18 +1,41 @@
 """Files as released versions wrote them. A new format version adds a folder, and the old ones never change."""
 
+import csv
 import json
 import shutil
+from collections import deque
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors
+import torch as th
+from stable_baselines3.common.save_util import load_from_zip_file
 
+import sb3_ndqn
 from sb3_ndqn import NDQN, resume
+from sb3_ndqn.persistence.archive import read_archive
+from tests.fixtures.cases import CASES, LAST_STEPS
 from tests.helpers import IMAGE, NoiseEnv
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("v*"))
 TORSO = {"kind": "compact", "convs": [[2, 6, 6]], "features_dim": 4}
-pytestmark = pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)
+PACKED_CASES = [path for folder in FIXTURES for path in sorted(folder.glob("cases/*.zip"))]
+ANY_VERSION = 10**6
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=PACKED_CASES, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
+def released(request, tmp_path_factory):
+    """A case, the folder of its files, and the values that the release gave."""
+    files = tmp_path_factory.mktemp("released")
+    shutil.unpack_archive(request.param, files)
+    yield CASES[request.param.stem], files, json.loads(request.param.with_suffix(".json").read_text())
+    shutil.rmtree(files)
 
 
 def expected(folder, key):
@@ -45,3 +68,107 @@ def test_the_interrupted_run_finishes(folder, tmp_path, capsys):
     assert "Resuming at step 40" in capsys.readouterr().out
     values = NDQN.load(run / "CartPole-v1").q_values(np.zeros(4))
     np.testing.assert_allclose(values, expected(folder, "resumed_q_values"), atol=1e-5)
+
+
+def assert_holds(new, old, ignored=(), where=""):
+    """All of `old` is in `new`, whose dicts may have further keys."""
+    if isinstance(old, dict):
+        for key in old.keys() - set(ignored):
+            assert key in new, f"{where}/{key} is lost"
+            assert_holds(new[key], old[key], ignored, f"{where}/{key}")
+    elif isinstance(old, list | tuple | deque):
+        assert len(new) == len(old), where
+        for index, pair in enumerate(zip(new, old, strict=True)):
+            assert_holds(*pair, ignored, f"{where}/{index}")
+    elif isinstance(old, np.ndarray | th.Tensor):
+        np.testing.assert_array_equal(np.asarray(new), np.asarray(old), where, strict=True)
+    else:
+        assert new == old, where
+
+
+def assert_q_values(model, case, values):
+    np.testing.assert_allclose(model.q_values(case.observations()), values, atol=1e-4)
+
+
+def archive_content(path, kind):
+    with path.open("rb") as file:
+        return read_archive(file, path, kind, ANY_VERSION)
+
+
+def weights_content(path):
+    with safetensors.safe_open(path, "np") as file:
+        names = file.keys()
+        return json.loads(file.metadata()["sb3_ndqn"])["layout"], {name: file.get_tensor(name) for name in names}
+
+
+def games(path):
+    with path.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    inexact = ("seconds", "loss", "mean_max_q")
+    return [{column: value for column, value in row.items() if not column.endswith(inexact)} for row in rows]
+
+
+def test_every_case_has_its_files():
+    assert {path.stem for path in PACKED_CASES} == CASES.keys()
+
+
+def test_a_model_opens_whole(released, tmp_path):
+    case, files, values = released
+    model = NDQN.load(files / "model.zip", device="cpu")
+    assert_q_values(model, case, values["q_values"])
+    assert model.num_timesteps == case.steps
+    attributes = {name: getattr(model, name) for name in values["attributes"]}
+    assert_holds(json.loads(json.dumps(attributes)), values["attributes"])
+
+    model.save(tmp_path / "again.zip")
+    new, old = (load_from_zip_file(path, device="cpu")[:2] for path in (tmp_path / "again.zip", files / "model.zip"))
+    of_running_episodes, rebuilt = ("followed", "waiting"), ("lr_schedule", "exploration_schedule", "_ndqn_format")
+    assert_holds(new, old, ignored=of_running_episodes + rebuilt)
+
+
+def test_a_model_trains_on_from_its_replay_as_in_the_release(released):
+    case, files, values = released
+    assert_q_values(case.trained_on(files), case, values["trained_on_q_values"])
+
+
+def test_weights_open_whole(released, tmp_path):
+    case, files, values = released
+    model = case.model(seed=1)
+    model.load_weights(files / "weights.safetensors")
+    assert_q_values(model, case, values["q_values"])
+    model.save_weights(tmp_path / "again.safetensors")
+    assert_holds(weights_content(tmp_path / "again.safetensors"), weights_content(files / "weights.safetensors"))
+
+
+def test_a_policy_saved_alone_gives_its_q_values(released):
+    case, files, values = released
+    policy = getattr(sb3_ndqn, case.policy).load(files / "policy.pth", device="cpu")
+    policy.set_training_mode(False)
+    q_values = policy.q_net(policy.obs_to_tensor(case.observations())[0])
+    np.testing.assert_allclose(q_values.detach(), values["q_values"], atol=1e-4)
+
+
+def test_a_replay_keeps_its_priorities_masks_and_bonuses(released, tmp_path):
+    case, files, _ = released
+    model = case.model(seed=1)
+    model.load_replay_buffer(files / "replay.pkl", truncate_last_traj=False)
+    model.save_replay_buffer(tmp_path / "again.pkl")
+    assert_holds(archive_content(tmp_path / "again.pkl", "replay"), archive_content(files / "replay.pkl", "replay"))
+
+
+@pytest.mark.filterwarnings("error:This resume is not exact", "error:No snapshot was written")
+def test_a_snapshot_opens_whole_and_resumes_exactly(released, tmp_path):
+    case, files, values = released
+    run = shutil.copytree(files, tmp_path / "run")
+    # With another seed, only the snapshot can lead to the release's values. The next is taken before any step.
+    model = case.learn(case.model(seed=1), run, resume=True, seconds=1e-9, keep=100)
+    assert_q_values(model, case, values["q_values"])
+    played = games(files / "episodes.csv")
+    assert_holds(games(run / "episodes.csv"), played)
+    assert [game["r"] for game in model.ep_info_buffer] == [float(game["score"]) for game in played]
+
+    paths = sorted(run.glob(f"snapshots/*-step-{case.steps - LAST_STEPS}.snapshot"))
+    old, new = (archive_content(path, "snapshot")["training"] for path in paths)
+    pickles = ("episodes", "members", "wrappers")
+    assert_holds(new, old, ignored=("elapsed_ns", *pickles))
+    shutil.rmtree(run)
