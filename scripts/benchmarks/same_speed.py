@@ -56,10 +56,10 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "pong-nature": Case(pong_nature, 48),
-    "pong-entry": Case(pong_entry, 320),
-    "cartpole-defaults": Case(cartpole_defaults, 400),
-    "cartpole-entry": Case(cartpole_entry, 1600),
+    "pong-nature": Case(pong_nature, 24),
+    "pong-entry": Case(pong_entry, 160),
+    "cartpole-defaults": Case(cartpole_defaults, 200),
+    "cartpole-entry": Case(cartpole_entry, 800),
 }
 
 
