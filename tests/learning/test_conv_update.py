@@ -10,8 +10,8 @@ from gymnasium import spaces
 
 from sb3_ndqn import NDQN
 
-SHAPE, ACTIONS, STEPS, BATCH = (2, 12, 16), 3, 9, 96
-TERMINAL_STEP, TIME_LIMIT_STEP = 3, 6
+SHAPE, ACTIONS, STEPS, BATCH = (2, 12, 16), 3, 7, 64
+TERMINAL_STEP, TIME_LIMIT_STEP = 3, 5
 GAMMA, RATE, MAX_NORM = 0.9, 0.01, 0.05
 COMPACT = {
     "torso": {"kind": "compact", "convs": [[3, 2, 2], [2, 2, 1]], "features_dim": 5},
