@@ -1,12 +1,27 @@
 """DQN for Stable-Baselines3 and RL Zoo, with n-step returns, double targets and a dueling network."""
 
 from sb3_ndqn.common.moved import keep_old_paths
+from sb3_ndqn.common.transition import Sample
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.networks.heads import Head, Target
 from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_ndqn.replay.samplers import Sampler
 from sb3_ndqn.use.agent import Agent
 from sb3_ndqn.zoo.registration import register
 from sb3_ndqn.zoo.resuming import resume
 
-__all__ = ["NDQN", "Agent", "CnnPolicy", "MlpPolicy", "MultiInputPolicy", "register", "resume"]
+__all__ = [
+    "NDQN",
+    "Agent",
+    "CnnPolicy",
+    "Head",
+    "MlpPolicy",
+    "MultiInputPolicy",
+    "Sample",
+    "Sampler",
+    "Target",
+    "register",
+    "resume",
+]
 
 keep_old_paths()

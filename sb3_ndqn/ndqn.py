@@ -1,36 +1,63 @@
-"""The algorithm: its arguments and its parts. Its base classes act, train and save."""
+"""The algorithm: SB3's contract and the arguments. The work is done by its parts, as docs/architecture.md shows."""
 
+import inspect
 import warnings
-from contextlib import ExitStack
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.save_util import save_to_pkl
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule, TrainFreq
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, should_collect_more_steps
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import settings as options
-from sb3_ndqn._acting_layer import ActingAlgorithm
-from sb3_ndqn.acting.epsilon import Explorer
-from sb3_ndqn.acting.guides import make_guides
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.phases import PhaseClock
-from sb3_ndqn.envs.masks import has_mask_method
-from sb3_ndqn.learning.learner import Learner
-from sb3_ndqn.learning.optimizer import fuse
-from sb3_ndqn.learning.runners import InlineRunner, ParallelRunner
-from sb3_ndqn.persistence import model_file
-from sb3_ndqn.persistence.training_state import restore_guides
-from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, make_policy
+from sb3_ndqn import build, settings
+from sb3_ndqn.acting.actor import Exploring
+from sb3_ndqn.acting.predictor import State
+from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
+from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.common.observation_checks import check_observation
+from sb3_ndqn.common.schedules import value_at
+from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.transition import Infos
+from sb3_ndqn.common.values import StepBudget, check
+from sb3_ndqn.envs.masks import attach_masks, has_mask_method
+from sb3_ndqn.envs.recipe import VecEnvClass
+from sb3_ndqn.learning.metrics import require_finite_weights
+from sb3_ndqn.learning.objective import ExtraLoss
+from sb3_ndqn.learning.pacer import Pace
+from sb3_ndqn.learning.torch_learner import running_stats
+from sb3_ndqn.networks.inputs import fit_background
+from sb3_ndqn.networks.losses import LossFunction
+from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.persistence import model_file, training_state
+from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
+from sb3_ndqn.persistence.callback_state import walk_callbacks
+from sb3_ndqn.persistence.replay_file import read_replay, write_replay
+from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
+from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, chooses_own_actions, make_policy
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.replay.factory import make_replay_buffer
+from sb3_ndqn.replay.replay import Replay, Returns, as_replay
+from sb3_ndqn.sources.source import Outcome
+from sb3_ndqn.sources.vec_env import VecEnvSource, require_finite
+
+Settings = dict[str, Any]
+_Tuple = TypeVar("_Tuple", bound=NamedTuple)
+_UPDATES_PER_DEVICE_READ = 100
 
 
-class NDQN(ActingAlgorithm):
+class NDQN(OffPolicyAlgorithm):
     """DQN with n-step returns, double targets and a dueling network, over a compressed replay.
 
     Takes every argument of SB3's DQN, with the same meaning, and:
@@ -38,16 +65,16 @@ class NDQN(ActingAlgorithm):
     :param n_steps: Rewards summed before the target bootstraps
     :param double: Whether the online network chooses the next action, for the target network to value
     :param dueling: Whether Q-values come from separate value and advantage streams
-    :param loss: "huber" or "mse"
+    :param loss: "huber", "mse", or a function from values and targets to a loss for each
     :param huber_delta: The TD error at which the Huber loss turns from square to linear
     :param precision: "fp32", "bf16", or "auto": bf16 for convolutional networks on hardware that has it
     :param exploration_repeat: The most steps for which training holds a random action
     :param parallel: Whether updates run on a thread of their own, beside acting and sampling
     :param compile: Whether to run the update through `torch.compile`, with CUDA graphs on a GPU
-    :param torso: "nature", "data_efficient", "compact" or "impala", or a dict with such a "kind" and its settings
+    :param torso: "nature", "data_efficient", "compact", "impala" or a features extractor's class, or such a dict
     :param downscale: Shrinks images by this factor inside the model, which still takes them at full size
     :param center_frames: Whether to subtract the mean image of the warm-up
-    :param head: "scalar", "c51", "qr" or "iqn", or a dict with such a "kind" and its settings
+    :param head: "scalar", "c51", "qr", "iqn" or a subclass of `Head`, or a dict with such a "kind" and its settings
     :param prioritized: Whether to replay surprising transitions more often. This and the rest also take a dict.
     :param noisy: Whether to explore through learnt noise in the weights
     :param munchausen: Whether to add the log-policy to the reward, and back up softly
@@ -58,8 +85,13 @@ class NDQN(ActingAlgorithm):
     :param epsilon: A value, or values by step, in place of DQN's linear decay. `learning_rate` takes such a dict too.
     :param reward_scale: Multiplies the rewards that are learnt from, bonus included. Logged scores stay raw.
     :param reward_clip: Then keeps them within this distance of 0
+    :param extra_loss: A function from the batch and its Q-values to a further loss for each row
+    :param sampler: A subclass of `Sampler`, which chooses what is replayed, or a dict with such a "kind"
+
+    A class or a function can also be given by its import path.
     """
 
+    policy: DQNPolicy
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
@@ -79,7 +111,7 @@ class NDQN(ActingAlgorithm):
         train_freq: int | tuple[int, str] = 4,
         gradient_steps: int = 1,
         replay_buffer_class: type[ReplayBuffer] | None = None,
-        replay_buffer_kwargs: dict[str, Any] | None = None,
+        replay_buffer_kwargs: Settings | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 3,
         target_update_interval: int = 10_000,
@@ -89,7 +121,7 @@ class NDQN(ActingAlgorithm):
         max_grad_norm: float = 10,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
+        policy_kwargs: Settings | None = None,
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
@@ -97,26 +129,28 @@ class NDQN(ActingAlgorithm):
         *,
         double: bool = True,
         dueling: bool = True,
-        loss: str = "huber",
+        loss: str | LossFunction = "huber",
         huber_delta: float = 1.0,
         precision: str = "auto",
         exploration_repeat: int = 1,
         parallel: bool = False,
         compile: bool = False,
-        torso: str | dict[str, Any] | None = None,
+        torso: str | type | Settings | None = None,
         downscale: int = 1,
         center_frames: bool = False,
-        head: str | dict[str, Any] = "scalar",
-        prioritized: bool | dict[str, Any] = False,
-        noisy: bool | dict[str, Any] = False,
-        munchausen: bool | dict[str, Any] = False,
-        augment: bool | dict[str, Any] = False,
-        ensemble: int | dict[str, Any] = 1,
-        bonus: str | dict[str, Any] | None = None,
-        exploration: str | dict[str, Any] = "epsilon",
+        head: str | type | Settings = "scalar",
+        prioritized: bool | Settings = False,
+        noisy: bool | Settings = False,
+        munchausen: bool | Settings = False,
+        augment: bool | Settings = False,
+        ensemble: int | Settings = 1,
+        bonus: str | Settings | None = None,
+        exploration: str | Settings = "epsilon",
         epsilon: float | dict[int, float] | None = None,
         reward_scale: float = 1.0,
         reward_clip: float | None = None,
+        extra_loss: str | ExtraLoss | None = None,
+        sampler: str | type | Settings | None = None,
     ) -> None:
         if env is not None:
             env = maybe_make_env(env, verbose)
@@ -168,49 +202,50 @@ class NDQN(ActingAlgorithm):
         self.augment = augment
         self.ensemble = ensemble
         self.bonus = bonus
-        self.exploration: Any = exploration
+        self.exploration = exploration
         self.epsilon = epsilon
         self.reward_scale = reward_scale
         self.reward_clip = reward_clip
+        self.extra_loss = extra_loss
+        self.sampler = sampler
         self.exploration_rate = 0.0
-        self._has_mask_method = False
-        self._last_metrics = {}
-        self._n_calls = 0
-        self._exploration_horizon: int | None = None  # the run length of which exploration_fraction is a share
-        self._keeps_schedules = False
-        self._updates_paused_until = 0
         self._ndqn_format = model_file.VERSION
         if _init_setup_model:
             self._setup_model()
-            options.check_env_count(self)
+            self._check_env_count()
+
+    # Building
 
     def _setup_model(self) -> None:
-        vars(self).update(options.checked(vars(self)))
-        options.check_image_options(self)
+        vars(self).update(settings.checked(vars(self)))
+        options, space = self._options, self.observation_space
+        settings.check_image_options(options, space)
         self._convert_train_freq()
         self._setup_lr_schedule()
         super().set_random_seed(self.seed)
-        self._actions = Actions(self.action_space)
-        if self.env is not None:
-            self._has_mask_method = has_mask_method(self.env)
-        self._guides = make_guides(self)
-        restore_guides(self, vars(self).pop("_saved_guides", {}))
+
+        saved = self.parts.flat_state() if hasattr(self, "parts") else build.take_flat_state(vars(self))
+        actions = Actions(self.action_space)
+        masks = Masks(actions, space)
+        saved |= {} if self.env is None else {"_has_mask_method": has_mask_method(self.env)}
+        masks.has_method = saved.get("_has_mask_method", False)
+        guides = build.make_guides(options, space, actions.count)
         if self.replay_buffer is None:
-            self.replay_buffer = make_replay_buffer(self)
-        self._seed_generators()
-        self.policy = make_policy(self).to(self.device)
-        fuse(self.policy.optimizer, self.policy.optimizer_kwargs)
-        self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
-        self._learner = Learner(self.policy, self.precision, self.compile, self.parallel)
-        self.batch_norm_stats, self.batch_norm_stats_target = self._learner.running_stats
-        self._runner = (ParallelRunner if self.parallel else InlineRunner)(self.policy)
-        self._clock = PhaseClock()
-        self._until_learn_ends = ExitStack()  # for what callbacks must undo even after an error
+            self.replay_buffer = build.make_buffer(options, self._read(build.BufferSettings), actions, masks, guides)
+        seed = np.random.randint(2**31)
+        self.policy = make_policy(self.policy_class, self.policy_kwargs, options, space, actions.flat, self.lr_schedule)
+        self.policy.to(self.device)
+        self.parts: build.Parts = build.make_parts(options, self.policy, actions, masks, guides, self.n_envs)
+        self.parts.load_flat_state(saved)
+        self.parts.seed(seed, self.replay_buffer)
+        self._source: VecEnvSource | None = None
         self._background_checked = False
-        fraction = max(self.exploration_fraction, 1e-12)  # the schedule divides by it
+
+        self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
+        self.batch_norm_stats, self.batch_norm_stats_target = running_stats(self.policy)
         epsilons = self.exploration_initial_eps, self.exploration_final_eps
-        start, end = epsilons if self.exploration["kind"] == "epsilon" else (0.0, 0.0)
-        self.exploration_schedule = LinearSchedule(start, end, fraction)
+        start, end = epsilons if options["exploration"]["kind"] == "epsilon" else (0.0, 0.0)
+        self.exploration_schedule = LinearSchedule(start, end, max(self.exploration_fraction, 1e-12))  # it divides
         if self.n_envs > self.target_update_interval:
             warnings.warn(
                 "The number of environments used is greater than the target network update interval "
@@ -218,16 +253,399 @@ class NDQN(ActingAlgorithm):
                 stacklevel=2,
             )
 
+    def _check_env_count(self) -> None:
+        """Kept apart from the other checks, as a model that is loaded only to predict need not pass it."""
+        if self.n_envs > self.buffer_size:
+            raise ValueError(f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} envs. Raise it.")
+        if self.n_envs > 1 and cast(TrainFreq, self.train_freq).unit.value == "episode":
+            raise UnsupportedEnvError(f"A train_freq in episodes needs one env, not {self.n_envs}. Give it in steps.")
+
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None:
-            self._seed_generators()
+            self.parts.seed(np.random.randint(2**31), self.replay_buffer)
 
-    def _seed_generators(self) -> None:
-        """Training has generators of its own, so that evaluating on the way does not change it."""
-        exploration_rng, replay_rng, self._update_rng = np.random.default_rng(np.random.randint(2**31)).spawn(3)
-        self._explorer = Explorer(self._actions.flat, self.n_envs, self.exploration_repeat, exploration_rng)
-        for guide in self._guides:
-            guide.restart(self.n_envs, exploration_rng)
-        if isinstance(self.replay_buffer, CompressedReplayBuffer):
-            self.replay_buffer.rng = replay_rng
+    # Users may change attributes, the buffer or the env between steps, so parts are given them as they are now.
+
+    @property
+    def _options(self) -> settings.Options:
+        return cast(settings.Options, vars(self))
+
+    def _read(self, kind: type[_Tuple]) -> _Tuple:
+        return kind._make(map(vars(self).__getitem__, kind._fields))
+
+    def _replay(self, buffer: ReplayBuffer | None = None) -> Replay:
+        buffer = self.replay_buffer if buffer is None else buffer
+        assert buffer is not None
+        return as_replay(buffer, self.parts.actions, self._vec_normalize_env)
+
+    def _source_for(self, env: VecEnv | None) -> VecEnvSource:
+        assert env is not None
+        if self._source is None or self._source.env is not env:
+            self._source = VecEnvSource(env, self.parts.actions, self.parts.masks)
+            if self.parts.masks.apply:
+                self._replay().keep_masks()
+        return self._source
+
+    @property
+    def _n_calls(self) -> int:
+        """DQN's name for the steps of the vector env."""
+        return self.parts.pacer.calls
+
+    @_n_calls.setter
+    def _n_calls(self, calls: int) -> None:
+        self.parts.pacer.calls = calls
+
+    # The run
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "NDQN",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        with self.parts.trainer.runner.running(), self.parts.until_learn_ends:
+            super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        self._record_metrics()
+        return self
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        parts, planned, step = self.parts, self._total_timesteps, self.num_timesteps
+        self._check_env_count()
+        budget = check(StepBudget, "total_timesteps", total_timesteps)
+        self._source = None  # the env may have been wrapped in place
+        self._source_for(self.env)
+        if reset_num_timesteps or self._last_obs is None:
+            self._episodes_restarted()
+        parts.metrics.clear()
+        total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)
+        self._total_timesteps = parts.pacer.plan(step, planned, total, is_new=reset_num_timesteps)
+        if total > 0:
+            self._follow_schedules(self._read(Pace))
+        for each in walk_callbacks(callback):
+            if isinstance(each, EvalCallback):
+                parts.until_learn_ends.callback(attach_masks(each.eval_env))
+        parts.clock.restart()
+        return total, callback
+
+    def _episodes_restarted(self) -> None:
+        self._replay().end_episodes()
+        self.parts.actor.restart()
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """SB3's loop, but a step on which a callback stops training is stored, and a NaN never is."""
+        # Callbacks read these locals, so they have SB3's names.
+        num_collected_steps, num_collected_episodes, continue_training = 0, 0, True
+        lap = self.parts.clock.lap
+        callback.on_rollout_start()
+        lap("callbacks")
+        source = self._source_for(env)
+        while continue_training and should_collect_more_steps(train_freq, num_collected_steps, num_collected_episodes):
+            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            lap("act")
+            new_obs, rewards, dones, infos = source.step(actions)
+            lap("env")
+            self.num_timesteps += env.num_envs
+            num_collected_steps += 1
+
+            callback.update_locals(locals())
+            continue_training = bool(callback.on_step())
+            lap("callbacks")
+
+            self._update_info_buffer(infos, dones)
+            self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
+            self._on_step()
+            for _ in range(np.count_nonzero(dones)):
+                num_collected_episodes += 1
+                self._episode_num += 1
+                if log_interval and self._episode_num % log_interval == 0:
+                    self.dump_logs()
+            lap("store")
+        if continue_training:
+            callback.on_rollout_end()
+            lap("callbacks")
+        else:
+            self.parts.trainer.runner.wait()  # `on_training_end` must see the final weights
+        return RolloutReturn(num_collected_steps * env.num_envs, num_collected_episodes, continue_training)
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        parts, obs = self.parts, cast(Observation, self._last_obs)
+        masks = (self._source or self._source_for(self.env)).masks(obs)
+        if self._user_chooses_actions():
+            parts.actor.max_q = None
+            actions, _ = super()._sample_action(learning_starts, action_noise, n_envs)
+            return actions, parts.actions.encode(actions)
+        epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate
+        flat = parts.actor.act(obs, self._last_obs_as_stored(), masks, Exploring(epsilon, self._exploration_progress()))
+        return parts.actions.decode(flat), flat
+
+    def _user_chooses_actions(self) -> bool:
+        """Overriding one of these is how DQN's users change exploration, so acting must then go through them."""
+        is_custom = (
+            getattr(self.predict, "__func__", None) is not _STOCK_PREDICT
+            or getattr(self.action_space.sample, "__func__", None) not in _STOCK_SAMPLES
+            or chooses_own_actions(self.policy)
+        )
+        if is_custom and (self.parts.masks.apply or self.parts.actor.steers):
+            raise ValueError(
+                "Training would choose actions through your own predict or sample, which knows nothing of action "
+                "masks, ensemble or exploration='lll'. Drop the override, or those."
+            )
+        return is_custom
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Observation,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: Infos,
+    ) -> None:
+        parts, outcome = self.parts, Outcome(new_obs, reward, dones, infos)
+        source, actions = self._source or self._source_for(self.env), buffer_action.ravel() - parts.actions.first
+        transition, arrived = source.collect(self._last_obs_as_stored(), actions, outcome, self.num_timesteps)
+        transition = parts.actor.observe(transition)
+        self._replay(replay_buffer).add(transition)
+        self._last_obs, self._last_original_obs = new_obs, arrived
+        for guide in parts.actor.guides:
+            guide.log(self.logger, transition, self._exploration_progress())
+
+    def _last_obs_as_stored(self) -> Observation:
+        return cast(
+            Observation, self._last_original_obs if self._source and self._source.stores_raw else self._last_obs
+        )
+
+    def _on_step(self) -> None:
+        pace = self._read(Pace)
+        if self.parts.pacer.tick(pace):
+            self.parts.trainer.sync_target(self.tau)
+        self._follow_schedules(pace)
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def _follow_schedules(self, pace: Pace) -> None:
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        self.exploration_rate = self.parts.pacer.epsilon(pace, self.num_timesteps)
+
+    def _exploration_progress(self) -> float:
+        return self.parts.pacer.exploration_progress(self.exploration_fraction, self.num_timesteps)
+
+    def _setup_lr_schedule(self) -> None:
+        rate: Any = self.learning_rate
+        self.lr_schedule = FloatSchedule(value_at(rate, self.num_timesteps) if isinstance(rate, tuple) else rate)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        parts, replay = self.parts, self._replay()
+        if self.num_timesteps < parts.pacer.paused_until:
+            return
+        replay.follow(self._read(Returns), 1 - self._current_progress_remaining)
+        if not self._background_checked:
+            fit_background(self.policy, replay.buffer)
+            self._background_checked = True
+        rule = build.make_rule(self._options, self.policy)
+        parts.trainer.train(replay, gradient_steps, batch_size, rule, self._begin_updates)
+        self._n_updates += gradient_steps
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if self.num_timesteps >= parts.pacer.final_step:
+            parts.trainer.runner.wait()
+        if self.device.type == "cpu" and not parts.trainer.runner.is_busy:  # here, reading them waits for nothing
+            self._record_metrics()
+
+    def _begin_updates(self) -> None:
+        if len(self.parts.metrics) >= _UPDATES_PER_DEVICE_READ:
+            self._record_metrics()
+        self.policy.set_training_mode(True)
+        if isinstance(self.learning_rate, tuple):  # points go by steps, and SB3's schedules by progress
+            self._setup_lr_schedule()
+        self._update_learning_rate(self.policy.optimizer)
+
+    def _record_metrics(self) -> None:
+        self.parts.trainer.runner.wait()
+        if means := self.parts.metrics.take():
+            as_network(self.policy.q_net).head.check_range(means["train/mean_max_q"])
+        for key, value in means.items():
+            self.logger.record(key, value)
+
+    def dump_logs(self) -> None:
+        self._record_metrics()
+        for phase, seconds in self.parts.clock.seconds.items():
+            self.logger.record(f"time/{phase}_seconds", seconds)
+        super().dump_logs()
+
+    # Using the model
+
+    def predict(
+        self,
+        observation: Observation,
+        state: State = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: ArrayLike | None = None,
+    ) -> tuple[np.ndarray, State]:
+        """The best legal actions. Unless `deterministic`, noise is on, and each is random at the `exploration_rate`.
+
+        An ensemble votes if `deterministic`. If not, each env follows a head that `state` keeps to its episode's end.
+        """
+        self._get_ready_for(observation)
+        epsilon = None if deterministic else self.exploration_rate
+        return self.parts.predictor.predict(self.policy, observation, state, episode_start, action_masks, epsilon)
+
+    def q_values(self, observation: Observation) -> np.ndarray:
+        """Float32 Q-values: [actions] for one observation, [batch, actions] for a batch."""
+        self._get_ready_for(observation)
+        return self.parts.predictor.q_values(self.policy, observation)
+
+    def value_and_advantages(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
+        """The mean Q-value, and each action's lead over it. In a dueling network, these are its two streams."""
+        q_values = self.q_values(observation)
+        value = q_values.mean(axis=-1)
+        return value, q_values - value[..., None]
+
+    def make_env(
+        self, n_envs: int = 1, seed: int | None = None, vec_env_cls: VecEnvClass | None = None, **env_kwargs: object
+    ) -> VecEnv:
+        """The env that the model was trained on, with its wrappers, frame stack and frozen normalisation."""
+        self.parts.record.update(self.env)
+        return self.parts.record.make_env(n_envs, seed, vec_env_cls, **env_kwargs)
+
+    def _get_ready_for(self, observation: Observation) -> None:
+        # VecNormalize turns whole numbers into fractions, and leaves their space as it was.
+        is_normalized = (
+            self._vec_normalize_env or self.parts.record.normalization or self._last_original_obs is not None
+        )
+        check_observation(observation, self.observation_space, bool(is_normalized))
+        self.parts.trainer.runner.wait()
+
+    # Saving and loading
+
+    def get_parameters(self) -> dict[str, dict]:
+        self.parts.trainer.runner.wait()
+        return super().get_parameters()
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        self.parts.trainer.runner.wait()
+        super().set_parameters(load_path_or_dict, exact_match, device)
+        self.parts.metrics.clear()
+
+    def save(
+        self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Write SB3's zip. A save that fails, or whose weights have diverged, leaves the old file as it was."""
+        self._refuse_if_diverged()
+        self.parts.record.update(self.env)
+        vars(self).update(self.parts.flat_state())  # SB3 saves attributes, and the zip must name no class of a part
+        try:
+            with atomic_write(path, ".zip") as file:
+                super().save(file, exclude, include)
+        finally:
+            build.take_flat_state(vars(self))
+
+    @classmethod
+    def load(
+        cls,
+        path: PathOrFile,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: Settings | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Open a zip saved by NDQN or by SB3's DQN. `kwargs` replace saved settings."""
+        known = {*settings.OPTIONS, *inspect.signature(cls).parameters}
+        with open_to_read(path, ".zip") as file:
+            overrides = model_file.settings_for_loading(file, path, kwargs, known)
+            return super().load(file, env, device, custom_objects, print_system_info, force_reset, **overrides)
+
+    def save_weights(self, path: str | Path) -> None:
+        """Write the Q-network alone as safetensors, which holds no pickle and so is safe to take from a stranger."""
+        self._refuse_if_diverged()
+        write_weights(path, self.q_net, weights_layout(self._options, self.observation_space, self.action_space))
+
+    def load_weights(self, path: str | Path) -> None:
+        """Read such a file into both networks of a model with the same spaces and network settings."""
+        self.parts.trainer.runner.wait()
+        layout = weights_layout(self._options, self.observation_space, self.action_space)
+        read_weights(path, [self.q_net, self.q_net_target], layout)
+        self.parts.metrics.clear()
+
+    def save_replay_buffer(self, path: PathOrFile) -> None:
+        """Write the replay, still compressed. Only a `replay_buffer_class` of the user's is pickled."""
+        with atomic_write(path, ".pkl") as file:
+            if isinstance(self.replay_buffer, CompressedReplayBuffer):
+                write_replay(file, self.replay_buffer)
+            else:
+                save_to_pkl(file, self.replay_buffer)
+
+    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
+        """Read a replay saved by NDQN or by SB3's DQN. Returns are built with this model's `n_steps` and `gamma`."""
+        parts, wanted = self.parts, self._read(build.BufferSettings)
+        with open_to_read(path, ".pkl") as file:
+            if not issubclass(self.replay_buffer_class or CompressedReplayBuffer, CompressedReplayBuffer):
+                return super().load_replay_buffer(file, truncate_last_traj)
+            # A bad file must leave the present one whole.
+            buffer = build.make_buffer(self._options, wanted, parts.actions, parts.masks, parts.actor.guides)
+            read_replay(file, path, cast(CompressedReplayBuffer, buffer))
+        self.replay_buffer = buffer
+        if truncate_last_traj:
+            self._replay().end_episodes()
+
+    def _capture_training(self) -> training_state.State:
+        """For a snapshot. Raises DivergenceError rather than keep a ruined model."""
+        self._refuse_if_diverged()
+        return training_state.capture_training(self, self.parts.stateful())
+
+    def _restore_training(self, state: training_state.State, name: object) -> str | None:
+        """Returns the reason if the run will not go on exactly as it would have."""
+        assert self.env is not None
+        if (obstacle := training_state.restore_training(self, self.parts.stateful(), state, name)) is not None:
+            self.env.seed(int(self.parts.actor.rng.integers(2**31)))  # the first seed would repeat the first episodes
+            self._last_obs = cast(Observation, self.env.reset())
+            if self._vec_normalize_env is not None:
+                self._last_original_obs = self._vec_normalize_env.get_original_obs()
+            self._episodes_restarted()
+            return f"{obstacle}, so the episodes restart"
+        if self.parallel:
+            return "acting runs in parallel"
+        if state["threads"] != th.get_num_threads():
+            return f"torch had {state['threads']} threads and now has {th.get_num_threads()}"
+        return None
+
+    def _refuse_if_diverged(self) -> None:
+        self._record_metrics()
+        require_finite_weights(self.policy)
+
+    def _excluded_save_params(self) -> list[str]:
+        aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]
+        return [*super()._excluded_save_params(), *aliases, "parts", "_source", "_background_checked"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer"], []
+
+
+_STOCK_PREDICT = NDQN.predict
+_STOCK_SAMPLES = {spaces.Discrete.sample, spaces.MultiDiscrete.sample, spaces.MultiBinary.sample}

@@ -1,18 +1,25 @@
 """The Mlp, Cnn and MultiInput policies: SB3's, with our Q-network."""
 
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, cast
 
+import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as dqn
 from torch import nn
 
+from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
 from sb3_ndqn.common.images import shrunk_space
-from sb3_ndqn.networks.q_network import QNetwork, has_stock_forward
+from sb3_ndqn.networks.inputs import blank_batch
+from sb3_ndqn.networks.network import has_stock_forward
+from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.torsos import TORSOS
-from sb3_ndqn.settings import NETWORK_OPTIONS
+from sb3_ndqn.settings import NETWORK_OPTIONS, Ensemble, Noisy
 
 _NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
 
@@ -33,10 +40,10 @@ class NDQNPolicy(dqn.DQNPolicy):
         dueling: bool = False,
         downscale: int = 1,
         center_frames: bool = False,
-        torso: dict[str, Any] | None = None,
-        head: dict[str, Any] | None = None,
-        noisy: Any = False,
-        ensemble: Any = 1,
+        torso: Kind | None = None,
+        head: Kind | None = None,
+        noisy: Noisy | Literal[False] = False,
+        ensemble: Ensemble | Literal[1] = 1,
         **kwargs: Any,
     ) -> None:
         self._extras: dict[str, Any] = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
@@ -46,10 +53,7 @@ class NDQNPolicy(dqn.DQNPolicy):
             # As in the papers, the layer of 512 belongs to each stream, where SB3 has it in the extractor.
             torso = {"kind": "nature"}
         if torso is not None:
-            extractor, settings = TORSOS[torso["kind"]], {key: value for key, value in torso.items() if key != "kind"}
-            activation = nn.PReLU if torso.get("activation") == "prelu" else nn.ReLU
-            kwargs = {"net_arch": list(extractor.hidden), "activation_fn": activation, **kwargs}
-            kwargs |= {"features_extractor_class": extractor, "features_extractor_kwargs": settings}
+            kwargs = _with_torso(kwargs, torso, shrunk_space(observation_space, downscale))
         kwargs.setdefault("features_extractor_class", self.default_extractor)
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
 
@@ -67,6 +71,28 @@ class NDQNPolicy(dqn.DQNPolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self._extras
+
+
+def _with_torso(policy_kwargs: Kind, torso: Kind, space: spaces.Space) -> Kind:
+    extractor, settings = class_of("torso", torso, BaseFeaturesExtractor, TORSOS), settings_of(torso)
+    if is_own(torso["kind"]):
+        _probe_torso(extractor, settings, space)
+    hidden = {"net_arch": list(extractor.hidden)} if hasattr(extractor, "hidden") else {}
+    defaults = hidden | {"activation_fn": nn.PReLU if torso.get("activation") == "prelu" else nn.ReLU}
+    return defaults | policy_kwargs | {"features_extractor_class": extractor, "features_extractor_kwargs": settings}
+
+
+@th.no_grad()
+def _probe_torso(extractor: type[BaseFeaturesExtractor], settings: Kind, space: spaces.Space) -> None:
+    require_callable("torso", extractor, "Torso(observation_space, **settings)", space, **settings)
+    with th.random.fork_rng(devices=[]):
+        torso = extractor(space, **settings).eval()
+        found = getattr(torso(preprocess_obs(blank_batch(space, 2, th.device("cpu")), space)), "shape", None)
+    if found != (2, torso.features_dim):
+        raise ValueError(
+            f"torso must return a tensor of shape [batch, features_dim], which is [2, {torso.features_dim}] for a "
+            f"batch of 2. Got {'no tensor' if found is None else f'shape {list(found)}'}."
+        )
 
 
 MlpPolicy = NDQNPolicy
@@ -88,13 +114,19 @@ _REPLACEMENTS: dict[type, type[NDQNPolicy]] = {
 }
 
 
-def make_policy(model: Any) -> dqn.DQNPolicy:
-    """The policy for an NDQN's spaces and checked settings."""
-    policy_class = _REPLACEMENTS.get(model.policy_class, model.policy_class)
-    extras = {name: getattr(model, name) for name in NETWORK_OPTIONS}
-    if misplaced := sorted(extras.keys() & model.policy_kwargs.keys()):
+def make_policy(
+    policy_class: type[BasePolicy],
+    policy_kwargs: Kind,
+    options: Mapping[str, object],
+    observation_space: spaces.Space,
+    action_space: spaces.Discrete,
+    lr_schedule: Schedule,
+) -> dqn.DQNPolicy:
+    policy_class = _REPLACEMENTS.get(policy_class, policy_class)
+    extras: Kind = {name: options[name] for name in NETWORK_OPTIONS}
+    if misplaced := sorted(extras.keys() & policy_kwargs.keys()):
         raise ValueError(f"Pass {misplaced[0]} as an argument of NDQN itself, not in policy_kwargs.")
-    if model.torso is not None and model.policy_kwargs.keys() & (_NETWORK_KEYS - {"net_arch"}):
+    if options["torso"] is not None and policy_kwargs.keys() & (_NETWORK_KEYS - {"net_arch"}):
         raise ValueError("torso and the features extractor in policy_kwargs both set the network. Drop one of them.")
     if not issubclass(policy_class, NDQNPolicy):
         ignored = [name for name, value in extras.items() if value != NETWORK_OPTIONS[name]]
@@ -107,11 +139,10 @@ def make_policy(model: Any) -> dqn.DQNPolicy:
         elif ignored:
             raise ValueError(message)
         extras = {}
-    policy = policy_class(
-        model.observation_space, model._actions.flat, model.lr_schedule, **model.policy_kwargs, **extras
-    )
+    policy = cast(dqn.DQNPolicy, policy_class(observation_space, action_space, lr_schedule, **policy_kwargs, **extras))
+    built = cast(QNetwork, policy.q_net).options if has_stock_forward(policy.q_net) else {}
     for name in ("head", "noisy", "ensemble"):
-        if getattr(model, name) != NETWORK_OPTIONS[name] and not _builds(policy.q_net, name, getattr(model, name)):
+        if options[name] not in (NETWORK_OPTIONS[name], built.get(name, NETWORK_OPTIONS[name])):
             raise ValueError(
                 f"{policy_class.__name__} has a Q-network of its own, which leaves out {name}. "
                 "Put your layers in a features extractor instead, or switch that off."
@@ -119,5 +150,10 @@ def make_policy(model: Any) -> dqn.DQNPolicy:
     return policy
 
 
-def _builds(network: Any, name: str, value: Any) -> bool:
-    return has_stock_forward(network) and network._extras[name] == value
+_STOCK_CHOOSERS = {dqn.DQNPolicy.predict, dqn.DQNPolicy._predict, QNetwork._predict, dqn.QNetwork._predict}
+
+
+def chooses_own_actions(policy: dqn.DQNPolicy) -> bool:
+    """Whether the user has overridden one of the methods on the way from `predict` to the network."""
+    methods = (policy.predict, policy._predict, policy.q_net._predict)
+    return any(getattr(method, "__func__", None) not in _STOCK_CHOOSERS for method in methods)

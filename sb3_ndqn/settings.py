@@ -1,136 +1,230 @@
-"""NDQN's raw arguments in, checked and typed settings out."""
+"""NDQN's options: the type, the range and the defaults of each."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
+from gymnasium import spaces
+from pydantic import Field, PlainValidator, WrapValidator
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import TrainFreq
+from typing_extensions import TypedDict
 
-from sb3_ndqn.checks import COUNT, FRACTION, Check, Number, flag, of_kind, one_of, optional, switch
-from sb3_ndqn.common.actions import UnsupportedEnvError
-from sb3_ndqn.common.schedules import points
+from sb3_ndqn.common.extensions import Kind, is_own
+from sb3_ndqn.common.schedules import Points, as_points
 from sb3_ndqn.common.spaces import by_key, image_keys
-from sb3_ndqn.networks.layers import ACTIVATIONS, INITS, NORMS
+from sb3_ndqn.common.values import (
+    OR_OFF,
+    Count,
+    Flag,
+    Fraction,
+    Group,
+    Handler,
+    Kinds,
+    MustBe,
+    NotNegative,
+    Positive,
+    Range,
+    Whole,
+    broken,
+    check,
+    choice,
+)
 
-_POSITIVE = Number(0, above_low=True)
+_MAX_HEADS = 256
+_Atoms = Annotated[int, Range(1, 1000)]
+_Return = Annotated[float, Range(-1e30, 1e30)]
+_Size = Annotated[int, Range(1, 4096)]
+_Norm = Literal["none", "layer", "spectral"]
+_Activation = Literal["relu", "prelu"]
+_Init = Literal["default", "kaiming", "orthogonal"]
+_Unit = Literal["step", "episode"]
+_Loss = Literal["huber", "mse"]
+Precision = Literal["auto", "fp32", "bf16"]
 
 
-def _learning_rate(name: str, value: Any) -> Any:
+class _NoSettings(TypedDict):
+    pass
+
+
+class _Layers(TypedDict, total=False):
+    """Each torso has defaults of its own."""
+
+    norm: Annotated[_Norm, choice(_Norm)]
+    activation: Annotated[_Activation, choice(_Activation)]
+    init: Annotated[_Init, choice(_Init)]
+
+
+class _Convs(_Layers, total=False):
+    convs: Annotated[
+        list[Annotated[list[_Size], Field(min_length=3, max_length=3)]],
+        MustBe("a list of [channels, kernel, stride], each from 1 to 4,096"),
+    ]
+
+
+class _Compact(_Convs, total=False):
+    features_dim: Annotated[int, Range(1, 65_536)]
+
+
+class _Impala(_Layers, total=False):
+    width: Annotated[float, Range(0, 16, above_low=True)]
+    pool: Annotated[int, Range(1, 64)]
+
+
+class _C51(TypedDict):
+    atoms: Annotated[int, Range(2, 1000), Field(51)]
+    v_min: Annotated[_Return, Field(-10.0)]
+    v_max: Annotated[_Return, Field(10.0)]
+
+
+class _QR(TypedDict):
+    quantiles: Annotated[_Atoms, Field(200)]
+
+
+class _IQN(TypedDict):
+    quantiles: Annotated[_Atoms, Field(8)]
+    acting_quantiles: Annotated[_Atoms, Field(32)]
+    cosines: Annotated[_Atoms, Field(64)]
+
+
+class Noisy(TypedDict):
+    sigma: Annotated[Positive, Field(0.5)]
+
+
+class Prioritized(TypedDict):
+    alpha: Annotated[Fraction, Field(0.6)]
+    beta: Annotated[Fraction, Field(0.4)]
+    final_beta: Annotated[Fraction, Field(1.0)]
+    epsilon: Annotated[Positive, Field(1e-6)]
+
+
+class Munchausen(TypedDict):
+    tau: Annotated[float, Range(1e-6), Field(0.03)]
+    alpha: Annotated[Fraction, Field(0.9)]
+    clip: Annotated[float, Range(-math.inf, 0), Field(-1.0)]
+
+
+class Augment(TypedDict):
+    shift: Annotated[Count, Field(4)]
+
+
+class Ensemble(TypedDict):
+    heads: Annotated[int, Range(2, _MAX_HEADS), Field(10)]
+    mask_probability: Annotated[float, Range(0, 1, above_low=True), Field(0.5)]
+    prior_scale: Annotated[NotNegative, Field(0.0)]
+    shared: Annotated[Flag, Field(True)]
+
+
+class _Binned(TypedDict):
+    bins: Annotated[int, Range(1, 10**6), Field(16)]
+
+
+class _EValues(_Binned):
+    gamma: Annotated[float, Range(0, 0.999), Field(0.9)]
+    learning_rate: Annotated[float, Range(0, 0.999, above_low=True), Field(0.1)]
+
+
+class _CountBonus(_Binned):
+    beta: Annotated[Positive, Field(0.05)]
+
+
+class _EValueBonus(_CountBonus, _EValues):
+    pass
+
+
+class _LLL(_EValues):
+    temperature: Annotated[NotNegative, Field(1.0)]
+    final_temperature: Annotated[NotNegative, Field(0.01)]
+
+
+def _learning_rate(value: object) -> object:
     if callable(value):
-        Number(0)(f"{name} at the start of its schedule", float(value(1.0)))
+        check(NotNegative, "learning_rate at the start of its schedule", float(value(1.0)))
         return value
     if isinstance(value, Mapping | list | tuple):
-        return points(Number(0))(name, value)
-    return Number(0)(name, value)  # the Zoo loads models to watch with a rate of 0
+        return as_points(NotNegative, "learning_rate", value)
+    return check(NotNegative, "learning_rate", value)  # the Zoo loads models to watch with a rate of 0
 
 
-def _train_freq(name: str, value: Any) -> tuple[int, str]:
+def _train_freq(value: object) -> tuple[int, str]:
     if isinstance(value, TrainFreq):
         value = (value.frequency, value.unit.value)
     count, unit = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "step")
     if isinstance(count, str) and count.isdigit():  # SB3 refuses this too
-        raise ValueError(f"{name} must be a whole number, without quotes. Got {count!r}.")
-    return COUNT(name, count), one_of("step", "episode")(f"The unit of {name}", getattr(unit, "value", unit))
+        raise broken("a whole number, without quotes")
+    unit = check(Annotated[_Unit, choice(_Unit)], "The unit of train_freq", getattr(unit, "value", unit))
+    return check(Count, "train_freq", count), unit
 
 
-def _convs(name: str, value: Any) -> list[list[int]]:
-    if not isinstance(value, list | tuple) or not all(isinstance(c, list | tuple) and len(c) == 3 for c in value):
-        raise ValueError(f"{name} must be a list of [channels, kernel, stride]. Got {value!r}.")
-    return [[Number(1, 4096, whole=True)(name, size) for size in conv] for conv in value]
-
-
-_LAYERS = {"norm": (None, one_of(*NORMS)), "activation": (None, one_of(*ACTIVATIONS)), "init": (None, one_of(*INITS))}
-_PLAIN_TORSO = _LAYERS | {"convs": (None, _convs)}
-_named_torso = of_kind(
-    nature=_PLAIN_TORSO,
-    data_efficient=_PLAIN_TORSO,
-    compact=_PLAIN_TORSO | {"features_dim": (None, Number(1, 65_536, whole=True))},
-    impala=_LAYERS | {"width": (None, Number(0, 16, above_low=True)), "pool": (None, Number(1, 64, whole=True))},
-)
-_ATOMS = Number(1, 1000, whole=True)
-_named_head = of_kind(
-    scalar={},
-    c51={
-        "atoms": (51, Number(2, 1000, whole=True)),
-        "v_min": (-10.0, Number(-1e30, 1e30)),
-        "v_max": (10.0, Number(-1e30, 1e30)),
-    },
-    qr={"quantiles": (200, _ATOMS)},
-    iqn={"quantiles": (8, _ATOMS), "acting_quantiles": (32, _ATOMS), "cosines": (64, _ATOMS)},
-)
-
-
-def _head(name: str, value: Any) -> dict[str, Any]:
-    head = _named_head(name, value)
-    if head["kind"] == "c51" and head["v_min"] >= head["v_max"]:
-        raise ValueError(f"The v_min of {name} must be below its v_max. Got {head['v_min']} and {head['v_max']}.")
-    return head
-
-
-_MAX_HEADS = 256
-_ensemble_settings = switch(
-    heads=(10, Number(2, _MAX_HEADS, whole=True)),
-    mask_probability=(0.5, Number(0, 1, above_low=True)),
-    prior_scale=(0.0, Number(0)),
-    shared=(True, flag),
-)
-_BINS = {"bins": (16, Number(1, 10**6, whole=True))}
-_BETA = {"beta": (0.05, _POSITIVE)}
-_E_VALUES = _BINS | {"gamma": (0.9, Number(0, 0.999)), "learning_rate": (0.1, Number(0, 0.999, above_low=True))}
-_TEMPERATURES = {"temperature": (1.0, Number(0)), "final_temperature": (0.01, Number(0))}
-
-
-def _ensemble(name: str, value: Any) -> Any:
+def _ensemble(value: object, settings: Handler) -> object:
     if isinstance(value, Mapping):
-        return _ensemble_settings(name, value)
-    heads = Number(1, _MAX_HEADS, whole=True)(name, value)
-    return 1 if heads == 1 else _ensemble_settings(name, {"heads": heads})
+        return settings(value)
+    heads = check(Annotated[int, Range(1, _MAX_HEADS)], "ensemble", value)
+    return 1 if heads == 1 else settings({"heads": heads})
 
 
-CHECKS: dict[str, Check] = {
-    "learning_rate": _learning_rate,
-    "buffer_size": Number(1, 10**10, whole=True),
-    "learning_starts": Number(0, whole=True),
-    "batch_size": Number(1, 2**20, whole=True),
-    "tau": Number(0, 1, above_low=True),
-    "gamma": FRACTION,
-    "train_freq": _train_freq,
-    "gradient_steps": Number(-1, whole=True),
-    "n_steps": Number(1, 1000, whole=True),
-    "target_update_interval": COUNT,
-    "exploration_fraction": Number(0),
-    "exploration_initial_eps": FRACTION,
-    "exploration_final_eps": FRACTION,
-    "max_grad_norm": Number(0, above_low=True, may_be_infinite=True),
-    "double": flag,
-    "dueling": flag,
-    "loss": one_of("huber", "mse"),
-    "huber_delta": _POSITIVE,
-    "precision": one_of("auto", "fp32", "bf16"),
-    "exploration_repeat": Number(1, 10**6, whole=True),
-    "parallel": flag,
-    "compile": flag,
-    "torso": optional(_named_torso),
-    "downscale": Number(1, 16, whole=True),
-    "center_frames": flag,
-    "head": _head,
-    "noisy": switch(sigma=(0.5, _POSITIVE)),
-    "prioritized": switch(
-        alpha=(0.6, FRACTION), beta=(0.4, FRACTION), final_beta=(1.0, FRACTION), epsilon=(1e-6, _POSITIVE)
-    ),
-    "munchausen": switch(tau=(0.03, Number(1e-6)), alpha=(0.9, FRACTION), clip=(-1.0, Number(-math.inf, 0))),
-    "augment": switch(shift=(4, COUNT)),
-    "ensemble": _ensemble,
-    "bonus": optional(of_kind(counts=_BETA | _BINS, e_values=_BETA | _E_VALUES)),
-    "exploration": of_kind(epsilon={}, lll=_TEMPERATURES | _E_VALUES),
-    "epsilon": optional(points(FRACTION)),
-    "reward_scale": _POSITIVE,
-    "reward_clip": optional(_POSITIVE),
-}
+def _or_own_class(value: object, built_in: Handler) -> object:
+    """The class itself is checked where it is built."""
+    option = dict(value) if isinstance(value, Mapping) else {"kind": value}
+    return option if is_own(option.get("kind")) else built_in(value)
 
+
+def _no_built_in(value: object) -> object:
+    raise broken("a class or its import path, or a dict with such a kind and the class's arguments")
+
+
+_OR_OWN_CLASS = WrapValidator(_or_own_class)
+_OR_OWN_FUNCTION = WrapValidator(lambda value, built_in: value if is_own(value) else built_in(value))
+_SWITCH = Group(switch=True)
+
+
+class Options(TypedDict):
+    learning_rate: Annotated[object, PlainValidator(_learning_rate)]
+    buffer_size: Annotated[int, Range(1, 10**10)]
+    learning_starts: Whole
+    batch_size: Annotated[int, Range(1, 2**20)]
+    tau: Annotated[float, Range(0, 1, above_low=True)]
+    gamma: Fraction
+    train_freq: Annotated[tuple[int, str], PlainValidator(_train_freq)]
+    gradient_steps: Annotated[int, Range(-1)]
+    n_steps: Annotated[int, Range(1, 1000)]
+    target_update_interval: Count
+    exploration_fraction: NotNegative
+    exploration_initial_eps: Fraction
+    exploration_final_eps: Fraction
+    max_grad_norm: Annotated[float, Range(0, above_low=True, may_be_infinite=True)]
+    double: Flag
+    dueling: Flag
+    loss: Annotated[_Loss, MustBe("'huber', 'mse', or a function or its import path"), _OR_OWN_FUNCTION]
+    extra_loss: Annotated[None, MustBe("a function or its import path"), _OR_OWN_FUNCTION, OR_OFF]
+    huber_delta: Positive
+    precision: Annotated[Precision, choice(Precision)]
+    exploration_repeat: Annotated[int, Range(1, 10**6)]
+    parallel: Flag
+    compile: Flag
+    torso: Annotated[
+        Kind, Kinds(nature=_Convs, data_efficient=_Convs, compact=_Compact, impala=_Impala), _OR_OWN_CLASS, OR_OFF
+    ]
+    downscale: Annotated[int, Range(1, 16)]
+    center_frames: Flag
+    head: Annotated[Kind, Kinds(scalar=_NoSettings, c51=_C51, qr=_QR, iqn=_IQN), _OR_OWN_CLASS]
+    noisy: Annotated[Noisy, _SWITCH]
+    prioritized: Annotated[Prioritized, _SWITCH]
+    sampler: Annotated[Kind, PlainValidator(_no_built_in), _OR_OWN_CLASS, OR_OFF]
+    munchausen: Annotated[Munchausen, _SWITCH]
+    augment: Annotated[Augment, _SWITCH]
+    ensemble: Annotated[Ensemble, Group(), WrapValidator(_ensemble)]
+    bonus: Annotated[Kind, Kinds(counts=_CountBonus, e_values=_EValueBonus), OR_OFF]
+    exploration: Annotated[Kind, Kinds(epsilon=_NoSettings, lll=_LLL)]
+    epsilon: Annotated[Points, PlainValidator(partial(as_points, Fraction, "epsilon")), OR_OFF]
+    reward_scale: Positive
+    reward_clip: Annotated[Positive, OR_OFF]
+
+
+OPTIONS: dict[str, object] = Options.__annotations__
 # The options that shape the network, with the values that leave it as SB3's.
-NETWORK_OPTIONS: dict[str, Any] = {
+NETWORK_OPTIONS: dict[str, object] = {
     "dueling": False,
     "torso": None,
     "downscale": 1,
@@ -141,45 +235,43 @@ NETWORK_OPTIONS: dict[str, Any] = {
 }
 
 
-def checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `arguments` that are options, each in its proper type."""
-    settings = {name: check(name, arguments[name]) for name, check in CHECKS.items() if name in arguments}
-    if settings.get("loss") == "mse" and settings.get("head", NETWORK_OPTIONS["head"]) != NETWORK_OPTIONS["head"]:
+def checked(arguments: Mapping[str, object]) -> dict[str, Any]:
+    """Those of `arguments` that are options, each in its proper type and with its defaults filled in."""
+    options = {name: check(kind, name, arguments[name]) for name, kind in OPTIONS.items() if name in arguments}
+    head, loss = options.get("head", {}), options.get("loss", "huber")
+    if head.get("kind") == "c51" and head["v_min"] >= head["v_max"]:
+        raise ValueError(f"The v_min of head must be below its v_max. Got {head['v_min']} and {head['v_max']}.")
+    if loss != "huber" and head.get("kind") in (("c51", "qr", "iqn") if loss == "mse" else ("c51",)):
         raise ValueError(
-            f"loss='mse' is for the scalar head: the {settings['head']['kind']} head has a loss of its own. "
+            f"loss={loss!r} does not apply, as the {head['kind']} head has a loss of its own. "
             "Set loss='huber', which is the default."
         )
-    if settings.get("noisy") and settings.get("ensemble", 1) != 1 and not settings["ensemble"]["shared"]:
+    if options.get("noisy") and options.get("ensemble", 1) != 1 and not options["ensemble"]["shared"]:
         raise ValueError("noisy needs the heads of ensemble to share their hidden layers. Drop noisy, or set shared.")
-    if settings.get("exploration", {}).get("kind") == "lll" and settings.get("exploration_repeat", 1) > 1:
+    if options.get("exploration", {}).get("kind") == "lll" and options.get("exploration_repeat", 1) > 1:
         raise ValueError("exploration_repeat holds random actions, and exploration='lll' takes none. Drop one of them.")
-    return settings
+    if options.get("prioritized") and options.get("sampler"):
+        raise ValueError("prioritized and sampler both choose what is replayed. Drop one of them.")
+    return options
 
 
-def check_image_options(model: Any) -> None:
-    space, factor = model.observation_space, model.downscale
-    for name, is_on in (("downscale", factor > 1), ("center_frames", model.center_frames)):
+def check_image_options(options: Options, space: spaces.Space) -> None:
+    factor, augment = options["downscale"], options["augment"]
+    for name, is_on in (("downscale", factor > 1), ("center_frames", options["center_frames"])):
         if is_on and not is_image_space(space):
             raise ValueError(f"{name} needs uint8 images, but the observations are {space}. Leave it out.")
-    if factor > 1 and any(side % factor for side in space.shape[1:]):
+    shapes = [by_key(space)[key].shape for key in image_keys(space)]
+    if factor > 1 and any(side % factor for side in shapes[0][1:]):
         raise ValueError(f"downscale={factor} must divide the height and width of {space.shape} images.")
-    for shape in (by_key(space)[key].shape for key in image_keys(space)):
-        if model.augment and shape[2] < min(shape[:2]):  # SB3 moves the channels of uint8 images only
+    if not augment:
+        return
+    if not shapes:
+        raise ValueError(f"augment shifts images, but the observations are {space}. Leave it out.")
+    for shape in shapes:
+        if shape[2] < min(shape[:2]):  # SB3 moves the channels of uint8 images only
             raise ValueError(
                 f"augment needs channels first, but the observations have shape {shape}. Transpose them in the env, "
                 "or make them uint8 from 0 to 255."
             )
-    if model.augment:
-        sides = [side // factor for key in image_keys(space) for side in by_key(space)[key].shape[1:]]
-        if not sides:
-            raise ValueError(f"augment shifts images, but the observations are {space}. Leave it out.")
-        if model.augment["shift"] >= min(sides):
-            raise ValueError(f"The shift of augment must be below {min(sides)}, the shortest side of the images.")
-
-
-def check_env_count(model: Any) -> None:
-    """Kept apart from the other checks, as a model that is loaded only to predict need not pass it."""
-    if model.n_envs > model.buffer_size:
-        raise ValueError(f"buffer_size={model.buffer_size} cannot hold one step of {model.n_envs} envs. Raise it.")
-    if model.n_envs > 1 and model.train_freq.unit.value == "episode":
-        raise UnsupportedEnvError(f"A train_freq in episodes needs one env, not {model.n_envs}. Give it in steps.")
+    if augment["shift"] >= (shortest := min(side // factor for shape in shapes for side in shape[1:])):
+        raise ValueError(f"The shift of augment must be below {shortest}, the shortest side of the images.")

@@ -1,11 +1,12 @@
 """Epsilon-greedy action choice."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+
+from sb3_ndqn.networks.network import Random
 
 
 def epsilon_greedy(
@@ -13,7 +14,7 @@ def epsilon_greedy(
     epsilon: float,
     count: int,
     action_space: spaces.Discrete,
-    rng: Any,
+    rng: Random,
     masks: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """An action for each of `count` envs, each with its own coin, and which of them are random.
@@ -30,17 +31,6 @@ def epsilon_greedy(
     return random_actions if explores.all() else np.where(explores, random_actions, greedy()), explores
 
 
-@contextmanager
-def exploring_at(model: Any, epsilon: float) -> Iterator[None]:
-    """Make a model's `predict` explore by this epsilon alone, whatever training has got to."""
-    own = model.exploration_rate, getattr(model, "_explores_by_epsilon_alone", False)
-    model.exploration_rate, model._explores_by_epsilon_alone = epsilon, True
-    try:
-        yield
-    finally:
-        model.exploration_rate, model._explores_by_epsilon_alone = own
-
-
 class Explorer:
     """Epsilon-greedy for training, which may hold a random action for several steps.
 
@@ -49,11 +39,13 @@ class Explorer:
     """
 
     def __init__(self, action_space: spaces.Discrete, n_envs: int, max_repeat: int, rng: np.random.Generator) -> None:
+        self._action_space, self._n_envs, self._max_repeat = action_space, n_envs, max_repeat
+        self.start_over(rng)
+
+    def start_over(self, rng: np.random.Generator) -> None:
         self.rng = rng
-        self._action_space = action_space
-        self._max_repeat = max_repeat
-        self._actions = np.zeros(n_envs, np.int64)
-        self._repeats_left = np.zeros(n_envs, np.int64)
+        self._actions = np.zeros(self._n_envs, np.int64)
+        self._repeats_left = np.zeros(self._n_envs, np.int64)
 
     def act(self, greedy: Callable[[], np.ndarray], epsilon: float, masks: np.ndarray | None = None) -> np.ndarray:
         count = len(self._actions)

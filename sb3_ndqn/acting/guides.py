@@ -1,27 +1,19 @@
 """The options that guide exploration. Each may steer the choice of actions, and add notes to the replay."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import DTypeLike
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.acting.counts import HashedCounts, PseudoCounts
 from sb3_ndqn.acting.e_values import EValues
 from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.transition import Transition
 
 _COUNT_FLOOR = 0.01
-
-
-class Step(NamedTuple):
-    """One step of every env, as the replay stores it."""
-
-    obs: Observation
-    actions: np.ndarray  # counted from 0
-    next_obs: Observation
-    dones: np.ndarray
-    timeouts: np.ndarray
 
 
 class Guide:
@@ -36,8 +28,12 @@ class Guide:
         """The values to act on. [envs, heads, A] -> [envs, 1, A]."""
         return q_values
 
-    def observe(self, step: Step, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def observe(self, step: Transition, rng: np.random.Generator) -> Transition:
+        """Learn from a step. Returns it with this guide's notes."""
         raise NotImplementedError
+
+    def log(self, logger: Logger, step: Transition, progress: float) -> None:
+        """Record what users may want to follow."""
 
     def restart(self, n_envs: int, rng: np.random.Generator) -> None:
         """Note that every env was reset."""
@@ -64,10 +60,12 @@ class Bootstrap(Guide):
     def steer(self, q_values: np.ndarray, obs: Observation, progress: float) -> np.ndarray:
         return q_values[np.arange(len(q_values)), self.followed, None]
 
-    def observe(self, step: Step, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def observe(self, step: Transition, rng: np.random.Generator) -> Transition:
         if step.dones.any():
             self.followed = np.where(step.dones, rng.integers(self._heads, size=len(step.dones)), self.followed)
-        return {name: rng.random((len(step.dones), self._heads)) >= self._mask_probability for name in self.columns()}
+        if self._mask_probability == 1:
+            return step
+        return step._replace(left_out=rng.random((len(step.dones), self._heads)) >= self._mask_probability)
 
     def restart(self, n_envs: int, rng: np.random.Generator) -> None:
         self.followed = rng.integers(self._heads, size=n_envs)
@@ -122,25 +120,31 @@ class LLL(_WithEValues):
             counts[steered[env].argmax()] += self._one_visit
         return steered
 
-    def observe(self, step: Step, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def observe(self, step: Transition, rng: np.random.Generator) -> Transition:
         self.counter.visit(step.obs, step.actions, step.dones, step.timeouts)
-        return {}
+        return step
+
+    def log(self, logger: Logger, step: Transition, progress: float) -> None:
+        logger.record("rollout/temperature", self.temperature(progress))
 
 
 class Bonus(_Counting):
     beta: float
 
-    def counts(self, step: Step) -> np.ndarray:
+    def counts(self, step: Transition) -> np.ndarray:
         raise NotImplementedError
 
-    def bonuses(self, step: Step) -> np.ndarray:
+    def bonuses(self, step: Transition) -> np.ndarray:
         return (self.beta / np.sqrt(self.counts(step) + _COUNT_FLOOR)).astype(np.float32)
 
     def columns(self) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:
         return {"bonuses": ((), np.float32)}
 
-    def observe(self, step: Step, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        return {"bonuses": self.bonuses(step)}
+    def observe(self, step: Transition, rng: np.random.Generator) -> Transition:
+        return step._replace(bonuses=self.bonuses(step))
+
+    def log(self, logger: Logger, step: Transition, progress: float) -> None:
+        logger.record_mean("rollout/bonus", float(np.mean(step.bonuses)))  # type: ignore[arg-type]
 
 
 class CountBonus(Bonus):
@@ -150,7 +154,7 @@ class CountBonus(Bonus):
         self.name, self.beta = f"counts, {bins} bins", beta
         self.counter = PseudoCounts(space) if is_image_space(space) else HashedCounts(space, bins)
 
-    def counts(self, step: Step) -> np.ndarray:
+    def counts(self, step: Transition) -> np.ndarray:
         return self.counter.visit(step.next_obs)
 
 
@@ -162,23 +166,6 @@ class EValueBonus(Bonus, _WithEValues):
         self.counter = EValues(space, actions or 1, **settings)
         self._by_state = actions is None
 
-    def counts(self, step: Step) -> np.ndarray:
+    def counts(self, step: Transition) -> np.ndarray:
         obs, actions = (step.next_obs, np.zeros(len(step.dones), int)) if self._by_state else (step.obs, step.actions)
         return self.counter.visit(obs, actions, step.dones, step.timeouts)
-
-
-def make_guides(model: Any) -> list[Guide]:
-    """The guides that an NDQN's checked settings ask for, in the order in which they steer."""
-    space, actions, guides = model.observation_space, model._actions.count, list[Guide]()
-    if model.ensemble != 1:
-        guides.append(Bootstrap(model.ensemble["heads"], model.ensemble["mask_probability"]))
-    if model.exploration["kind"] == "lll":
-        guides.append(LLL(space, actions, **_settings(model.exploration)))
-    if model.bonus is not None:
-        settings, counts = _settings(model.bonus), model.bonus["kind"] == "counts"
-        guides.append(CountBonus(space, **settings) if counts else EValueBonus(space, actions, **settings))
-    return guides
-
-
-def _settings(option: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in option.items() if key != "kind"}

@@ -5,15 +5,19 @@ import re
 import time
 import warnings
 from pathlib import Path
-from typing import Any
 
 import yaml
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ndqn.checks import FRACTION, Number, each
-from sb3_ndqn.common.schedules import points
+from sb3_ndqn.common.schedules import Points, as_points
+from sb3_ndqn.common.values import (
+    Fraction,
+    NotNegative,
+    check,
+    reject_unknown,
+)
 
-_SETTINGS = {"learning_rate": points(Number(0)), "epsilon": points(FRACTION)}
+_SETTINGS = {"learning_rate": NotNegative, "epsilon": Fraction}
 _MAX_BYTES = 2**16
 _CUT_NUMBER = re.compile(rb":\s*(0\.?0*|[1-9][\d.]*)\Z")  # any other cut is invalid, or changes little
 
@@ -27,7 +31,7 @@ class ControlFile(BaseCallback):
     def __init__(self, path: str | Path, seconds: float = 1.0, verbose: int = 1) -> None:
         super().__init__(verbose)
         self.path = Path(path)
-        self._seconds = Number(0)("seconds", seconds)
+        self._seconds = check(NotNegative, "seconds", seconds)
         self._watch = _Watch()  # not plain data, so snapshots leave it out and a resumed run reads the file again
 
     def _on_step(self) -> bool:
@@ -69,7 +73,7 @@ class _Watch:
     handled: bytes | str | None = None
 
 
-def _parse(content: bytes | str) -> dict[str, Any]:
+def _parse(content: bytes | str) -> dict[str, Points]:
     if isinstance(content, str):
         raise ValueError(content)
     if len(content) > _MAX_BYTES:
@@ -79,4 +83,5 @@ def _parse(content: bytes | str) -> dict[str, Any]:
     settings = yaml.safe_load(content)
     if not isinstance(settings, dict) or not settings:
         raise ValueError("it needs lines such as `learning_rate: 1e-4` or `epsilon: 0.05`.")
-    return each("the control file", settings, _SETTINGS)
+    reject_unknown(settings, _SETTINGS, "the control file")
+    return {name: as_points(_SETTINGS[name], name, value) for name, value in settings.items()}

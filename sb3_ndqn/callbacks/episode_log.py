@@ -43,14 +43,14 @@ class EpisodeLog(BaseCallback):
         return len(header) + sum(map(len, earlier))
 
     def on_episodes_restarted(self) -> None:
-        self._counts = np.zeros((self.model.n_envs, self.model._actions.count), np.int64)
+        self._counts = np.zeros((self.model.n_envs, self.model.parts.actions.count), np.int64)
         self._q_sums, self._q_steps = np.zeros((2, self.model.n_envs))
 
     def _on_step(self) -> bool:
         model, infos = self.model, self.locals["infos"]
-        self._counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model._actions.first] += 1
-        if model._acting_max_q is not None:
-            self._q_sums += model._acting_max_q
+        self._counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.parts.actions.first] += 1
+        if model.parts.actor.max_q is not None:
+            self._q_sums += model.parts.actor.max_q
             self._q_steps += 1
         if rows := [self._finish(env, info["episode"]) for env, info in enumerate(infos) if "episode" in info]:
             self._write(rows)
@@ -63,10 +63,10 @@ class EpisodeLog(BaseCallback):
         model = self.model
         is_warming_up = model.num_timesteps <= model.learning_starts
         max_q = self._q_sums[env] / self._q_steps[env] if self._q_steps[env] else None
-        measures = [1.0 if is_warming_up else model.exploration_rate, max_q, model._last_metrics.get("train/loss")]
+        measures = [1.0 if is_warming_up else model.exploration_rate, max_q, model.parts.metrics.last.get("train/loss")]
         row = [model.num_timesteps, f"{(time.time_ns() - model.start_time) / 1e9:.2f}", env, episode["r"], episode["l"]]
         row += ["" if value is None else f"{value:.6g}" for value in measures]
-        row += [f"{model._clock.seconds.get(phase, 0):.2f}" for phase in PHASES] + self._counts[env].tolist()
+        row += [f"{model.parts.clock.seconds.get(phase, 0):.2f}" for phase in PHASES] + self._counts[env].tolist()
         self._counts[env] = self._q_sums[env] = self._q_steps[env] = 0
         return row
 
@@ -80,6 +80,6 @@ class EpisodeLog(BaseCallback):
             self._size += file.write(text.getvalue().encode())
 
     def _header(self) -> list[str]:
-        names = self.model._actions.names(self.training_env)
+        names = self.model.parts.actions.names(self.training_env)
         columns = ["step", "seconds", "env", "score", "length", "epsilon", "mean_max_q", "loss"]
         return columns + [f"{phase}_seconds" for phase in PHASES] + [f"action_{name}" for name in names]

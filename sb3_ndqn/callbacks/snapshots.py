@@ -5,23 +5,33 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from stable_baselines3.common.callbacks import BaseCallback
+from typing_extensions import TypedDict
 
 from sb3_ndqn.callbacks.signals import StopRequest
-from sb3_ndqn.checks import COUNT, Check, Number
+from sb3_ndqn.common.values import (
+    Count,
+    Range,
+    check_each,
+)
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.callback_state import capture_callbacks, restore_callbacks
 from sb3_ndqn.persistence.curves import Curves
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
-from sb3_ndqn.persistence.training_state import capture_random, capture_training, restore_random, restore_training
-from sb3_ndqn.settings import CHECKS
+from sb3_ndqn.persistence.training_state import capture_random, restore_random
+from sb3_ndqn.settings import OPTIONS
 
 _TRAINING_PER_WRITING = 100  # on a timer, snapshots take a hundredth of the time at most
-_INTERVAL = Number(0, above_low=True, may_be_infinite=True)
-SETTINGS: dict[str, Check] = {"seconds": _INTERVAL, "steps": _INTERVAL, "keep": COUNT}
+_Interval = Annotated[float, Range(0, above_low=True, may_be_infinite=True)]
+
+
+class SnapshotRule(TypedDict, total=False):
+    seconds: _Interval
+    steps: _Interval
+    keep: Count
 
 
 class TrainingInterrupted(SystemExit):
@@ -54,8 +64,7 @@ class SnapshotCallback(BaseCallback):
     ) -> None:
         super().__init__(verbose)
         self.folder = SnapshotFolder(folder)
-        given = {"seconds": seconds, "steps": steps, "keep": keep}
-        self._seconds, self._steps, self._keep = (SETTINGS[name](name, value) for name, value in given.items())
+        self._seconds, self._steps, self._keep = check_each(SnapshotRule, seconds=seconds, steps=steps, keep=keep)
         self._resume, self._handle_signals = resume, handle_signals
         self._stop = StopRequest()
         self._has_read = False
@@ -77,7 +86,7 @@ class SnapshotCallback(BaseCallback):
             raise ValueError("Give SnapshotCallback to `learn` itself. Inside an event callback it would never run.")
         if self._settings_at_start is not None:
             raise ValueError("A SnapshotCallback serves one call of `learn`. Give each call its own folder.")
-        self.model._until_learn_ends.enter_context(self.folder.locked())
+        self.model.parts.until_learn_ends.enter_context(self.folder.locked())
         self._settings_at_start = self._settings()
         self._curves = Curves(self.model)
         self.read()
@@ -86,10 +95,10 @@ class SnapshotCallback(BaseCallback):
             (path, content), self._found = self._found, None
             self._restore(path, content)
         if self._handle_signals:
-            self.model._until_learn_ends.enter_context(self._stop.listening())
+            self.model.parts.until_learn_ends.enter_context(self._stop.listening())
 
     def _restore(self, path: Path, content: dict[str, Any]) -> None:
-        obstacle = restore_training(self.model, content["training"], path)
+        obstacle = self.model._restore_training(content["training"], path)
         vars(self.model).update(content["changed_settings"])
         self._curves.load_state_dict(content["log"])
         if obstacle is not None:
@@ -137,12 +146,12 @@ class SnapshotCallback(BaseCallback):
             raise TrainingInterrupted(128 + self._stop.signal)
 
     def _settings(self) -> dict[str, Any]:
-        settings = {name: getattr(self.model, name) for name in CHECKS}
+        settings = {name: getattr(self.model, name) for name in OPTIONS}
         return {name: own for name, own in settings.items() if isinstance(own, int | float | str) or type(own) is tuple}
 
     def _write(self) -> None:
         content = {
-            "training": capture_training(self.model),
+            "training": self.model._capture_training(),
             "changed_settings": dict(self._settings().items() - (self._settings_at_start or {}).items()),
             "log": self._curves.state_dict(),
             "callbacks": capture_callbacks(self._root, skip=self),

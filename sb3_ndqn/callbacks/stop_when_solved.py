@@ -2,25 +2,32 @@
 
 import math
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
+from typing_extensions import TypedDict
 
-from sb3_ndqn.acting.epsilon import exploring_at
-from sb3_ndqn.checks import COUNT, Check, Number
+from sb3_ndqn.callbacks.evaluation import Evaluation
+from sb3_ndqn.common.values import (
+    Count,
+    Finite,
+    Fraction,
+    Range,
+    check_each,
+)
 
 _RECENT_GAMES = 4
-SETTINGS: dict[str, Check] = {
-    "score": Number(-math.inf),
-    "start_at": Number(-math.inf, may_be_infinite=True),
-    "every": COUNT,
-    "games": COUNT,
-    "epsilon": Number(0, 1),
-}
 
 
-class StopWhenSolved(EvalCallback):
+class StopRule(TypedDict, total=False):
+    score: Finite
+    start_at: Annotated[float, Range(-math.inf, may_be_infinite=True)]
+    every: Count
+    games: Count
+    epsilon: Fraction
+
+
+class StopWhenSolved(Evaluation):
     """An EvalCallback that stops training once an evaluation reaches `score` and further games confirm it.
 
     :param start_at: Evaluate only while the last 4 training games average at least this
@@ -44,10 +51,9 @@ class StopWhenSolved(EvalCallback):
         confirm_env: VecEnv | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(eval_env, eval_freq=1, deterministic=False, **kwargs)  # `_on_step` decides when
-        given = {"score": score, "start_at": start_at, "every": every, "games": games, "epsilon": epsilon}
-        self.score, self.start_at, self.every, self.games, self.epsilon = (
-            SETTINGS[name](name, value) for name, value in given.items()
+        super().__init__(eval_env, epsilon, eval_freq=1, **kwargs)  # `_on_step` decides when
+        self.score, self.start_at, self.every, self.games, self.epsilon = check_each(
+            StopRule, score=score, start_at=start_at, every=every, games=games, epsilon=epsilon
         )
         self.period = eval_freq
         self.confirm_env = confirm_env
@@ -75,22 +81,16 @@ class StopWhenSolved(EvalCallback):
     def _check(self) -> bool:
         """Evaluate, and say whether training goes on."""
         self.last_check = self.num_timesteps
-        with exploring_at(self.model, self.epsilon):
-            goes_on = super()._on_step()
-            self.solved = self.last_mean_reward >= self.score and self._confirm()
+        goes_on = self.evaluate(self.eval_env)
+        self.solved = self.last_mean_reward >= self.score and self._confirm()
         vars(self.model)["_is_solved"] = self.solved  # for its zip
         return goes_on and not self.solved
 
     def _confirm(self) -> bool:
         means: list[float] = []
-        own = self.eval_env
-        self.eval_env = self.confirm_env or own
-        try:
-            while len(means) * self.n_eval_episodes < self.games and (not means or fmean(means) >= self.score):
-                super()._on_step()
-                means.append(self.last_mean_reward)
-        finally:
-            self.eval_env = own
+        while len(means) * self.n_eval_episodes < self.games and (not means or fmean(means) >= self.score):
+            self.evaluate(self.confirm_env or self.eval_env)
+            means.append(self.last_mean_reward)
         confirmed = fmean(means) >= self.score
         if self.verbose >= 1:
             games = len(means) * self.n_eval_episodes

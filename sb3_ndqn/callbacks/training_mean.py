@@ -4,13 +4,21 @@ import math
 from collections import deque
 from pathlib import Path
 from statistics import fmean
+from typing import Annotated
 
 from stable_baselines3.common.callbacks import BaseCallback
+from typing_extensions import TypedDict
 
-from sb3_ndqn.checks import Check, Number
+from sb3_ndqn.common.values import (
+    Range,
+    check_each,
+)
 from sb3_ndqn.envs.steps import warn_without_monitor
 
-SETTINGS: dict[str, Check] = {"score": Number(-math.inf, may_be_infinite=True), "games": Number(1, 10**5, whole=True)}
+
+class MeanRule(TypedDict, total=False):
+    score: Annotated[float, Range(-math.inf, may_be_infinite=True)]
+    games: Annotated[int, Range(1, 10**5)]
 
 
 class StopAtMean(BaseCallback):
@@ -23,8 +31,8 @@ class StopAtMean(BaseCallback):
         self, score: float = math.inf, games: int = 100, save_path: str | Path | None = None, verbose: int = 1
     ) -> None:
         super().__init__(verbose)
-        self.score = SETTINGS["score"]("score", score)
-        self.recent: deque[float] = deque(maxlen=SETTINGS["games"]("games", games))
+        self.score, games = check_each(MeanRule, score=score, games=games)
+        self.recent: deque[float] = deque(maxlen=games)
         self.best_mean = -math.inf
         self.save_path = save_path
 

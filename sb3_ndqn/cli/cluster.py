@@ -11,11 +11,14 @@ import click
 import filelock
 import yaml
 
-from sb3_ndqn.checks import Number
 from sb3_ndqn.cli.shared import Checked, stacked
 from sb3_ndqn.cluster.engine import Resources, connected, require_ray
 from sb3_ndqn.cluster.sweep import plan
 from sb3_ndqn.cluster.zoo_arguments import ZooArguments
+from sb3_ndqn.common.values import (
+    Finite,
+    Fraction,
+)
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.zoo.config import with_numbers
 
@@ -48,7 +51,7 @@ _cluster_options = stacked(
     click.option("--shared-storage", is_flag=True, help="Every node has the folder at this path, so copy nothing."),
     click.option("--workers", type=click.IntRange(1, 1024), help="Jobs at a time.  [default: all that fit]"),
     click.option("--cpus", type=click.IntRange(1), default=1, help="CPUs per job."),
-    click.option("--gpus", type=Checked(Number(0, 1)), default=0, help="The share of a GPU per job."),
+    click.option("--gpus", type=Checked(Fraction), default=0, help="The share of a GPU per job."),
     click.option("--threads", type=click.IntRange(1), help="Torch threads per job.  [default: --cpus]"),
     click.argument("zoo_arguments", metavar="[-- ZOO ARGS]", nargs=-1, type=click.UNPROCESSED),
 )
@@ -169,7 +172,7 @@ def sweep(
 @click.option("--n-trials", required=True, type=click.IntRange(1, 5000), help="Trials in all, earlier ones included.")
 @click.option("--space", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A search space in YAML.")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Seeds that each trial averages.")
-@click.option("--target", type=Checked(Number(-math.inf)), help="Minimise the time to this score, not the final score.")
+@click.option("--target", type=Checked(Finite), help="Minimise the time to this score, not the final score.")
 @click.option("--evaluations", type=click.IntRange(1), default=5, help="Per trial, for pruning and for --target.")
 @click.option("--prune/--no-prune", default=True, help="Stop trials that fall below the median.")
 @click.option(

@@ -6,24 +6,30 @@ import statistics
 import sys
 from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import click
 from stable_baselines3.common.vec_env import SubprocVecEnv
 from tqdm import tqdm
 
-from sb3_ndqn.checks import COUNT, Number
 from sb3_ndqn.cli.shared import Checked, env_to_play, frames_per_step, model_argument, playing_options
+from sb3_ndqn.common.values import (
+    Count,
+    Range,
+)
 from sb3_ndqn.use.atari_scores import human_normalized
-from sb3_ndqn.use.models import Player, open_model, plays_atari
+from sb3_ndqn.use.models import open_model
+from sb3_ndqn.use.scoring import Player, interval, play_games
 
 _EPISODES, _ENVS = 30, 10
 
 
 @click.command("eval")
 @model_argument
-@click.option("--episodes", type=Checked(Number(1, 10**7, whole=True)), help=f"Games to play.  [default: {_EPISODES}]")
-@click.option("--frames", type=Checked(COUNT), help="Start games until this many frames are used, and finish them.")
+@click.option(
+    "--episodes", type=Checked(Annotated[int, Range(1, 10**7)]), help=f"Games to play.  [default: {_EPISODES}]"
+)
+@click.option("--frames", type=Checked(Count), help="Start games until this many frames are used, and finish them.")
 @click.option("--envs", type=click.IntRange(1, 1024), help=f"Games at a time.  [default: up to {_ENVS}]")
 @click.option("--subproc", is_flag=True, help="Run each of them in a process of its own.")
 @playing_options
@@ -47,8 +53,6 @@ def evaluate(
 
     MODEL is a zip, or a run's folder.
     """
-    from sb3_ndqn.use.evaluation import interval, play_games  # SciPy is slow to import
-
     if episodes is not None and frames is not None:
         raise click.UsageError("Give --episodes or --frames, not both.")
     wanted = math.inf if frames else episodes or _EPISODES
@@ -58,13 +62,13 @@ def evaluate(
         n_envs = int(min(envs or (_ENVS if frames is None else 4), wanted))
         env = env_to_play(model, n_envs, seed, sticky, max_frames, SubprocVecEnv if subproc else None, env_kwargs)
         with closing(env), tqdm(total=frames or wanted, unit="frame" if frames else "game", disable=None) as bar:
-            game_name = env.get_attr("_game", 0)[0] if plays_atari(model) else None
+            game_name = env.get_attr("_game", 0)[0] if model.parts.record.is_atari else None
             for game in play_games(env, player.act, wanted, frames or math.inf, frames_per_step(model, env_kwargs)):
                 games.append(game)
                 bar.update(game.frames if frames else 1)
     scores = [game.score for game in games]
     result = {
-        "env": (model._env_recipe or {})["env_id"],
+        "env": (model.parts.record.recipe or {})["env_id"],
         "mean": statistics.fmean(scores),
         "interval": interval(scores),
         "human_normalized": human_normalized(game_name, statistics.fmean(scores)),

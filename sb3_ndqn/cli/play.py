@@ -3,16 +3,20 @@
 from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import click
 from tqdm import tqdm
 
-from sb3_ndqn.checks import COUNT, Number
 from sb3_ndqn.cli.shared import Checked, env_to_play, model_argument, playing_options
+from sb3_ndqn.common.values import (
+    Count,
+    Range,
+)
 from sb3_ndqn.use import outputs
-from sb3_ndqn.use.models import Player, open_model, plays_atari
+from sb3_ndqn.use.models import open_model
 from sb3_ndqn.use.playback import Painter, moments
+from sb3_ndqn.use.scoring import Player
 
 _ATARI_DELAY = 1000 / 15  # ms: four frames, at 60 a second
 
@@ -23,9 +27,13 @@ _ATARI_DELAY = 1000 / 15  # ms: four frames, at 60 a second
 @click.option(
     "--dump", type=click.Path(dir_okay=False, path_type=Path), help="Write Q-values, RAM and frames to an .npz."
 )
-@click.option("--episodes", type=Checked(COUNT), default=1, help="Games to play.")
-@click.option("--steps", type=Checked(COUNT), help="Stop after this many steps.")
-@click.option("--delay", type=Checked(Number(0, 60_000)), help="Milliseconds per step.  [default: the env's own pace]")
+@click.option("--episodes", type=Checked(Count), default=1, help="Games to play.")
+@click.option("--steps", type=Checked(Count), help="Stop after this many steps.")
+@click.option(
+    "--delay",
+    type=Checked(Annotated[float, Range(0, 60_000)]),
+    help="Milliseconds per step.  [default: the env's own pace]",
+)
 @click.option("--overlay/--no-overlay", default=True, help="Show the value, and each action's advantage.")
 @playing_options
 def play(
@@ -53,8 +61,12 @@ def play(
     model = open_model(model_path, env_id, gym_packages)
     env = env_to_play(model, 1, seed, sticky, max_frames, None, env_kwargs | {"render_mode": "rgb_array"})
     if delay is None:
-        delay = _ATARI_DELAY if plays_atari(model) else 1000 / (env.get_attr("metadata")[0].get("render_fps") or 30)
-    paint = Painter(model._actions.names(env), overlay)
+        delay = (
+            _ATARI_DELAY
+            if model.parts.record.is_atari
+            else 1000 / (env.get_attr("metadata")[0].get("render_fps") or 30)
+        )
+    paint = Painter(model.parts.actions.names(env), overlay)
     with closing(env), ExitStack() as stack:
         keep = dump and stack.enter_context(outputs.dump(dump))
         show = video and stack.enter_context(outputs.recording(video, delay))

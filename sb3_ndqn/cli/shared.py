@@ -11,9 +11,13 @@ import gymnasium as gym
 import yaml
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn.checks import FRACTION, Check
+from sb3_ndqn.common.values import (
+    Fraction,
+    check,
+)
+from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.use.models import MAX_FRAMES, plays_atari
+from sb3_ndqn.use.scoring import MAX_FRAMES
 
 
 class Checked(click.ParamType):
@@ -21,17 +25,17 @@ class Checked(click.ParamType):
 
     name = "number"
 
-    def __init__(self, check: Check) -> None:
-        self._check = check
+    def __init__(self, kind: object) -> None:
+        self._kind = kind
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> float:
         try:
-            return self._check("It", value)
+            return check(self._kind, "It", value)
         except ValueError as error:
             self.fail(str(error), param, ctx)
 
 
-def key_values(_: Any, option: Any, given: tuple[str, ...]) -> dict[str, Any]:
+def key_values(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
     try:
         return {key: yaml.safe_load(value) for key, value in (text.split("=", 1) for text in given)}
     except (ValueError, yaml.YAMLError) as error:
@@ -50,9 +54,9 @@ def stacked(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
 playing_options = stacked(
     click.option(
-        "--epsilon", type=Checked(FRACTION), help="Chance of a random action.  [default: 0.001 for Atari, else 0]"
+        "--epsilon", type=Checked(Fraction), help="Chance of a random action.  [default: 0.001 for Atari, else 0]"
     ),
-    click.option("--sticky", type=Checked(FRACTION), help="Atari's chance of repeating the last action in a frame."),
+    click.option("--sticky", type=Checked(Fraction), help="Atari's chance of repeating the last action in a frame."),
     click.option("--max-frames", type=click.IntRange(1), default=MAX_FRAMES, help="Cut a game short after this many."),
     click.option("--seed", type=click.IntRange(0, 2**31), default=10_000, help="Of the envs and the random actions."),
     click.option("--env", "env_id", help="The env's id, if the model does not record it, or to try another."),
@@ -65,9 +69,9 @@ playing_options = stacked(
 
 def frames_per_step(model: NDQN, env_kwargs: dict[str, Any]) -> int:
     """The frames that an Atari env skips itself, of which Monitor counts one."""
-    if not plays_atari(model) or model._env_recipe is None:
+    if not model.parts.record.is_atari or (recipe := model.parts.record.recipe) is None:
         return 1
-    settings = gym.spec(model._env_recipe["env_id"]).kwargs | model._env_recipe["env_kwargs"] | env_kwargs
+    settings = gym.spec(recipe["env_id"]).kwargs | recipe["env_kwargs"] | env_kwargs
     skip = settings.get("frameskip", 1)
     return skip if isinstance(skip, int) else (sum(skip) - 1) // 2
 
@@ -78,17 +82,17 @@ def env_to_play(
     seed: int,
     sticky: float | None,
     max_frames: int,
-    vec_env_cls: Any,
+    vec_env_cls: VecEnvClass | None,
     env_kwargs: dict[str, Any],
 ) -> VecEnv:
     if sticky is not None:
-        if not plays_atari(model):
+        if not model.parts.record.is_atari:
             raise ValueError("--sticky is for Atari games. Leave it out.")
         env_kwargs = env_kwargs | {"repeat_action_probability": sticky}
-    cap = {"steps": max(max_frames // frames_per_step(model, env_kwargs), 1)}
+    cap: dict[str, float] = {"steps": max(max_frames // frames_per_step(model, env_kwargs), 1)}
     try:
         with redirect_stdout(sys.stderr):  # whatever an env prints must not spoil --json
-            return model._make_env(n_envs, seed, vec_env_cls, cap, **env_kwargs)
+            return model.parts.record.make_env(n_envs, seed, vec_env_cls, cap, **env_kwargs)
     except TypeError as error:
         raise ValueError(f"The env does not take these arguments: {error}") from error
     except (RuntimeError, LookupError, AttributeError, AssertionError) as error:

@@ -1,13 +1,13 @@
 """Starting a private Ray, or joining a cluster."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from logging import ERROR
 from typing import NamedTuple
-from unittest import mock
+
+from sb3_ndqn.cluster.ray_private import kept_private
 
 
 class Resources(NamedTuple):
@@ -21,22 +21,6 @@ class Resources(NamedTuple):
 def require_ray() -> None:
     if find_spec("ray") is None:
         raise ImportError("This command needs the ray extra. Run: pip install 'sb3-ndqn[ray]'")
-
-
-@contextmanager
-def kept_private() -> Iterator[None]:
-    """A Ray started in here listens on loopback alone, and contacts no one."""
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second, on Linux too
-    with mock.patch.dict(os.environ, variables):
-        from ray._private import node, ray_constants
-
-        # Even with the dashboard and reporting off, its process would ask the clouds' metadata addresses where it is.
-        # If a release of Ray moves either name, patching raises, and nothing starts.
-        with (
-            mock.patch.object(node.Node, "start_api_server"),
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        ):
-            yield
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from typing import Any
 
 import yaml
 from rl_zoo3 import exp_manager, train, utils
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -20,7 +19,7 @@ import sb3_ndqn
 from sb3_ndqn.cluster.worker import TRY_LATER
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.persistence.snapshot_folder import FolderInUseError
-from sb3_ndqn.use.models import ATARI_EPSILON, MAX_FRAMES
+from sb3_ndqn.use.scoring import ATARI_EPSILON, MAX_FRAMES, acting_for, play_games
 from sb3_ndqn.zoo.manager import NDQNManager
 
 _JOB_FILES = ("job.json", "output.log")
@@ -56,21 +55,20 @@ def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int) -> di
     for package in arguments["gym_packages"]:
         __import__(package)
     small: Any = {"buffer_size": 1} if algo in ("dqn", "qrdqn", "sac", "td3", "ddpg", "tqc", "crossq") else {}
-    model: Any = utils.ALGOS[algo].load(f"{settings}.zip", **small)
+    model = utils.ALGOS[algo].load(f"{settings}.zip", **small)
     count, is_atari = min(episodes, _SCORING_ENVS), exp_manager.ExperimentManager.is_atari(env_id)
     if isinstance(model, sb3_ndqn.NDQN):
-        env = model._make_env(count, seed, None, {"steps": MAX_FRAMES})
+        env = model.parts.record.make_env(count, seed, None, {"steps": MAX_FRAMES})
     else:
         entry, _ = utils.get_saved_hyperparams(str(settings), test_mode=True)
         env_kwargs = entry.get("env_kwargs") or arguments["env_kwargs"]
         env = utils.create_test_env(env_id, count, str(settings), seed, None, False, entry, env_kwargs, DummyVecEnv)
-    model.exploration_rate = ATARI_EPSILON
     set_random_seed(0)
-    scores: Any = evaluate_policy(model, env, episodes, deterministic=not is_atari, return_episode_rewards=True)[0]
+    scores = [game.score for game in play_games(env, acting_for(model, ATARI_EPSILON * is_atari, 0), episodes)]
     games = load_results(str(folder))
     seconds = float(games["t"].max()) if len(games) else 0.0
     training = {"steps": model.num_timesteps, "solved": getattr(model, "_is_solved", False)}
-    return {"mean": fmean(scores), "scores": list(map(float, scores)), "seconds": seconds} | training
+    return {"mean": fmean(scores), "scores": scores, "seconds": seconds} | training
 
 
 def _end_with_the_worker(pipe: int) -> None:

@@ -1,25 +1,33 @@
 """A search space written in YAML."""
 
 import json
-import math
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import yaml
 from optuna import Trial
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from typing_extensions import TypedDict
 
-from sb3_ndqn import settings as options
-from sb3_ndqn.checks import Check, Number, each, flag
+from sb3_ndqn.common.values import (
+    Finite,
+    Flag,
+    Group,
+    Positive,
+    Range,
+    check,
+)
+from sb3_ndqn.settings import OPTIONS
 from sb3_ndqn.zoo import config
 
 _MAX_BYTES = 2**16
-_RANGE: dict[str, Check] = {
-    "low": Number(-math.inf),
-    "high": Number(-math.inf),
-    "step": Number(0, above_low=True),
-    "log": flag,
-}
+
+
+class _Bounds(TypedDict, total=False):
+    low: Finite
+    high: Finite
+    step: Positive
+    log: Flag
 
 
 class Space:
@@ -58,7 +66,7 @@ class Space:
 
 
 def _is_searched(value: Any) -> bool:
-    return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & _RANGE.keys()))
+    return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & _Bounds.__annotations__.keys()))
 
 
 def _distribution(name: str, value: Any) -> BaseDistribution:
@@ -67,13 +75,14 @@ def _distribution(name: str, value: Any) -> BaseDistribution:
             raise ValueError(f"The list of choices for {name} is empty.")
         # A study stores only plain values.
         return CategoricalDistribution([json.dumps(own) if isinstance(own, dict | list) else own for own in value])
-    bounds = each(f"the range of {name}", {"low": None, "high": None} | value, _RANGE)
-    check = options.CHECKS.get(name)
-    ends = [check(name, bounds[end]) if check else bounds[end] for end in ("low", "high")]
+    bounds = check(Annotated[_Bounds, Group()], f"the range of {name}", {"low": None, "high": None} | value)
+    ends = [check(OPTIONS[name], name, bounds[end]) if name in OPTIONS else bounds[end] for end in ("low", "high")]
     is_whole = name in ("train_freq", "n_timesteps", "n_envs", "frame_stack", "ensemble") or type(ends[0]) is int
     try:
         if is_whole:
-            low, high, step = (Number(-1, whole=True)(key, bounds.get(key, 1)) for key in ("low", "high", "step"))
+            low, high, step = (
+                check(Annotated[int, Range(-1)], key, bounds.get(key, 1)) for key in ("low", "high", "step")
+            )
             return IntDistribution(low, high, bounds.get("log", False), step)
         return FloatDistribution(**bounds)
     except ValueError as error:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
-from unittest import mock
+from typing import Any, NoReturn, Self
 
+from sb3_ndqn.common.overrides import replaced
 from sb3_ndqn.envs.recipe import import_packages
 from sb3_ndqn.zoo.registration import register
 
@@ -100,11 +100,16 @@ def _as_the_zoo_reads(words: Sequence[str]) -> argparse.Namespace:
     register()
     from rl_zoo3.train import train
 
+    parsers: list[argparse.ArgumentParser] = []
+
+    def catch(parser: argparse.ArgumentParser) -> NoReturn:
+        parsers.append(parser)
+        raise StopIteration
+
     # The Zoo builds its parser inside `train`, so that is stopped where it would use it.
-    catch = mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=StopIteration)
-    with catch as parse_args, suppress(StopIteration):
+    with replaced(argparse.ArgumentParser, "parse_args", catch), suppress(StopIteration):
         train()
-    parser = parse_args.call_args.args[0]
+    (parser,) = parsers
     parser.allow_abbrev = parser.exit_on_error = False  # an abbreviation would slip past our own flags
     try:
         known, unknown = parser.parse_known_args(words)

@@ -1,10 +1,10 @@
 """An env's actions as the single number that a Q-network chooses."""
 
 import math
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 MAX_JOINT_ACTIONS = 4096
@@ -17,7 +17,8 @@ class UnsupportedEnvError(ValueError, AssertionError):
 class Actions:
     """A Discrete space is its own `flat` form. Joint actions are numbered with their last part changing fastest."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
         self._sizes: list[int] | None = None
         self.table: np.ndarray | None = None  # the env's action for each number
         if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
@@ -48,7 +49,7 @@ class Actions:
             return actions
         return np.ravel_multi_index((actions - self.table[0]).reshape(len(actions), -1).T.astype(int), self._sizes)
 
-    def masks(self, given: Any, rows: int) -> np.ndarray:
+    def masks(self, given: ArrayLike, rows: int) -> np.ndarray:
         """Which actions are legal, [rows, count]. Takes a flag for each, or sb3-contrib's for each part's choices."""
         flags = np.asarray(given).astype(bool)
         if flags.size % rows:

@@ -7,6 +7,9 @@ PHASES = ("act", "env", "callbacks", "store", "sample", "update")
 
 class PhaseClock:
     def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self._last = perf_counter()
 

@@ -6,10 +6,12 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ndqn import settings as options
-from sb3_ndqn.acting.guides import Bonus, CountBonus, EValueBonus, Step
-from sb3_ndqn.envs.steps import final_observations, timeouts, warn_without_monitor
+from sb3_ndqn.acting.guides import Bonus, CountBonus, EValueBonus
+from sb3_ndqn.common.extensions import Kind, settings_of
+from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.envs.steps import final_observations, warn_without_monitor
 from sb3_ndqn.replay.rewards import RewardShaping
+from sb3_ndqn.settings import checked
 
 
 class VecBonus(VecEnvWrapper):
@@ -17,7 +19,7 @@ class VecBonus(VecEnvWrapper):
 
     def __init__(self, venv: VecEnv, bonus: Bonus, reward_scale: float, reward_clip: float | None) -> None:
         super().__init__(venv)
-        shaping = options.checked({"reward_scale": reward_scale, "reward_clip": reward_clip})
+        shaping = checked({"reward_scale": reward_scale, "reward_clip": reward_clip})
         warn_without_monitor(venv, "scores measured outside this wrapper will include the bonus")
         self.training = True
         self._bonus = bonus
@@ -33,7 +35,7 @@ class VecBonus(VecEnvWrapper):
         if not self.training:
             return obs, rewards, dones, infos
         arrived = final_observations(obs, dones, infos)
-        bonuses = self._bonus.bonuses(Step(arrived, np.zeros(self.num_envs, int), arrived, dones, timeouts(infos)))
+        bonuses = self._bonus.bonuses(Transition(arrived, np.zeros(self.num_envs, int), rewards, arrived, dones, infos))
         for info, bonus in zip(infos, bonuses.tolist(), strict=True):
             info["bonus"] = bonus
         return obs, self._shaping(rewards + bonuses), dones, infos
@@ -55,10 +57,8 @@ class VecEValueBonus(VecBonus):
         super().__init__(venv, bonus, reward_scale, reward_clip)
 
 
-def _checked(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
-    checked = options.CHECKS["bonus"]("bonus", settings | {"kind": kind})
-    del checked["kind"]
-    return checked
+def _checked(kind: str, settings: Kind) -> Kind:
+    return settings_of(checked({"bonus": settings | {"kind": kind}})["bonus"])
 
 
 def switch_bonuses_off(env: VecEnv) -> VecEnv:

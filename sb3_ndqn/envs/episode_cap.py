@@ -1,17 +1,21 @@
 """Cutting an episode short."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
+from typing_extensions import TypedDict
 
-from sb3_ndqn.checks import Check, Number
+from sb3_ndqn.common.values import (
+    Range,
+    check_each,
+)
 
-SETTINGS: dict[str, Check] = {
-    "score": Number(0, above_low=True, may_be_infinite=True),
-    "steps": Number(1, may_be_infinite=True),
-}
+
+class Cap(TypedDict, total=False):
+    score: Annotated[float, Range(0, above_low=True, may_be_infinite=True)]
+    steps: Annotated[float, Range(1, may_be_infinite=True)]
 
 
 class EpisodeCap(gym.Wrapper):
@@ -19,7 +23,7 @@ class EpisodeCap(gym.Wrapper):
 
     def __init__(self, env: gym.Env, score: float = math.inf, steps: float = math.inf) -> None:
         super().__init__(env)
-        self._max_score, self._max_steps = SETTINGS["score"]("score", score), SETTINGS["steps"]("steps", steps)
+        self._max_score, self._max_steps = check_each(Cap, score=score, steps=steps)
         self._score, self._steps = 0.0, 0
         layer = env
         while isinstance(layer, gym.Wrapper):

@@ -1,4 +1,4 @@
-"""Where action masks come from: an env's `action_masks()` method, or the `action_mask` key of its observations."""
+"""Getting the masks of an env's `action_masks()` method to where they are needed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,28 +7,16 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-METHOD, KEY, FINAL_KEY = "action_masks", "action_mask", "final_action_mask"
+from sb3_ndqn.common.masks import METHOD
+
+FINAL_KEY = "final_action_mask"
 
 
 def has_mask_method(env: VecEnv) -> bool:
     # Some vector envs answer None for any attribute. A worker would send its whole env along with a method.
     return env.has_attr(METHOD) and (isinstance(env.unwrapped, SubprocVecEnv) or callable(env.get_attr(METHOD)[0]))
-
-
-def has_mask_key(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Dict) and KEY in space.spaces
-
-
-def require_legal_action(masks: np.ndarray) -> np.ndarray:
-    if not (has_one := masks.any(axis=1)).all():
-        raise ValueError(
-            f"The action mask of env {has_one.argmin()} allows no action, yet its episode has not ended. "
-            "End the episode there, or add an action that does nothing."
-        )
-    return masks
 
 
 class ReportFinalMask(gym.Wrapper):

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
@@ -11,9 +11,17 @@ from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from sb3_ndqn.checks import COUNT, Number, each, reject_unknown
+from sb3_ndqn.common.values import (
+    Count,
+    Fraction,
+    Group,
+    Range,
+    Whole,
+    check,
+    reject_unknown,
+)
 from sb3_ndqn.envs.atari_game import AtariGame
-from sb3_ndqn.envs.episode_cap import SETTINGS as CAP_SETTINGS
+from sb3_ndqn.envs.episode_cap import Cap
 
 _GAME_SETTINGS = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 
@@ -46,18 +54,18 @@ class NativeAtariVecEnv(VecEnv):
         clip_reward: bool = True,
         action_repeat_probability: float = 0.0,
     ) -> None:
-        n_envs, size = Number(1, 1024, whole=True)("n_envs", n_envs), COUNT("screen_size", screen_size)
+        n_envs, size = check(Annotated[int, Range(1, 1024)], "n_envs", n_envs), check(Count, "screen_size", screen_size)
         settings = _game_settings(env_id, env_kwargs or {}, action_repeat_probability) | {
-            "noop_max": Number(0, whole=True)("noop_max", noop_max),
-            "frameskip": COUNT("frame_skip", frame_skip),
+            "noop_max": check(Whole, "noop_max", noop_max),
+            "frameskip": check(Count, "frame_skip", frame_skip),
             "img_height": size,
             "img_width": size,
         }
-        cap = each("episode_cap", episode_cap or {}, CAP_SETTINGS)
+        cap = check(Annotated[Cap, Group()], "episode_cap", episode_cap or {})
         self._games = [AtariGame(terminal_on_life_loss, cap, **settings) for _ in range(n_envs)]
         self._clip_reward = clip_reward
         self.action_meanings = self._games[0].actions
-        depth = 1 if frame_stack is None else COUNT("frame_stack", frame_stack)
+        depth = 1 if frame_stack is None else check(Count, "frame_stack", frame_stack)
         self._stacks = np.zeros((n_envs, depth, size, size), np.uint8)
         self._shape = (size, size, 1) if frame_stack is None else (depth, size, size)
         self.spec = gym.spec(env_id)
@@ -142,6 +150,6 @@ def _game_settings(env_id: str, env_kwargs: dict[str, Any], wrapper_stickiness: 
     settings = {key: value for key, value in (spec.kwargs | env_kwargs).items() if key in _GAME_SETTINGS}
     if settings["game"] not in roms.get_all_rom_ids():  # ALE would end the process
         raise ValueError(f"ale-py has no ROM named {settings['game']!r}.")
-    own = Number(0, 1)("repeat_action_probability", settings.get("repeat_action_probability", 0.25))
-    wrappers = Number(0, 1)("action_repeat_probability", wrapper_stickiness)
+    own = check(Fraction, "repeat_action_probability", settings.get("repeat_action_probability", 0.25))
+    wrappers = check(Fraction, "action_repeat_probability", wrapper_stickiness)
     return settings | {"repeat_action_probability": 1 - (1 - own) * (1 - wrappers)}

@@ -16,7 +16,14 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize, VecTransposeImage
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
 
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.envs.bonus_wrappers import switch_bonuses_off
@@ -24,6 +31,7 @@ from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.masks import attach_masks
 
 Recipe = dict[str, Any]
+VecEnvClass = type[DummyVecEnv | SubprocVecEnv]
 _ATARI_WRAPPER = f"{AtariWrapper.__module__}.{AtariWrapper.__name__}"
 
 
@@ -114,9 +122,10 @@ def build_env(
     normalization: dict[str, Any] | None,
     n_envs: int,
     seed: int | None,
-    vec_env_cls: Any = None,
+    vec_env_cls: VecEnvClass | None = None,
     cap: dict[str, float] | None = None,
-    **env_kwargs: Any,
+    /,
+    **env_kwargs: object,
 ) -> VecEnv:
     """The layers go on in the Zoo's order."""
     import_packages(recipe)
@@ -153,15 +162,15 @@ def restore_statistics(normalizer: VecNormalize, parts: dict[str, Any]) -> None:
         vars(statistic).update({name: copy.copy(parts[key][name]) for name in ("mean", "var", "count")})
 
 
-def require_fit(env: VecEnv, model: Any) -> None:
+def require_fit(env: VecEnv, observation_space: spaces.Space, action_space: spaces.Space) -> None:
     seen: Any = env.observation_space
-    for key, wanted in by_key(model.observation_space).items():
+    for key, wanted in by_key(observation_space).items():
         part = by_key(seen).get(key)
         transposed = part is not None and is_image_space(part) and wanted.shape == (part.shape[2], *part.shape[:2])
         if part is None or (describe(part) != describe(wanted) and not transposed):
             raise ValueError(
-                f"The model takes {describe(model.observation_space)}, but this env gives {describe(seen)}. "
+                f"The model takes {describe(observation_space)}, but this env gives {describe(seen)}. "
                 "Use the env, and the wrappers, that it was trained with."
             )
-    if env.action_space != model.action_space:
-        raise ValueError(f"The model acts in {model.action_space}, but this env in {env.action_space}. Check its id.")
+    if env.action_space != action_space:
+        raise ValueError(f"The model acts in {action_space}, but this env in {env.action_space}. Check its id.")

@@ -1,19 +1,22 @@
 """Two small tasks that random actions all but never solve."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ndqn.checks import Number
+from sb3_ndqn.common.values import (
+    Range,
+    check,
+)
 
-_SEED = Number(0, 2**32 - 1, whole=True)
+_SEED = Annotated[int, Range(0, 2**32 - 1)]
 
 
 def _forward_actions(mapping_seed: int, *shape: int) -> np.ndarray:
     """Which action leads on, at each place. It differs, so that liking one action solves nothing."""
-    return np.random.RandomState(_SEED("mapping_seed", mapping_seed)).randint(2, size=shape)
+    return np.random.RandomState(check(_SEED, "mapping_seed", mapping_seed)).randint(2, size=shape)
 
 
 class DeepSea(gym.Env):
@@ -23,7 +26,7 @@ class DeepSea(gym.Env):
     """
 
     def __init__(self, size: int = 20, mapping_seed: int = 0, render_mode: str | None = None) -> None:
-        self.size = Number(2, 200, whole=True)("size", size)
+        self.size = check(Annotated[int, Range(2, 200)], "size", size)
         self.observation_space = spaces.Discrete(self.size**2 + 1)
         self.action_space = spaces.Discrete(2)
         self._right = _forward_actions(mapping_seed, self.size, self.size)
@@ -48,7 +51,7 @@ class SparseChain(gym.Env):
     """
 
     def __init__(self, length: int = 40, mapping_seed: int = 0, render_mode: str | None = None) -> None:
-        self.length = Number(2, 10_000, whole=True)("length", length)
+        self.length = check(Annotated[int, Range(2, 10_000)], "length", length)
         self.observation_space = spaces.Discrete(self.length + 1)
         self.action_space = spaces.Discrete(2)
         self._forward = _forward_actions(mapping_seed, self.length)

@@ -10,10 +10,11 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
 from sb3_ndqn.common.spaces import Observation, by_key, from_keys
+from sb3_ndqn.common.transition import Infos
 
 
 def final_observations(
-    obs: Observation, dones: np.ndarray, infos: list[dict[str, Any]], convert: Callable[[Any], Any] | None = None
+    obs: Observation, dones: np.ndarray, infos: Infos, convert: Callable[[Any], Any] | None = None
 ) -> Observation:
     """Where the step led each env. In `obs`, those that ended have already been reset."""
     if not dones.any():
@@ -28,14 +29,14 @@ def final_observations(
     return from_keys(parts)
 
 
-def timeouts(infos: list[dict[str, Any]]) -> np.ndarray:
-    return np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+def has_monitor(env: VecEnv) -> bool:
+    return is_vecenv_wrapped(env, VecMonitor) or any(
+        env.env_is_wrapped(wrapper)[0] for wrapper in (Monitor, RecordEpisodeStatistics)
+    )
 
 
 def warn_without_monitor(env: VecEnv, consequence: str) -> None:
-    if not is_vecenv_wrapped(env, VecMonitor) and not any(
-        env.env_is_wrapped(wrapper)[0] for wrapper in (Monitor, RecordEpisodeStatistics)
-    ):
+    if not has_monitor(env):
         warnings.warn(
             f"The env has no Monitor, so {consequence}. Wrap it in Monitor or VecMonitor first.", stacklevel=3
         )

@@ -6,6 +6,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 from torch.nn import functional as F
 
+from sb3_ndqn.common import torch_private
 from sb3_ndqn.common.spaces import by_key, from_keys
 
 
@@ -16,7 +17,7 @@ def shift(images: Tensor, offsets: np.ndarray, limit: int) -> Tensor:
     corners = (offsets + limit).tolist()
     crops = [image[:, y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)]
     shifted = th.empty_like(images)  # in the same memory layout
-    th._foreach_copy_(shifted.unbind(), crops)
+    torch_private.copy_each(shifted.unbind(), crops)
     return shifted
 
 

@@ -12,6 +12,7 @@ class DivergenceError(ValueError):
 
 class Metrics:
     def __init__(self) -> None:
+        self.last: dict[str, float] = {}  # the newest means that were taken
         self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def __len__(self) -> int:
@@ -39,7 +40,8 @@ class Metrics:
                 "Lower learning_rate, use loss='huber', or scale the rewards and observations down."
             )
         self.clear()
-        return {"train/loss": loss, "train/mean_max_q": max_q, "train/td_error": td_error}
+        self.last = {"train/loss": loss, "train/mean_max_q": max_q, "train/td_error": td_error}
+        return self.last
 
 
 def require_finite_weights(network: th.nn.Module) -> None:

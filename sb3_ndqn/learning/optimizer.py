@@ -4,6 +4,8 @@ from typing import Any
 
 import torch as th
 
+from sb3_ndqn.common import torch_private
+
 _FUSABLE = (th.optim.Adam, th.optim.AdamW)
 _VANISHING = 1e-30
 _STEPS_BETWEEN_FLUSHES = 64  # too few for a decay of 0.9 to take _VANISHING below 1e-38
@@ -33,7 +35,7 @@ def clipped_step(optimizer: th.optim.Optimizer, max_norm: float) -> None:
         optimizer.step()
         return
     # The fused kernel divides by `grad_scale` as it goes, which saves a pass over the gradients.
-    norm = th.linalg.vector_norm(th.stack(th._foreach_norm([parameter.grad for parameter in parameters])))
+    norm = th.linalg.vector_norm(th.stack(torch_private.norm_of_each([parameter.grad for parameter in parameters])))
     optimizer.grad_scale = norm.add_(1e-6).div_(max_norm).clamp_(min=1.0).float()  # type: ignore[attr-defined]
     optimizer.step()
     del optimizer.grad_scale  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ from copy import deepcopy
 import torch as th
 from torch import nn
 
+from sb3_ndqn.common import torch_private
 from sb3_ndqn.networks.noisy import NoisyLinear
 from sb3_ndqn.networks.streams import Stream
 
@@ -14,7 +15,7 @@ def has_fast_bf16(device: th.device) -> bool:
     if device.type == "cuda":
         return th.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":
-        return th.cpu._is_avx512_bf16_supported()
+        return torch_private.cpu_has_bf16()
     return False
 
 
@@ -37,7 +38,9 @@ class Bf16Copy:
         """The copy, made again if the network has changed."""
         parameters = list(self._network.parameters())
         # Writing through `.data`, as SB3's `polyak_update` does, leaves the versions alone, but it moves the biases.
-        fingerprint = [p._version for p in parameters] + [p.detach().sum().item() for p in parameters if p.ndim == 1]
+        fingerprint = [*map(torch_private.version, parameters)] + [
+            p.detach().sum().item() for p in parameters if p.ndim == 1
+        ]
         if fingerprint != self._fingerprint:
             self._fingerprint, self._copy = fingerprint, _converted(self._network)
         return self._copy

@@ -3,51 +3,28 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from copy import deepcopy
 
 import torch as th
-from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
-from torch import nn
 
-from sb3_ndqn.networks import q_network
-from sb3_ndqn.networks.inputs import InputLayer
-from sb3_ndqn.networks.streams import DuelingStreams, Stream
-
-Afterwards = Callable[[], None]
-# The parts of a plain MLP, whose steps are so short that switching modes would take a noticeable share.
-_SAME_IN_BOTH_MODES = {
-    *(q_network.QNetwork, InputLayer, FlattenExtractor, DuelingStreams, Stream),
-    *(nn.Flatten, nn.Linear, nn.ReLU),
-}
+from sb3_ndqn.learning.learner import Afterwards, Learner, Update
 
 
 class InlineRunner:
-    batches_ahead = 1
-    _pending: Future[Afterwards] | None = None
-
-    def __init__(self, policy: DQNPolicy) -> None:
-        self._policy = policy
-        self._has_modes = any(type(module) not in _SAME_IN_BOTH_MODES for module in policy.q_net.modules())
+    updates_ahead = 1
+    _pending: Future[list[Afterwards]] | None = None
 
     @property
     def is_busy(self) -> bool:
         return self._pending is not None
-
-    def actor(self) -> QNetwork:
-        """The network to act with, in evaluation mode if that makes a difference."""
-        if self._has_modes:
-            self._policy.set_training_mode(False)
-        return self._policy.q_net
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Encloses a call of `learn`."""
         yield
 
-    def start(self, updates: Callable[[], Afterwards]) -> None:
-        """`updates` returns what is left to do on the caller's thread, at a moment that timing does not decide."""
-        updates()()
+    def start(self, updates: list[Update]) -> None:
+        """What they leave to do is done on the caller's thread, at a moment that timing does not decide."""
+        _call(_take(updates))
 
     def wait(self) -> None:
         """Return once no update is touching the online network."""
@@ -60,20 +37,17 @@ class ParallelRunner(InlineRunner):
     from before those updates, so what is learnt does not depend on which thread is quicker.
     """
 
-    batches_ahead = 16  # bounds the memory that decoded batches take
+    updates_ahead = 16  # bounds the memory that decoded batches take
 
-    def __init__(self, policy: DQNPolicy) -> None:
-        super().__init__(policy)
-        self._actor: QNetwork | None = None
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
         self._pool: ThreadPoolExecutor | None = None
-        self._afterwards: Afterwards | None = None
-
-    def actor(self) -> QNetwork:
-        return super().actor() if self._actor is None else self._actor
+        self._afterwards: list[Afterwards] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        threads, self._actor = th.get_num_threads(), None
+        threads = th.get_num_threads()
+        self._learner.unpublish()
         try:
             if threads > 1:  # with one, the same work is done in turn
                 self._pool = ThreadPoolExecutor(1, "ndqn-learner")
@@ -84,20 +58,17 @@ class ParallelRunner(InlineRunner):
         finally:
             if self._pool is not None:
                 self._pool.shutdown()
-            self._pool = self._pending = self._actor = self._afterwards = None
+            self._pool, self._pending, self._afterwards = None, None, []
+            self._learner.unpublish()
             th.set_num_threads(threads)
 
-    def start(self, updates: Callable[[], Afterwards]) -> None:
+    def start(self, updates: list[Update]) -> None:
         self._finish()
-        if self._actor is None:
-            self._actor = deepcopy(self._policy.q_net).eval().requires_grad_(False)
-        else:
-            with th.no_grad():
-                th._foreach_copy_(_tensors(self._actor), _tensors(self._policy.q_net))
+        self._learner.publish()
         if self._pool is None:
-            self._afterwards = updates()
+            self._afterwards = _take(updates)
         else:
-            self._pending = self._pool.submit(updates)
+            self._pending = self._pool.submit(_take, updates)
 
     def wait(self) -> None:
         if self._pending is not None:
@@ -105,13 +76,17 @@ class ParallelRunner(InlineRunner):
 
     def _finish(self) -> None:
         self.wait()
-        if self._afterwards is not None:
-            self._afterwards()
-            self._afterwards = None
+        _call(self._afterwards)
+        self._afterwards = []
 
 
-def _tensors(network: QNetwork) -> list[th.Tensor]:
-    return [*network.parameters(), *network.buffers()]
+def _take(updates: list[Update]) -> list[Afterwards]:
+    return [afterwards for update in updates if (afterwards := update()) is not None]
+
+
+def _call(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
 
 
 def _limit_threads(count: int) -> None:

@@ -3,18 +3,8 @@
 B is the batch, A the actions, and N the atoms or quantiles. A scalar head has no N axis.
 """
 
-from typing import NamedTuple
-
 import torch as th
 from torch import Tensor
-
-
-class Target(NamedTuple):
-    """The return is `rewards` plus `discounts` times what `backup` describes."""
-
-    rewards: Tensor  # [B]
-    discounts: Tensor  # [B], 0 after a terminal state
-    backup: Tensor  # [B, N]
 
 
 def pick(outputs: Tensor, actions: Tensor) -> Tensor:
@@ -43,16 +33,6 @@ def soft_backup(chooser_q: Tensor, target_next: Tensor, tau: float) -> tuple[Ten
 def munchausen_bonus(q_values: Tensor, actions: Tensor, tau: float, alpha: float, clip: float) -> Tensor:
     """`alpha` times the scaled log-policy of the action taken, which stops at `clip`. [B, A], [B, 1] -> [B]."""
     return alpha * (tau * pick(_log_policy(q_values, tau), actions)).clamp(min=clip)
-
-
-def project(returns: Tensor, probabilities: Tensor, v_min: float, v_max: float) -> Tensor:
-    """Share each return's probability between its neighbours among N evenly spaced atoms. [B, N], [B, N] -> [B, N]."""
-    last = probabilities.shape[1] - 1
-    position = (returns.clamp(v_min, v_max) - v_min) * (last / (v_max - v_min))
-    below = position.nan_to_num().long().clamp(max=last - 1)  # a NaN must reach the loss, where it is reported
-    above_share = probabilities * (position - below)
-    projected = th.zeros_like(probabilities).scatter_add(1, below, probabilities - above_share)
-    return projected.scatter_add(1, below + 1, above_share)
 
 
 def _log_policy(q_values: Tensor, tau: float) -> Tensor:

@@ -1,54 +1,68 @@
 """What a network's outputs mean: their Q-values, and their loss against a target.
 
-Outputs are [B, N, A], for N atoms or quantiles, and [B, A] for the scalar head.
+B is the batch, A the actions, and N the outputs per action. The scalar head has no N axis.
 """
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.learning.targets import Target, project
-from sb3_ndqn.networks.losses import cross_entropy, quantile_loss, td_loss
+from sb3_ndqn.common.extensions import Kind, class_of, require_callable, settings_of
+from sb3_ndqn.networks.losses import TDLoss, cross_entropy, project, quantile_loss
 
 
-@dataclass(frozen=True)
+class Target(NamedTuple):
+    """What a head learns toward: `rewards` plus `discounts` times the value that follows."""
+
+    rewards: Tensor  # [B]
+    discounts: Tensor  # [B], 0 after a terminal state
+    backup: Tensor  # [B, N] or [B]: the target network's `for_backup`, for the next action
+    fractions: Tensor | None = None  # [B, N], at which IQN's outputs were asked for
+
+    def returns(self, following: Tensor) -> Tensor:
+        """The rewards plus the discounted values. [B] -> [B], and [B, N] -> [B, N]."""
+        if following.ndim == 1:
+            return th.addcmul(self.rewards, self.discounts, following)
+        return th.addcmul(self.rewards[:, None], self.discounts[:, None], following)
+
+
 class Head:
-    """The scalar head, which learns each action's mean return."""
+    """The scalar head, which learns each action's mean return, and the base class of all heads.
 
-    @property
-    def size(self) -> int | None:
-        """N, if the output layer gives it."""
-        return None
+    A head has no weights: the network's last layer gives it `size` outputs for each action.
+    """
+
+    size: int | None = None  # N
 
     def q_values(self, outputs: Tensor) -> Tensor:
+        """[B, N, A] -> [B, A]."""
         return outputs
-
-    def raised(self, outputs: Tensor, amounts: Tensor) -> Tensor:
-        """Outputs whose Q-values are higher where the amounts, [B, A], are."""
-        return outputs + amounts
 
     def for_backup(self, outputs: Tensor) -> Tensor:
-        """The outputs in the form that can be averaged over actions."""
+        """The target network's outputs in a form that can be averaged over actions. -> [B, N, A] or [B, A]."""
         return outputs
 
-    def loss(
-        self, taken: Tensor, target: Target, fractions: Any, kind: str, huber_delta: float
-    ) -> tuple[Tensor, Tensor]:
-        """The losses and the TD errors of the actions taken. [B, N] -> [B], [B]."""
-        returns = th.addcmul(target.rewards, target.discounts, target.backup)
-        return td_loss(taken, returns, kind, huber_delta), taken.detach() - returns
+    def loss(self, taken: Tensor, target: Target, td_loss: TDLoss) -> tuple[Tensor, Tensor]:
+        """The losses and the TD errors, from the outputs for the actions taken. [B, N] -> [B], [B]."""
+        returns = target.returns(target.backup)
+        return td_loss(taken, returns), taken.detach() - returns
 
     def priorities(self, losses: Tensor, errors: Tensor) -> Tensor:
+        """How much each row surprised, for the sampler. [B], [B] -> [B]."""
         return errors.abs()
+
+    def raised(self, outputs: Tensor, amounts: Tensor) -> Tensor:
+        """Outputs whose Q-values are higher where the amounts, [B, A], are. An ensemble's prior is added so."""
+        return outputs + (amounts if outputs.ndim == 2 else amounts[:, None])
 
     def check_range(self, mean_max_q: float) -> None:
         """Warn if the outputs cannot express the returns."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class CategoricalHead(Head):
     """Logits of returns on a fixed grid: "A Distributional Perspective on Reinforcement Learning" (2017)."""
 
@@ -56,29 +70,26 @@ class CategoricalHead(Head):
     v_min: float
     v_max: float
 
-    @property
-    def size(self) -> int:
-        return self.atoms
+    def __post_init__(self) -> None:
+        self.size = self.atoms
 
     def q_values(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(dim=1) * self._support(outputs)[:, None]).sum(dim=1)
 
-    def raised(self, outputs: Tensor, amounts: Tensor) -> Tensor:
-        """The grid cannot move, so the logits are tilted toward its top."""
-        return outputs + amounts[:, None] * th.linspace(-1, 1, self.atoms, device=outputs.device)[:, None]
-
     def for_backup(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=1)
 
-    def loss(
-        self, taken: Tensor, target: Target, fractions: Any, kind: str, huber_delta: float
-    ) -> tuple[Tensor, Tensor]:
+    def loss(self, taken: Tensor, target: Target, td_loss: TDLoss) -> tuple[Tensor, Tensor]:
         support = self._support(taken)
-        wanted = project(_returns(target, support), target.backup, self.v_min, self.v_max)
+        wanted = project(target.returns(support[None]), target.backup, self.v_min, self.v_max)
         return cross_entropy(taken, wanted), (taken.detach().softmax(dim=1) - wanted) @ support
 
     def priorities(self, losses: Tensor, errors: Tensor) -> Tensor:
         return losses
+
+    def raised(self, outputs: Tensor, amounts: Tensor) -> Tensor:
+        """The grid cannot move, so the logits are tilted toward its top."""
+        return outputs + amounts[:, None] * th.linspace(-1, 1, self.atoms, device=outputs.device)[:, None]
 
     def check_range(self, mean_max_q: float) -> None:
         margin = 0.05 * (self.v_max - self.v_min)
@@ -95,57 +106,51 @@ class CategoricalHead(Head):
         return th.linspace(self.v_min, self.v_max, self.atoms, device=like.device)
 
 
-@dataclass(frozen=True)
+@dataclass
 class QuantileHead(Head):
     """Evenly spaced quantiles: "Distributional Reinforcement Learning with Quantile Regression" (2018)."""
 
     quantiles: int
 
-    @property
-    def size(self) -> int | None:
-        return self.quantiles
+    def __post_init__(self) -> None:
+        self.size = self.quantiles
 
     def q_values(self, outputs: Tensor) -> Tensor:
         return outputs.mean(dim=1)
 
-    def raised(self, outputs: Tensor, amounts: Tensor) -> Tensor:
-        return outputs + amounts[:, None]
-
-    def loss(
-        self, taken: Tensor, target: Target, fractions: Any, kind: str, huber_delta: float
-    ) -> tuple[Tensor, Tensor]:
-        returns = _returns(target, target.backup)
-        fractions = midpoints(self.quantiles, taken.device) if fractions is None else fractions
+    def loss(self, taken: Tensor, target: Target, td_loss: TDLoss) -> tuple[Tensor, Tensor]:
+        returns = target.returns(target.backup)
+        fractions = midpoints(self.quantiles, taken.device) if target.fractions is None else target.fractions
         errors = taken.detach().mean(dim=1) - returns.mean(dim=1)
-        return quantile_loss(taken, returns, fractions, huber_delta), errors
+        return quantile_loss(taken, returns, fractions, td_loss), errors
 
     def priorities(self, losses: Tensor, errors: Tensor) -> Tensor:
         return losses
 
 
-@dataclass(frozen=True)
+@dataclass
 class ImplicitQuantileHead(QuantileHead):
     """Quantiles at fractions that the network is given: "Implicit Quantile Networks" (2018)."""
 
     acting_quantiles: int
     cosines: int
 
-    @property
-    def size(self) -> None:
-        return None
+    def __post_init__(self) -> None:
+        self.size = None  # the N axis comes from the fractions, and not from the last layer
 
 
-HEADS = {"scalar": Head, "c51": CategoricalHead, "qr": QuantileHead, "iqn": ImplicitQuantileHead}
+HEADS: dict[str, type[Head]] = {"scalar": Head, "c51": CategoricalHead, "qr": QuantileHead, "iqn": ImplicitQuantileHead}
 
 
-def make_head(kind: str = "scalar", **settings: Any) -> Head:
-    return HEADS[kind](**settings)
+def make_head(option: Kind) -> Head:
+    head_class, settings = class_of("head", option, Head, HEADS), settings_of(option)
+    require_callable("head", head_class, "Head(**settings)", **settings)
+    head = head_class(**settings)
+    if head.size is not None and not (isinstance(head.size, int) and head.size > 0):
+        raise ValueError(f"The size of head must be the number of outputs per action, or None. Got {head.size!r}.")
+    return head
 
 
 def midpoints(count: int, device: th.device) -> Tensor:
     """The middles of `count` equal parts of [0, 1], as [1, count]."""
     return (th.arange(count, device=device)[None] + 0.5) / count
-
-
-def _returns(target: Target, next_returns: Tensor) -> Tensor:
-    return th.addcmul(target.rewards[:, None], target.discounts[:, None], next_returns)

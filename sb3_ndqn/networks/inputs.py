@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -67,6 +68,12 @@ class InputLayer(nn.Module):
         if self.centering is not None:
             return self.centering(pixels)
         return pixels.div_(255.0) if self._normalize_images else pixels
+
+
+def blank_batch(space: spaces.Space, rows: int, device: th.device) -> PyTorchObs:
+    """Zeros, in the shapes and types that the replay gives."""
+    blanks = {key: np.zeros((rows, *(part.shape or (1,))), part.dtype) for key, part in by_key(space).items()}
+    return from_keys({key: th.from_numpy(blank).to(device) for key, blank in blanks.items()})
 
 
 def fit_background(policy: nn.Module, replay: ReplayBuffer) -> None:

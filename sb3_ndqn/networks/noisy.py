@@ -1,12 +1,14 @@
 """Factorised noisy layers, as in "Noisy Networks for Exploration" (2018)."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch as th
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from sb3_ndqn.networks.network import Random
 
 
 class NoisyLinear(nn.Linear):
@@ -29,7 +31,7 @@ class NoisyLinear(nn.Linear):
         return th.addcmul(mean, F.linear(features * before, self.weight_sigma, self.bias_sigma), after)
 
 
-def make_noisy(streams: list[Any], sigma: float) -> int:
+def make_noisy(streams: Sequence[nn.Sequential], sigma: float) -> int:
     """Replace the linear layers of the streams. Returns the width of the noise that they take."""
     width = 0
     for stream in streams:
@@ -40,7 +42,7 @@ def make_noisy(streams: list[Any], sigma: float) -> int:
     return width
 
 
-def draw_noise(rng: Any, rows: int, width: int) -> np.ndarray:
+def draw_noise(rng: Random, rows: int, width: int) -> np.ndarray:
     """The signed square roots of standard normal draws."""
     normal = rng.standard_normal((rows, width)).astype(np.float32)
     return np.copysign(np.sqrt(np.abs(normal)), normal)

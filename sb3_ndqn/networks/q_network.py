@@ -1,6 +1,6 @@
 """The network from observations to Q-values."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch as th
@@ -10,24 +10,17 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn
 from torch import Tensor, nn
 
+from sb3_ndqn.common.extensions import Kind
 from sb3_ndqn.common.spaces import by_key, from_keys, image_keys
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
 from sb3_ndqn.networks.heads import ImplicitQuantileHead, make_head, midpoints
-from sb3_ndqn.networks.inputs import InputLayer
+from sb3_ndqn.networks.inputs import InputLayer, blank_batch
 from sb3_ndqn.networks.layers import initialise
+from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random
 from sb3_ndqn.networks.noisy import draw_noise, make_noisy
 from sb3_ndqn.networks.streams import DuelingStreams, FractionEmbedding, Stream, make_stream
 from sb3_ndqn.networks.torsos import Torso
-
-
-class Draws(NamedTuple):
-    """The random numbers of one pass. They are passed in, so that threads and evaluations share no generator."""
-
-    noise: Tensor | None = None  # [B or 1, width]
-    fractions: Tensor | None = None  # [B, N]
-
-
-NO_DRAWS = Draws()
+from sb3_ndqn.settings import Ensemble, Noisy
 
 
 class QNetwork(dqn.QNetwork):
@@ -45,19 +38,19 @@ class QNetwork(dqn.QNetwork):
         dueling: bool = False,
         downscale: int = 1,
         center_frames: bool = False,
-        head: dict[str, Any] | None = None,
-        noisy: Any = False,
-        ensemble: Any = 1,
+        head: Kind | None = None,
+        noisy: Noisy | Literal[False] = False,
+        ensemble: Ensemble | Literal[1] = 1,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor, features_dim, net_arch, activation_fn, normalize_images
         )
-        self._extras = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
-        self._extras |= {"head": head, "noisy": noisy, "ensemble": ensemble}  # type: ignore[dict-item]
+        self.options: dict[str, object] = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
+        self.options |= {"head": head, "noisy": noisy, "ensemble": ensemble}
         package = type(features_extractor).__module__.partition(".")[0]
         self._has_own_extractor = package not in ("sb3_ndqn", "stable_baselines3")
         self.inputs = InputLayer(observation_space, normalize_images, downscale, center_frames)
-        self.head = make_head(**head or {})
+        self.head = make_head(head or {"kind": "scalar"})
         self.embedding: FractionEmbedding | None = None
         self._ensemble = None if ensemble == 1 else ensemble
         self.heads = 1 if ensemble == 1 else ensemble["heads"]
@@ -67,10 +60,10 @@ class QNetwork(dqn.QNetwork):
             _follow_torso(streams, features_extractor)
         self.q_net = DuelingStreams(*streams) if dueling else streams[0]  # type: ignore[assignment]
         self.prior: Prior | None = None
-        if self._ensemble and ensemble["prior_scale"]:
+        if self._ensemble and self._ensemble["prior_scale"]:
             stream = self._make_stream(features_dim, self.net_arch, int(action_space.n), None)
             takes_floats = any(np.dtype(part.dtype).kind == "f" for part in by_key(observation_space).values())
-            self.prior = Prior(features_extractor, stream, ensemble["prior_scale"], takes_floats)
+            self.prior = Prior(features_extractor, stream, self._ensemble["prior_scale"], takes_floats)
         self._choose_memory_format()
 
     def forward(self, obs: PyTorchObs) -> Tensor:
@@ -78,7 +71,9 @@ class QNetwork(dqn.QNetwork):
         q_values = self.head.q_values(self.outputs(self.inputs(obs)))
         return q_values if self.heads == 1 else q_values.unflatten(0, (-1, self.heads)).mean(dim=1)
 
-    def by_head(self, obs: PyTorchObs, rng: Any = None) -> Tensor:
+    stock_forward = forward  # by which `as_network` tells that a subclass has its own
+
+    def by_head(self, obs: PyTorchObs, rng: Random | None = None) -> Tensor:
         """Each head's Q-values, [B, K, A]. Given a generator, each row has noise of its own."""
         draws = NO_DRAWS
         if rng is not None and self.noise_width:
@@ -106,7 +101,7 @@ class QNetwork(dqn.QNetwork):
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
         return features_extractor(self.inputs(obs))
 
-    def _predict(self, observation: PyTorchObs, deterministic: bool = True, rng: Any = np.random) -> Tensor:
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True, rng: Random = np.random) -> Tensor:
         if self.heads > 1:
             actions = vote(self.by_head(observation, None if deterministic else rng))
         elif deterministic or not self.noise_width:
@@ -121,7 +116,7 @@ class QNetwork(dqn.QNetwork):
             return inputs
         return from_keys({key: part.clone() for key, part in by_key(inputs).items()})
 
-    def _noise(self, rows: int, rng: Any) -> Tensor:
+    def _noise(self, rows: int, rng: Random) -> Tensor:
         return th.from_numpy(draw_noise(rng, rows, self.noise_width)).to(self.device)
 
     def _make_streams(self, dueling: bool) -> list[Stream]:
@@ -147,18 +142,16 @@ class QNetwork(dqn.QNetwork):
         return make_ensemble_stream(width, hidden, actions, atoms, self.activation_fn, self.heads, shared)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self._extras
+        return super()._get_constructor_parameters() | self.options
 
     def _choose_memory_format(self) -> None:
         """A user's extractor may call `view`, which fails on channels-last tensors."""
         if not image_keys(self.observation_space):
             return
-        parts = by_key(self.observation_space)
-        blank = {key: th.zeros(2, *(part.shape or (1,)), device=self.device) for key, part in parts.items()}
         self.eval()
         try:
             with th.no_grad():
-                self(from_keys(blank))
+                self.features_extractor(self.inputs(blank_batch(self.observation_space, 2, self.device)))
         except RuntimeError:
             self.inputs.memory_format = th.contiguous_format
         self.train()
@@ -170,12 +163,3 @@ def _follow_torso(streams: list[Stream], torso: Torso) -> None:
         initialise(hidden, torso.init)
         for parameter in (output.weight, output.bias):  # and not the sigmas of noise
             parameter.mul_(torso.output_gain)
-
-
-def has_stock_forward(network: nn.Module) -> bool:
-    return type(network).forward is QNetwork.forward
-
-
-def head_q_values(network: Any, obs: PyTorchObs, rng: Any = None) -> Tensor:
-    """`QNetwork.by_head`, for a user's own network too."""
-    return network.by_head(obs, rng) if has_stock_forward(network) else network(obs)[:, None]

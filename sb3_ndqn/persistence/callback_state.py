@@ -49,6 +49,10 @@ def _rewind_evaluations(callback: EvalCallback, path: str, exact: bool) -> None:
         # The best model on disk may be from after the snapshot, and this time the run may not equal it.
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as later:
             callback.best_mean_reward = max([callback.best_mean_reward, *later["results"].mean(axis=1).tolist()])
+    write_evaluations(callback)
+
+
+def write_evaluations(callback: EvalCallback) -> None:
     if callback.evaluations_timesteps:
         columns: dict[str, Any] = {
             "timesteps": callback.evaluations_timesteps,
@@ -56,7 +60,7 @@ def _rewind_evaluations(callback: EvalCallback, path: str, exact: bool) -> None:
             "ep_lengths": callback.evaluations_length,
             "successes": callback.evaluations_successes,
         }
-        with atomic_write(path) as file:
+        with atomic_write(f"{callback.log_path}.npz") as file:
             np.savez(file, **{name: column for name, column in columns.items() if column})
 
 

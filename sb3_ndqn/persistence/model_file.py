@@ -4,7 +4,8 @@ import json
 import zipfile
 from typing import IO, Any
 
-from sb3_ndqn.checks import reject_unknown
+from sb3_ndqn.common.extensions import is_own
+from sb3_ndqn.common.values import reject_unknown
 from sb3_ndqn.persistence.archive import check_version, reporting_damage
 from sb3_ndqn.settings import NETWORK_OPTIONS, checked
 
@@ -21,12 +22,17 @@ def settings_for_loading(file: IO[bytes], name: object, overrides: dict[str, Any
     check_version(name, data.get(VERSION_KEY, 0), VERSION)
     saved = NETWORK_OPTIONS | data | implied
     for key, value in checked(overrides).items():
-        if key in NETWORK_OPTIONS and value != saved[key]:
+        if key in NETWORK_OPTIONS and value != saved[key] and not (_is_users(value) and _is_users(saved[key])):
             raise ValueError(
                 f"{name} has the weights of a network with {key}={saved[key]!r}, so it cannot be loaded with "
                 f"{key}={value!r}. Leave {key} out, or train a new model."
             )
     return implied | overrides
+
+
+def _is_users(option: object) -> bool:
+    """A user's class may have moved, so one can stand in for another. Its weights must still fit."""
+    return isinstance(option, dict) and (":serialized:" in option or is_own(option.get("kind")))
 
 
 def _read_data(file: IO[bytes], name: object) -> dict[str, Any]:

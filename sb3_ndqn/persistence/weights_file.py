@@ -1,13 +1,15 @@
 """The Q-network's weights alone, as safetensors."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
-from torch import Tensor
+from gymnasium import spaces
+from torch import Tensor, nn
 
+from sb3_ndqn.common.extensions import Kind, is_own, path_of
 from sb3_ndqn.common.spaces import describe
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
@@ -17,24 +19,36 @@ VERSION = 1
 _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
 
 
-def write_weights(model: Any, path: str | Path) -> None:
-    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in model.q_net.state_dict().items()}
-    metadata = json.dumps({"version": VERSION, "layout": _layout(model)})
+def weights_layout(options: Mapping[str, object], observations: spaces.Space, actions: spaces.Space) -> Kind:
+    """What the weights are of, as it reads back from JSON. A user's class is given by its import path."""
+    layout: Kind = {"observation space": describe(observations), "action space": describe(actions)}
+    for name in NETWORK_OPTIONS:
+        option = options[name]
+        is_users = isinstance(option, dict) and is_own(option.get("kind"))
+        layout[name] = option | {"kind": path_of(option["kind"])} if isinstance(option, dict) and is_users else option
+    return json.loads(
+        json.dumps(layout, default=lambda value: value.tolist() if hasattr(value, "tolist") else path_of(value))
+    )
+
+
+def write_weights(path: str | Path, network: nn.Module, layout: Kind) -> None:
+    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+    metadata = json.dumps({"version": VERSION, "layout": layout})
     with atomic_write(path, _SUFFIX) as file:
         file.write(safetensors.torch.save(tensors, {_METADATA_KEY: metadata}))
 
 
-def read_weights(model: Any, path: str | Path) -> None:
+def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> None:
     with reporting_damage(path), safetensors.safe_open(path_to_read(path, _SUFFIX), "pt") as file:
         metadata = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
     if metadata is None:
         raise ValueError(f"{path} is not an sb3-ndqn weights file. Check the path.")
     check_version(path, metadata["version"], VERSION)
-    require_match(path, NETWORK_OPTIONS | metadata["layout"], _layout(model))
-    require_same_shapes(path, tensors, model.q_net.state_dict())
-    model.q_net.load_state_dict(tensors)
-    model.q_net_target.load_state_dict(tensors)
+    require_match(path, NETWORK_OPTIONS | metadata["layout"], layout)
+    require_same_shapes(path, tensors, networks[0].state_dict())
+    for network in networks:
+        network.load_state_dict(tensors)
 
 
 def require_same_shapes(name: object, saved: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
@@ -45,8 +59,3 @@ def require_same_shapes(name: object, saved: dict[str, Tensor], wanted: dict[str
                 f"{name} is of another network or space: {key} is {found} there, and {needed} in this model. "
                 "Build the model with the env and settings that it was trained with."
             )
-
-
-def _layout(model: Any) -> dict[str, Any]:
-    spaces = {"observation space": describe(model.observation_space), "action space": describe(model.action_space)}
-    return spaces | {name: getattr(model, name) for name in NETWORK_OPTIONS}

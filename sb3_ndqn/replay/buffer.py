@@ -1,6 +1,8 @@
 """The replay buffer: SB3's interface over growing, compressed storage."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,14 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ndqn.checks import flag
 from sb3_ndqn.common.images import shrink, shrunk_space
 from sb3_ndqn.common.spaces import Observation, by_key, from_keys
+from sb3_ndqn.common.values import Flag, check
 from sb3_ndqn.replay.observations import make_store
 from sb3_ndqn.replay.rewards import RewardShaping
-from sb3_ndqn.replay.samplers import UniformSampler
+from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler, checked_cells
 from sb3_ndqn.replay.table import Table
-from sb3_ndqn.replay.windows import discounted_returns, find_windows
+from sb3_ndqn.replay.windows import Windows, discounted_returns, find_windows
 
 _MAX_DECOMPRESSED_BYTES = 2 * 10**9
 
@@ -52,7 +54,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         gamma: float = 0.99,
         downscale: int = 1,
         keep_decoded: bool = False,
-        sampler: UniformSampler | None = None,
+        sampler: Sampler | None = None,
         shaping: RewardShaping | None = None,
         notes: dict[str, tuple[tuple[int, ...], DTypeLike]] | None = None,
     ) -> None:
@@ -64,15 +66,17 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.n_steps = n_steps
         self.gamma = gamma
         self.downscale = downscale
-        self._keep_decoded = flag("keep_decoded", keep_decoded)
-        self.sampler = sampler or UniformSampler()
+        self._keep_decoded = check(Flag, "keep_decoded", keep_decoded)
+        self.sampler = sampler or Sampler()
         self.shaping = shaping or RewardShaping()
         self._notes = notes or {}
         self.rng = np.random.default_rng(np.random.randint(2**31))
+        self._traced: list[np.ndarray] | None = None
         self.reset()
 
     def reset(self) -> None:
         super().reset()
+        self.written = 0  # cells, counted so that the next to be written is this modulo the capacity
         self.sampler.reset(self.buffer_size * self.n_envs)
         self._table = Table(
             self.buffer_size,
@@ -109,7 +113,8 @@ class CompressedReplayBuffer(ReplayBuffer):
             self.pos, actions=np.reshape(action, (-1, 1)), rewards=reward, dones=done, timeouts=timeouts, ends=done
         )
         self._table.write(self.pos, **dict.fromkeys(self._notes, 0))
-        self.sampler.add(self.n_envs)
+        self.sampler.add(np.arange(self.pos * self.n_envs, (self.pos + 1) * self.n_envs))
+        self.written += self.n_envs
         self.pos = (self.pos + 1) % self.buffer_size
         self.full |= self.pos == 0
 
@@ -122,33 +127,47 @@ class CompressedReplayBuffer(ReplayBuffer):
         """Set notes of the newest row."""
         self._table.write((self.pos - 1) % self.buffer_size, **notes)
 
-    def sampled_notes(self, name: str) -> np.ndarray | None:
-        """That note of each transition in the last batch, if it is kept. One named next_* is from its last step."""
-        if name not in self._notes:
-            return None
-        rows, last_rows, envs = self._sampled
-        return self._table[name][last_rows if name.startswith("next_") else rows, envs]
+    def notes(self, cells: np.ndarray) -> dict[str, np.ndarray]:
+        """Those of the n-step transitions that start at the cells. One named next_* is from the last step."""
+        if not self._notes.keys() - {"bonuses"}:  # which are in the rewards already
+            return {}
+        rows, envs = np.divmod(cells, self.n_envs)
+        last_rows = self._windows(rows, envs).last_rows
+        return {name: self._table[name][last_rows if name.startswith("next_") else rows, envs] for name in self._notes}
+
+    @contextmanager
+    def tracing(self) -> Iterator[list[np.ndarray]]:
+        """Yields a list that gets the cells of each call of `gather`."""
+        self._traced = []
+        try:
+            yield self._traced
+        finally:
+            self._traced = None
 
     def end_episodes(self) -> None:
         """Note that the envs were reset, so that no return runs from the newest row into the next."""
         if self._table.rows:
             self._table["ends"][self.pos - 1] = True
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        if self.size() == 0:
+    def choose(self, count: int) -> np.ndarray:
+        """The sampler's choice of cells."""
+        if (filled := self.size() * self.n_envs) == 0:
             raise ValueError("The replay buffer is empty. Call `learn` or `load_replay_buffer` before sampling.")
-        rows, envs = np.divmod(self.sampler.draw(self.rng, self.size() * self.n_envs, batch_size), self.n_envs)
-        return self.gather(rows, envs, env)
+        cells = self.sampler.draw(self.rng, filled, count)
+        return cells if type(self.sampler) in (Sampler, PrioritizedSampler) else checked_cells(cells, filled, count)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        return self.gather(*np.divmod(self.choose(batch_size), self.n_envs), env)
 
     def gather(self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None = None) -> Any:
         """The n-step transitions that start at the given cells, as SB3's named tuple."""
-        table = self._table
-        windows = find_windows(rows, envs, table["ends"], (self.pos - 1) % self.buffer_size, self.n_steps)
+        if self._traced is not None:
+            self._traced.append(rows * self.n_envs + envs)
+        table, windows = self._table, self._windows(rows, envs)
         last_rows = windows.last_rows
         rewards = self._normalize_reward(table["rewards"][windows.rows, envs[:, None]], env)
         if "bonuses" in self._notes:
             rewards = rewards + table["bonuses"][windows.rows, envs[:, None]]
-        self._sampled = rows, last_rows, envs
         returns, discounts = discounted_returns(self.shaping(rewards), windows.lengths, self.gamma)
         dones = table["dones"][last_rows, envs] * (1 - table["timeouts"][last_rows, envs])
         obs, next_obs = self._read(rows, last_rows, envs)
@@ -186,6 +205,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             "rng": self.rng.bit_generator.state,
             "table": self._table.state_dict(),
             "stores": {key: store.state_dict() for key, store in self._stores.items()},
+            "sampler": type(self.sampler).__name__,
             "priorities": self.sampler.state_dict(),
         }
 
@@ -197,8 +217,14 @@ class CompressedReplayBuffer(ReplayBuffer):
         self._table.load_state_dict(state["table"])
         for key, store in self._stores.items():
             store.load_state_dict(state["stores"][key])
-        capacity, filled, position = (rows * self.n_envs for rows in (self.buffer_size, self.size(), self.pos))
-        self.sampler.reset(capacity, filled, position, state.get("priorities"))
+        self.written = self.pos * self.n_envs
+        if filled := self.size() * self.n_envs:
+            self.sampler.add(np.roll(np.arange(filled), -self.written))
+        if state.get("priorities") and state.get("sampler", PrioritizedSampler.__name__) == type(self.sampler).__name__:
+            self.sampler.load_state_dict(state["priorities"])
+
+    def _windows(self, rows: np.ndarray, envs: np.ndarray) -> Windows:
+        return find_windows(rows, envs, self._table["ends"], (self.pos - 1) % self.buffer_size, self.n_steps)
 
     def _to_stored(self, obs: np.ndarray) -> np.ndarray:
         obs = np.asarray(obs)

@@ -1,77 +1,98 @@
-"""Which transitions a batch holds, and with what weights. A cell is `row * n_envs + env`."""
+"""Which transitions a batch holds, and with what weights."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sb3_ndqn.replay.sum_tree import SumTree
 
 
-class Draw(NamedTuple):
-    cells: np.ndarray
-    weights: np.ndarray  # float32
-    added: int  # the count of cells written before it
+class Sampler:
+    """Draws uniformly, and is the base class of all samplers.
 
+    The replay is a ring of cells, with one transition in each. It fills from cell 0, and then overwrites the oldest.
+    """
 
-class UniformSampler:
-    last_draw: Draw | None = None  # set by a sampler that weighs its draws and wants their priorities back
+    def reset(self, capacity: int) -> None:
+        """Start over, on an empty ring of `capacity` cells."""
 
-    def reset(self, capacity: int, filled: int = 0, position: int = 0, state: dict[str, Any] | None = None) -> None:
-        """Start over on a ring of `capacity` cells, whose next write is at `position`."""
-
-    def add(self, count: int) -> None:
-        """Note that the next `count` cells were written."""
+    def add(self, cells: np.ndarray) -> None:
+        """Note that these cells have new transitions. The newest comes last."""
 
     def anneal(self, progress: float) -> None:
         """Follow the run, from 0 to 1."""
 
     def draw(self, rng: np.random.Generator, filled: int, count: int) -> np.ndarray:
+        """`count` cells below `filled`. Draw with `rng` alone, so that a seed repeats and a resume is exact."""
         return rng.integers(filled, size=count)
 
-    def state_dict(self) -> dict[str, Any] | None:
+    def weights(self, cells: np.ndarray) -> np.ndarray | None:
+        """What to multiply the loss of each drawn cell by, if anything."""
         return None
 
+    def reprioritise(self, cells: np.ndarray, errors: np.ndarray) -> None:
+        """Hear how much these cells surprised an update: the absolute TD error, or a distributional head's loss."""
 
-class PrioritizedSampler(UniformSampler):
+    def state_dict(self) -> dict[str, Any] | None:
+        """What replay files and snapshots keep: numbers, text and arrays, also in lists and dicts."""
+        return dict(vars(self)) or None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called once the saved replay's cells have been added."""
+        vars(self).update(state)
+
+
+UniformSampler = Sampler
+
+
+class PrioritizedSampler(Sampler):
     """The proportional variant of "Prioritized Experience Replay" (2016)."""
 
     def __init__(self, alpha: float, beta: float, final_beta: float, epsilon: float) -> None:
         self.beta = beta
         self._alpha, self._first_beta, self._final_beta, self._epsilon = alpha, beta, final_beta, epsilon
 
-    def reset(self, capacity: int, filled: int = 0, position: int = 0, state: dict[str, Any] | None = None) -> None:
-        if state is None or state["alpha"] != self._alpha:
-            state = {"weights": np.ones(filled), "highest": 1.0}
-        self._tree, self._highest = SumTree(state["weights"]), state["highest"]
-        self._capacity, self._filled, self._added = capacity, filled, position
+    def reset(self, capacity: int) -> None:
+        self._tree, self._highest = SumTree(np.zeros(0)), 1.0
+        self._capacity, self._filled = capacity, 0
 
-    def add(self, count: int) -> None:
+    def add(self, cells: np.ndarray) -> None:
         """New transitions get the highest priority yet, so that each is soon seen."""
-        start = self._added % self._capacity
-        if start + count > len(self._tree.weights):
-            grown = np.zeros(min(2 * (start + count), self._capacity))
-            grown[:start] = self._tree.weights[:start]
-            self._tree = SumTree(grown)
-        self._tree.set(np.arange(start, start + count), self._highest)
-        self._added, self._filled = self._added + count, max(self._filled, start + count)
+        self._filled = max(self._filled, int(cells.max()) + 1)
+        if self._filled > len(old := self._tree.weights):
+            self._tree = SumTree(np.pad(old, (0, min(2 * self._filled, self._capacity) - len(old))))
+        self._tree.set(cells, self._highest)
 
     def anneal(self, progress: float) -> None:
         self.beta = self._first_beta + min(progress, 1.0) * (self._final_beta - self._first_beta)
 
     def draw(self, rng: np.random.Generator, filled: int, count: int) -> np.ndarray:
-        """One cell from each of `count` equal parts of the total priority. The batch's largest weight is 1."""
-        cells = self._tree.find((np.arange(count) + rng.random(count)) / count)
-        chances = self._tree.weights[cells]
-        self.last_draw = Draw(cells, ((chances.min() / chances) ** self.beta).astype(np.float32), self._added)
-        return cells
+        """One cell from each of `count` equal parts of the total priority."""
+        return self._tree.find((np.arange(count) + rng.random(count)) / count)
 
-    def update(self, draw: Draw, priorities: np.ndarray) -> None:
-        """Cells overwritten since the draw keep the priority of a new transition."""
-        survives = (draw.cells - draw.added) % self._capacity >= self._added - draw.added
-        survives &= np.isfinite(priorities)  # a diverged loss is reported where the loss is read
-        weights = (priorities[survives].astype(np.float64) + self._epsilon) ** self._alpha
-        self._tree.set(draw.cells[survives], weights)
+    def weights(self, cells: np.ndarray) -> np.ndarray:
+        """The batch's largest is 1."""
+        chances = self._tree.weights[cells]
+        return (chances.min() / chances) ** self.beta
+
+    def reprioritise(self, cells: np.ndarray, errors: np.ndarray) -> None:
+        weights = (errors.astype(np.float64) + self._epsilon) ** self._alpha
+        self._tree.set(cells, weights)
         self._highest = float(weights.max(initial=self._highest))
 
     def state_dict(self) -> dict[str, Any]:
         return {"alpha": self._alpha, "highest": self._highest, "weights": self._tree.weights[: self._filled]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["alpha"] == self._alpha:
+            self._tree, self._highest = SumTree(state["weights"]), state["highest"]
+
+
+def checked_cells(drawn: object, filled: int, count: int) -> np.ndarray:
+    cells = np.asarray(drawn)
+    if cells.shape != (count,) or cells.dtype.kind not in "iu" or not 0 <= cells.min() <= cells.max() < filled:
+        raise ValueError(
+            f"The draw of sampler must return {count} whole numbers from 0 to {filled - 1}, as it was asked for "
+            f"{count} of {filled} filled cells. Got {cells!r}."
+        )
+    return cells.astype(np.int64, copy=False)

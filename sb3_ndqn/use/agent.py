@@ -3,19 +3,26 @@
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import ArrayLike
 from stable_baselines3.common.atari_wrappers import FireResetEnv, MaxAndSkipEnv
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
-from sb3_ndqn.checks import COUNT, FRACTION, optional
 from sb3_ndqn.common.observation_checks import check_observation
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
+from sb3_ndqn.common.values import (
+    OR_OFF,
+    Count,
+    Fraction,
+    check,
+)
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.use.models import Player, open_model
+from sb3_ndqn.use.models import open_model
+from sb3_ndqn.use.scoring import Player
 
 _STARTING_ACTIONS = (1, 2)  # those of SB3's FireResetEnv
 
@@ -36,12 +43,12 @@ class Agent:
         seed: int | None = None,
     ) -> None:
         self.model = model if isinstance(model, NDQN) else open_model(model)
-        self._player = Player(self.model, optional(FRACTION)("epsilon", epsilon), seed)
+        self._player = Player(self.model, check(Annotated[Fraction, OR_OFF], "epsilon", epsilon), seed)
         with closing(self.model.make_env()) as env:
             self._read_vector_layers(env)
             self._read_layers(env.unwrapped.envs[0])  # type: ignore[attr-defined]
         trained_skip = self._skip
-        self._skip: int = optional(COUNT)("frame_skip", frame_skip) or trained_skip
+        self._skip: int = check(Annotated[Count, OR_OFF], "frame_skip", frame_skip) or trained_skip
         self._pools = trained_skip > 1 and self._skip > 1
         self.reset()
 
@@ -50,7 +57,7 @@ class Agent:
         self._calls, self._is_first = 0, True
         self._scripted = list(_STARTING_ACTIONS) if self._presses_fire else []
 
-    def act(self, observation: Any, action_masks: Any = None) -> Any:
+    def act(self, observation: Any, action_masks: ArrayLike | None = None) -> Any:
         frame = self._checked(observation)
         if self._calls % self._skip == 0:
             pooled = np.maximum(frame, self._previous) if self._pools and self._calls else frame
@@ -59,7 +66,7 @@ class Agent:
         self._previous: Any = frame.copy() if self._pools else None
         return self._action
 
-    def _decide(self, obs: Any, action_masks: Any) -> Any:
+    def _decide(self, obs: Any, action_masks: ArrayLike | None) -> Any:
         for wrapper in self._observers:
             obs = wrapper.observation(obs)
         obs = from_keys({key: np.asarray(part)[None] for key, part in by_key(obs).items()})
@@ -68,7 +75,7 @@ class Agent:
         if self._stack is not None:
             obs = self._stack.reset(obs) if self._is_first else self._stack.update(obs, np.zeros(1, bool), [{}])[0]
         self._is_first = False
-        action = self._player.act(obs, action_masks)[0]
+        action = self._player.act(obs, action_masks=action_masks)[0]
         action = action.item() if action.ndim == 0 else action
         for translator in reversed(self._translators):
             action = translator.action(action)

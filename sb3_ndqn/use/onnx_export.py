@@ -13,11 +13,11 @@ import torch as th
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from sb3_ndqn.common.masks import KEY as MASK_KEY
 from sb3_ndqn.common.spaces import by_key, from_keys
-from sb3_ndqn.envs.masks import KEY as MASK_KEY
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.ensemble import vote
-from sb3_ndqn.networks.q_network import head_q_values
+from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.persistence.atomic import atomic_write
 
 _OUTPUTS = ["q_values", "action"]
@@ -45,16 +45,16 @@ class _Graph(nn.Module):
         self.spaces = dict(by_key(model.observation_space))
         self.dtypes: dict[str, Any] = {key: space.dtype for key, space in self.spaces.items()}
         self.normalizers: dict[str, _Normalize] = {}
-        record = model._normalization or {"parts": {}}
+        record = model.parts.record.normalization or {"parts": {}}
         for key, part in record["parts"].items():
             shape: Any = self.spaces[key].shape
             self.normalizers[key] = _Normalize(shape, part["mean"], part["var"], record["epsilon"], record["clip"])
             self.dtypes[key] = np.dtype(part["dtype"])
         self.observed = list(self.spaces)
-        actions = model._actions
-        self.mask_width = model._mask_width or actions.count
+        actions = model.parts.actions
+        self.mask_width = model.parts.masks.width or actions.count
         self.mask_columns = th.from_numpy(actions.mask_columns(self.mask_width)) if MASK_KEY in self.spaces else None
-        if model._has_mask_method and MASK_KEY not in self.spaces:
+        if model.parts.masks.has_method and MASK_KEY not in self.spaces:
             self.spaces[MASK_KEY], self.dtypes[MASK_KEY] = spaces.MultiBinary(actions.count), np.dtype(bool)
             self.mask_columns = th.arange(actions.count)[:, None]
         self.actions = th.from_numpy(actions.decode(np.arange(actions.count) + actions.first).astype(np.int64))
@@ -64,7 +64,7 @@ class _Graph(nn.Module):
         obs = {
             key: self.normalizers[key](parts[key]) if key in self.normalizers else parts[key] for key in self.observed
         }
-        by_head = head_q_values(self.network, from_keys(obs))
+        by_head = as_network(self.network).by_head(from_keys(obs))
         allowed = by_head
         if self.mask_columns is not None:
             flags = (parts[MASK_KEY].flatten(1)[:, -self.mask_width :] != 0).float()
@@ -113,7 +113,8 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
             )
         except th.onnx.OnnxExporterError as error:
             raise ValueError(f"torch cannot export this network, so nothing was written: {error.__cause__}") from error
-        program.model.metadata_props["env"] = json.dumps(model._env_recipe and dict(model._env_recipe), default=str)
+        recipe = model.parts.record.recipe
+        program.model.metadata_props["env"] = json.dumps(recipe and dict(recipe), default=str)
         for node in program.model.graph:
             node.metadata_props.clear()  # stack traces, with the paths of this machine
         content = program.model_proto.SerializeToString()

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.use.models import Player
+from sb3_ndqn.use.scoring import Player
 
 _MIN_HEIGHT, _PANEL_WIDTH, _ROW, _MAX_ROWS = 400, 240, 18, 18
 _BACKGROUND, _TEXT, _BAR, _CHOSEN = "#16181d", "#e8e8e8", "#5b7fa6", "#f2b134"
@@ -35,7 +35,7 @@ def moments(model: NDQN, env: Any, player: Player, episodes: int) -> Iterator[Mo
         ram = member.unwrapped.ale.getRAM().copy() if hasattr(member.unwrapped, "ale") else None
         q_values, actions = model.q_values(obs)[0], player.act(obs)
         obs, rewards, _, (info,) = env.step(actions)
-        action = int(model._actions.encode(actions)[0]) - model._actions.first
+        action = int(model.parts.actions.encode(actions)[0]) - model.parts.actions.first
         yield Moment(frame, ram, q_values, action, float(rewards[0]), episode, info.get("episode"))
         episode += "episode" in info
 

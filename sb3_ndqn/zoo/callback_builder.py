@@ -1,11 +1,11 @@
 """The part of the manager that turns an entry's keys into callbacks."""
 
 from pathlib import Path
-from typing import Any
 
 from rl_zoo3.callbacks import SaveVecNormalizeCallback
 
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, StopAtMean, StopWhenSolved
+from sb3_ndqn.zoo.config import Entry
 from sb3_ndqn.zoo.env_builder import EnvBuilder
 
 _ZOO_EVAL_FREQ = 25_000  # the default of --eval-freq
@@ -14,7 +14,7 @@ _FILES = {"episode_log": (EpisodeLog, "episodes.csv"), "control_file": (ControlF
 
 
 class CallbackBuilder(EnvBuilder):
-    def _take_callback_settings(self, entry: dict[str, Any]) -> None:
+    def _take_callback_settings(self, entry: Entry) -> None:
         self._stop_rule, self._mean_rule = entry.pop("stop_when_solved", None), entry.pop("stop_at_mean", None)
         self._files = {key: entry.pop(key, True) for key in _FILES}
 
@@ -29,7 +29,7 @@ class CallbackBuilder(EnvBuilder):
             if given := self._files[key]:
                 self.callbacks.append(callback(Path(self.save_path, name if given is True else given)))
 
-    def _create_callbacks_with_stop_rule(self, rule: dict[str, Any]) -> None:
+    def _create_callbacks_with_stop_rule(self, rule: Entry) -> None:
         # Unless asked for, evaluations on a timer are left out: they would take a third of a Pong run.
         period = 0 if self.eval_freq == _ZOO_EVAL_FREQ or self.eval_freq <= 0 else max(self.eval_freq // self.n_envs, 1)
         self.eval_freq = 0

@@ -3,18 +3,30 @@
 import inspect
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator, WrapValidator
 from stable_baselines3.common.atari_wrappers import AtariWrapper
+from typing_extensions import TypedDict
 
-from sb3_ndqn import checks
-from sb3_ndqn import settings as options
-from sb3_ndqn.callbacks.snapshots import SETTINGS as SNAPSHOT_SETTINGS
-from sb3_ndqn.callbacks.stop_when_solved import SETTINGS as STOP_SETTINGS
-from sb3_ndqn.callbacks.training_mean import SETTINGS as MEAN_SETTINGS
-from sb3_ndqn.envs.episode_cap import SETTINGS as CAP_SETTINGS
+from sb3_ndqn import settings
+from sb3_ndqn.callbacks.snapshots import SnapshotRule
+from sb3_ndqn.callbacks.stop_when_solved import StopRule
+from sb3_ndqn.callbacks.training_mean import MeanRule
+from sb3_ndqn.common.values import (
+    OR_OFF,
+    Flag,
+    Group,
+    Handler,
+    Range,
+    StepBudget,
+    check,
+    reject_unknown,
+)
+from sb3_ndqn.envs.episode_cap import Cap
 from sb3_ndqn.ndqn import NDQN
 
+Entry = dict[str, Any]  # the settings of a run, as in one of the Zoo's YAML files
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the folder inside the package. An editable install runs from the checkout, where it lies beside it.
 SHIPPED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent / "hyperparams"
@@ -33,42 +45,27 @@ _SET_BY_FLAGS = {
 }
 
 
-def _score_rule(settings: dict[str, checks.Check], *required: str) -> checks.Check:
-    """For a key that takes a score, or a dict of settings."""
-
-    def check(name: str, value: Any) -> dict[str, Any]:
-        given = dict.fromkeys(required) | value if isinstance(value, dict) else {"score": value}
-        return checks.each(name, given, settings)
-
-    return checks.optional(check)
+def _score_or_settings(required: Entry) -> BeforeValidator:
+    return BeforeValidator(lambda value: required | value if isinstance(value, dict) else {"score": value})
 
 
-def _episode_cap(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{name} must be a dict, such as {{score: 500}} or {{steps: 18000}}. Got {value!r}.")
-    return checks.each(name, value, CAP_SETTINGS)
+def _name_or_flag(value: object, flag: Handler) -> object:
+    return value if isinstance(value, str) and value.lower() not in ("true", "false") else flag(value)
 
 
-def _file(name: str, value: Any) -> str | bool:
-    return value if isinstance(value, str) and value.lower() not in ("true", "false") else checks.flag(name, value)
+class _RunKeys(TypedDict):
+    """Those that are not arguments of NDQN, and that we check."""
 
-
-def _snapshots(name: str, value: Any) -> dict[str, Any] | bool:
-    return checks.each(name, value, SNAPSHOT_SETTINGS) if isinstance(value, dict) else checks.flag(name, value)
-
-
-_CHECKS: dict[str, checks.Check] = {
-    "n_timesteps": checks.step_budget,
-    "n_envs": checks.Number(1, 4096, whole=True),
-    "frame_stack": checks.Number(1, 1024, whole=True),
-    "native_atari": checks.flag,
-    "stop_when_solved": _score_rule(STOP_SETTINGS, "score"),
-    "stop_at_mean": _score_rule(MEAN_SETTINGS),
-    "episode_cap": checks.optional(_episode_cap),
-    "episode_log": _file,
-    "control_file": _file,
-    "snapshots": _snapshots,
-}
+    n_timesteps: StepBudget
+    n_envs: Annotated[int, Range(1, 4096)]
+    frame_stack: Annotated[int, Range(1, 1024)]
+    native_atari: Flag
+    stop_when_solved: Annotated[StopRule, Group(), _score_or_settings({"score": None}), OR_OFF]
+    stop_at_mean: Annotated[MeanRule, Group(), _score_or_settings({}), OR_OFF]
+    episode_cap: Annotated[Cap, Group(), OR_OFF]
+    episode_log: Annotated[Flag, WrapValidator(_name_or_flag)]
+    control_file: Annotated[Flag, WrapValidator(_name_or_flag)]
+    snapshots: Annotated[SnapshotRule, Group(switch=True)]
 
 
 def find_config(name: str | None) -> str:
@@ -79,7 +76,7 @@ def find_config(name: str | None) -> str:
     return str(shipped) if not Path(name).is_file() and shipped.is_file() else name
 
 
-def clean(entry: dict[str, Any]) -> dict[str, Any]:
+def clean(entry: Entry) -> Entry:
     """The entry with its numbers as numbers. Raises ValueError for anything that could not train."""
     reject_unknown_keys(entry)
     # The Zoo's `enjoy` fails on a null frame_stack or vec_env_wrapper.
@@ -90,11 +87,11 @@ def clean(entry: dict[str, Any]) -> dict[str, Any]:
 
     rate = entry.get("learning_rate")
     is_linear = isinstance(rate, str) and rate.startswith("lin_")
-    checked = options.checked(entry | {"learning_rate": str(rate).removeprefix("lin_")} if is_linear else entry)
+    checked = settings.checked(entry | {"learning_rate": str(rate).removeprefix("lin_")} if is_linear else entry)
     entry |= {key: value for key, value in checked.items() if type(value) is int}
     if isinstance(rate, str) and not is_linear:  # the Zoo would take a quoted number for a schedule
         entry["learning_rate"] = checked["learning_rate"]
-    entry |= {key: check(key, entry[key]) for key, check in _CHECKS.items() if key in entry}
+    entry |= {key: check(kind, key, entry[key]) for key, kind in _RunKeys.__annotations__.items() if key in entry}
     if entry.get("native_atari") and (atari_wrapper_kwargs(entry) is None or len(env_wrappers(entry)) > 1):
         raise ValueError(
             "native_atari stands in for SB3's AtariWrapper, which must be the only env_wrapper. "
@@ -103,15 +100,17 @@ def clean(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def reject_unknown_keys(entry: dict[str, Any]) -> None:
+def reject_unknown_keys(entry: Entry) -> None:
     for key, flag in _SET_BY_FLAGS.items():
         if key in entry:
             raise ValueError(f"The Zoo sets {key} itself. Remove it from the hyperparameters, and use {flag}.")
-    known = (_ZOO_KEYS | _CHECKS.keys() | inspect.signature(NDQN).parameters.keys()) - _SET_BY_FLAGS.keys()
-    checks.reject_unknown(entry, known - {"_init_setup_model"}, "ndqn")
+    known = (
+        _ZOO_KEYS | _RunKeys.__annotations__.keys() | inspect.signature(NDQN).parameters.keys()
+    ) - _SET_BY_FLAGS.keys()
+    reject_unknown(entry, known - {"_init_setup_model"}, "ndqn")
 
 
-def overlay(entry: dict[str, Any], trial: dict[str, Any]) -> dict[str, Any]:
+def overlay(entry: Entry, trial: Entry) -> Entry:
     """The entry with a trial's settings on top. Those `policy_kwargs` that the trial did not draw stay."""
     merged = entry | trial
     own = entry.get("policy_kwargs")
@@ -121,7 +120,7 @@ def overlay(entry: dict[str, Any], trial: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def atari_wrapper_kwargs(entry: dict[str, Any]) -> dict[str, Any] | None:
+def atari_wrapper_kwargs(entry: Entry) -> Entry | None:
     """The arguments that the entry gives SB3's AtariWrapper, or None if it does not use it."""
     for wrapper in env_wrappers(entry):
         name, kwargs = next(iter(wrapper.items())) if isinstance(wrapper, dict) else (wrapper, {})
@@ -130,7 +129,7 @@ def atari_wrapper_kwargs(entry: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def env_wrappers(entry: dict[str, Any]) -> list[Any]:
+def env_wrappers(entry: Entry) -> list[Any]:
     wrappers = entry.get("env_wrapper", [])
     return wrappers if isinstance(wrappers, list) else [wrappers]
 

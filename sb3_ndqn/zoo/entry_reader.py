@@ -3,7 +3,6 @@
 import io
 import warnings
 from contextlib import redirect_stdout
-from typing import Any
 
 from rl_zoo3.exp_manager import ExperimentManager
 
@@ -12,7 +11,7 @@ from sb3_ndqn.zoo.trials import short_warm_up
 
 
 class EntryReader(ExperimentManager):
-    def _resolve_entry(self) -> dict[str, Any]:
+    def _resolve_entry(self) -> config.Entry:
         """The checked entry for this env, under the trial's settings and the command line's."""
         print(f"Loading hyperparameters from: {self.config}")
         entry = self._read_entry()
@@ -32,12 +31,12 @@ class EntryReader(ExperimentManager):
         return entry
 
     @staticmethod
-    def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
+    def _preprocess_schedules(hyperparams: config.Entry) -> config.Entry:
         """The Zoo refuses a learning rate that is given as points."""
         is_points = isinstance(hyperparams.get("learning_rate"), dict | list | tuple)
         return hyperparams if is_points else ExperimentManager._preprocess_schedules(hyperparams)
 
-    def _read_entry(self) -> dict[str, Any]:
+    def _read_entry(self) -> config.Entry:
         trial_id, self.trial_id = self.trial_id, None  # the Zoo would skip trial 0, and drop the entry's policy_kwargs
         given, self.env_kwargs = self.env_kwargs, {}  # and let one --env-kwargs drop all of the entry's
         try:
@@ -54,7 +53,7 @@ class EntryReader(ExperimentManager):
         finally:
             self.trial_id, self.env_kwargs = trial_id, given
 
-    def _read_trial(self) -> dict[str, Any]:
+    def _read_trial(self) -> config.Entry:
         if not (self.storage and self.study_name):
             raise ValueError("--trial-id needs the study too. Add --storage and --study-name.")
         try:

@@ -12,7 +12,8 @@ import gymnasium as gym
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_ndqn.envs import NativeAtariVecEnv, ResumableEnv, masks
+from sb3_ndqn.common.masks import METHOD
+from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
 from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.recipe import Recipe, warn_of_lost_statistics
 from sb3_ndqn.zoo import config
@@ -27,8 +28,8 @@ def _wrap(
 ) -> gym.Env:
     env = cap_inside(env, cap)
     env = env if own is None else own(env)
-    if in_worker and env.has_wrapper_attr(masks.METHOD):
-        env = masks.ReportFinalMask(env)
+    if in_worker and env.has_wrapper_attr(METHOD):
+        env = ReportFinalMask(env)
     if not resumable:
         return env
     # Terminals and schedulers signal the workers too, which must live on until the snapshot is written.
@@ -38,8 +39,8 @@ def _wrap(
 
 
 class EnvBuilder(ExperimentManager):
-    _native_kwargs: dict[str, Any] | None = None  # AtariWrapper's arguments, if the native env stands in for it
-    _snapshot_settings: dict[str, Any] | None = None
+    _native_kwargs: config.Entry | None = None  # AtariWrapper's arguments, if the native env stands in for it
+    _snapshot_settings: config.Entry | None = None
     _episode_cap: dict[str, float] | None = None
     _recipe: Recipe | None = None
 
@@ -59,7 +60,7 @@ class EnvBuilder(ExperimentManager):
             atexit.register(worker.kill)  # Python would wait for ever on a worker that ignores its SIGTERM
         return env
 
-    def _take_env_settings(self, entry: dict[str, Any]) -> None:
+    def _take_env_settings(self, entry: config.Entry) -> None:
         """Note how to build the envs, and take the keys that the Zoo does not know out of the entry."""
         self._native_kwargs = config.atari_wrapper_kwargs(entry) if entry.pop("native_atari", False) else None
         self._episode_cap = entry.pop("episode_cap", None)
@@ -101,7 +102,7 @@ class EnvBuilder(ExperimentManager):
         builder.vec_env_class = lambda *_, **__: env
         builder.frame_stack = None if stacks_itself else self.frame_stack
 
-    def _settle_env_kwargs(self, entry: dict[str, Any]) -> None:
+    def _settle_env_kwargs(self, entry: config.Entry) -> None:
         own = entry.get("env_kwargs", self.env_kwargs)
         # The Zoo would evaluate and watch without the entry's env_kwargs.
         self.args.env_kwargs = own or None

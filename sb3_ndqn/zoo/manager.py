@@ -8,17 +8,20 @@ from collections import OrderedDict
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from pprint import pprint
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import gymnasium as gym
 import optuna
 import torch as th
 from rl_zoo3.utils import get_latest_run_id
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import ProgressBarCallback
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.callbacks import SnapshotCallback, TrainingInterrupted
 from sb3_ndqn.envs.recipe import restore_statistics
+from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.atomic import remove_partial_files
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
 from sb3_ndqn.zoo import config
@@ -36,11 +39,11 @@ class NDQNManager(EntryReader, CallbackBuilder):
         self._arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         self.config = config.find_config(self._arguments.get("config"))
         self._made_folder = False
-        self._launch_entry: dict[str, Any] | None = None  # set when resuming
+        self._launch_entry: config.Entry | None = None  # set when resuming
         self._snapshots: SnapshotCallback | None = None
         self._held = ExitStack()  # the folder's lock, from before the envs are built until the model is saved
 
-    def reopen(self, run: RunFolder, entry: dict[str, Any]) -> None:
+    def reopen(self, run: RunFolder, entry: config.Entry) -> None:
         """Go on in an earlier run's folder, with the entry that it started with."""
         self._launch_entry = entry
         self._use_folder(run.path)
@@ -59,7 +62,7 @@ class NDQNManager(EntryReader, CallbackBuilder):
                     shutil.rmtree(self.save_path, ignore_errors=True)
         return results
 
-    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def read_hyperparameters(self) -> tuple[config.Entry, config.Entry]:
         entry = dict(self._launch_entry or self._resolve_entry())
         snapshots = entry.get("snapshots", True)
         if snapshots is not False and not self.optimize_hyperparameters:
@@ -104,7 +107,7 @@ class NDQNManager(EntryReader, CallbackBuilder):
     def _use_folder(self, folder: Path) -> None:
         self.save_path, self.params_path = str(folder), str(folder / self.env_name)
 
-    def _open_snapshots(self, settings: dict[str, Any]) -> None:
+    def _open_snapshots(self, settings: config.Entry) -> None:
         run = RunFolder(self.save_path)
         self._snapshots = SnapshotCallback(run.snapshots, **settings, resume=True, handle_signals=True)
         self._held.enter_context(self._snapshots.folder.locked())
@@ -120,18 +123,20 @@ class NDQNManager(EntryReader, CallbackBuilder):
         if self._snapshots is not None:
             self.callbacks.insert(0, self._snapshots)
 
-    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: Any) -> Any:
-        model: Any = super()._load_pretrained_agent(hyperparams, env)
-        model._keeps_schedules = True
-        normalizer = model.get_vec_normalize_env()
-        if model._normalization is not None and normalizer is not None and normalizer.norm_obs:
-            restore_statistics(normalizer, model._normalization["parts"])  # the zip may have come without its folder
-        if model.replay_buffer.size() == 0:  # updates on a handful of transitions would ruin the weights
-            model._updates_paused_until = model.num_timesteps + min(model.learning_starts, self.n_timesteps // 10)
+    def _load_pretrained_agent(self, hyperparams: config.Entry, env: VecEnv) -> NDQN:
+        model = cast(NDQN, super()._load_pretrained_agent(hyperparams, env))
+        model.parts.pacer.keeps_schedules = True
+        normalizer, saved = model.get_vec_normalize_env(), model.parts.record.normalization
+        if saved is not None and normalizer is not None and normalizer.norm_obs:
+            restore_statistics(normalizer, saved["parts"])  # the zip may have come without its folder
+        if (
+            model.replay_buffer is None or model.replay_buffer.size() == 0
+        ):  # updates on a few rows would ruin the weights
+            model.parts.pacer.paused_until = model.num_timesteps + min(model.learning_starts, self.n_timesteps // 10)
         return model
 
-    def learn(self, model: Any) -> None:
-        logging: dict[str, Any] = {}
+    def learn(self, model: BaseAlgorithm) -> None:
+        logging: config.Entry = {}
         if self.log_interval != -1:
             logging["log_interval"] = self.log_interval if self.log_interval >= 0 else None
         try:
@@ -143,14 +148,14 @@ class NDQNManager(EntryReader, CallbackBuilder):
             with self._held:
                 self._report_stop(model, error)
             raise
-        model.env.close()
+        cast(VecEnv, model.env).close()
 
-    def _report_stop(self, model: Any, error: BaseException) -> None:
+    def _report_stop(self, model: BaseAlgorithm, error: BaseException) -> None:
         try:
             if isinstance(error, TrainingInterrupted):
                 super().save_trained_model(model)
                 with suppress(EOFError, BrokenPipeError):
-                    model.env.close()
+                    cast(VecEnv, model.env).close()
         finally:
             if self._snapshots is not None and self._snapshots.folder.files():
                 print(f"Stopped at step {model.num_timesteps}. To go on from the newest snapshot, run:")
@@ -161,11 +166,11 @@ class NDQNManager(EntryReader, CallbackBuilder):
             if isinstance(callback, ProgressBarCallback) and hasattr(callback, "pbar"):
                 callback.on_training_end()  # gives the terminal its cursor back
 
-    def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
+    def _save_config(self, saved_hyperparams: config.Entry) -> None:
         if self._snapshots is None or not self._snapshots.folder.files():  # a resumed run has them already
             super()._save_config(saved_hyperparams)
 
-    def save_trained_model(self, model: Any) -> None:
+    def save_trained_model(self, model: BaseAlgorithm) -> None:
         with self._held:
             super().save_trained_model(model)
             if self._snapshots is not None:

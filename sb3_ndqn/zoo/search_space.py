@@ -7,6 +7,7 @@ from optuna import Trial
 
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.settings import checked
+from sb3_ndqn.zoo.config import Entry
 
 _NET_ARCHS = {"small": [64, 64], "medium": [256, 256], "big": [400, 300]}
 # The setting that is drawn when an option is on, and its range. Its parameter is named as in "noisy_sigma".
@@ -18,7 +19,7 @@ _SWITCHES: dict[str, tuple[str, Callable[[Trial, str], Any]]] = {
 }
 
 
-def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) -> Entry:
     """Draw settings. `additional_args` may give the "entry", and "pinned": those of its settings to leave alone."""
     entry, pinned = additional_args.get("entry", {}), additional_args.get("pinned", {})
     images = entry.get("policy") == "CnnPolicy"
@@ -69,7 +70,7 @@ def _draw_head(trial: Trial, clipped_rewards: bool) -> None:
         trial.suggest_int("qr_quantiles", 8, 64, log=True)
 
 
-def _draw_loss(trial: Trial, settings: dict[str, Any], pinned: dict[str, Any]) -> None:
+def _draw_loss(trial: Trial, settings: Entry, pinned: Entry) -> None:
     head = settings.get("head", "scalar")
     kind, loss = head["kind"] if isinstance(head, dict) else head, pinned.get("loss", "huber")
     if kind == "scalar" and "loss" not in pinned:
@@ -78,7 +79,7 @@ def _draw_loss(trial: Trial, settings: dict[str, Any], pinned: dict[str, Any]) -
         trial.suggest_float("huber_delta", 0.3, 10.0, log=True)
 
 
-def convert(params: dict[str, Any]) -> dict[str, Any]:
+def convert(params: Entry) -> Entry:
     """A trial's parameters as arguments of NDQN. Those that the Zoo's DQN has too keep its names."""
     settings = dict(params)
     if "one_minus_gamma" in settings:

@@ -5,32 +5,38 @@ import math
 import os
 import warnings
 from contextlib import closing
-from typing import Any
 
 import optuna
-from rl_zoo3.callbacks import TrialEvalCallback
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn.acting.epsilon import exploring_at
+from sb3_ndqn.callbacks.evaluation import Evaluation
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.zoo.config import overlay
+from sb3_ndqn.zoo.config import Entry, overlay
 
-_EVALUATION_EPSILON = 0.005
+_EVALUATION_EPSILON = 0.005  # for Atari. At each trial's own, the lowest would simply win.
 _DEFAULT_WARM_UP = inspect.signature(NDQN).parameters["learning_starts"].default
 
 
-class _FairEvaluation(TrialEvalCallback):
-    """Atari is evaluated with some random actions. At each trial's own epsilon, the lowest would simply win."""
+class _TrialEvaluation(Evaluation):
+    """Reports each evaluation to the trial, and stops training if that is to be pruned."""
+
+    def __init__(self, trial: optuna.Trial, eval_env: VecEnv, epsilon: float, **kwargs: object) -> None:
+        super().__init__(eval_env, epsilon, verbose=0, **kwargs)
+        self.trial, self.is_pruned = trial, False
 
     def _on_step(self) -> bool:
-        with exploring_at(self.model, _EVALUATION_EPSILON):
-            return super()._on_step()
+        if self.n_calls % self.eval_freq == 0:
+            self.evaluate(self.eval_env)
+            self.trial.report(self.last_mean_reward, self.evaluations)
+            self.is_pruned = self.trial.should_prune()
+        return not self.is_pruned
 
 
-def short_warm_up(entry: dict[str, Any], pinned: dict[str, Any]) -> dict[str, int]:
+def short_warm_up(entry: Entry, pinned: Entry) -> dict[str, int]:
     """Atari's usual warm-up is longer than a whole short trial, so it gets a tenth of the steps at most."""
     if "learning_starts" in pinned:
         return {}
@@ -57,12 +63,12 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
             device=manager.device,
             **overlay(manager._hyperparams, drawn),
         )
-        evaluation = _FairEvaluation(
-            eval_env,
+        evaluation = _TrialEvaluation(
             trial,
+            eval_env,
+            0.0 if manager.deterministic_eval else _EVALUATION_EPSILON,
             n_eval_episodes=manager.n_eval_episodes,
             eval_freq=max(manager.n_timesteps // manager.n_evaluations // manager.n_envs, 1),
-            deterministic=manager.deterministic_eval,
             best_model_save_path=folder,
             log_path=folder,
         )

@@ -14,8 +14,7 @@ from minatar.gym import BaseEnv
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.use.evaluation import interval, play_games
-from sb3_ndqn.use.models import Player
+from sb3_ndqn.use.scoring import Player, interval, play_games
 
 TORSO = {"kind": "nature", "convs": [[16, 3, 1]]}
 BASE: dict[str, Any] = {

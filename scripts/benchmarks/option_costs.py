@@ -8,7 +8,7 @@ import numpy as np
 from common import PONG, atari_model, interleave, report, spread, standard_atari, training
 
 from sb3_ndqn.replay.samplers import PrioritizedSampler
-from sb3_ndqn.settings import CHECKS
+from sb3_ndqn.settings import checked
 
 ROUNDS = 20
 
@@ -20,14 +20,17 @@ def ratios(times: dict[str, list[float]], name: str, base: str) -> str:
 def priorities_of_a_million() -> Any:
     """All that an update adds: four new transitions, a draw of 32, and their new priorities."""
     rng, rows = np.random.default_rng(0), 1_000_000
-    sampler: Any = PrioritizedSampler(**CHECKS["prioritized"]("prioritized", True))
-    sampler.reset(rows, rows, 0, {"alpha": 0.6, "highest": 1.0, "weights": rng.random(rows)})
+    sampler = PrioritizedSampler(**checked({"prioritized": True})["prioritized"])
+    sampler.reset(rows)
+    sampler.add(np.arange(rows))
+    sampler.reprioritise(np.arange(rows), rng.random(rows))
 
     def work() -> None:
-        for _ in range(4):
-            sampler.add(1)
-        sampler.draw(rng, rows, 32)
-        sampler.update(sampler.last_draw, rng.random(32))
+        for cell in range(4):
+            sampler.add(np.array([cell]))
+        cells = sampler.draw(rng, rows, 32)
+        sampler.weights(cells)
+        sampler.reprioritise(cells, rng.random(32))
 
     return work
 

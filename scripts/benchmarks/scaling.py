@@ -19,9 +19,9 @@ from common import (
 from stable_baselines3 import DQN
 
 from sb3_ndqn import NDQN
-from sb3_ndqn import settings as options
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.envs import NativeAtariVecEnv
+from sb3_ndqn.settings import OPTIONS
 from sb3_ndqn.zoo.config import SHIPPED
 
 ROUNDS = 5
@@ -39,7 +39,7 @@ def rates(measure: str, models: dict[str, NDQN], steps: int) -> list[dict[str, A
 def pong_recipe(n_envs: int, **overrides: Any) -> NDQN:
     """The shipped recipe with training under way, at its replay ratio whatever the number of envs."""
     entry = yaml.safe_load((SHIPPED / "ndqn.yml").read_text())[PONG]
-    settings = {key: value for key, value in entry.items() if key in (*options.CHECKS, "replay_buffer_kwargs")}
+    settings = {key: value for key, value in entry.items() if key in (*OPTIONS, "replay_buffer_kwargs")}
     per_update = entry["n_envs"]
     settings |= {"train_freq": max(per_update // n_envs, 1), "gradient_steps": max(n_envs // per_update, 1)}
     settings |= {"learning_starts": 128, "exploration_fraction": 0, "learning_rate": 1e-3} | overrides

@@ -6,7 +6,8 @@ import pytest
 from gymnasium import spaces
 
 from sb3_ndqn.acting.e_values import EValues
-from sb3_ndqn.acting.guides import LLL, Step
+from sb3_ndqn.acting.guides import LLL
+from sb3_ndqn.common.transition import Transition
 
 STATES = spaces.Discrete(5)
 
@@ -66,7 +67,7 @@ def lll():
 @pytest.mark.parametrize(("progress", "temperature"), [(0, 2), (0.5, 1), (3, 0)])
 def test_lll_takes_t_log_minus_log_e_off_q(progress, temperature):
     guide, state = lll(), np.array([4])
-    guide.observe(Step(state, np.array([0]), state, np.array([True]), np.array([False])), None)  # E = [1/4, 1/2]
+    guide.observe(Transition(state, np.array([0]), None, state, np.array([True]), [{}]), None)  # E = [1/4, 1/2]
     steered = guide.steer(np.array([[[1.0, 0.0]]]), state, progress)
     expected = [1 - temperature * math.log(math.log(4)), -temperature * math.log(math.log(2))]
     assert steered[0, 0] == pytest.approx(expected)

@@ -15,7 +15,7 @@ import yaml
 from stable_baselines3.common.monitor import load_results
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.cluster.engine import kept_private
+from sb3_ndqn.cluster.ray_private import kept_private
 from tests.helpers import weights
 
 ENTRY = {"policy": "MlpPolicy", "n_timesteps": 400, "learning_starts": 20, "policy_kwargs": {"net_arch": [8]}}

@@ -11,9 +11,8 @@ from stable_baselines3.common.logger import Logger
 from torch import tensor
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.learning.targets import Target, project
-from sb3_ndqn.networks.heads import make_head
-from sb3_ndqn.networks.losses import quantile_loss
+from sb3_ndqn.networks.heads import CategoricalHead, ImplicitQuantileHead, Target
+from sb3_ndqn.networks.losses import TDLoss, project, quantile_loss
 from tests.helpers import ScriptedEnv, small_model, weights
 
 
@@ -31,10 +30,10 @@ def test_projection(returns, expected):
 
 
 def test_the_categorical_loss():
-    head, logits = make_head("c51", atoms=3, v_min=0, v_max=2), tensor([[0.25, 0.25, 0.5]] * 2).log()
+    head, logits = CategoricalHead(atoms=3, v_min=0, v_max=2), tensor([[0.25, 0.25, 0.5]] * 2).log()
     # The next return is surely 2. Row 0 wants 0.5 + 0.5 * 2, and row 1, which is terminal, 0.
     target = Target(tensor([0.5, 0]), tensor([0.5, 0]), tensor([[0.0, 0, 1]] * 2))
-    losses, errors = head.loss(logits, target, None, "huber", 1)
+    losses, errors = head.loss(logits, target, TDLoss())
     assert losses.tolist() == pytest.approx([1.5 * math.log(2), 2 * math.log(2)])
     assert errors.tolist() == pytest.approx([-0.25, 1.25])
     assert head.q_values(logits[:, :, None]).ravel().tolist() == pytest.approx([1.25, 1.25])
@@ -45,14 +44,14 @@ def test_the_categorical_loss():
 )
 def test_the_quantile_loss(delta, expected):
     # Targets 0.5 and 2 lie 0.5 and 2 above the first quantile, and 0.5 below and 1 above the second.
-    loss = quantile_loss(tensor([[0.0, 1]]), tensor([[0.5, 2]]), tensor([[0.25, 0.75]]), delta)
+    loss = quantile_loss(tensor([[0.0, 1]]), tensor([[0.5, 2]]), tensor([[0.25, 0.75]]), TDLoss("huber", delta))
     assert loss.item() == pytest.approx(expected)
 
 
 def test_iqn_weighs_each_row_by_its_own_fractions():
-    head = make_head("iqn", quantiles=1, acting_quantiles=1, cosines=1)
-    target = Target(tensor([1.0, 1]), tensor([0.5, 0.5]), tensor([[4.0], [4]]))
-    losses, errors = head.loss(tensor([[0.0], [5]]), target, tensor([[0.1], [0.2]]), "huber", 1)
+    head = ImplicitQuantileHead(quantiles=1, acting_quantiles=1, cosines=1)
+    target = Target(tensor([1.0, 1]), tensor([0.5, 0.5]), tensor([[4.0], [4]]), fractions=tensor([[0.1], [0.2]]))
+    losses, errors = head.loss(tensor([[0.0], [5]]), target, TDLoss())
     assert (losses.tolist(), errors.tolist()) == (pytest.approx([0.1 * 2.5, 0.8 * 1.5]), [-3, 2])
 
 

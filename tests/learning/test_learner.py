@@ -10,11 +10,12 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn, tensor
 
 from sb3_ndqn import NDQN, MlpPolicy
-from sb3_ndqn.learning.learner import Notes, UpdateRule
+from sb3_ndqn.build import make_rule
 from sb3_ndqn.learning.precision import Bf16Copy
 from sb3_ndqn.learning.targets import greedy_backup
-from sb3_ndqn.networks.losses import td_loss
+from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.q_network import QNetwork
+from sb3_ndqn.replay.replay import as_replay
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
 
 
@@ -57,7 +58,7 @@ def test_backups_are_per_row():
     ("kind", "delta", "losses"), [("huber", 1, [0.125, 2.5]), ("huber", 2, [0.125, 4]), ("mse", 1, [0.25, 9])]
 )
 def test_losses(kind, delta, losses):
-    assert td_loss(tensor([0.5, -3.0]), th.zeros(2), kind, delta).tolist() == losses
+    assert TDLoss(kind, delta)(tensor([0.5, -3.0]), th.zeros(2)).tolist() == losses
 
 
 @pytest.mark.parametrize("max_grad_norm", [10, 0.01])
@@ -139,7 +140,7 @@ def test_bf16_follows_fp32_and_sees_changes_to_the_target():
 )
 def test_auto_precision(monkeypatch, hardware, space, expected):
     monkeypatch.setattr("sb3_ndqn.learning.precision.has_fast_bf16", lambda _: hardware)
-    assert small_model(space)._learner._bf16 is expected
+    assert small_model(space).parts.trainer.learner._bf16 is expected
 
 
 def test_a_compiled_model_learns_the_same_and_loads_anywhere(monkeypatch, tmp_path):
@@ -201,8 +202,8 @@ def test_batches_prepared_together_teach_what_they_would_apart(options):
 
 def test_iqn_without_double_chooses_by_other_fractions_than_it_values_by():
     model, rng = small_model(head="iqn", double=False).learn(20), np.random.default_rng(0)
-    samples = model.replay_buffer.sample(4)
-    batch = model._learner.prepare(samples, Notes(), UpdateRule(*(getattr(model, n) for n in UpdateRule._fields)), rng)
+    samples = as_replay(model.replay_buffer, model.parts.actions, None).draw(4)
+    batch = model.parts.trainer.learner.prepare(samples, make_rule(vars(model), model.policy), rng)
     assert th.allclose(batch.target_chooser.mean(dim=1), model.q_net_target(samples.next_observations))
 
 

@@ -1,5 +1,4 @@
 from copy import deepcopy
-from types import SimpleNamespace
 
 import numpy as np
 import optuna
@@ -10,10 +9,11 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from torch import nn, tensor
 
-from sb3_ndqn import NDQN
-from sb3_ndqn.acting.epsilon import exploring_at
+from sb3_ndqn import NDQN, Head
+from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.networks.ensemble import GroupedLinear, make_ensemble_stream, vote
 from sb3_ndqn.networks.layers import initialise
+from sb3_ndqn.use.scoring import Player
 from sb3_ndqn.zoo import search_space
 from sb3_ndqn.zoo.config import SHIPPED
 from tests.helpers import VECTOR, NoiseEnv, ScriptedEnv, small_model
@@ -81,8 +81,7 @@ def test_masks_have_the_set_probability_and_stay_with_their_transition():
     buffer = small_model(ensemble={"mask_probability": 0.8}, learning_starts=999).learn(400).replay_buffer
     seen = []
     for rows in (np.arange(400), np.arange(400)[::-1]):
-        buffer.gather(rows, np.zeros(400, int))
-        seen.append(buffer.sampled_notes("left_out"))
+        seen.append(buffer.notes(rows)["left_out"])
     assert seen[0].mean() == pytest.approx(0.2, abs=0.03) and (seen[0] == seen[1][::-1]).all()
 
 
@@ -99,9 +98,9 @@ def test_a_prior_never_learns_and_raises_the_actions_that_it_favours(head, share
 
 
 def test_a_priority_counts_only_the_heads_that_learn_from_the_row():
-    batch = SimpleNamespace(weights=tensor([1.0, 0.0, 0.5, 0.5, 0.0, 0.0]))
+    weights = tensor([1.0, 0.0, 0.5, 0.5, 0.0, 0.0])
     errors = tensor([2.0, 50.0, -1.0, 3.0, 50.0, 50.0])
-    assert small_model(ensemble=2)._learner.priorities(batch, None, errors).tolist() == [2, 2, 0]
+    assert Objective(Head(), heads=2).per_sample(errors.abs(), weights).tolist() == [2, 2, 0]
 
 
 def test_a_prior_on_floats_prefers_other_actions_at_other_scales():
@@ -125,8 +124,7 @@ def test_heads_with_nothing_to_separate_are_refused():
 
 def test_evaluation_at_an_epsilon_takes_the_vote():
     model = with_constant_heads(ScriptedEnv(), [[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]])
-    with exploring_at(model, 0):
-        assert not model.predict(np.zeros((50, 1), np.float32))[0].any()
+    assert not Player(model, 1e-9, 0).act(np.zeros((50, 1), np.float32)).any()
     assert model.predict(np.zeros((50, 1), np.float32))[0].any()
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_ndqn.replay.samplers import Draw, PrioritizedSampler
+from sb3_ndqn.replay.replay import as_replay
+from sb3_ndqn.replay.samplers import PrioritizedSampler
 from sb3_ndqn.replay.sum_tree import SumTree
 from tests.helpers import ScriptedEnv, small_model
 from tests.learning.test_learner import constant_q
@@ -11,8 +12,8 @@ from tests.learning.test_learner import constant_q
 def sampler_with(priorities, capacity=8, alpha=1.0):
     sampler = PrioritizedSampler(alpha, beta=1.0, final_beta=1.0, epsilon=0.0)
     sampler.reset(capacity)
-    sampler.add(len(priorities))
-    sampler.update(Draw(np.arange(len(priorities)), None, len(priorities)), np.array(priorities))
+    sampler.add(np.arange(len(priorities)))
+    sampler.reprioritise(np.arange(len(priorities)), np.array(priorities))
     return sampler
 
 
@@ -24,13 +25,16 @@ def chances(sampler):
 def test_chances_and_weights(priorities, alpha):
     sampler = sampler_with(priorities, alpha=alpha)
     assert chances(sampler) == [0.25, 0.75]
-    assert sampler.last_draw.weights[[0, -1]].tolist() == pytest.approx([1, 1 / 3])
+    assert sampler.weights(np.arange(2)).tolist() == pytest.approx([1, 1 / 3])
 
 
 def test_a_new_row_has_the_highest_priority_whatever_is_reported_for_the_row_it_replaced():
-    sampler = sampler_with([1, 3], capacity=2)
-    sampler.add(1)
-    sampler.update(Draw(np.array([0, 1]), None, 2), np.array([100, 1]))
+    model = small_model(prioritized={"alpha": 1, "epsilon": 1e-12}, buffer_size=2, train_freq=1).learn(2)
+    replay, sampler = as_replay(model.replay_buffer, model.parts.actions, None), model.replay_buffer.sampler
+    cells = replay.draw(2).cells
+    replay.reprioritise(cells, np.array([1.0, 3]))
+    model.learn(1, reset_num_timesteps=False)
+    replay.reprioritise(cells, np.array([100.0, 1]))
     assert chances(sampler) == [0.75, 0.25]
 
 

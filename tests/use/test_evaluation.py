@@ -8,7 +8,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ndqn.use.atari_scores import human_normalized, reference_scores
-from sb3_ndqn.use.evaluation import interval, play_games
+from sb3_ndqn.use.scoring import acting_for, interval, play_games
 from tests.helpers import ScriptedEnv, ndqn
 
 
@@ -18,13 +18,25 @@ def lasting(steps):
 
 def scores(**budget):
     env = DummyVecEnv([partial(lasting, 2), partial(lasting, 50)])
-    return [game.score for game in play_games(env, lambda obs: np.zeros(2, int), **budget)]
+    return [game.score for game in play_games(env, lambda *_: np.zeros(2, int), **budget)]
 
 
 def test_a_long_game_counts_even_if_short_ones_fill_the_budget_first():
     assert scores(episodes=3) == [2, 2, 50]
     assert scores(frames=5) == [2, 2, 2, 50]
     assert scores(episodes=1) == [2]
+
+
+def test_without_a_monitor_the_rewards_are_added_up():
+    env = DummyVecEnv([lambda: lasting(3).env])
+    assert [game[:2] for game in play_games(env, lambda *_: np.zeros(1, int), 2)] == [(3, 3), (3, 3)]
+
+
+def test_another_algorithm_plays_at_the_given_epsilon_and_keeps_its_own():
+    model, obs = DQN("MlpPolicy", "CartPole-v1"), np.zeros((1, 4))
+    model.exploration_rate = 0.25
+    assert [len({acting_for(model, rate, 0)(obs, None).item() for _ in range(40)}) for rate in (1e-9, 1)] == [1, 2]
+    assert model.exploration_rate == 0.25
 
 
 def test_the_interval_and_the_human_scale():

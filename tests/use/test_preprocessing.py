@@ -143,7 +143,7 @@ def test_training_on_from_a_lone_zip_keeps_its_statistics(lone_zip, zoo):
     settings = ("-params", "normalize:True", "learning_starts:0", "n_envs:1")
     path = lone_zip(*settings, steps=200)
     (run,) = zoo("-i", path, "-n", 3, "--eval-freq", -1, *settings).iterdir()
-    (statistic,) = NDQN.load(run / "CartPole-v1")._normalization["parts"].values()
+    (statistic,) = NDQN.load(run / "CartPole-v1").parts.record.normalization["parts"].values()
     assert statistic["count"] > 200
 
 
@@ -154,4 +154,4 @@ def test_statistics_that_no_model_keeps_are_warned_of(lone_zip):
 
 def test_an_empty_env_kwargs_entry_takes_the_flags(lone_zip):
     path = lone_zip("--env-kwargs", "sutton_barto_reward:True", "-params", "env_kwargs:{}", "learning_starts:0")
-    assert NDQN.load(path)._env_recipe["env_kwargs"] == {"sutton_barto_reward": True}
+    assert NDQN.load(path).parts.record.recipe["env_kwargs"] == {"sutton_barto_reward": True}

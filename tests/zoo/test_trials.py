@@ -5,8 +5,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from sb3_ndqn import NDQN
-from sb3_ndqn import settings as options
+from sb3_ndqn import NDQN, settings
 from sb3_ndqn.zoo import search_space
 
 SEARCH = ["-optimize", "--no-optim-plots"]
@@ -30,7 +29,7 @@ def draws(entry, pinned=None):
 def test_draws_are_valid_cover_our_options_and_convert_back(policy):
     entry, heads, switched_on = {"policy": policy, "loss": "mse"}, set(), set()
     for drawn in draws(entry):
-        checked = options.checked(entry | drawn)
+        checked = settings.checked(entry | drawn)
         assert checked.keys() == drawn.keys() - {"policy_kwargs"}
         assert ("huber_delta" in drawn) == (drawn["loss"] == "huber" and checked["head"]["kind"] != "c51")
         heads.add(checked["head"]["kind"])

@@ -1,0 +1,81 @@
+"""The Actor part: choosing actions in training."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_ndqn.acting.epsilon import Explorer
+from sb3_ndqn.acting.guides import Guide
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.transition import Transition
+
+# Each head's Q-values for the envs' observations, [envs, heads, A]. The generator is for noise.
+Values = Callable[[Observation, np.random.Generator], np.ndarray]
+
+
+class Exploring(NamedTuple):
+    """Where the schedules of exploration stand."""
+
+    epsilon: float
+    progress: float  # from 0 to 1 over the share of the run that `exploration_fraction` gives, and beyond 1 after it
+
+
+class Actor:
+    def __init__(self, values: Values, actions: Actions, n_envs: int, max_repeat: int, guides: list[Guide]) -> None:
+        self.guides = guides
+        self.max_q: np.ndarray | None = None  # of each env at this step, unless all acted at random
+        self._values, self._first, self._n_envs = values, actions.first, n_envs
+        self._explorer = Explorer(actions.flat, n_envs, max_repeat, np.random.default_rng(0))
+
+    @property
+    def rng(self) -> np.random.Generator:
+        return self._explorer.rng
+
+    @property
+    def steers(self) -> bool:
+        """Whether more than epsilon decides on an action."""
+        return any(guide.steers for guide in self.guides)
+
+    def seed(self, rng: np.random.Generator) -> None:
+        self._explorer.start_over(rng)
+        self.restart()
+
+    def restart(self) -> None:
+        """Note that every env was reset."""
+        for guide in self.guides:
+            guide.restart(self._n_envs, self.rng)
+
+    def act(self, obs: Observation, stored_obs: Observation, masks: np.ndarray | None, now: Exploring) -> np.ndarray:
+        """A flat action for each env. The network sees `obs`, and the guides what the replay would store of it."""
+
+        def greedy() -> np.ndarray:
+            values = self._values(obs, self.rng)
+            if masks is not None:
+                values = np.where(masks[:, None], values, -np.inf)
+            self.max_q = (values[:, 0] if values.shape[1] == 1 else values.mean(axis=1)).max(axis=1)
+            for guide in self.guides:
+                values = guide.steer(values, stored_obs, now.progress)
+            return values[:, 0].argmax(axis=1) + self._first
+
+        self.max_q = None
+        return self._explorer.act(greedy, now.epsilon, masks)
+
+    def observe(self, transition: Transition) -> Transition:
+        """Learn where the envs have been. Returns the transition with its bonuses and bootstrap masks."""
+        for guide in self.guides:
+            transition = guide.observe(transition, self.rng)
+        return transition
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "explorer": self._explorer.state_dict(),
+            "guides": {each.name: each.state_dict() for each in self.guides},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._explorer.load_state_dict(state["explorer"])
+        for guide in self.guides:
+            if guide.name in state["guides"]:  # one that the saved run did not have starts afresh
+                guide.load_state_dict(state["guides"][guide.name])

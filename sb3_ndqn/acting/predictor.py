@@ -1,0 +1,71 @@
+"""Choosing actions for observations that a user shows the model."""
+
+import numpy as np
+import torch as th
+from numpy.typing import ArrayLike
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_ndqn.acting.epsilon import epsilon_greedy
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.networks.ensemble import vote
+from sb3_ndqn.networks.network import as_network
+
+State = tuple[np.ndarray, ...] | None
+
+
+class Predictor:
+    """It draws from NumPy's global generator, as SB3 does, and so leaves those of training alone."""
+
+    def __init__(self, actions: Actions, masks: Masks) -> None:
+        self._actions, self._masks = actions, masks
+
+    def predict(
+        self,
+        policy: DQNPolicy,
+        obs: Observation,
+        state: State,
+        episode_start: np.ndarray | None,
+        given_masks: ArrayLike | None,
+        epsilon: float | None,
+    ) -> tuple[np.ndarray, State]:
+        """The env's actions. With `epsilon` None, they are deterministic."""
+        masks, deterministic = None, epsilon is None
+        if given_masks is None and not self._masks.apply and (deterministic or as_network(policy.q_net).heads == 1):
+            actions, state = policy.predict(obs, state, episode_start, deterministic)
+        else:
+            q_values, is_batch = _by_head(policy, obs, deterministic)
+            if (masks := self._masks.to_obey(obs, given_masks, len(q_values))) is not None:
+                q_values = q_values.masked_fill(th.from_numpy(~masks)[:, None], -th.inf)
+            if deterministic or q_values.shape[1] == 1:
+                actions = vote(q_values).numpy()
+            else:
+                actions, state = _follow_heads(q_values.numpy(), state, episode_start)
+            actions = (actions if is_batch else actions.squeeze(0)) + self._actions.first
+        if epsilon is not None:
+            chosen, _ = epsilon_greedy(actions.ravel, epsilon, actions.size, self._actions.flat, np.random, masks)
+            actions = chosen.reshape(actions.shape)
+        return self._actions.decode(np.asarray(actions)), state
+
+    @th.no_grad()
+    def q_values(self, policy: DQNPolicy, obs: Observation) -> np.ndarray:
+        policy.set_training_mode(False)
+        tensor, is_batch = policy.obs_to_tensor(obs)
+        values = policy.q_net(tensor).float().numpy(force=True)
+        return values if is_batch else values[0]
+
+
+@th.no_grad()
+def _by_head(policy: DQNPolicy, obs: Observation, deterministic: bool) -> tuple[th.Tensor, bool]:
+    policy.set_training_mode(False)
+    tensor, is_batch = policy.obs_to_tensor(obs)
+    return as_network(policy.q_net).by_head(tensor, None if deterministic else np.random).cpu(), is_batch
+
+
+def _follow_heads(q_values: np.ndarray, state: State, episode_start: np.ndarray | None) -> tuple[np.ndarray, State]:
+    """Each env keeps to one head of an ensemble until its episode ends."""
+    heads = np.random.randint(q_values.shape[1], size=len(q_values))
+    if state is not None:
+        heads = state[0] if episode_start is None else np.where(episode_start, heads, state[0])
+    return q_values[np.arange(len(heads)), heads].argmax(axis=1), (heads,)

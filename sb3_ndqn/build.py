@@ -1,0 +1,214 @@
+"""The wiring: from checked options and spaces to the parts of a model."""
+
+import inspect
+import io
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_ndqn.acting.actor import Actor
+from sb3_ndqn.acting.guides import LLL, Bootstrap, CountBonus, EValueBonus, Guide
+from sb3_ndqn.acting.predictor import Predictor
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.extensions import imported, is_own, settings_of
+from sb3_ndqn.common.images import shrunk_space
+from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.envs.record import EnvRecord
+from sb3_ndqn.learning.learner import UpdateRule
+from sb3_ndqn.learning.metrics import Metrics
+from sb3_ndqn.learning.objective import Objective
+from sb3_ndqn.learning.optimizer import fuse
+from sb3_ndqn.learning.pacer import Pacer
+from sb3_ndqn.learning.probes import probe_objective
+from sb3_ndqn.learning.runners import InlineRunner, ParallelRunner
+from sb3_ndqn.learning.torch_learner import TorchLearner, TorchSettings
+from sb3_ndqn.learning.trainer import Trainer
+from sb3_ndqn.networks.losses import TDLoss
+from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.persistence.archive import write_archive
+from sb3_ndqn.persistence.training_state import State, Stateful
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.own_sampler import own_sampler, probe_sampler
+from sb3_ndqn.replay.replay import mask_notes, refuse_foreign
+from sb3_ndqn.replay.rewards import RewardShaping
+from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler
+from sb3_ndqn.settings import Options
+
+# The zip's keys for what the parts keep, each with its part and attribute.
+_FLAT_KEYS = {
+    "_n_calls": ("pacer", "calls"),
+    "_updates_paused_until": ("pacer", "paused_until"),
+    "_exploration_horizon": ("pacer", "horizon"),
+    "_keeps_schedules": ("pacer", "keeps_schedules"),
+    "_final_step": ("pacer", "final_step"),
+    "_has_mask_method": ("masks", "has_method"),
+    "_mask_width": ("masks", "width"),
+    "_last_metrics": ("metrics", "last"),
+    "_env_recipe": ("record", "recipe"),
+    "_normalization": ("record", "normalization"),
+}
+_GUIDES_KEY = "_saved_guides"
+
+
+@dataclass
+class Parts:
+    """What a model is made of, beside the policy, the replay buffer and the env, which SB3 has it hold itself."""
+
+    actions: Actions
+    masks: Masks
+    actor: Actor
+    predictor: Predictor
+    trainer: Trainer
+    metrics: Metrics
+    clock: PhaseClock
+    record: EnvRecord
+    pacer: Pacer = field(default_factory=Pacer)
+    until_learn_ends: ExitStack = field(default_factory=ExitStack)  # what callbacks must undo even after an error
+
+    def stateful(self) -> dict[str, Stateful]:
+        """Those that a snapshot keeps."""
+        return {"actor": self.actor, "trainer": self.trainer, "pacer": self.pacer}
+
+    def flat_state(self) -> State:
+        """What a zip keeps of them."""
+        state = {key: getattr(getattr(self, part), name) for key, (part, name) in _FLAT_KEYS.items()}
+        return state | {_GUIDES_KEY: self.actor.state_dict()["guides"]}
+
+    def load_flat_state(self, state: State) -> None:
+        for key in state.keys() & _FLAT_KEYS.keys():
+            part, name = _FLAT_KEYS[key]
+            setattr(getattr(self, part), name, state[key])
+        self.actor.load_state_dict(self.actor.state_dict() | {"guides": state.get(_GUIDES_KEY, {})})
+
+    def seed(self, seed: int, buffer: ReplayBuffer | None) -> None:
+        """Training has generators of its own, so that evaluating on the way does not change it."""
+        exploration_rng, replay_rng, self.trainer.rng = np.random.default_rng(seed).spawn(3)
+        self.actor.seed(exploration_rng)
+        if isinstance(buffer, CompressedReplayBuffer):
+            buffer.rng = replay_rng
+
+
+def take_flat_state(attributes: State) -> State:
+    """Remove the keys of `Parts.flat_state` from a model's attributes."""
+    return {key: attributes.pop(key) for key in (*_FLAT_KEYS, _GUIDES_KEY) if key in attributes}
+
+
+def make_parts(
+    options: Options, policy: DQNPolicy, actions: Actions, masks: Masks, guides: list[Guide], n_envs: int
+) -> Parts:
+    space = shrunk_space(policy.observation_space, options["downscale"])
+    probe_objective(make_rule(options, policy).objective, space, actions.count, masks.apply, policy.device)
+    fuse(policy.optimizer, policy.optimizer_kwargs)
+    metrics, clock = Metrics(), PhaseClock()
+    record = EnvRecord(policy.observation_space, actions.space)
+    settings = TorchSettings(options["precision"], options["compile"], options["parallel"], options["downscale"])
+    learner = TorchLearner(policy, settings, metrics, clock)
+    trainer = Trainer(learner, ParallelRunner(learner) if options["parallel"] else InlineRunner(), clock)
+    actor = Actor(learner.acting_values, actions, n_envs, options["exploration_repeat"], guides)
+    return Parts(actions, masks, actor, Predictor(actions, masks), trainer, metrics, clock, record)
+
+
+def make_rule(options: Options, policy: DQNPolicy) -> UpdateRule:
+    network, loss = as_network(policy.q_net), options["loss"]
+    td_loss = TDLoss(imported("loss", loss) if is_own(loss) else loss, options["huber_delta"])
+    extra_loss = imported("extra_loss", options["extra_loss"])
+    objective = Objective(network.head, network.heads, options["double"], td_loss, options["munchausen"], extra_loss)
+    return UpdateRule(objective, options["max_grad_norm"], options["augment"])
+
+
+def make_guides(options: Options, space: spaces.Space, actions: int) -> list[Guide]:
+    """In the order in which they steer."""
+    guides, ensemble, exploration, bonus = list[Guide](), options["ensemble"], options["exploration"], options["bonus"]
+    if isinstance(ensemble, Mapping):
+        guides.append(Bootstrap(ensemble["heads"], ensemble["mask_probability"]))
+    if exploration["kind"] == "lll":
+        guides.append(LLL(space, actions, **settings_of(exploration)))
+    if bonus is not None and bonus["kind"] == "counts":
+        guides.append(CountBonus(space, **settings_of(bonus)))
+    elif bonus is not None:
+        guides.append(EValueBonus(space, actions, **settings_of(bonus)))
+    return guides
+
+
+class BufferSettings(NamedTuple):
+    """The model's attributes of the same names."""
+
+    replay_buffer_class: type[ReplayBuffer] | None
+    replay_buffer_kwargs: dict[str, Any]
+    optimize_memory_usage: bool
+    observation_space: spaces.Space
+    device: th.device
+    n_envs: int
+    env: VecEnv | None
+
+
+def make_buffer(
+    options: Options, settings: BufferSettings, actions: Actions, masks: Masks, guides: list[Guide]
+) -> ReplayBuffer:
+    buffer_class = settings.replay_buffer_class or CompressedReplayBuffer
+    kwargs = dict(settings.replay_buffer_kwargs)
+    returns = {"n_steps": options["n_steps"], "gamma": options["gamma"]}
+    notes = {name: column for guide in guides for name, column in guide.columns().items()}
+    notes |= mask_notes(actions) if masks.apply else {}
+    shaping, sampler = RewardShaping(options["reward_scale"], options["reward_clip"]), _make_sampler(options)
+    if issubclass(buffer_class, CompressedReplayBuffer):
+        if sampler is not None and "sampler" in kwargs:
+            raise ValueError(
+                "replay_buffer_kwargs has a sampler, which prioritized or sampler would replace. Drop one."
+            )
+        kwargs |= returns | {"downscale": options["downscale"], "notes": notes, "shaping": shaping}
+        kwargs |= {} if sampler is None else {"sampler": sampler}
+    elif sampler is not None:
+        raise ValueError(
+            f"{buffer_class.__name__} keeps no priorities, and takes no sampler. Drop replay_buffer_class, or "
+            f"{'prioritized' if options['prioritized'] else 'sampler'}."
+        )
+    elif notes or shaping != RewardShaping():
+        refuse_foreign(buffer_class, "bonus, reward_scale, reward_clip, action masks or an ensemble's masks")
+    elif any(returns.keys() <= inspect.signature(base).parameters.keys() for base in buffer_class.__mro__[:-1]):
+        kwargs = returns | kwargs
+    elif options["n_steps"] > 1:
+        warnings.warn(
+            f"{buffer_class.__name__} cannot build n-step returns, so n_steps={options['n_steps']} is ignored and one "
+            "step is used. Pass n_steps=1 to silence this.",
+            stacklevel=2,
+        )
+    if issubclass(buffer_class, HerReplayBuffer):
+        assert settings.env is not None, "You must pass an environment when using `HerReplayBuffer`"
+        kwargs["env"] = settings.env
+    return buffer_class(
+        options["buffer_size"],
+        settings.observation_space,
+        actions.flat,
+        device=settings.device,
+        n_envs=settings.n_envs,
+        optimize_memory_usage=settings.optimize_memory_usage,
+        **kwargs,
+    )
+
+
+def _make_sampler(options: Options) -> Sampler | None:
+    if options["prioritized"]:
+        return PrioritizedSampler(**options["prioritized"])
+    if options["sampler"] is None:
+        return None
+    probe_sampler(spare := own_sampler(options["sampler"]))
+    try:
+        write_archive(io.BytesIO(), "replay", 1, {"state": spare.state_dict()})
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The state of sampler cannot be saved ({error}). Keep it in numbers, text, arrays, lists and dicts, or "
+            "give the class a state_dict and a load_state_dict that convert it."
+        ) from error
+    return own_sampler(options["sampler"])

@@ -1,0 +1,57 @@
+"""The Pacer part: what is due at each step, and where the schedules stand."""
+
+from typing import NamedTuple
+
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_ndqn.common.schedules import Points, value_at
+
+
+class Pace(NamedTuple):
+    """The model's attributes of the same names."""
+
+    n_envs: int
+    target_update_interval: int
+    exploration_schedule: Schedule
+    epsilon: Points | None
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self.calls = 0  # steps of the vector env
+        self.paused_until = 0  # the step before which no update is due
+        self.horizon: int | None = None  # the run length of which `exploration_fraction` is a share
+        self.keeps_schedules = False  # whether the next run goes on along them, even if the last one was finished
+        self.final_step = 0
+
+    def plan(self, step: int, planned: int, total: int, is_new: bool) -> int:
+        """Begin a run from `step` to `total`, after one `planned` to end there. Returns where the schedules end.
+
+        A run that was cut short stays on its schedules, however many steps are asked for now.
+        """
+        continues = not is_new and planned > 0 and (self.keeps_schedules or step < planned)
+        self.horizon = (self.horizon or planned) if continues else total
+        self.keeps_schedules, self.final_step = False, total
+        if is_new:
+            self.paused_until = 0
+        return max(planned, total) if continues else total
+
+    def tick(self, pace: Pace) -> bool:
+        """Count a step of the vector env. Returns whether a target sync is due."""
+        self.calls += 1
+        return self.calls % max(pace.target_update_interval // pace.n_envs, 1) == 0
+
+    def epsilon(self, pace: Pace, step: int) -> float:
+        if pace.epsilon is not None:
+            return value_at(pace.epsilon, step)
+        return pace.exploration_schedule(1.0 - step / (self.horizon or 1))
+
+    def exploration_progress(self, fraction: float, step: int) -> float:
+        return step / max((self.horizon or 0) * fraction, 1)
+
+    def state_dict(self) -> dict[str, int]:
+        """The plan is left out, as a resumed run makes it again."""
+        return {"calls": self.calls, "paused_until": self.paused_until}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.calls, self.paused_until = state["calls"], state["paused_until"]

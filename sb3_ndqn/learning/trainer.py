@@ -1,0 +1,42 @@
+"""Feeding a Learner from the replay, on the runner's thread."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.learning.learner import Learner, UpdateRule
+from sb3_ndqn.learning.runners import InlineRunner
+from sb3_ndqn.replay.replay import Replay
+
+
+class Trainer:
+    def __init__(self, learner: Learner, runner: InlineRunner, clock: PhaseClock) -> None:
+        self.learner, self.runner = learner, runner
+        self.rng = np.random.default_rng(0)  # for the noise, fractions and shifts of updates
+        self._clock = clock
+
+    def train(self, replay: Replay, count: int, batch_size: int, rule: UpdateRule, begin: Callable[[], None]) -> None:
+        """Start `count` updates. `begin` runs just before, once all earlier ones have ended."""
+        updates = self.learner.updates(replay, count, batch_size, rule, self.rng)
+        has_begun = False
+        while ready := list(islice(updates, self.runner.updates_ahead)):
+            if not has_begun:
+                self.runner.wait()
+                begin()
+                has_begun = True
+            self.runner.start(ready)
+            self._clock.lap("update")
+
+    def sync_target(self, tau: float) -> None:
+        self.runner.wait()
+        self.learner.sync_target(tau)
+        self._clock.lap("update")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["rng"]

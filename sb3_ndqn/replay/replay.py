@@ -1,0 +1,184 @@
+"""The Replay part, over each kind of buffer that a model may have."""
+
+from typing import NamedTuple, NoReturn, Protocol
+
+import numpy as np
+import torch as th
+from numpy.typing import DTypeLike
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.transition import Cells, Sample, Transition
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.rewards import RewardShaping
+from sb3_ndqn.replay.samplers import Sampler
+
+
+class Returns(NamedTuple):
+    """How stored rewards become a sample's: the model's attributes of the same names."""
+
+    n_steps: int
+    gamma: float
+    reward_scale: float
+    reward_clip: float | None
+
+
+class Replay(Protocol):
+    """All its state is in `buffer`, which is what SB3 and users know as `model.replay_buffer`."""
+
+    @property
+    def buffer(self) -> ReplayBuffer: ...
+
+    @property
+    def draws_alike(self) -> bool:
+        """Whether one large draw can stand for several small ones with updates between them."""
+
+    def add(self, transition: Transition) -> None: ...
+
+    def end_episodes(self) -> None:
+        """Note that the envs were reset, so that no return runs from the newest transition into the next."""
+
+    def keep_masks(self) -> None:
+        """Be ready for transitions with action masks, or raise."""
+
+    def follow(self, returns: Returns, progress: float) -> None:
+        """Take the present settings, for the draws that follow."""
+
+    def draw(self, count: int) -> Sample: ...
+
+    def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
+        """Tell the sampler of a sample's errors."""
+
+
+def as_replay(buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
+    if not isinstance(buffer, CompressedReplayBuffer):
+        return ForeignReplay(buffer, actions, normalizer)
+    is_stock = getattr(buffer.sample, "__func__", None) is CompressedReplayBuffer.sample
+    return (OwnReplay if is_stock else ResampledReplay)(buffer, actions, normalizer)
+
+
+class OwnReplay:
+    def __init__(self, buffer: CompressedReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> None:
+        self.buffer = buffer
+        self._actions, self._normalizer = actions, normalizer
+
+    @property
+    def draws_alike(self) -> bool:
+        return type(self.buffer.sampler) is Sampler
+
+    def add(self, transition: Transition) -> None:
+        buffer = self.buffer
+        _add(buffer, transition, self._actions)
+        if transition.bonuses is not None:
+            buffer.annotate(bonuses=transition.bonuses)
+        if transition.left_out is not None:
+            buffer.annotate(left_out=transition.left_out)
+        if transition.masks is not None and transition.next_masks is not None:
+            # A terminal state is worth nothing whatever its mask. So is one at a time limit with no action left.
+            is_stuck = transition.dones & ~transition.next_masks.any(axis=1)
+            buffer.timeouts[buffer.pos - 1, is_stuck] = 0
+            legal = transition.next_masks | (is_stuck | (transition.dones & ~transition.timeouts))[:, None]
+            buffer.annotate(illegal=np.packbits(~transition.masks, 1), next_illegal=np.packbits(~legal, 1))
+
+    def end_episodes(self) -> None:
+        self.buffer.end_episodes()
+
+    def keep_masks(self) -> None:
+        self.buffer.keep_notes(mask_notes(self._actions))
+
+    def follow(self, returns: Returns, progress: float) -> None:
+        self.buffer.n_steps, self.buffer.gamma = returns.n_steps, returns.gamma
+        self.buffer.shaping = RewardShaping(returns.reward_scale, returns.reward_clip)
+        self.buffer.sampler.anneal(progress)
+
+    def draw(self, count: int) -> Sample:
+        cells = self.buffer.choose(count)
+        return self._sample(self.buffer.gather(*np.divmod(cells, self.buffer.n_envs), self._normalizer), cells)
+
+    def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
+        buffer = self.buffer
+        # Cells overwritten since the draw hold other transitions. A diverged loss is reported where the loss is read.
+        capacity = buffer.buffer_size * buffer.n_envs
+        counts = ((cells.indices - cells.written) % capacity >= buffer.written - cells.written) & np.isfinite(errors)
+        buffer.sampler.reprioritise(cells.indices[counts], errors[counts])
+
+    def _sample(self, fields: ReplayBufferSamples, cells: np.ndarray) -> Sample:
+        buffer, count = self.buffer, self._actions.count
+        weights, notes = buffer.sampler.weights(cells), buffer.notes(cells)
+        weights = None if weights is None else np.asarray(weights, np.float32)[:, None]
+        if "left_out" in notes:
+            weights = ~notes["left_out"] * (np.float32(1) if weights is None else weights)
+        masks = (np.unpackbits(notes[name], 1, count).view(bool) if name in notes else None for name in _MASK_NOTES)
+        extras = (None if array is None else th.from_numpy(array).to(buffer.device) for array in (weights, *masks))
+        place = None if type(buffer.sampler) is Sampler else Cells(cells, buffer.written)
+        return Sample._make((*_as_sample(fields, self._actions, buffer.gamma)[:6], *extras, place))
+
+
+class ResampledReplay(OwnReplay):
+    """For a user's override of `sample`. Weights and masks are those of the cells that it gathered last."""
+
+    @property
+    def draws_alike(self) -> bool:
+        return False
+
+    def draw(self, count: int) -> Sample:
+        with self.buffer.tracing() as gathered:
+            fields = self.buffer.sample(count, env=self._normalizer)
+        if gathered and len(gathered[-1]) == len(fields.actions):
+            return self._sample(fields, gathered[-1])
+        return _as_sample(fields, self._actions, self.buffer.gamma)
+
+
+class ForeignReplay:
+    """For a `replay_buffer_class` that is not ours, such as HER's. It keeps SB3's fields and no more."""
+
+    draws_alike = False
+
+    def __init__(self, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> None:
+        self.buffer = buffer
+        self._actions, self._normalizer = actions, normalizer
+        self._gamma = 1.0
+
+    def add(self, transition: Transition) -> None:
+        _add(self.buffer, transition, self._actions)
+
+    def end_episodes(self) -> None:
+        pass
+
+    def keep_masks(self) -> None:
+        refuse_foreign(type(self.buffer), "action masks")
+
+    def follow(self, returns: Returns, progress: float) -> None:
+        self._gamma = returns.gamma
+
+    def draw(self, count: int) -> Sample:
+        return _as_sample(self.buffer.sample(count, env=self._normalizer), self._actions, self._gamma)
+
+    def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
+        pass
+
+
+_MASK_NOTES = ("illegal", "next_illegal")
+
+
+def mask_notes(actions: Actions) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:
+    """A bit for each action that was illegal, before and after a step."""
+    return dict.fromkeys(_MASK_NOTES, (((actions.count + 7) // 8,), np.uint8))
+
+
+def refuse_foreign(buffer_class: type, what: str) -> NoReturn:
+    raise ValueError(f"{buffer_class.__name__} cannot apply {what}. Drop replay_buffer_class, or train without them.")
+
+
+def _add(buffer: ReplayBuffer, transition: Transition, actions: Actions) -> None:
+    obs, taken, rewards, next_obs, dones, infos = transition[:6]
+    buffer.add(obs, next_obs, taken + actions.first, rewards, dones, infos)  # type: ignore[arg-type]
+
+
+def _as_sample(fields: ReplayBufferSamples, actions: Actions, gamma: float) -> Sample:
+    discounts = getattr(fields, "discounts", None)
+    discounts = th.full_like(fields.dones, gamma, dtype=th.float32) if discounts is None else discounts
+    taken = fields.actions.long() - actions.first
+    return Sample(fields.observations, taken, fields.next_observations, fields.dones, fields.rewards, discounts)

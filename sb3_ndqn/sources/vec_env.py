@@ -1,0 +1,97 @@
+"""Transitions from one of SB3's vector envs."""
+
+import warnings
+from typing import Any, cast
+
+import numpy as np
+from gymnasium.spaces import flatdim
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.masks import KEY, METHOD, Masks, has_mask_key, require_legal_action
+from sb3_ndqn.common.spaces import Observation, by_key
+from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.envs.masks import FINAL_KEY, has_mask_method, reporting_final_masks
+from sb3_ndqn.envs.steps import final_observations
+from sb3_ndqn.sources.source import Outcome
+
+
+class VecEnvSource:
+    def __init__(self, env: VecEnv, actions: Actions, masks: Masks) -> None:
+        self.env = env
+        self._actions, self._masks = actions, masks
+        self._normalizer = normalizer = unwrap_vec_normalize(env)
+        # The replay normalises when it samples, unless a later wrapper, such as a frame stack, has reshaped them.
+        self._can_store_raw = normalizer is not None and normalizer.observation_space == env.observation_space
+        self._acted_under: np.ndarray | None = None
+        masks.has_method = has_mask_method(env)
+        if has_mask_key(space := env.unwrapped.observation_space):
+            masks.width = flatdim(by_key(space)[KEY])
+        if masks.apply and normalizer is not None and normalizer.norm_obs and KEY in (normalizer.norm_obs_keys or ()):
+            raise ValueError(f"VecNormalize would turn {KEY} into nonsense. List the other keys in norm_obs_keys.")
+
+    @property
+    def stores_raw(self) -> bool:
+        return self._can_store_raw and self._normalizer is not None and self._normalizer.norm_obs
+
+    def masks(self, obs: Observation) -> np.ndarray | None:
+        if self._masks.apply:
+            self._acted_under = require_legal_action(self._current_masks(obs))
+        return self._acted_under
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        if not self._masks.has_method:
+            return Outcome._make(self.env.step(actions))
+        with reporting_final_masks(self.env):
+            return Outcome._make(self.env.step(actions))
+
+    def collect(
+        self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
+    ) -> tuple[Transition, Observation]:
+        arrived, rewards, dones, infos = outcome
+        unnormalize = None
+        if (normalizer := self._normalizer) is not None:
+            rewards = normalizer.get_original_reward()
+            if self.stores_raw:
+                arrived, unnormalize = cast(Observation, normalizer.get_original_obs()), normalizer.unnormalize_obs
+        next_obs = final_observations(arrived, dones, infos, unnormalize)
+        if next_obs is not arrived:
+            require_finite("observation", arrived, step)
+        require_finite("observation", next_obs, step)
+        require_finite("reward", rewards, step)
+        transition = Transition(obs, actions, rewards, next_obs, dones, infos)
+        if self._acted_under is not None:
+            transition = transition._replace(masks=self._acted_under, next_masks=self._masks_after(transition))
+        return transition, arrived
+
+    def _current_masks(self, obs: Observation) -> np.ndarray:
+        if self._masks.has_method:
+            return self._actions.masks(self.env.env_method(METHOD), self.env.num_envs)
+        return self._masks.in_observations(obs, self.env.num_envs)
+
+    def _masks_after(self, transition: Transition) -> np.ndarray:
+        masks = self._current_masks(transition.next_obs)
+        if self._masks.has_method:  # which now speaks of the next episode
+            for index in np.flatnonzero(transition.timeouts):
+                masks[index] = self._final_mask(transition.infos[index])
+        return masks
+
+    def _final_mask(self, info: dict[str, Any]) -> np.ndarray | bool:
+        if FINAL_KEY in info:
+            return self._actions.masks(info[FINAL_KEY], 1)[0]
+        warnings.warn(
+            "The action mask at a time limit is unknown, so the target there takes all actions as legal. "
+            "Wrap each env in sb3_ndqn.envs.ReportFinalMask.",
+            stacklevel=1,
+        )
+        return True
+
+
+def require_finite(what: str, batch: Observation, step: int) -> None:
+    for key, values in by_key(batch).items():
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            where = f" (key {key!r})" if isinstance(batch, dict) else ""
+            raise ValueError(
+                f"Env {np.argwhere(~np.isfinite(values))[0, 0]} returned a NaN or infinite {what}{where} at step "
+                f"{step}, which would turn every weight into NaN. Fix the env or its wrappers."
+            )

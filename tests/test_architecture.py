@@ -1,0 +1,69 @@
+"""The rules of docs/architecture.md."""
+
+import ast
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch as th
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+import sb3_ndqn
+from sb3_ndqn.common import torch_private
+from sb3_ndqn.common.moved import MOVED
+
+PACKAGE = Path(sb3_ndqn.__file__).parent
+SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+# Each may import those after it.
+ORDER = [
+    *("cli", "cluster", "__init__", "zoo", "report", "callbacks", "use", "ndqn", "build", "persistence", "policies"),
+    *("sources", "envs", "learning", "acting", "replay", "networks", "settings", "common"),
+]
+
+
+def imported_places(text):
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                root, *rest = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                if root == "sb3_ndqn":
+                    yield rest[0] if rest and rest[0] in ORDER else "__init__"
+
+
+def files_with(pattern):
+    return {path.as_posix() for path, text in SOURCES.items() if re.search(pattern, text)}
+
+
+def test_imports_run_one_way():
+    backward = [
+        f"{path} imports {place}"
+        for path, text in SOURCES.items()
+        for place in imported_places(text)
+        if ORDER.index(place) < ORDER.index(path.parts[0].removesuffix(".py"))
+    ]
+    assert not backward
+
+
+def test_the_model_is_one_class():
+    assert sb3_ndqn.NDQN.__bases__ == (OffPolicyAlgorithm,)
+
+
+def test_other_libraries_insides_are_used_in_one_place_each():
+    assert files_with(r"\b(th|torch|nn)(\.\w+)*\._[a-zA-Z]") == {"common/torch_private.py"}
+    assert files_with(r"\bray\._") == {"cluster/ray_private.py"}
+    assert files_with("unittest") == set()
+
+
+def test_torchs_private_names_still_do_what_we_need():
+    first, second = th.zeros(2), th.tensor([6.0, 8])
+    before = torch_private.version(first)
+    torch_private.lerp_each([first], [second], 0.5)
+    torch_private.copy_each([second], [first])
+    assert (torch_private.norm_of_each([second])[0], torch_private.version(first) > before) == (5, True)
+    assert isinstance(th.nn.Dropout2d(), torch_private.DROPOUT) and torch_private.cpu_has_bf16() in (True, False)
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_a_moved_module_is_found_at_its_old_path(old):
+    assert import_module(f"sb3_ndqn.{old}") is import_module(f"sb3_ndqn.{MOVED[old]}")
