@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -20,6 +20,7 @@ from sb3_ndqn.acting.actor import Actor
 from sb3_ndqn.acting.guides import LLL, Bootstrap, CountBonus, EValueBonus, Guide
 from sb3_ndqn.acting.predictor import Predictor
 from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.extensions import imported, is_own, settings_of
 from sb3_ndqn.common.images import shrunk_space
 from sb3_ndqn.common.masks import Masks
@@ -37,7 +38,7 @@ from sb3_ndqn.learning.trainer import Trainer
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.persistence.archive import write_archive
-from sb3_ndqn.persistence.training_state import State, Stateful
+from sb3_ndqn.persistence.training_state import Stateful
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.own_sampler import own_sampler, probe_sampler
 from sb3_ndqn.replay.replay import mask_notes, refuse_foreign
@@ -80,12 +81,12 @@ class Parts:
         """Those that a snapshot keeps."""
         return {"actor": self.actor, "trainer": self.trainer, "pacer": self.pacer}
 
-    def flat_state(self) -> State:
+    def flat_state(self) -> StateDict:
         """What a zip keeps of them."""
         state = {key: getattr(getattr(self, part), name) for key, (part, name) in _FLAT_KEYS.items()}
         return state | {_GUIDES_KEY: self.actor.state_dict()["guides"]}
 
-    def load_flat_state(self, state: State) -> None:
+    def load_flat_state(self, state: StateDict) -> None:
         for key in state.keys() & _FLAT_KEYS.keys():
             part, name = _FLAT_KEYS[key]
             setattr(getattr(self, part), name, state[key])
@@ -99,7 +100,7 @@ class Parts:
             buffer.rng = replay_rng
 
 
-def take_flat_state(attributes: State) -> State:
+def take_flat_state(attributes: StateDict) -> StateDict:
     """Remove the keys of `Parts.flat_state` from a model's attributes."""
     return {key: attributes.pop(key) for key in (*_FLAT_KEYS, _GUIDES_KEY) if key in attributes}
 
@@ -145,7 +146,7 @@ class BufferSettings(NamedTuple):
     """The model's attributes of the same names."""
 
     replay_buffer_class: type[ReplayBuffer] | None
-    replay_buffer_kwargs: dict[str, Any]
+    replay_buffer_kwargs: Settings
     optimize_memory_usage: bool
     observation_space: spaces.Space
     device: th.device

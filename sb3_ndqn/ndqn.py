@@ -26,6 +26,7 @@ from sb3_ndqn import build, settings
 from sb3_ndqn.acting.actor import Exploring
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
+from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.observation_checks import check_observation
 from sb3_ndqn.common.schedules import value_at
@@ -52,7 +53,6 @@ from sb3_ndqn.replay.replay import Replay, Returns, as_replay
 from sb3_ndqn.sources.source import Outcome
 from sb3_ndqn.sources.vec_env import VecEnvSource, require_finite
 
-Settings = dict[str, Any]
 _Tuple = TypeVar("_Tuple", bound=NamedTuple)
 _UPDATES_PER_DEVICE_READ = 100
 
@@ -614,12 +614,12 @@ class NDQN(OffPolicyAlgorithm):
         if truncate_last_traj:
             self._replay().end_episodes()
 
-    def _capture_training(self) -> training_state.State:
+    def _capture_training(self) -> StateDict:
         """For a snapshot. Raises DivergenceError rather than keep a ruined model."""
         self._refuse_if_diverged()
         return training_state.capture_training(self, self.parts.stateful())
 
-    def _restore_training(self, state: training_state.State, name: object) -> str | None:
+    def _restore_training(self, state: StateDict, name: object) -> str | None:
         """Returns the reason if the run will not go on exactly as it would have."""
         assert self.env is not None
         if (obstacle := training_state.restore_training(self, self.parts.stateful(), state, name)) is not None:

@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as dqn
 from torch import nn
 
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
 from sb3_ndqn.common.images import shrunk_space
 from sb3_ndqn.networks.inputs import blank_batch
@@ -46,7 +47,7 @@ class NDQNPolicy(dqn.DQNPolicy):
         ensemble: Ensemble | Literal[1] = 1,
         **kwargs: Any,
     ) -> None:
-        self._extras: dict[str, Any] = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
+        self._extras: Settings = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
         self._extras |= {"head": head, "noisy": noisy, "ensemble": ensemble}
         is_plain = not dueling and not noisy and ensemble == 1 and head in (None, NETWORK_OPTIONS["head"])
         if torso is None and not is_plain and self.default_extractor is NatureCNN and not _NETWORK_KEYS & kwargs.keys():
@@ -69,7 +70,7 @@ class NDQNPolicy(dqn.DQNPolicy):
         if self.training != mode or self.q_net.training != mode:  # a switch visits every module
             super().set_training_mode(mode)
 
-    def _get_constructor_parameters(self) -> dict[str, Any]:
+    def _get_constructor_parameters(self) -> Settings:
         return super()._get_constructor_parameters() | self._extras
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from gymnasium import spaces
 from pydantic import Field, PlainValidator, WrapValidator
@@ -11,6 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import TrainFreq
 from typing_extensions import TypedDict
 
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind, is_own
 from sb3_ndqn.common.schedules import Points, as_points
 from sb3_ndqn.common.spaces import by_key, image_keys
@@ -235,7 +236,7 @@ NETWORK_OPTIONS: dict[str, object] = {
 }
 
 
-def checked(arguments: Mapping[str, object]) -> dict[str, Any]:
+def checked(arguments: Mapping[str, object]) -> Settings:
     """Those of `arguments` that are options, each in its proper type and with its defaults filled in."""
     options = {name: check(kind, name, arguments[name]) for name, kind in OPTIONS.items() if name in arguments}
     head, loss = options.get("head", {}), options.get("loss", "huber")

@@ -1,13 +1,14 @@
 """The Actor part: choosing actions in training."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sb3_ndqn.acting.epsilon import Explorer
 from sb3_ndqn.acting.guides import Guide
 from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.transition import Transition
 
@@ -68,13 +69,13 @@ class Actor:
             transition = guide.observe(transition, self.rng)
         return transition
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "explorer": self._explorer.state_dict(),
             "guides": {each.name: each.state_dict() for each in self.guides},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._explorer.load_state_dict(state["explorer"])
         for guide in self.guides:
             if guide.name in state["guides"]:  # one that the saved run did not have starts afresh

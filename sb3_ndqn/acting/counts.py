@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from sb3_ndqn.acting.cts import LEVELS, FrameDensity
 from sb3_ndqn.acting.tilings import Tilings, new_table, packed, unpacked
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.images import newest_frames
 from sb3_ndqn.common.spaces import Observation
 
@@ -32,10 +33,10 @@ class PseudoCounts:
         frames = newest_frames(obs, self._space, _SIDE) // (256 // LEVELS)
         return np.array([pseudo_count(*self._density.update(frame)) for frame in frames])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self._density.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._density.load_state_dict(state)
 
 
@@ -53,8 +54,8 @@ class HashedCounts:
             self._table[slots] += 1
         return np.array(counts)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return packed(self._table)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._table = unpacked(state)

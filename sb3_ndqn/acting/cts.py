@@ -1,8 +1,8 @@
 """A density model of frames: one Context Tree Switching model (Veness and others, 2012) for each pixel."""
 
-from typing import Any
-
 import numpy as np
+
+from sb3_ndqn.common.aliases import StateDict
 
 LEVELS = 8
 _PRIOR_COUNT = 1 / LEVELS
@@ -36,10 +36,10 @@ class FrameDensity:
         counts[cells], totals[path], stays[path[:-1]] = seen, total, stay
         return float(np.log(before[0]).sum()), float(np.log(after[0]).sum())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"frames": self._frames, "nodes": {name: column[: self._size] for name, column in self._nodes.items()}}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._frames, self._nodes = state["frames"], {name: np.array(part) for name, part in state["nodes"].items()}
         self._size = len(self._nodes["stays"])
 

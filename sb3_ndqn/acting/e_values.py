@@ -1,12 +1,12 @@
 """E-values, as in "DORA The Explorer" (2018): counts of visits that also reflect what lies ahead."""
 
 import math
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_ndqn.acting.tilings import TILINGS, Tilings, new_table, packed, unpacked
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import Observation
 
 
@@ -45,10 +45,10 @@ class EValues:
     def restart(self) -> None:
         self._waiting = {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"weights": packed(self._weights), "waiting": dict(self._waiting)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._weights, self._waiting = unpacked(state["weights"]), dict(state["waiting"])
 
     def _learn(self, slots: np.ndarray, next_log_e: float) -> None:

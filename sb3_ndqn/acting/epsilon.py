@@ -1,11 +1,11 @@
 """Epsilon-greedy action choice."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.networks.network import Random
 
 
@@ -60,9 +60,9 @@ class Explorer:
         self._actions = np.where(holds, self._actions, actions)
         return self._actions
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"rng": self.rng.bit_generator.state, "actions": self._actions, "repeats_left": self._repeats_left}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.rng.bit_generator.state = state["rng"]
         self._actions, self._repeats_left = state["actions"], state["repeats_left"]

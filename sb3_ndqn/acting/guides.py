@@ -10,6 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.acting.counts import HashedCounts, PseudoCounts
 from sb3_ndqn.acting.e_values import EValues
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.transition import Transition
 
@@ -38,10 +39,10 @@ class Guide:
     def restart(self, n_envs: int, rng: np.random.Generator) -> None:
         """Note that every env was reset."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         raise NotImplementedError
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         raise NotImplementedError
 
 
@@ -70,20 +71,20 @@ class Bootstrap(Guide):
     def restart(self, n_envs: int, rng: np.random.Generator) -> None:
         self.followed = rng.integers(self._heads, size=n_envs)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"followed": self.followed}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.followed = state["followed"]
 
 
 class _Counting(Guide):
     counter: Any
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self.counter.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.counter.load_state_dict(state)
 
 

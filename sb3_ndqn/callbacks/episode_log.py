@@ -5,11 +5,11 @@ import io
 import time
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.phases import PHASES
 from sb3_ndqn.envs.steps import warn_without_monitor
 from sb3_ndqn.ndqn import NDQN
@@ -59,7 +59,7 @@ class EpisodeLog(BaseCallback):
     def _on_training_end(self) -> None:
         self._write([])
 
-    def _finish(self, env: int, episode: dict[str, Any]) -> list[Any]:
+    def _finish(self, env: int, episode: Info) -> list[object]:
         model = self.model
         is_warming_up = model.num_timesteps <= model.learning_starts
         max_q = self._q_sums[env] / self._q_steps[env] if self._q_steps[env] else None
@@ -70,7 +70,7 @@ class EpisodeLog(BaseCallback):
         self._counts[env] = self._q_sums[env] = self._q_steps[env] = 0
         return row
 
-    def _write(self, rows: list[list[Any]]) -> None:
+    def _write(self, rows: list[list[object]]) -> None:
         with self.path.open("ab") as file:
             if file.tell() < self._size:  # someone deleted it
                 self._size = 0

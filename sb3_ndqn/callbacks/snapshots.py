@@ -5,12 +5,13 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from stable_baselines3.common.callbacks import BaseCallback
 from typing_extensions import TypedDict
 
 from sb3_ndqn.callbacks.signals import StopRequest
+from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.values import (
     Count,
     Range,
@@ -68,8 +69,8 @@ class SnapshotCallback(BaseCallback):
         self._resume, self._handle_signals = resume, handle_signals
         self._stop = StopRequest()
         self._has_read = False
-        self._found: tuple[Path, dict[str, Any]] | None = None
-        self._settings_at_start: dict[str, Any] | None = None
+        self._found: tuple[Path, StateDict] | None = None
+        self._settings_at_start: Settings | None = None
         self._restore_callbacks: Callable[[], None] | None = None
 
     def read(self) -> None:
@@ -97,7 +98,7 @@ class SnapshotCallback(BaseCallback):
         if self._handle_signals:
             self.model.parts.until_learn_ends.enter_context(self._stop.listening())
 
-    def _restore(self, path: Path, content: dict[str, Any]) -> None:
+    def _restore(self, path: Path, content: StateDict) -> None:
         obstacle = self.model._restore_training(content["training"], path)
         vars(self.model).update(content["changed_settings"])
         self._curves.load_state_dict(content["log"])
@@ -145,7 +146,7 @@ class SnapshotCallback(BaseCallback):
         if self._stop.signal is not None:  # it came during the last rollout, and must still end the program
             raise TrainingInterrupted(128 + self._stop.signal)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Settings:
         settings = {name: getattr(self.model, name) for name in OPTIONS}
         return {name: own for name, own in settings.items() if isinstance(own, int | float | str) or type(own) is tuple}
 

@@ -3,7 +3,6 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 import gymnasium as gym
@@ -19,7 +18,7 @@ from sb3_ndqn.persistence.snapshot_folder import FolderInUseError
 
 
 class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
+    def invoke(self, context: click.Context) -> object:
         try:
             return super().invoke(context)
         except (OSError, ValueError, ImportError, FolderInUseError, gym.error.Error, yaml.YAMLError) as error:

@@ -117,7 +117,7 @@ def _require_done(statuses: dict[Any, Any]) -> None:
         raise click.ClickException(f"{len(failed)} of {len(statuses)} jobs failed. Each folder has an output.log.")
 
 
-def _varied(_: Any, option: Any, given: tuple[str, ...]) -> dict[str, list[Any]]:
+def _varied(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[object]]:
     try:
         varied = {
             key: with_numbers(yaml.safe_load(f"[{values}]")) for key, values in (text.split("=", 1) for text in given)
@@ -143,7 +143,7 @@ def sweep(
     envs: tuple[str, ...],
     seeds: int,
     algos: tuple[str, ...],
-    vary: dict[str, list[Any]],
+    vary: dict[str, list[object]],
     folder: Path,
     first_seed: int,
     episodes: int,

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 from tqdm import tqdm
 
 from sb3_ndqn.cli.shared import Checked, env_to_play, frames_per_step, model_argument, playing_options
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.values import (
     Count,
     Range,
@@ -45,7 +46,7 @@ def evaluate(
     max_frames: int,
     seed: int,
     env_id: str | None,
-    env_kwargs: dict[str, Any],
+    env_kwargs: Settings,
     gym_packages: tuple[str, ...],
     as_json: bool,
 ) -> None:

@@ -3,12 +3,13 @@
 from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import click
 from tqdm import tqdm
 
 from sb3_ndqn.cli.shared import Checked, env_to_play, model_argument, playing_options
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.values import (
     Count,
     Range,
@@ -49,7 +50,7 @@ def play(
     max_frames: int,
     seed: int,
     env_id: str | None,
-    env_kwargs: dict[str, Any],
+    env_kwargs: Settings,
     gym_packages: tuple[str, ...],
 ) -> None:
     """Watch a model in a window, or record it.

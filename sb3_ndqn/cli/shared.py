@@ -11,6 +11,7 @@ import gymnasium as gym
 import yaml
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.values import (
     Fraction,
     check,
@@ -35,7 +36,7 @@ class Checked(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
-def key_values(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+def key_values(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Settings:
     try:
         return {key: yaml.safe_load(value) for key, value in (text.split("=", 1) for text in given)}
     except (ValueError, yaml.YAMLError) as error:
@@ -67,7 +68,7 @@ playing_options = stacked(
 )
 
 
-def frames_per_step(model: NDQN, env_kwargs: dict[str, Any]) -> int:
+def frames_per_step(model: NDQN, env_kwargs: Settings) -> int:
     """The frames that an Atari env skips itself, of which Monitor counts one."""
     if not model.parts.record.is_atari or (recipe := model.parts.record.recipe) is None:
         return 1
@@ -83,7 +84,7 @@ def env_to_play(
     sticky: float | None,
     max_frames: int,
     vec_env_cls: VecEnvClass | None,
-    env_kwargs: dict[str, Any],
+    env_kwargs: Settings,
 ) -> VecEnv:
     if sticky is not None:
         if not model.parts.record.is_atari:

@@ -50,6 +50,6 @@ class Job:
         record = self.folder / "job.json"
         return record.exists() and json.loads(record.read_text()) == self._record()
 
-    def _record(self) -> dict[str, Any]:
+    def _record(self) -> dict[str, object]:
         config = self.config and zlib.crc32(self.config[1])
         return {"arguments": list(self.arguments), "config": config, "episodes": self.episodes}

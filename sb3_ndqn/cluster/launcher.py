@@ -49,7 +49,7 @@ def _train_afresh(folder: Path, arguments: list[str], number: int) -> None:
     train.train()
 
 
-def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int) -> dict[str, Any]:
+def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int) -> dict[str, object]:
     settings = folder / env_id.replace("/", "-")
     arguments = yaml.load((settings / "args.yml").read_text(), yaml.UnsafeLoader)  # as the Zoo wrote and reads it
     for package in arguments["gym_packages"]:

@@ -9,6 +9,7 @@ from optuna import Trial
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from typing_extensions import TypedDict
 
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.values import (
     Finite,
     Flag,
@@ -33,7 +34,7 @@ class _Bounds(TypedDict, total=False):
 class Space:
     """Each setting is a range `{low, high, log, step}`, a list of choices, or else a value that is pinned."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: Settings) -> None:
         config.reject_unknown_keys(settings)
         self.settings = settings
         self._pinned = {name: value for name, value in settings.items() if not _is_searched(value)}
@@ -53,11 +54,11 @@ class Space:
             raise ValueError(f"{path} needs lines such as `learning_rate: {{low: 1e-4, high: 1e-2, log: true}}`.")
         return cls(config.with_numbers(settings))
 
-    def sample(self, trial: Trial, left_out: dict[str, Any]) -> dict[str, Any]:
+    def sample(self, trial: Trial, left_out: Settings) -> Settings:
         drawn = {name: self._draw(trial, name) for name in self._searched if name not in left_out}
         return self._pinned | drawn | left_out
 
-    def _draw(self, trial: Trial, name: str) -> Any:
+    def _draw(self, trial: Trial, name: str) -> object:
         own: Any = self._searched[name]
         if isinstance(own, CategoricalDistribution):
             return self.settings[name][own.choices.index(trial.suggest_categorical(name, own.choices))]
@@ -65,11 +66,11 @@ class Space:
         return suggest(name, own.low, own.high, step=own.step, log=own.log)
 
 
-def _is_searched(value: Any) -> bool:
+def _is_searched(value: object) -> bool:
     return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & _Bounds.__annotations__.keys()))
 
 
-def _distribution(name: str, value: Any) -> BaseDistribution:
+def _distribution(name: str, value: list[object] | Settings) -> BaseDistribution:
     if isinstance(value, list):
         if not value:
             raise ValueError(f"The list of choices for {name} is empty.")

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from sb3_ndqn.cluster.jobs import MAX_JOBS, Job
 from sb3_ndqn.cluster.zoo_arguments import ZooArguments
+from sb3_ndqn.common.aliases import Settings
 
 _MAX_NAME = 120
 
@@ -18,7 +18,7 @@ def plan(
     algos: Sequence[str],
     envs: Sequence[str],
     seeds: range,
-    varied: dict[str, list[Any]],
+    varied: dict[str, list[object]],
     zoo: ZooArguments,
     episodes: int,
 ) -> list[Job]:
@@ -43,6 +43,6 @@ def plan(
     return jobs
 
 
-def _folder_name(settings: dict[str, Any]) -> str:
+def _folder_name(settings: Settings) -> str:
     parts = (f"{key}={value}" for key, value in settings.items())
     return ",".join(re.sub(r"[^\w.=+-]+", "_", part).strip("_") for part in parts)[:_MAX_NAME]

@@ -18,6 +18,7 @@ from sb3_ndqn.cluster.space import Space
 from sb3_ndqn.cluster.zoo_arguments import ZooArguments
 from sb3_ndqn.report.runs import read_evaluations
 from sb3_ndqn.zoo import config, search_space
+from sb3_ndqn.zoo.config import Entry
 from sb3_ndqn.zoo.trials import short_warm_up
 
 if TYPE_CHECKING:  # Ray must not be imported before it is told to keep to loopback
@@ -80,7 +81,7 @@ class Search:
             raise ValueError(f"No trial reached {self._setup.target:g}. Lower --target, or raise the steps with -- -n.")
         return self.study.best_trial
 
-    def fresh_jobs(self, name: str, entry: dict[str, Any], seeds: int) -> list[Job]:
+    def fresh_jobs(self, name: str, entry: Entry, seeds: int) -> list[Job]:
         return self._jobs(self._root / "confirm" / name, entry, _FRESH_SEEDS + self._setup.first_seed, seeds)
 
     def value(self, job: Job) -> float:
@@ -121,7 +122,7 @@ class Search:
             watch.should_prune()  # which reports the evaluations that it has not yet seen
             self.study.tell(trial, fmean(map(self.value, jobs)))
 
-    def _draw(self, trial: optuna.Trial) -> dict[str, Any]:
+    def _draw(self, trial: optuna.Trial) -> Entry:
         if self._setup.space is not None:
             return self._setup.space.sample(trial, self._pinned)
         return search_space.sample(trial, 0, self.base.get("n_envs", 1), {"entry": self.base, "pinned": self._pinned})
@@ -130,17 +131,17 @@ class Search:
         trial.set_user_attr("error", reason)
         self.study.tell(trial, state=TrialState.FAIL)
 
-    def _as_trial(self, entry: dict[str, Any], drawn: dict[str, Any]) -> dict[str, Any]:
+    def _as_trial(self, entry: Entry, drawn: Entry) -> Entry:
         entry = entry | short_warm_up(entry, self._pinned | drawn)
         entry = {key: value for key, value in entry.items() if key not in ("stop_when_solved", "stop_at_mean")}
         if self._setup.target is None:
             return entry
         return entry | {"stop_when_solved": {"score": self._setup.target, "every": self._period(entry)}}
 
-    def _period(self, entry: dict[str, Any]) -> int:
+    def _period(self, entry: Entry) -> int:
         return max(int(entry["n_timesteps"]) // self._setup.evaluations, 1)
 
-    def _jobs(self, root: Path, entry: dict[str, Any], first_seed: int, count: int) -> list[Job]:
+    def _jobs(self, root: Path, entry: Entry, first_seed: int, count: int) -> list[Job]:
         setup = self._setup
         # The stop rule evaluates, as the Zoo would judge each Atari trial at its own epsilon.
         entry = {"stop_when_solved": {"score": _OUT_OF_REACH, "every": self._period(entry)}} | entry
@@ -189,7 +190,7 @@ class _Watch:
             return self._is_hopeless and not self._has_reached_target
 
 
-def as_yaml(env: str, entry: dict[str, Any]) -> str:
+def as_yaml(env: str, entry: Entry) -> str:
     try:
         return yaml.safe_dump({env: entry}, sort_keys=False, default_flow_style=False)
     except yaml.YAMLError as error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.overrides import replaced
 from sb3_ndqn.envs.recipe import import_packages
 from sb3_ndqn.zoo.registration import register
@@ -47,7 +48,7 @@ class ZooArguments:
             known.conf_file, tuple(known.hyperparams), known.n_timesteps, tuple(known.gym_packages), tuple(others)
         )
 
-    def with_settings(self, settings: dict[str, Any]) -> Self:
+    def with_settings(self, settings: Settings) -> Self:
         return replace(self, params=(*self.params, *(f"{key}:{value!r}" for key, value in settings.items())))
 
     def without_settings(self) -> Self:
@@ -65,7 +66,7 @@ class ZooArguments:
         )
         return (*self.others, *conf, *(word for each in lists for word in each), "-n", str(self.steps))
 
-    def pinned(self) -> dict[str, Any]:
+    def pinned(self) -> Settings:
         from rl_zoo3.utils import StoreDict
 
         parsed = argparse.Namespace()
@@ -77,7 +78,7 @@ class ZooArguments:
             ) from error
         return parsed.params
 
-    def entry(self, algo: str, env_id: str) -> dict[str, Any]:
+    def entry(self, algo: str, env_id: str) -> Settings:
         """The settings that the Zoo would train with. Raises ValueError if it could not start."""
         register()
         from rl_zoo3.exp_manager import ALGOS, ExperimentManager
@@ -85,7 +86,7 @@ class ZooArguments:
         import_packages({"env_id": env_id, "gym_packages": self.packages})
         if algo not in ALGOS:
             raise ValueError(f"The Zoo has no algorithm {algo!r}. The choices are: {', '.join(ALGOS)}.")
-        settings: dict[str, Any] = {"n_timesteps": self.steps, "hyperparams": self.pinned(), "config": self.conf}
+        settings: Settings = {"n_timesteps": self.steps, "hyperparams": self.pinned(), "config": self.conf}
         manager: Any = ExperimentManager(argparse.Namespace(), algo, env_id, "", **settings)
         with redirect_stdout(io.StringIO()):
             entry = manager._resolve_entry() if algo == "ndqn" else manager.read_hyperparameters()[0]

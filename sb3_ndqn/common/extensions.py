@@ -5,8 +5,10 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from sb3_ndqn.common.aliases import Settings
+
 T = TypeVar("T")
-Kind = dict[str, Any]  # "kind", which is a name, a class or an import path, and that kind's settings
+Kind = Settings  # "kind", which is a name, a class or an import path, and that kind's settings
 
 
 def is_own(kind: object) -> bool:

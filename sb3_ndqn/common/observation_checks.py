@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from sb3_ndqn.common.spaces import by_key, describe
 
 
-def check_observation(observation: Any, space: spaces.Space, is_normalized: bool = False) -> None:
+def check_observation(observation: object, space: spaces.Space, is_normalized: bool = False) -> None:
     """SB3 itself names a Gymnasium tuple, a dict in the wrong place, and a wrong shape of vector."""
     if isinstance(observation, tuple) or isinstance(observation, dict) != isinstance(space, spaces.Dict):
         return

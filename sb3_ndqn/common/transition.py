@@ -1,14 +1,15 @@
 """The two values that travel between parts. In both, actions are counted from 0."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
+from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.spaces import Observation
 
-Infos = list[dict[str, Any]]
+Infos = list[Info]
 
 
 def timeouts(infos: Infos) -> np.ndarray:

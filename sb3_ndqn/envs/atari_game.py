@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 
+from sb3_ndqn.common.aliases import Info
+
 _NOOP, _FIRE, _AFTER_FIRE = 0, 1, 2
 
 
@@ -14,7 +16,7 @@ class Step(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
-    info: dict[str, Any]
+    info: Info
 
 
 class AtariGame:

@@ -3,10 +3,13 @@
 import io
 import pickle
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import cloudpickle
+
+from sb3_ndqn.common.aliases import StateDict
 
 # Links, open files and windows belong to the process. Observation spaces and specs are large, and constant.
 _NOT_STATE = {
@@ -16,12 +19,12 @@ _NOT_STATE = {
 _GYMNASIUM_DISPLAY = {"screen", "clock", "surf", "window", "window_surface"}
 
 
-def dump_attributes(layers: list[Any], shared: list[Any]) -> bytes:
+def dump_attributes(layers: Sequence[object], shared: Sequence[object]) -> bytes:
     """A reference to one of the `shared` objects is kept as a reference, and not as a copy."""
     positions = {id(item): position for position, item in enumerate(shared)}
 
     class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
+        def persistent_id(self, item: object) -> int | None:
             return positions.get(id(item))
 
     file = io.BytesIO()
@@ -29,9 +32,9 @@ def dump_attributes(layers: list[Any], shared: list[Any]) -> bytes:
     return file.getvalue()
 
 
-def load_attributes(layers: list[Any], shared: list[Any], data: bytes) -> None:
+def load_attributes(layers: Sequence[object], shared: Sequence[object], data: bytes) -> None:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, position: int) -> Any:
+        def persistent_load(self, position: int) -> object:
             return shared[position]
 
     names, states = Unpickler(io.BytesIO(data)).load()
@@ -41,16 +44,16 @@ def load_attributes(layers: list[Any], shared: list[Any], data: bytes) -> None:
         vars(layer).update(state)
 
 
-def _attributes(layer: Any) -> dict[str, Any]:
+def _attributes(layer: object) -> StateDict:
     skipped = _NOT_STATE | _GYMNASIUM_DISPLAY if type(layer).__module__.startswith("gymnasium.") else _NOT_STATE
     return {name: value for name, value in vars(layer).items() if name not in skipped}
 
 
-def _names(layers: list[Any]) -> list[str]:
+def _names(layers: Sequence[object]) -> list[str]:
     return [type(layer).__name__ for layer in layers]
 
 
-def dump_monitors(layers: list[Any]) -> list[dict[str, Any]]:
+def dump_monitors(layers: list[Any]) -> list[StateDict]:
     """The rows of each Monitor file, as building the env again empties the file."""
     return [
         {"text": _read_text(writer.file_handler.name), "seconds": time.time() - layer.t_start}
@@ -58,7 +61,7 @@ def dump_monitors(layers: list[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def load_monitors(layers: list[Any], states: list[dict[str, Any]]) -> None:
+def load_monitors(layers: list[Any], states: list[StateDict]) -> None:
     for (layer, writer), state in zip(_monitors(layers), states, strict=False):
         layer.t_start = time.time() - state["seconds"]  # the time of later rows leaves out the pause
         writer.file_handler.seek(0)

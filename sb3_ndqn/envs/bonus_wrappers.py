@@ -44,7 +44,7 @@ class VecBonus(VecEnvWrapper):
 class VecCountBonus(VecBonus):
     """Takes the settings of NDQN's `bonus="counts"`, and its `reward_scale` and `reward_clip`."""
 
-    def __init__(self, venv: VecEnv, reward_scale: float = 1.0, reward_clip: float | None = None, **settings: Any):
+    def __init__(self, venv: VecEnv, reward_scale: float = 1.0, reward_clip: float | None = None, **settings: object):
         bonus = CountBonus(venv.observation_space, **_checked("counts", settings))
         super().__init__(venv, bonus, reward_scale, reward_clip)
 
@@ -52,7 +52,7 @@ class VecCountBonus(VecBonus):
 class VecEValueBonus(VecBonus):
     """Takes those of `bonus="e_values"`. Its E-values are of states, so it suits any kind of action."""
 
-    def __init__(self, venv: VecEnv, reward_scale: float = 1.0, reward_clip: float | None = None, **settings: Any):
+    def __init__(self, venv: VecEnv, reward_scale: float = 1.0, reward_clip: float | None = None, **settings: object):
         bonus = EValueBonus(venv.observation_space, None, **_checked("e_values", settings))
         super().__init__(venv, bonus, reward_scale, reward_clip)
 

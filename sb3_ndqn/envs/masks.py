@@ -44,11 +44,11 @@ def reporting_final_masks(env: VecEnv) -> Iterator[None]:
 
 
 class _ArrayWithMasks(np.ndarray):
-    action_masks: Any = None
+    action_masks: object = None
 
 
 class _DictWithMasks(dict):
-    action_masks: Any = None
+    action_masks: object = None
 
 
 def attach_masks(env: VecEnv) -> Callable[[], None]:
@@ -66,11 +66,11 @@ def attach_masks(env: VecEnv) -> Callable[[], None]:
     return detach
 
 
-def _reset(env: VecEnv) -> Any:
+def _reset(env: VecEnv) -> object:
     return _with_masks(env, type(env).reset(env))
 
 
-def _step_wait(env: VecEnv) -> Any:
+def _step_wait(env: VecEnv) -> object:
     obs, *rest = type(env).step_wait(env)
     return _with_masks(env, obs), *rest
 

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +11,7 @@ from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.values import (
     Count,
     Fraction,
@@ -45,7 +46,7 @@ class NativeAtariVecEnv(VecEnv):
         monitor_dir: str | None = None,
         *,
         frame_stack: int | None = None,
-        env_kwargs: dict[str, Any] | None = None,
+        env_kwargs: Settings | None = None,
         episode_cap: dict[str, float] | None = None,
         noop_max: int = 30,
         frame_skip: int = 4,
@@ -73,7 +74,7 @@ class NativeAtariVecEnv(VecEnv):
         actions = gym.spaces.Discrete(len(self._games[0].actions))
         super().__init__(n_envs, gym.spaces.Box(0, 255, self._shape, np.uint8), actions)
         self.t_start = time.time()
-        header: dict[str, Any] = {"t_start": self.t_start, "env_id": env_id}
+        header: Settings = {"t_start": self.t_start, "env_id": env_id}
         self.results_writers = [
             ResultsWriter(str(Path(monitor_dir, f"{rank}.{Monitor.EXT}")), header)
             for rank in range(n_envs)
@@ -120,13 +121,15 @@ class NativeAtariVecEnv(VecEnv):
         for writer in self.results_writers:
             writer.close()
 
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[object]:
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         raise AttributeError(f"Native Atari has no Python envs on which to set {attr_name}. Use make_atari_env.")
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+    def env_method(
+        self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object
+    ) -> list[object]:
         if method_name != "get_action_meanings":
             raise AttributeError(f"Native Atari has no Python envs on which to call {method_name}. Use make_atari_env.")
         return [self._games[index].actions for index in self._get_indices(indices)]
@@ -139,7 +142,7 @@ class NativeAtariVecEnv(VecEnv):
         return self._stacks.reshape(self.num_envs, *self._shape)
 
 
-def _game_settings(env_id: str, env_kwargs: dict[str, Any], wrapper_stickiness: float) -> dict[str, Any]:
+def _game_settings(env_id: str, env_kwargs: Settings, wrapper_stickiness: float) -> Settings:
     spec = gym.spec(env_id)
     if "AtariEnv" not in str(spec.entry_point) or "game" not in spec.kwargs:
         raise ValueError(

@@ -25,12 +25,13 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
+from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.envs.bonus_wrappers import switch_bonuses_off
 from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.masks import attach_masks
 
-Recipe = dict[str, Any]
+Recipe = Settings
 VecEnvClass = type[DummyVecEnv | SubprocVecEnv]
 _ATARI_WRAPPER = f"{AtariWrapper.__module__}.{AtariWrapper.__name__}"
 
@@ -95,7 +96,7 @@ def is_atari(env_id: str) -> bool:
     return "AtariEnv" in str(gym.spec(env_id).entry_point)
 
 
-def normalization_of(normalizer: VecNormalize | None) -> dict[str, Any] | None:
+def normalization_of(normalizer: VecNormalize | None) -> StateDict | None:
     if normalizer is None or not normalizer.norm_obs:
         return None
     raw = by_key(normalizer.venv.observation_space)
@@ -119,7 +120,7 @@ def import_packages(recipe: Recipe) -> None:
 
 def build_env(
     recipe: Recipe,
-    normalization: dict[str, Any] | None,
+    normalization: StateDict | None,
     n_envs: int,
     seed: int | None,
     vec_env_cls: VecEnvClass | None = None,
@@ -150,14 +151,14 @@ def _wrap(cap: dict[str, float] | None, wrap: Callable[[gym.Env], gym.Env] | Non
     return env if wrap is None else wrap(env)
 
 
-def _normalized(env: VecEnv, clip: float, epsilon: float, parts: dict[str, Any]) -> VecNormalize:
+def _normalized(env: VecEnv, clip: float, epsilon: float, parts: StateDict) -> VecNormalize:
     keys = list(parts) if from_keys(parts) is parts else None
     normalizer = VecNormalize(env, False, norm_reward=False, clip_obs=clip, epsilon=epsilon, norm_obs_keys=keys)
     restore_statistics(normalizer, parts)
     return normalizer
 
 
-def restore_statistics(normalizer: VecNormalize, parts: dict[str, Any]) -> None:
+def restore_statistics(normalizer: VecNormalize, parts: StateDict) -> None:
     for key, statistic in by_key(normalizer.obs_rms).items():
         vars(statistic).update({name: copy.copy(parts[key][name]) for name in ("mean", "var", "count")})
 

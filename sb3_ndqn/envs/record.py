@@ -1,17 +1,16 @@
 """What a model knows of the env that it was trained on."""
 
-from typing import Any
-
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.envs import recipe as recipes
 
 
 class EnvRecord:
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.recipe: recipes.Recipe | None = None
-        self.normalization: dict[str, Any] | None = None
+        self.normalization: StateDict | None = None
         self._spaces = observation_space, action_space
 
     def update(self, env: VecEnv | None) -> None:

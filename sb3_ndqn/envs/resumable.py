@@ -7,6 +7,7 @@ import cloudpickle
 import gymnasium as gym
 from ale_py import AtariEnv
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.envs.attributes import dump_attributes, dump_monitors, load_attributes, load_monitors
 
 # These keep their whole state in attributes. Another env's attributes may only point into a simulator.
@@ -19,18 +20,18 @@ class ResumableEnv(gym.Wrapper):
     Failures are returned and not raised, as an exception would end the worker.
     """
 
-    def capture_env(self) -> dict[str, Any]:
+    def capture_env(self) -> StateDict:
         """The Monitor rows, and either the "state" or the "obstacle" to saving it."""
-        captured: dict[str, Any] = {"monitors": dump_monitors(self._layers())}
+        captured: StateDict = {"monitors": dump_monitors(self._layers())}
         try:
             return captured | {"state": self._state()}
         except Exception as error:  # pickling a user's wrapper can raise anything
             return captured | {"obstacle": f"{type(self.unwrapped).__name__} cannot save its state ({error})"}
 
-    def restore_monitors(self, monitors: list[dict[str, Any]]) -> None:
+    def restore_monitors(self, monitors: list[StateDict]) -> None:
         load_monitors(self._layers(), monitors)
 
-    def restore_env(self, state: dict[str, Any]) -> str | None:
+    def restore_env(self, state: StateDict) -> str | None:
         """Returns the obstacle, if there is one."""
         layers, base = self._layers(), self._base
         try:

@@ -1,11 +1,12 @@
 """Two small tasks that random actions all but never solve."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.values import (
     Range,
     check,
@@ -31,12 +32,12 @@ class DeepSea(gym.Env):
         self.action_space = spaces.Discrete(2)
         self._right = _forward_actions(mapping_seed, self.size, self.size)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[int, Info]:
         super().reset(seed=seed)
         self._row = self._column = 0
         return 0, {}
 
-    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[int, float, bool, bool, Info]:
         right = bool(action == self._right[self._row, self._column])
         self._row, self._column = self._row + 1, max(self._column + (1 if right else -1), 0)
         found, ended = self._column == self.size, self._row == self.size
@@ -56,12 +57,12 @@ class SparseChain(gym.Env):
         self.action_space = spaces.Discrete(2)
         self._forward = _forward_actions(mapping_seed, self.length)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[int, Info]:
         super().reset(seed=seed)
         self._position = self._steps = 0
         return 0, {}
 
-    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[int, float, bool, bool, Info]:
         self._position = max(self._position + (1 if action == self._forward[self._position] else -1), 0)
         self._steps += 1
         found, late = self._position == self.length, self._steps == 2 * self.length

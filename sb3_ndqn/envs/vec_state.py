@@ -5,12 +5,13 @@ from typing import Any
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.envs.attributes import dump_attributes, dump_monitors, load_attributes, load_monitors
 from sb3_ndqn.envs.resumable import ResumableEnv
 
 
-def capture_vec_env(env: VecEnv) -> dict[str, Any]:
+def capture_vec_env(env: VecEnv) -> StateDict:
     layers = _layers(env)
     base = layers[-1]
     members = [_call(base, index, "capture_env") for index in range(env.num_envs)] if _reaches_members(base) else []
@@ -33,7 +34,7 @@ def capture_vec_env(env: VecEnv) -> dict[str, Any]:
     }
 
 
-def restore_vec_env(env: VecEnv, state: dict[str, Any]) -> str | None:
+def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     """Returns None if the env is back where it was. Otherwise it says why not, and the caller must reset the env."""
     layers = _layers(env)
     base = layers[-1]

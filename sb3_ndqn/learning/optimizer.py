@@ -1,17 +1,16 @@
 """The fused optimiser, and a quick step with clipped gradients."""
 
-from typing import Any
-
 import torch as th
 
 from sb3_ndqn.common import torch_private
+from sb3_ndqn.common.aliases import Settings, StateDict
 
 _FUSABLE = (th.optim.Adam, th.optim.AdamW)
 _VANISHING = 1e-30
 _STEPS_BETWEEN_FLUSHES = 64  # too few for a decay of 0.9 to take _VANISHING below 1e-38
 
 
-def fuse(optimizer: th.optim.Optimizer, chosen: dict[str, Any]) -> None:
+def fuse(optimizer: th.optim.Optimizer, chosen: Settings) -> None:
     """Switch a new Adam or AdamW to its fused kernel, unless the user has `chosen` an implementation."""
     if type(optimizer) not in _FUSABLE or {"fused", "foreach", "differentiable"} & chosen.keys():
         return
@@ -19,7 +18,7 @@ def fuse(optimizer: th.optim.Optimizer, chosen: dict[str, Any]) -> None:
     fused = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in parameters)
 
     # A saved state names the implementation that wrote it, which need not suit this device.
-    def keep_implementation(_: th.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    def keep_implementation(_: th.optim.Optimizer, state: StateDict) -> StateDict:
         return state | {"param_groups": [group | {"fused": fused, "foreach": None} for group in state["param_groups"]]}
 
     optimizer.load_state_dict(keep_implementation(optimizer, optimizer.state_dict()))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.learning.learner import Learner, UpdateRule
 from sb3_ndqn.learning.runners import InlineRunner
@@ -35,8 +35,8 @@ class Trainer:
         self.learner.sync_target(tau)
         self._clock.lap("update")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"rng": self.rng.bit_generator.state}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.rng.bit_generator.state = state["rng"]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inplace=True), "prelu": nn.PReLU}
-INITS: dict[str, Callable[[Tensor], Any] | None] = {
+INITS: dict[str, Callable[[Tensor], object] | None] = {
     "default": None,
     "kaiming": partial(nn.init.kaiming_normal_, nonlinearity="relu"),
     "orthogonal": partial(nn.init.orthogonal_, gain=2**0.5),

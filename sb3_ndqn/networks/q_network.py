@@ -10,6 +10,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn
 from torch import Tensor, nn
 
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind
 from sb3_ndqn.common.spaces import by_key, from_keys, image_keys
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
@@ -141,7 +142,7 @@ class QNetwork(dqn.QNetwork):
             raise ValueError("shared=False of ensemble finds no hidden layer to separate. Add a layer to net_arch.")
         return make_ensemble_stream(width, hidden, actions, atoms, self.activation_fn, self.heads, shared)
 
-    def _get_constructor_parameters(self) -> dict[str, Any]:
+    def _get_constructor_parameters(self) -> Settings:
         return super()._get_constructor_parameters() | self.options
 
     def _choose_memory_format(self) -> None:

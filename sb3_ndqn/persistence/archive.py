@@ -13,6 +13,8 @@ import numpy as np
 import torch as th
 from safetensors import SafetensorError
 
+from sb3_ndqn.common.aliases import StateDict
+
 _MANIFEST, _BLOBS = "manifest.json", "blobs.bin"
 _CHUNK_BYTES = 2**22
 # zipfile takes a corrupt header for a feature that it lacks, or for a missing member.
@@ -52,7 +54,7 @@ def check_version(name: object, found: int, supported: int) -> None:
         )
 
 
-def require_match(name: object, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+def require_match(name: object, saved: StateDict, wanted: StateDict) -> None:
     for key, value in wanted.items():
         if saved[key] != value:
             raise ValueError(
@@ -61,14 +63,14 @@ def require_match(name: object, saved: dict[str, Any], wanted: dict[str, Any]) -
             )
 
 
-def write_archive(file: IO[bytes], kind: str, version: int, content: dict[str, Any]) -> None:
+def write_archive(file: IO[bytes], kind: str, version: int, content: StateDict) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open(_BLOBS, "w", force_zip64=True) as blobs:
             tree = _encode(content, blobs)
         archive.writestr(_MANIFEST, json.dumps({"kind": kind, "version": version, "content": tree}))
 
 
-def read_archive(file: IO[bytes], name: object, kind: str, version: int) -> dict[str, Any]:
+def read_archive(file: IO[bytes], name: object, kind: str, version: int) -> StateDict:
     """The content of an archive of this `kind`, in `version` or an older one. Checksums are verified."""
     with reporting_damage(name), zipfile.ZipFile(file) as archive:
         manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else {}
@@ -79,7 +81,7 @@ def read_archive(file: IO[bytes], name: object, kind: str, version: int) -> dict
             return _decode(manifest["content"], blobs)
 
 
-def _encode(value: Any, blobs: IO[bytes]) -> Any:
+def _encode(value: object, blobs: IO[bytes]) -> object:
     """Plain values and lists stay as they are. Anything else becomes a dict whose one key names its type."""
     if isinstance(value, dict):
         return {"dict": [[key, _encode(item, blobs)] for key, item in value.items()]}

@@ -5,13 +5,13 @@ import zipfile
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import cloudpickle
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.persistence.atomic import atomic_write
 
@@ -19,7 +19,7 @@ from sb3_ndqn.persistence.atomic import atomic_write
 _NOT_STATE = ("locals", "globals", "path", "dir", "folder", "file")
 
 
-def capture_callbacks(root: BaseCallback, skip: BaseCallback) -> dict[str, Any]:
+def capture_callbacks(root: BaseCallback, skip: BaseCallback) -> StateDict:
     return {
         name: {
             "values": cloudpickle.dumps({key: value for key, value in vars(callback).items() if _is_state(key, value)}),
@@ -30,7 +30,7 @@ def capture_callbacks(root: BaseCallback, skip: BaseCallback) -> dict[str, Any]:
     }
 
 
-def restore_callbacks(root: BaseCallback, states: dict[str, Any], exact: bool) -> None:
+def restore_callbacks(root: BaseCallback, states: StateDict, exact: bool) -> None:
     for name, callback in _named(root).items():
         if name not in states:
             continue
@@ -54,7 +54,7 @@ def _rewind_evaluations(callback: EvalCallback, path: str, exact: bool) -> None:
 
 def write_evaluations(callback: EvalCallback) -> None:
     if callback.evaluations_timesteps:
-        columns: dict[str, Any] = {
+        columns: StateDict = {
             "timesteps": callback.evaluations_timesteps,
             "results": callback.evaluations_results,
             "ep_lengths": callback.evaluations_length,
@@ -83,11 +83,11 @@ def walk_callbacks(callback: BaseCallback) -> Iterator[BaseCallback]:
             yield from walk_callbacks(child)
 
 
-def _is_state(name: str, value: Any) -> bool:
+def _is_state(name: str, value: object) -> bool:
     return not (name.endswith(_NOT_STATE) and isinstance(value, str | dict)) and _is_plain(value)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, dict):
         return all(map(_is_plain, value.items()))
     if isinstance(value, list | tuple | set | deque):

@@ -8,6 +8,8 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import TensorBoardOutputFormat
 
+from sb3_ndqn.common.aliases import StateDict
+
 
 class Curves:
     """The event files of one run. Other runs may have files in the same folder, as with the Zoo's `-i`."""
@@ -19,7 +21,7 @@ class Curves:
         # Later files of the run are known by a suffix that is derived from the name of its first.
         self._first = Path(self._output.writer.file_writer.event_writer._file_name if self._output else "")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         values, excluded = self._logger.name_to_value, self._logger.name_to_excluded
         unwritten = [[key, value, excluded[key]] for key, value in values.items() if isinstance(value, int | float)]
         if self._output is None:
@@ -27,7 +29,7 @@ class Curves:
         sizes = {path.name: path.stat().st_size for path in self._files()}
         return {"unwritten": unwritten, "folder": self._first.parent.name, "first": self._first.name, "sizes": sizes}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         for key, value, excluded in state["unwritten"]:
             self._logger.record(key, value, excluded)
         if self._output is None or "folder" not in state:

@@ -2,8 +2,9 @@
 
 import json
 import zipfile
-from typing import IO, Any
+from typing import IO
 
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import is_own
 from sb3_ndqn.common.values import reject_unknown
 from sb3_ndqn.persistence.archive import check_version, reporting_damage
@@ -14,7 +15,7 @@ VERSION_KEY = "_ndqn_format"
 _DQN_KEYS = {"target_update_interval", "exploration_final_eps", "policy_class"}
 
 
-def settings_for_loading(file: IO[bytes], name: object, overrides: dict[str, Any], known: set[str]) -> dict[str, Any]:
+def settings_for_loading(file: IO[bytes], name: object, overrides: Settings, known: set[str]) -> Settings:
     """`overrides`, plus what the zip was trained with but does not store. Refuses what NDQN cannot load."""
     data = _read_data(file, name)
     reject_unknown(overrides, known | data.keys(), "NDQN.load")
@@ -35,7 +36,7 @@ def _is_users(option: object) -> bool:
     return isinstance(option, dict) and (":serialized:" in option or is_own(option.get("kind")))
 
 
-def _read_data(file: IO[bytes], name: object) -> dict[str, Any]:
+def _read_data(file: IO[bytes], name: object) -> Settings:
     with reporting_damage(name), zipfile.ZipFile(file) as archive:
         if (damaged := archive.testzip()) is not None:
             raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
@@ -44,7 +45,7 @@ def _read_data(file: IO[bytes], name: object) -> dict[str, Any]:
         return json.loads(archive.read("data"))
 
 
-def _dqn_settings(data: dict[str, Any], name: object) -> dict[str, Any]:
+def _dqn_settings(data: Settings, name: object) -> Settings:
     if not data.keys() >= _DQN_KEYS or "n_quantiles" in data:
         origin = data.get("policy_class", {}).get("__module__", "an unknown module")
         raise ValueError(f"{name} is another algorithm's model (its policy is from {origin}). Load it with that class.")

@@ -6,6 +6,7 @@ from typing import IO, Any
 import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.persistence.archive import read_archive, reporting_damage, require_match, write_archive
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
@@ -33,16 +34,16 @@ def _is_pickle(file: IO[bytes]) -> bool:
     return first == pickle.PROTO
 
 
-def replay_content(buffer: CompressedReplayBuffer) -> dict[str, Any]:
+def replay_content(buffer: CompressedReplayBuffer) -> StateDict:
     return {"layout": _layout(buffer) | {"downscale": buffer.downscale}, "state": buffer.state_dict()}
 
 
-def restore_replay(content: dict[str, Any], name: object, buffer: CompressedReplayBuffer) -> None:
+def restore_replay(content: StateDict, name: object, buffer: CompressedReplayBuffer) -> None:
     require_match(name, content["layout"], _layout(buffer) | {"downscale": buffer.downscale})
     buffer.load_state_dict(content["state"])
 
 
-def _layout(buffer: ReplayBuffer) -> dict[str, Any]:
+def _layout(buffer: ReplayBuffer) -> StateDict:
     return {
         "observation space": describe(buffer.observation_space),
         "action space": describe(buffer.action_space),

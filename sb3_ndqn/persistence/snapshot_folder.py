@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import filelock
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.persistence.archive import DamagedFileError, read_archive, write_archive
 from sb3_ndqn.persistence.atomic import atomic_write, remove_partial_files
 
@@ -41,7 +41,7 @@ class SnapshotFolder:
         """Oldest first."""
         return sorted(self.path.glob(f"{'[0-9]' * 6}-*.snapshot"))
 
-    def write(self, step: int, content: dict[str, Any], keep: int) -> Path:
+    def write(self, step: int, content: StateDict, keep: int) -> Path:
         # Numbered in order of writing, as a new call of `learn` may restart the steps.
         number = 1 + max((int(path.name[:6]) for path in self.files()), default=0)
         path = self.path / f"{number:06d}-step-{step}.snapshot"
@@ -51,7 +51,7 @@ class SnapshotFolder:
             old.unlink()
         return path
 
-    def read_newest(self) -> tuple[Path, dict[str, Any]] | None:
+    def read_newest(self) -> tuple[Path, StateDict] | None:
         """The newest whole snapshot, or None if none was ever written. Damaged ones after it are set aside."""
         damaged: dict[Path, DamagedFileError] = {}
         for path in reversed(self.files()):

@@ -8,20 +8,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
-from typing import Any, Protocol
+from typing import Protocol
 
 import cloudpickle
 import numpy as np
 import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.persistence.archive import Streamed
 from sb3_ndqn.persistence.replay_file import replay_content, restore_replay
 from sb3_ndqn.persistence.weights_file import require_same_shapes
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
-State = dict[str, Any]
 _COUNTERS = (
     *("num_timesteps", "_num_timesteps_at_start", "_n_updates", "_episode_num"),
     *("exploration_rate", "_current_progress_remaining", "_last_obs", "_last_original_obs"),
@@ -37,12 +37,12 @@ _PLACES = {
 
 
 class Stateful(Protocol):
-    def state_dict(self) -> State: ...
+    def state_dict(self) -> StateDict: ...
 
-    def load_state_dict(self, state: State) -> None: ...
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
-def capture_training(model: OffPolicyAlgorithm, parts: Mapping[str, Stateful]) -> State:
+def capture_training(model: OffPolicyAlgorithm, parts: Mapping[str, Stateful]) -> StateDict:
     """The state between two rollouts, by reference."""
     assert model.env is not None
     state = {
@@ -63,7 +63,7 @@ def capture_training(model: OffPolicyAlgorithm, parts: Mapping[str, Stateful]) -
 
 
 def restore_training(
-    model: OffPolicyAlgorithm, parts: Mapping[str, Stateful], state: State, name: object
+    model: OffPolicyAlgorithm, parts: Mapping[str, Stateful], state: StateDict, name: object
 ) -> str | None:
     """Put a model that is about to learn back into `state`. If its env cannot follow, returns why not."""
     assert model.env is not None
@@ -92,7 +92,7 @@ def restore_training(
     return obstacle
 
 
-def capture_random(model: OffPolicyAlgorithm) -> State:
+def capture_random(model: OffPolicyAlgorithm) -> StateDict:
     """The generators that are not a part's own."""
     return {
         "python": random.getstate(),
@@ -103,7 +103,7 @@ def capture_random(model: OffPolicyAlgorithm) -> State:
     }
 
 
-def restore_random(model: OffPolicyAlgorithm, state: State) -> None:
+def restore_random(model: OffPolicyAlgorithm, state: StateDict) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     th.set_rng_state(state["torch"])
@@ -116,7 +116,7 @@ def _place(part: str, key: str) -> tuple[str, ...]:
     return _PLACES.get((part, key), ("parts", part, key))
 
 
-def _capture_replay(model: OffPolicyAlgorithm) -> State | Streamed:
+def _capture_replay(model: OffPolicyAlgorithm) -> StateDict | Streamed:
     if isinstance(model.replay_buffer, CompressedReplayBuffer):
         return replay_content(model.replay_buffer)
     return Streamed(lambda file: pickle.dump(model.replay_buffer, file, pickle.HIGHEST_PROTOCOL))

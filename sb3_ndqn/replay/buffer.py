@@ -13,6 +13,7 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ndqn.common.aliases import Info, StateDict
 from sb3_ndqn.common.images import shrink, shrunk_space
 from sb3_ndqn.common.spaces import Observation, by_key, from_keys
 from sb3_ndqn.common.values import Flag, check
@@ -100,7 +101,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         action: np.ndarray,
         reward: np.ndarray,
         done: np.ndarray,
-        infos: list[dict[str, Any]],
+        infos: list[Info],
     ) -> None:
         before, after = by_key(obs), by_key(next_obs)
         for key, store in self._stores.items():
@@ -196,7 +197,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         """As `observations`, one step later."""
         return self._read_all(side=1)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The contents, by reference: write them out before the next `add`."""
         return {
             "rows": self.buffer_size,
@@ -209,7 +210,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             "priorities": self.sampler.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.buffer_size = state["rows"]
         self.reset()
         self.pos, self.full = state["pos"], state["full"]

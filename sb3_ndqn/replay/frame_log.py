@@ -2,9 +2,10 @@
 
 import struct
 from itertools import accumulate
-from typing import Any
 
 import zstandard
+
+from sb3_ndqn.common.aliases import StateDict
 
 # A longer block spreads the cost of its raw reference frame, but that frame resembles the others less.
 BLOCK_FRAMES = 128
@@ -69,10 +70,10 @@ class FrameLog:
             if self._decoded:
                 self._decoded = {n: frames for n, frames in self._decoded.items() if n >= self._released_blocks}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"blocks": self._blocks, "released_blocks": self._released_blocks, "unpacked": self._unpacked}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._blocks = list(state["blocks"])
         self._released_blocks = state["released_blocks"]
         self._unpacked = list(state["unpacked"])

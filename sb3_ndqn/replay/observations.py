@@ -1,12 +1,13 @@
 """Storage for the two observations of each transition: plain for vectors, compressed for images."""
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.images import channels_last
 from sb3_ndqn.replay.frame_log import FrameLog
 from sb3_ndqn.replay.table import Table
@@ -23,9 +24,9 @@ class ObservationStore(Protocol):
     def read(self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The `obs` of `rows`, and the `next_obs` of `next_rows`."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> StateDict: ...
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
 def make_store(space: spaces.Space, max_rows: int, n_envs: int, keep_decoded: bool) -> ObservationStore:
@@ -59,10 +60,10 @@ class ArrayStore:
     def read(self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._table["obs"][rows, envs], self._table["next_obs"][next_rows, envs]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self._table.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._table.load_state_dict(state)
 
 
@@ -110,11 +111,11 @@ class FrameStore:
             next_stacks.append(memoryview(last)[-size:])
         return self._from_bytes(stacks), self._from_bytes(next_stacks)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         logs = [log.state_dict() for log in self._logs]
         return {"starts": self._starts.state_dict(), "logs": logs, "newest": self._newest}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._starts.load_state_dict(state["starts"])
         for log, log_state in zip(self._logs, state["logs"], strict=True):
             log.load_state_dict(log_state)

@@ -1,9 +1,8 @@
 """Which transitions a batch holds, and with what weights."""
 
-from typing import Any
-
 import numpy as np
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.replay.sum_tree import SumTree
 
 
@@ -33,11 +32,11 @@ class Sampler:
     def reprioritise(self, cells: np.ndarray, errors: np.ndarray) -> None:
         """Hear how much these cells surprised an update: the absolute TD error, or a distributional head's loss."""
 
-    def state_dict(self) -> dict[str, Any] | None:
+    def state_dict(self) -> StateDict | None:
         """What replay files and snapshots keep: numbers, text and arrays, also in lists and dicts."""
         return dict(vars(self)) or None
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         """Called once the saved replay's cells have been added."""
         vars(self).update(state)
 
@@ -80,10 +79,10 @@ class PrioritizedSampler(Sampler):
         self._tree.set(cells, weights)
         self._highest = float(weights.max(initial=self._highest))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"alpha": self._alpha, "highest": self._highest, "weights": self._tree.weights[: self._filled]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         if state["alpha"] == self._alpha:
             self._tree, self._highest = SumTree(state["weights"]), state["highest"]
 

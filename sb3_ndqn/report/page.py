@@ -1,7 +1,6 @@
 """Putting runs on a page."""
 
 from importlib.resources import files
-from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
@@ -25,7 +24,7 @@ def render(runs: list[Run]) -> str:
     return page.render(sections=sections, comparison=compare(runs, methods), colour=colour)
 
 
-def _section(env: str, runs: list[Run], methods: list[str]) -> dict[str, Any]:
+def _section(env: str, runs: list[Run], methods: list[str]) -> dict[str, object]:
     colours = [colour(methods.index(run.method) if len(methods) > 1 else index) for index, run in enumerate(runs)]
     pairs = list(zip(colours, runs, strict=True))
     charts = [

@@ -1,13 +1,14 @@
 """Transitions from one of SB3's vector envs."""
 
 import warnings
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from gymnasium.spaces import flatdim
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.masks import KEY, METHOD, Masks, has_mask_key, require_legal_action
 from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.common.transition import Transition
@@ -76,7 +77,7 @@ class VecEnvSource:
                 masks[index] = self._final_mask(transition.infos[index])
         return masks
 
-    def _final_mask(self, info: dict[str, Any]) -> np.ndarray | bool:
+    def _final_mask(self, info: Info) -> np.ndarray | bool:
         if FINAL_KEY in info:
             return self._actions.masks(info[FINAL_KEY], 1)[0]
         warnings.warn(

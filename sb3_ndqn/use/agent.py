@@ -124,6 +124,6 @@ def _innermost_first(env: gym.Env) -> Iterator[gym.Wrapper]:
         yield env
 
 
-def _require_same_spaces(outer: Any, inner: Any) -> None:
+def _require_same_spaces(outer: gym.Env | VecEnv, inner: gym.Env | VecEnv) -> None:
     if (outer.observation_space, outer.action_space) != (inner.observation_space, inner.action_space):
         raise ValueError(f"Agent cannot repeat {type(outer).__name__} without the env. Play on model.make_env().")

@@ -125,7 +125,7 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
 
 
 @th.no_grad()
-def _check(session: Any, graph: _Graph, names: list[str], rows: int) -> float:
+def _check(session: onnxruntime.InferenceSession, graph: _Graph, names: list[str], rows: int) -> float:
     inputs = graph.examples(rows)
     q_values, actions = session.run(_OUTPUTS, {name: part.numpy() for name, part in zip(names, inputs, strict=True)})
     own_q, own_actions = (output.numpy() for output in graph(inputs))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.use.scoring import Player
 
@@ -22,7 +23,7 @@ class Moment(NamedTuple):
     action: int  # counted from 0
     reward: float  # that the action earns, as the model's wrappers give it
     episode: int
-    game: dict[str, Any] | None  # Monitor's record, if the action ends a game
+    game: Info | None  # Monitor's record, if the action ends a game
 
 
 def moments(model: NDQN, env: Any, player: Player, episodes: int) -> Iterator[Moment]:

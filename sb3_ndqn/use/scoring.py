@@ -12,6 +12,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.acting.epsilon import epsilon_greedy
 from sb3_ndqn.acting.predictor import State
+from sb3_ndqn.common.aliases import Settings
+from sb3_ndqn.common.masks import METHOD
+from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.envs.steps import has_monitor
 from sb3_ndqn.ndqn import NDQN
 
@@ -34,12 +37,12 @@ class Player:
         self.epsilon = ATARI_EPSILON * model.parts.record.is_atari if epsilon is None else epsilon
         self._model, self._rng = model, np.random.default_rng(seed)
 
-    def act(self, obs: Any, starts: np.ndarray | None = None, action_masks: ArrayLike | None = None) -> np.ndarray:
+    def act(
+        self, obs: Observation, starts: np.ndarray | None = None, action_masks: ArrayLike | None = None
+    ) -> np.ndarray:
         """For a batch of observations."""
         model, actions = self._model, self._model.parts.actions
-        given: dict[str, Any] = (
-            {} if action_masks is None else {"action_masks": action_masks}
-        )  # an override may lack it
+        given: Settings = {} if action_masks is None else {METHOD: action_masks}  # an override may not take it
         best = model.predict(obs, deterministic=True, **given)[0]
         if self.epsilon == 0:
             return best
@@ -55,7 +58,7 @@ class _PeerPlayer:
         self._model, self._epsilon = model, epsilon
         self._state: State = None
 
-    def act(self, obs: Any, starts: np.ndarray) -> np.ndarray:
+    def act(self, obs: Observation, starts: np.ndarray) -> np.ndarray:
         attributes = vars(self._model)
         own = {key: attributes[key] for key in attributes.keys() & {"exploration_rate"}}
         attributes.update(dict.fromkeys(own, self._epsilon))

@@ -13,6 +13,7 @@ from sb3_ndqn import settings
 from sb3_ndqn.callbacks.snapshots import SnapshotRule
 from sb3_ndqn.callbacks.stop_when_solved import StopRule
 from sb3_ndqn.callbacks.training_mean import MeanRule
+from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.values import (
     OR_OFF,
     Flag,
@@ -26,7 +27,7 @@ from sb3_ndqn.common.values import (
 from sb3_ndqn.envs.episode_cap import Cap
 from sb3_ndqn.ndqn import NDQN
 
-Entry = dict[str, Any]  # the settings of a run, as in one of the Zoo's YAML files
+Entry = Settings  # the settings of a run, as in one of the Zoo's YAML files
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the folder inside the package. An editable install runs from the checkout, where it lies beside it.
 SHIPPED = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent / "hyperparams"
@@ -129,7 +130,7 @@ def atari_wrapper_kwargs(entry: Entry) -> Entry | None:
     return None
 
 
-def env_wrappers(entry: Entry) -> list[Any]:
+def env_wrappers(entry: Entry) -> list[object]:
     wrappers = entry.get("env_wrapper", [])
     return wrappers if isinstance(wrappers, list) else [wrappers]
 

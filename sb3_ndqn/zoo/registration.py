@@ -51,7 +51,7 @@ def _add_manager(exp_manager: Any) -> None:
     exp_manager.ExperimentManager.__new__ = staticmethod(_new_manager)
 
 
-def _new_manager(cls: type, args: Any = None, algo: Any = None, *_: Any, **__: Any) -> Any:
+def _new_manager(cls: type, args: object = None, algo: object = None, *_: object, **__: object) -> object:
     return object.__new__(_manager_class(cls) if isinstance(algo, str) and algo == ALGO else cls)
 
 

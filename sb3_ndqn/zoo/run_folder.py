@@ -2,8 +2,8 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.persistence.archive import read_archive, write_archive
 from sb3_ndqn.persistence.atomic import atomic_write
 
@@ -18,7 +18,7 @@ class RunFolder:
         self._launch = self.snapshots / "launch"
         self._finished = self.snapshots / "finished"
 
-    def write_launch(self, launch: dict[str, Any]) -> None:
+    def write_launch(self, launch: StateDict) -> None:
         """Record how the run was started."""
         with atomic_write(self._launch) as file:
             write_archive(file, "launch", VERSION, launch)
@@ -27,7 +27,7 @@ class RunFolder:
         with open(path, "rb") as source, atomic_write(self.starting_model) as copy:
             shutil.copyfileobj(source, copy)
 
-    def read_launch(self) -> dict[str, Any]:
+    def read_launch(self) -> StateDict:
         if not self._launch.is_file():
             raise FileNotFoundError(
                 f"{self.path} is not the folder of an ndqn run with snapshots, such as logs/ndqn/CartPole-v1_1."

@@ -1,7 +1,6 @@
 """The Optuna search space for `-optimize`."""
 
 from collections.abc import Callable
-from typing import Any
 
 from optuna import Trial
 
@@ -11,7 +10,7 @@ from sb3_ndqn.zoo.config import Entry
 
 _NET_ARCHS = {"small": [64, 64], "medium": [256, 256], "big": [400, 300]}
 # The setting that is drawn when an option is on, and its range. Its parameter is named as in "noisy_sigma".
-_SWITCHES: dict[str, tuple[str, Callable[[Trial, str], Any]]] = {
+_SWITCHES: dict[str, tuple[str, Callable[[Trial, str], object]]] = {
     "prioritized": ("alpha", lambda trial, name: trial.suggest_float(name, 0.2, 0.8)),
     "noisy": ("sigma", lambda trial, name: trial.suggest_float(name, 0.05, 1.0, log=True)),
     "munchausen": ("tau", lambda trial, name: trial.suggest_float(name, 0.003, 0.3, log=True)),
@@ -24,7 +23,7 @@ def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) ->
     entry, pinned = additional_args.get("entry", {}), additional_args.get("pinned", {})
     images = entry.get("policy") == "CnnPolicy"
     # With images an update costs many env steps, so the ranges keep trials within a few times of each other's time.
-    draws: dict[str, Callable[[], Any]] = {
+    draws: dict[str, Callable[[], object]] = {
         "learning_rate": lambda: trial.suggest_float("learning_rate", 5e-5, 2e-3 if images else 5e-3, log=True),
         "gamma": lambda: trial.suggest_float("one_minus_gamma", 0.003 if images else 0.001, 0.03, log=True),
         "batch_size": lambda: trial.suggest_int("batch_size_pow", 5, 6 if images else 8),

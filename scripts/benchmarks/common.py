@@ -143,7 +143,7 @@ def _baseline_training() -> Callable[[], Any]:
     return training(DQN(env=standard_atari(PONG), device="cpu", **ATARI_UNDER_WAY), 200)
 
 
-def atari_scores(model: Any, env_id: str, games: int, epsilon: float, sticky: float = 0.0) -> list[float]:
+def atari_scores(model: DQN | NDQN, env_id: str, games: int, epsilon: float, sticky: float = 0.0) -> list[float]:
     """Raw scores of whole games under SB3's wrappers, with no-op starts. Each env plays a fixed number of games."""
     n_envs = next(count for count in range(10, 0, -1) if games % count == 0)
     env = standard_atari(env_id, n_envs, seed=10_000, action_repeat_probability=sticky)

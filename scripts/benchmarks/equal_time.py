@@ -27,9 +27,14 @@ def train(algo: str, env_id: str, seed: int, minutes: float) -> Path:
 
 
 def score(algo: str, path: Path, games: int) -> dict[str, Any]:
-    model: Any = (NDQN if algo == "ndqn" else DQN).load(f"{path}.zip", buffer_size=1)
+    model = (NDQN if algo == "ndqn" else DQN).load(f"{path}.zip", buffer_size=1)
     scores = atari_scores(model, path.name, games, epsilon=0.01)
-    row = {"game": path.name, "algo": algo, "steps": model.num_timesteps, "CPU seconds": round(model.cpu_seconds)}
+    row = {
+        "game": path.name,
+        "algo": algo,
+        "steps": model.num_timesteps,
+        "CPU seconds": round(vars(model)["cpu_seconds"]),
+    }
     row |= {"mean": round(statistics.mean(scores), 1), "standard deviation": round(statistics.stdev(scores), 1)}
     print(row, flush=True)
     return row
