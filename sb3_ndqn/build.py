@@ -37,7 +37,7 @@ from sb3_ndqn.learning.torch_learner import TorchLearner, TorchSettings
 from sb3_ndqn.learning.trainer import Trainer
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.network import as_network
-from sb3_ndqn.persistence.archive import write_archive
+from sb3_ndqn.persistence.archive import read_archive, write_archive
 from sb3_ndqn.persistence.training_state import Stateful
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.own_sampler import own_sampler, probe_sampler
@@ -206,10 +206,11 @@ def _make_sampler(options: Options) -> Sampler | None:
         return None
     probe_sampler(spare := own_sampler(options["sampler"]))
     try:
-        write_archive(io.BytesIO(), "replay", 1, {"state": spare.state_dict()})
+        write_archive(file := io.BytesIO(), "replay", 1, {"state": spare.state_dict()})
+        read_archive(file, "It", "replay", 1)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"The state of sampler cannot be saved ({error}). Keep it in numbers, text, arrays, lists and dicts, or "
-            "give the class a state_dict and a load_state_dict that convert it."
+            f"The state of sampler cannot be saved ({error}). Keep it in numbers, text, arrays, lists and plain dicts, "
+            "or give the class a state_dict and a load_state_dict that convert it."
         ) from error
     return own_sampler(options["sampler"])

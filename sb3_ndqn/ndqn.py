@@ -57,6 +57,16 @@ _Tuple = TypeVar("_Tuple", bound=NamedTuple)
 _UPDATES_PER_DEVICE_READ = 100
 
 
+class _Attributes:
+    """An object's attributes by key, so that parts can read options without being handed the model."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> object:
+        return getattr(self._owner, name)
+
+
 class NDQN(OffPolicyAlgorithm):
     """DQN with n-step returns, double targets and a dueling network, over a compressed replay.
 
@@ -217,7 +227,8 @@ class NDQN(OffPolicyAlgorithm):
     # Building
 
     def _setup_model(self) -> None:
-        vars(self).update(settings.checked(vars(self)))
+        for name, value in settings.checked({name: getattr(self, name) for name in settings.OPTIONS}).items():
+            setattr(self, name, value)
         options, space = self._options, self.observation_space
         settings.check_image_options(options, space)
         self._convert_train_freq()
@@ -269,10 +280,10 @@ class NDQN(OffPolicyAlgorithm):
 
     @property
     def _options(self) -> settings.Options:
-        return cast(settings.Options, vars(self))
+        return cast(settings.Options, _Attributes(self))
 
     def _read(self, kind: type[_Tuple]) -> _Tuple:
-        return kind._make(map(vars(self).__getitem__, kind._fields))
+        return kind._make([getattr(self, name) for name in kind._fields])
 
     def _replay(self, buffer: ReplayBuffer | None = None) -> Replay:
         buffer = self.replay_buffer if buffer is None else buffer
@@ -290,11 +301,14 @@ class NDQN(OffPolicyAlgorithm):
     @property
     def _n_calls(self) -> int:
         """DQN's name for the steps of the vector env."""
-        return self.parts.pacer.calls
+        return self.parts.pacer.calls if hasattr(self, "parts") else vars(self).get("_n_calls", 0)
 
     @_n_calls.setter
     def _n_calls(self, calls: int) -> None:
-        self.parts.pacer.calls = calls
+        if hasattr(self, "parts"):
+            self.parts.pacer.calls = calls
+        else:
+            vars(self)["_n_calls"] = calls
 
     # The run
 
@@ -477,9 +491,12 @@ class NDQN(OffPolicyAlgorithm):
         if len(self.parts.metrics) >= _UPDATES_PER_DEVICE_READ:
             self._record_metrics()
         self.policy.set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         if isinstance(self.learning_rate, tuple):  # points go by steps, and SB3's schedules by progress
             self._setup_lr_schedule()
-        self._update_learning_rate(self.policy.optimizer)
+        super()._update_learning_rate(optimizers)
 
     def _record_metrics(self) -> None:
         self.parts.trainer.runner.wait()

@@ -3,6 +3,7 @@ from collections import deque
 from functools import partial
 
 import numpy as np
+import optuna
 import pytest
 import torch as th
 import yaml
@@ -11,6 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN, Head, Sampler
 from sb3_ndqn.callbacks import SnapshotCallback
+from sb3_ndqn.zoo import search_space
 from tests.callbacks.test_snapshots import SavingEnv, interrupt
 from tests.extensions import LeastSeenSampler, PoolingTorso, TwoHotHead, absolute, conservative
 from tests.helpers import IMAGE, ScriptedEnv, small_model, weights
@@ -119,6 +121,20 @@ def test_another_samplers_state_is_not_loaded(tmp_path):
     assert vars(model.replay_buffer.sampler).keys() == {"weight", "replays"}
 
 
+def test_a_loaded_replay_leaves_the_samplers_arguments_alone(tmp_path):
+    small_model(sampler=LeastSeenSampler).learn(20).save_replay_buffer(tmp_path / "replay")
+    model = small_model(sampler={"kind": LeastSeenSampler, "weight": 7})
+    model.load_replay_buffer(tmp_path / "replay")
+    assert (model.replay_buffer.sampler.weight, model.replay_buffer.sampler.replays.sum()) == (7, 3 * 8)
+
+
+@pytest.mark.parametrize("own", [{"head": {"kind": PATHS["head"]}}, {"loss": absolute}])
+def test_a_search_leaves_them_alone(own):
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    drawn = search_space.sample(study.ask(), 2, 1, {"entry": own | {"sampler": PATHS["sampler"]}})
+    assert "gamma" in drawn and not drawn.keys() & {"head", "loss", "prioritized"}
+
+
 def test_they_work_from_yaml(zoo, tmp_path):
     entry = {"policy": "MlpPolicy", "n_timesteps": 40, "learning_starts": 10, "loss": "tests.extensions.absolute"}
     entry |= PATHS | {"torso": "stable_baselines3.common.torch_layers.FlattenExtractor"}
@@ -151,6 +167,7 @@ def subclass(base, **members):
         ({"sampler": subclass(Sampler, draw=lambda _, count: [])}, r"draw\(rng, filled, count\)"),
         ({"sampler": subclass(Sampler, weights=lambda *_: 1.0)}, "one for each cell"),
         ({"sampler": subclass(Sampler, state_dict=lambda _: {"seen": deque()})}, "state of sampler cannot be saved"),
+        ({"sampler": subclass(Sampler, state_dict=lambda _: {(0, 1): 2})}, "state of sampler cannot be saved"),
         ({"sampler": Sampler, "prioritized": True}, "both choose"),
         ({"sampler": Sampler, "replay_buffer_class": ReplayBuffer}, "takes no sampler"),
         ({"replay_buffer_kwargs": {"sampler": Sampler()}, "prioritized": True}, "would replace"),

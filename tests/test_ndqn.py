@@ -141,3 +141,27 @@ def test_a_subclass_that_overrides_predict_acts_with_it():
     env = NoiseEnv()
     small_model(algorithm=Stubborn, env=env).learn(20)
     assert env.actions[10:] == [2] * 10
+
+
+def test_a_subclass_may_override_train_and_turn_options_into_properties():
+    class Own(NDQN):
+        gamma = property(lambda self: 0.5, lambda self, value: None)
+
+        def train(self, *args, **kwargs):
+            self._update_learning_rate(self.policy.optimizer)
+            self.rate = self.policy.optimizer.param_groups[0]["lr"]
+            super().train(*args, **kwargs)
+
+    model = small_model(algorithm=Own, learning_rate={0: 1e-3, 20: 1e-5}).learn(20)
+    assert (model.rate, model.replay_buffer.gamma) == (1e-5, 0.5)
+
+
+def test_an_override_of_sample_keeps_its_priorities_or_is_refused():
+    model = small_model(prioritized=True, learning_starts=99).learn(20)
+    buffer, stock = model.replay_buffer, model.replay_buffer.sample
+    buffer.sample = lambda count, env: type(half := stock(4))(*map(th.cat, zip(half, stock(4), strict=True)))
+    model.train(1, 8)
+    assert 4 < (buffer.sampler.state_dict()["weights"] != 1).sum() <= 8
+    buffer.sample = lambda count, env: type(whole := stock(9))(*(field[:8] for field in whole))
+    with pytest.raises(ValueError, match="gathered 9 transitions and returned 8"):
+        model.train(1, 8)

@@ -4,7 +4,8 @@ import math
 from statistics import fmean
 from typing import Annotated, Any
 
-from stable_baselines3.common.vec_env import VecEnv
+import gymnasium as gym
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from typing_extensions import TypedDict
 
 from sb3_ndqn.callbacks.evaluation import Evaluation
@@ -48,7 +49,7 @@ class StopWhenSolved(Evaluation):
         games: int = 20,
         epsilon: float = 0.001,
         eval_freq: int = 0,
-        confirm_env: VecEnv | None = None,
+        confirm_env: VecEnv | gym.Env | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(eval_env, epsilon, eval_freq=1, **kwargs)  # `_on_step` decides when
@@ -56,7 +57,7 @@ class StopWhenSolved(Evaluation):
             StopRule, score=score, start_at=start_at, every=every, games=games, epsilon=epsilon
         )
         self.period = eval_freq
-        self.confirm_env = confirm_env
+        self.confirm_env = DummyVecEnv([lambda: confirm_env]) if isinstance(confirm_env, gym.Env) else confirm_env
         self.last_check = 0
         self.solved = False
 

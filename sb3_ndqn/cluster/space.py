@@ -70,7 +70,7 @@ def _is_searched(value: object) -> bool:
     return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & _Bounds.__annotations__.keys()))
 
 
-def _distribution(name: str, value: list[object] | Settings) -> BaseDistribution:
+def _distribution(name: str, value: Any) -> BaseDistribution:
     if isinstance(value, list):
         if not value:
             raise ValueError(f"The list of choices for {name} is empty.")

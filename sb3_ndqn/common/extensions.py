@@ -16,6 +16,11 @@ def is_own(kind: object) -> bool:
     return callable(kind) or (isinstance(kind, str) and ("." in kind or ":" in kind))
 
 
+def is_own_option(option: object) -> bool:
+    """The same for an option in any of its forms."""
+    return is_own(option.get("kind") if isinstance(option, Mapping) else option)
+
+
 def imported(name: str, target: object) -> Any:
     """What an import path names, for the option `name`. Anything else is returned as it is."""
     if not isinstance(target, str):

@@ -22,7 +22,7 @@ def probe_objective(objective: Objective, space: spaces.Space, actions: int, mas
     """`space` is that of the replay's observations."""
     rows = next(count for count in (3, 4, 5) if count not in (actions, objective.head.size))  # so no axis passes for B
     with th.random.fork_rng(devices=[]), th.enable_grad():
-        if callable(function := objective.td_loss.kind):
+        if not isinstance(function := objective.td_loss.kind, str):
             values, form = th.ones(rows, device=device, requires_grad=True), "f(values, targets)"
             require_callable("loss", function, form, values, values)
             _require_losses(f"loss, {form},", lambda: function(values, th.zeros_like(values)), rows)
@@ -32,7 +32,7 @@ def probe_objective(objective: Objective, space: spaces.Space, actions: int, mas
             q_values, form = th.ones(rows, actions, device=device, requires_grad=True), "f(batch, q_values)"
             obs, column = blank_batch(space, rows, device), th.zeros(rows, 1, device=device)
             illegal = th.zeros_like(q_values, dtype=th.bool) if masked else None
-            sample = Sample(obs, column.long(), obs, column, column, column + 1, None, illegal, illegal)
+            sample = Sample(obs, column.long(), obs, column, column, column + 1, column + 1, illegal, illegal)
             require_callable("extra_loss", extra_loss, form, sample, q_values)
             _require_losses(f"extra_loss, {form},", lambda: extra_loss(sample, q_values), rows, may_be_constant=True)
 

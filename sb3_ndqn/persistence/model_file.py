@@ -5,7 +5,7 @@ import zipfile
 from typing import IO
 
 from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.extensions import is_own
+from sb3_ndqn.common.extensions import is_own_option
 from sb3_ndqn.common.values import reject_unknown
 from sb3_ndqn.persistence.archive import check_version, reporting_damage
 from sb3_ndqn.settings import NETWORK_OPTIONS, checked
@@ -33,7 +33,7 @@ def settings_for_loading(file: IO[bytes], name: object, overrides: Settings, kno
 
 def _is_users(option: object) -> bool:
     """A user's class may have moved, so one can stand in for another. Its weights must still fit."""
-    return isinstance(option, dict) and (":serialized:" in option or is_own(option.get("kind")))
+    return is_own_option(option) or (isinstance(option, dict) and ":serialized:" in option)
 
 
 def _read_data(file: IO[bytes], name: object) -> Settings:

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_ndqn.common.extensions import Kind, is_own, path_of
+from sb3_ndqn.common.extensions import Kind, is_own_option, path_of
 from sb3_ndqn.common.spaces import describe
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
@@ -19,13 +20,12 @@ VERSION = 1
 _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
 
 
-def weights_layout(options: Mapping[str, object], observations: spaces.Space, actions: spaces.Space) -> Kind:
+def weights_layout(options: Mapping[str, Any], observations: spaces.Space, actions: spaces.Space) -> Kind:
     """What the weights are of, as it reads back from JSON. A user's class is given by its import path."""
     layout: Kind = {"observation space": describe(observations), "action space": describe(actions)}
     for name in NETWORK_OPTIONS:
         option = options[name]
-        is_users = isinstance(option, dict) and is_own(option.get("kind"))
-        layout[name] = option | {"kind": path_of(option["kind"])} if isinstance(option, dict) and is_users else option
+        layout[name] = option | {"kind": path_of(option["kind"])} if is_own_option(option) else option
     return json.loads(
         json.dumps(layout, default=lambda value: value.tolist() if hasattr(value, "tolist") else path_of(value))
     )

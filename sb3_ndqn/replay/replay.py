@@ -117,7 +117,7 @@ class OwnReplay:
 
 
 class ResampledReplay(OwnReplay):
-    """For a user's override of `sample`. Weights and masks are those of the cells that it gathered last."""
+    """For a user's override of `sample`. Weights and masks are those of the cells that it gathered."""
 
     @property
     def draws_alike(self) -> bool:
@@ -126,8 +126,14 @@ class ResampledReplay(OwnReplay):
     def draw(self, count: int) -> Sample:
         with self.buffer.tracing() as gathered:
             fields = self.buffer.sample(count, env=self._normalizer)
-        if gathered and len(gathered[-1]) == len(fields.actions):
-            return self._sample(fields, gathered[-1])
+        for cells in [*reversed(gathered), np.concatenate(gathered)] if gathered else ():
+            if len(cells) == len(fields.actions):
+                return self._sample(fields, cells)
+        if gathered and (type(self.buffer.sampler) is not Sampler or self.buffer.notes(gathered[0])):
+            raise ValueError(
+                f"Your sample gathered {sum(map(len, gathered))} transitions and returned {len(fields.actions)}, so "
+                "masks and priorities cannot be matched to them. Choose transitions in a sampler instead."
+            )
         return _as_sample(fields, self._actions, self.buffer.gamma)
 
 

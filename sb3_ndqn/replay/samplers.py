@@ -1,5 +1,7 @@
 """Which transitions a batch holds, and with what weights."""
 
+import inspect
+
 import numpy as np
 
 from sb3_ndqn.common.aliases import StateDict
@@ -33,8 +35,12 @@ class Sampler:
         """Hear how much these cells surprised an update: the absolute TD error, or a distributional head's loss."""
 
     def state_dict(self) -> StateDict | None:
-        """What replay files and snapshots keep: numbers, text and arrays, also in lists and dicts."""
-        return dict(vars(self)) or None
+        """What replay files and snapshots keep: numbers, text and arrays, also in lists and dicts.
+
+        Here that is all attributes but those named after an argument of the class, which stay the loading model's.
+        """
+        arguments = inspect.signature(type(self)).parameters
+        return {name: value for name, value in vars(self).items() if name.lstrip("_") not in arguments} or None
 
     def load_state_dict(self, state: StateDict) -> None:
         """Called once the saved replay's cells have been added."""

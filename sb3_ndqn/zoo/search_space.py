@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from optuna import Trial
 
+from sb3_ndqn.common.extensions import is_own_option
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.settings import checked
 from sb3_ndqn.zoo.config import Entry
@@ -21,6 +22,7 @@ _SWITCHES: dict[str, tuple[str, Callable[[Trial, str], object]]] = {
 def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) -> Entry:
     """Draw settings. `additional_args` may give the "entry", and "pinned": those of its settings to leave alone."""
     entry, pinned = additional_args.get("entry", {}), additional_args.get("pinned", {})
+    pinned = {name: entry[name] for name in ("head", "loss") if is_own_option(entry.get(name))} | pinned
     images = entry.get("policy") == "CnnPolicy"
     # With images an update costs many env steps, so the ranges keep trials within a few times of each other's time.
     draws: dict[str, Callable[[], object]] = {
@@ -51,11 +53,15 @@ def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) ->
     # A policy or a buffer of the user's own may refuse these.
     stock_policy = entry.get("policy", "MlpPolicy") in NDQN.policy_aliases
     takes_noise = stock_policy and (given.get("ensemble", 1) == 1 or given["ensemble"]["shared"])
-    applies = {"prioritized": not entry.get("replay_buffer_class"), "noisy": takes_noise, "augment": images}
+    applies = {
+        "prioritized": not (entry.get("replay_buffer_class") or (entry | pinned).get("sampler")),
+        "noisy": takes_noise,
+        "augment": images,
+    }
     for name, (setting, draw_setting) in _SWITCHES.items():
         if applies.get(name, True) and name not in pinned and trial.suggest_categorical(name, [False, True]):
             draw_setting(trial, f"{name}_{setting}")
-    if stock_policy and "head" not in pinned and pinned.get("loss") != "mse":
+    if stock_policy and "head" not in pinned and pinned.get("loss", "huber") == "huber":
         _draw_head(trial, clipped_rewards=images)
     _draw_loss(trial, entry | pinned | trial.params, pinned)
     return convert(trial.params)

@@ -35,7 +35,7 @@ def test_a_run_that_never_came_close_still_gets_a_best_model(tmp_path):
 
 def test_success_on_a_stand_in_must_be_confirmed_on_the_real_env():
     assert not run(games(0), games(10), confirm_env=games(9))[1].solved
-    assert run(games(0), games(10), confirm_env=games(10))[1].solved
+    assert run(games(0), games(10), confirm_env=games(10).envs[0])[1].solved
 
 
 def test_the_last_steps_get_an_evaluation_too(tmp_path):

@@ -5,11 +5,11 @@ import pytest
 import rl_zoo3
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
-from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ndqn import NDQN
+from sb3_ndqn.callbacks import evaluation
 from sb3_ndqn.zoo import config
 from tests.helpers import PONG
 
@@ -122,12 +122,12 @@ def test_runs_started_together_get_a_folder_each(tmp_path):
 
 
 def test_a_native_run_is_confirmed_under_sb3s_wrappers(zoo, monkeypatch):
-    played_on, evaluate = [], callbacks.evaluate_policy
+    played_on, evaluate = [], evaluation.play_games
 
-    def note_env(model, env, **kwargs):
+    def note_env(env, *args):
         played_on.append(type(env.unwrapped).__name__)
-        return evaluate(model, env, **kwargs)
+        return evaluate(env, *args)
 
-    monkeypatch.setattr(callbacks, "evaluate_policy", note_env)
+    monkeypatch.setattr(evaluation, "play_games", note_env)
     zoo("-n", 16, *SHORT_GAMES, "-params", "learning_starts:8", "stop_when_solved:{'score': -21, 'games': 1}", env=PONG)
     assert played_on == ["NativeAtariVecEnv", "DummyVecEnv"]
