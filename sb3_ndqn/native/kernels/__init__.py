@@ -1,0 +1,1 @@
+"""Functions that Numba compiles. Importing them imports Numba, so that waits until a model needs them."""

@@ -1,0 +1,47 @@
+"""How kernels are compiled and cached."""
+
+import sys
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar, cast
+
+import numba
+from numba.core import event
+
+F = TypeVar("F", bound=Callable[..., object])
+# Numba notices a change only in the file of the cached function itself, and not one of bounds checking.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+_EDITION = f"{zlib.crc32(_SOURCES):08x}{'c' * bool(numba.config.BOUNDSCHECK)}"
+# Kernels allocate nothing, so they need no reference counts. They keep NaN and infinity, which must reach the loss.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz", "arcp"}, "_nrt": False}
+
+
+def kernel(function: F) -> F:
+    """For a function that other kernels call."""
+    return cast(F, numba.njit(**_OPTIONS)(function))
+
+
+def entry_point(function: F) -> F:
+    """For one that Python calls. Its machine code is kept on disk, if there is a place for it."""
+    function.__qualname__ += f"_{_EDITION}"
+    compiled = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # no folder can be written
+        compiled.enable_caching()
+    return cast(F, compiled)
+
+
+class _Announcer(event.Listener):
+    has_spoken = False
+
+    def on_start(self, compiling: event.Event) -> None:
+        if not self.has_spoken and compiling.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.has_spoken = True
+            print("sb3-ndqn is compiling its kernels for this CPU. That takes up to a minute, once.", file=sys.stderr)
+
+    def on_end(self, compiling: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())

@@ -1,0 +1,168 @@
+"""Convolutions with ReLU, computed only where an image differs from a background.
+
+Row 0 takes the background through the layers in full. Each other row holds its difference from row 0, which is 0 at
+most sites. A convolution is linear, so it maps differences to differences. Going back, what a row shares with the
+background is summed into row 0 and sent through it once. The results are the dense ones, whatever the background is.
+"""
+
+import numpy as np
+
+from sb3_ndqn.native.kernels.compiling import kernel
+from sb3_ndqn.native.kernels.rows import clear, combine, nonzero_bits, padded, project, spread, transpose
+from sb3_ndqn.native.kernels.simd import floats, integers, load, splat, store, where_positive, zeros
+from sb3_ndqn.native.records import LANES, TILE
+
+_MARK = 1e-20  # keeps the difference of an active unit from being exactly 0, which would deny it its gradient
+
+
+@kernel
+def packed_pitch(conv: np.record) -> int:
+    """Packed weights have a row of outputs for each input channel and tap."""
+    return padded(conv.out_channels) + LANES
+
+
+@kernel
+def pack(conv: np.record) -> None:
+    size = conv.in_channels * conv.taps
+    transpose(floats(conv.weight), 0, size, conv.out_channels, size, floats(conv.packed), 0, packed_pitch(conv))
+
+
+@kernel
+def unpack_gradients(conv: np.record) -> None:
+    """Once all rows have gone back. Only the background's row has the bias."""
+    size, dy, d_bias = conv.in_channels * conv.taps, floats(conv.dy), floats(conv.d_bias)
+    transpose(floats(conv.d_packed), 0, packed_pitch(conv), size, conv.out_channels, floats(conv.d_weight), 0, size)
+    for channel in range(conv.out_channels):
+        summed = np.float32(0)
+        for site in range(conv.out_sites):
+            summed += dy[site * padded(conv.out_channels) + channel]
+        d_bias[channel] = summed
+
+
+@kernel
+def sites_of(conv: np.record, row: int) -> np.ndarray:
+    sites, at = integers(conv.sites), row * (conv.out_sites + 1)
+    return sites[at + 1 : at + 1 + sites[at]]
+
+
+@kernel
+def begin_row(conv: np.record, row: int) -> None:
+    """Clear what the row's last use left."""
+    width = padded(conv.out_channels)
+    for site in sites_of(conv, row):
+        clear(floats(conv.y), (row * conv.out_sites + site) * width, width)
+
+
+@kernel
+def conv_forward(before: np.record, conv: np.record, row: int) -> None:
+    """Add up the row's sums from the outputs of the convolution `before`."""
+    x, y, packed, fan, touched = (
+        floats(before.y),
+        floats(conv.y),
+        floats(conv.packed),
+        integers(conv.fan),
+        integers(conv.touched),
+    )
+    width, pitch = padded(conv.out_channels), packed_pitch(conv)
+    for site in sites_of(before, row):
+        for channel in range(0, conv.in_channels, TILE):
+            at = (row * conv.in_sites + site) * padded(conv.in_channels) + channel
+            if bits := nonzero_bits(x, at, min(TILE, conv.in_channels - channel)):
+                start = site * conv.fan_pitch
+                for link in range(start + 1, start + 1 + 2 * fan[start], 2):
+                    to, first = (
+                        (row * conv.out_sites + fan[link]) * width,
+                        (channel * conv.taps + fan[link + 1]) * pitch,
+                    )
+                    combine(y, to, x, at, bits, packed, first, conv.taps * pitch, width)
+                    touched[fan[link]] = 1
+
+
+@kernel
+def conv_backward(before: np.record, conv: np.record, row: int) -> None:
+    """Add the row's share to the weights' gradient, and set that of the outputs of `before`."""
+    x, dx, dy, fan = floats(before.y), floats(before.dy), floats(conv.dy), integers(conv.fan)
+    packed, d_packed = floats(conv.packed), floats(conv.d_packed)
+    width, pitch = padded(conv.out_channels), packed_pitch(conv)
+    for site in sites_of(before, row):
+        for channel in range(0, conv.in_channels, TILE):
+            at, count = (
+                (row * conv.in_sites + site) * padded(conv.in_channels) + channel,
+                min(TILE, conv.in_channels - channel),
+            )
+            clear(dx, at, padded(count))
+            if bits := nonzero_bits(x, at, count):
+                start = site * conv.fan_pitch
+                for link in range(start + 1, start + 1 + 2 * fan[start], 2):
+                    to, first = (
+                        (row * conv.out_sites + fan[link]) * width,
+                        (channel * conv.taps + fan[link + 1]) * pitch,
+                    )
+                    project(dy, to, dx, at, bits, packed, first, conv.taps * pitch, width)
+                    spread(dy, to, x, at, bits, d_packed, first, conv.taps * pitch, width)
+
+
+@kernel
+def relu_forward(conv: np.record, row: int) -> None:
+    """Turn the row's sums into outputs, and list the sites that were touched."""
+    y, background, bias, touched = floats(conv.y), floats(conv.background), floats(conv.bias), integers(conv.touched)
+    sites, width, count = integers(conv.sites)[row * (conv.out_sites + 1) :], padded(conv.out_channels), 0
+    for site in range(conv.out_sites):
+        sites[count + 1] = site
+        count += touched[site] | (row == 0)
+        touched[site] = 0
+    sites[0] = count
+    if row == 0:
+        for at in range(0, conv.out_sites * width, width):
+            for channel in range(conv.out_channels):
+                y[np.uint64(at + channel)] += bias[channel]
+    for site in sites_of(conv, row):
+        for at in range(site * width, (site + 1) * width, LANES):
+            own = row * conv.out_sites * width + at
+            sums = load(y, own, zeros(LANES))
+            if row == 0:
+                store(background, at, sums)
+                store(y, at, where_positive(sums, sums))
+            else:
+                sums = sums + load(background, at, sums)
+                active, shared = where_positive(sums, sums), load(y, at, sums)
+                change = active - shared
+                store(y, own, change + where_positive(active + shared, splat(_MARK, sums)))
+
+
+@kernel
+def relu_backward(conv: np.record, row: int) -> None:
+    """For a row after the first: from the gradient of its outputs to that of its sums, with the rest added to row 0."""
+    y, dy, width = floats(conv.y), floats(conv.dy), padded(conv.out_channels)
+    for site in sites_of(conv, row):
+        for at in range(site * width, (site + 1) * width, LANES):
+            own, shared = row * conv.out_sites * width + at, load(y, at, zeros(LANES))
+            gradient = load(dy, own, shared)
+            passed = where_positive(load(y, own, shared) + shared, gradient)
+            store(dy, own, passed)
+            store(dy, at, load(dy, at, shared) + (passed - where_positive(shared, gradient)))
+
+
+@kernel
+def flatten_forward(conv: np.record, row: int) -> None:
+    y, flat = floats(conv.y), floats(conv.flat)
+    clear(flat, row * conv.flat_pitch, conv.flat_pitch)
+    for site in sites_of(conv, row):
+        at, to = (
+            (row * conv.out_sites + site) * padded(conv.out_channels),
+            row * conv.flat_pitch + site * conv.site_step,
+        )
+        for channel in range(conv.out_channels):
+            flat[np.uint64(to + channel * conv.channel_step)] = y[np.uint64(at + channel)]
+
+
+@kernel
+def flatten_backward(conv: np.record, row: int) -> None:
+    dy, d_flat = floats(conv.dy), floats(conv.d_flat)
+    for site in sites_of(conv, row):
+        at, to = (
+            (row * conv.out_sites + site) * padded(conv.out_channels),
+            row * conv.flat_pitch + site * conv.site_step,
+        )
+        for channel in range(conv.out_channels):
+            dy[np.uint64(at + channel)] = d_flat[np.uint64(to + channel * conv.channel_step)]

@@ -1,0 +1,123 @@
+"""The few operations that all layers are made of.
+
+Most numbers that a layer reads are 0, after a ReLU or away from what moves. So each takes a word of `bits`, which marks
+up to 64 rows of a `matrix`, and skips the others. Row k starts at `first + k * pitch`, and `width` is a multiple of 16.
+"""
+
+import numpy as np
+
+from sb3_ndqn.native import records
+from sb3_ndqn.native.kernels.compiling import kernel
+from sb3_ndqn.native.kernels.simd import (
+    Vector,
+    load,
+    lowest_bit,
+    nonzero_lanes,
+    splat_from,
+    store,
+    total,
+    transpose_4x4,
+    zeros,
+)
+from sb3_ndqn.native.records import LANES
+
+Floats = np.ndarray
+padded = kernel(records.padded)
+
+
+@kernel
+def nonzero_bits(x: Floats, at: int, count: int) -> int:
+    """A bit for each of up to 64 floats that is not 0. It reads on to a multiple of 16."""
+    bits = 0
+    for start in range(0, count, LANES):
+        bits |= nonzero_lanes(load(x, at + start, zeros(LANES))) << start
+    return bits
+
+
+@kernel
+def clear(y: Floats, at: int, width: int) -> None:
+    for start in range(at, at + width, LANES):
+        store(y, start, zeros(LANES))
+
+
+@kernel
+def _combine(
+    y: Floats, to: int, x: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, like: Vector
+) -> None:
+    sums = load(y, to, like)
+    while bits:
+        k = lowest_bit(bits)
+        sums = sums + splat_from(x, at + k, like) * load(matrix, first + k * pitch, like)
+        bits &= bits - 1
+    store(y, to, sums)
+
+
+@kernel
+def combine(
+    y: Floats, to: int, x: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, width: int
+) -> None:
+    """y += x[k] * row k, summed over the marked k."""
+    while width >= 64:
+        _combine(y, to, x, at, bits, matrix, first, pitch, zeros(64))
+        to, first, width = to + 64, first + 64, width - 64
+    if width & 32:
+        _combine(y, to, x, at, bits, matrix, first, pitch, zeros(32))
+    if width & 16:
+        _combine(y, to + width - 16, x, at, bits, matrix, first + width - 16, pitch, zeros(16))
+
+
+@kernel
+def _project(dx: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, gradient: Vector) -> None:
+    while bits:
+        k = lowest_bit(bits)
+        dx[np.uint64(at + k)] += total(gradient * load(matrix, first + k * pitch, gradient))
+        bits &= bits - 1
+
+
+@kernel
+def project(
+    dy: Floats, to: int, dx: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, width: int
+) -> None:
+    """dx[k] += the dot product of row k and dy, for each marked k: the gradient of `combine`'s x."""
+    while width >= 64:
+        _project(dx, at, bits, matrix, first, pitch, load(dy, to, zeros(64)))
+        to, first, width = to + 64, first + 64, width - 64
+    if width & 32:
+        _project(dx, at, bits, matrix, first, pitch, load(dy, to, zeros(32)))
+    if width & 16:
+        _project(dx, at, bits, matrix, first + width - 16, pitch, load(dy, to + width - 16, zeros(16)))
+
+
+@kernel
+def _spread(x: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, gradient: Vector) -> None:
+    while bits:
+        k = lowest_bit(bits)
+        row = first + k * pitch
+        store(matrix, row, load(matrix, row, gradient) + splat_from(x, at + k, gradient) * gradient)
+        bits &= bits - 1
+
+
+@kernel
+def spread(
+    dy: Floats, to: int, x: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, width: int
+) -> None:
+    """Row k += x[k] * dy, for each marked k: the gradient of `combine`'s matrix."""
+    while width >= 32:
+        _spread(x, at, bits, matrix, first, pitch, load(dy, to, zeros(32)))
+        to, first, width = to + 32, first + 32, width - 32
+    if width:
+        _spread(x, at, bits, matrix, first, pitch, load(dy, to, zeros(16)))
+
+
+@kernel
+def transpose(
+    source: Floats, start: int, pitch: int, rows: int, columns: int, target: Floats, to: int, to_pitch: int
+) -> None:
+    """Copy `rows` x `columns` floats, so that each column of the source becomes a row of the target."""
+    whole_rows, whole_columns = rows & ~3, columns & ~3
+    for row in range(0, whole_rows, 4):
+        for column in range(0, whole_columns, 4):
+            transpose_4x4(source, start + row * pitch + column, pitch, target, to + column * to_pitch + row, to_pitch)
+    for row in range(rows):
+        for column in range(whole_columns if row < whole_rows else 0, columns):
+            target[to + column * to_pitch + row] = source[start + row * pitch + column]

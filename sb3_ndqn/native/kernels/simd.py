@@ -1,0 +1,189 @@
+"""Vectors of floats as Numba values, as Numba does not keep a row of sums in registers by itself.
+
+LLVM splits a vector into the registers that the CPU has. Arrays are flat, and indices are checked only under
+NUMBA_BOUNDSCHECK=1. Each function here is called without its first parameter, which is Numba's.
+"""
+
+# mypy: ignore-errors
+import operator
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"float32x{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: object, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.lanes))
+
+
+def _pointer(context, builder, kind, array, index, vector):
+    array = context.make_array(kind)(context, builder, array)
+    if numba.config.BOUNDSCHECK:
+        for end in (index, builder.add(index, _LONG(vector.count - 1))):
+            cgutils.do_boundscheck(context, builder, end, array.nitems)
+    return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer())
+
+
+def _shuffle(builder, first, second, order):
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(order)), list(order)))
+
+
+def _splat(builder, scalar, vector):
+    first = builder.insert_element(ir.Constant(vector, ir.Undefined), scalar, _INT(0))
+    return _shuffle(builder, first, first, [0] * vector.count)
+
+
+def _bits(builder, flags):
+    packed = builder.bitcast(flags, ir.IntType(flags.type.count))
+    return packed if flags.type.count == 64 else builder.zext(packed, _LONG)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_, lanes):
+    """A vector of a constant number of lanes. Other functions take their width from such a value."""
+    return Vector(lanes.literal_value)(lanes), lambda *_: ir.Constant(ir.VectorType(_FLOAT, lanes.literal_value), None)
+
+
+@intrinsic
+def load(_, array, index, like):
+    def build(context, builder, signature, values):
+        return builder.load(_pointer(context, builder, array, *values[:2], values[2].type), align=4)
+
+    return like(array, types.intp, like), build
+
+
+@intrinsic
+def store(_, array, index, vector):
+    def build(context, builder, signature, values):
+        builder.store(values[2], _pointer(context, builder, array, *values[:2], values[2].type), align=4)
+
+    return types.void(array, types.intp, vector), build
+
+
+@intrinsic
+def splat(_, scalar, like):
+    return like(types.float32, like), lambda _, builder, __, values: _splat(builder, values[0], values[1].type)
+
+
+@intrinsic
+def splat_from(_, array, index, like):
+    """`splat(array[index])`, without Python's treatment of negative indices."""
+
+    def build(context, builder, signature, values):
+        scalar = builder.load(_pointer(context, builder, array, *values[:2], ir.VectorType(_FLOAT, 1)), align=4)
+        return _splat(builder, builder.extract_element(scalar, _INT(0)), values[2].type)
+
+    return like(array, types.intp, like), build
+
+
+@intrinsic
+def where_positive(_, test, vector):
+    """`vector` where `test` is above 0 or NaN, and 0 elsewhere. So `where_positive(x, x)` is ReLU."""
+
+    def build(context, builder, signature, values):
+        zero = ir.Constant(values[0].type, None)
+        return builder.select(builder.fcmp_unordered(">", values[0], zero), values[1], zero)
+
+    return vector(test, vector), build
+
+
+@intrinsic
+def total(_, vector):
+    def build(context, builder, signature, values):
+        (sums,) = values
+        while (half := sums.type.count // 2) > 0:
+            sums = builder.fadd(*(_shuffle(builder, sums, sums, range(start, start + half)) for start in (0, half)))
+        return builder.extract_element(sums, _INT(0))
+
+    return types.float32(vector), build
+
+
+@intrinsic
+def nonzero_lanes(_, vector):
+    """A bit for each lane that is not 0."""
+
+    def build(context, builder, signature, values):
+        return _bits(builder, builder.fcmp_unordered("!=", values[0], ir.Constant(values[0].type, None)))
+
+    return types.int64(vector), build
+
+
+@intrinsic
+def differing_bytes(_, first, first_index, second, second_index):
+    """A bit for each of 64 bytes that differs between two arrays."""
+
+    def build(context, builder, signature, values):
+        pairs, vector = ((first, *values[:2]), (second, *values[2:])), ir.VectorType(ir.IntType(8), 64)
+        loaded = [builder.load(_pointer(context, builder, *pair, vector), align=1) for pair in pairs]
+        return _bits(builder, builder.icmp_unsigned("!=", *loaded))
+
+    return types.int64(first, types.intp, second, types.intp), build
+
+
+@intrinsic
+def lowest_bit(_, bits):
+    """The position of the lowest bit that is set. There must be one."""
+    return types.int64(bits), lambda _, builder, __, values: builder.cttz(values[0], ir.IntType(1)(1))
+
+
+@intrinsic
+def transpose_4x4(_, source, start, pitch, target, target_start, target_pitch):
+    def build(context, builder, signature, values):
+        def rows(kind, array, first, step):
+            indices = (builder.add(first, builder.mul(step, _LONG(row))) for row in range(4))
+            return [_pointer(context, builder, kind, array, index, ir.VectorType(_FLOAT, 4)) for index in indices]
+
+        a, b, c, d = (builder.load(pointer, align=4) for pointer in rows(source, *values[:3]))
+        halves = [
+            [_shuffle(builder, *pair, order) for pair in ((a, b), (c, d))] for order in ((0, 4, 1, 5), (2, 6, 3, 7))
+        ]
+        columns = [_shuffle(builder, *pair, order) for pair in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))]
+        for column, pointer in zip(columns, rows(target, *values[3:]), strict=True):
+            builder.store(column, pointer, align=4)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), build
+
+
+def _array_at(dtype):
+    @intrinsic
+    def view(_, span):
+        """The flat array at a span: an address and a length."""
+        kind = types.Array(dtype, 1, "C")
+
+        def build(context, builder, signature, values):
+            pair = context.make_array(span)(context, builder, values[0]).data
+            address, length = (builder.load(builder.gep(pair, [_LONG(index)])) for index in (0, 1))
+            array, size = context.make_array(kind)(context, builder), _LONG(dtype.bitwidth // 8)
+            context.populate_array(array, builder.inttoptr(address, array.data.type), [length], [size], size, None)
+            return array._getvalue()
+
+        return kind(span), build
+
+    return view
+
+
+floats, integers = _array_at(types.float32), _array_at(types.int32)
+
+
+def _define(operation, instruction):
+    type_callable(operation)(lambda _: lambda a, b: a if isinstance(a, Vector) and a == b else None)
+    lower_builtin(operation, Vector, Vector)(
+        lambda _, builder, __, values: getattr(builder, instruction)(*values, flags=["contract"])
+    )
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")

@@ -1,0 +1,67 @@
+"""The tables from which kernels learn a network's shape and where its numbers lie.
+
+A span is an address and a length. Activations are rows of floats, padded with zeros to a multiple of LANES. Row 0 is the
+background image's, or unused if the network takes no images.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+LANES = 16
+TILE = 64  # the inputs that one word of bits can mark
+LINEAR, NORM, DUELING = range(3)
+_SPAN = (np.int64, 2)
+
+
+def _record(numbers: str, reals: str, spans: str) -> np.dtype:
+    fields = [(name, np.int64) for name in numbers.split()] + [(name, np.float64) for name in reals.split()]
+    return np.dtype([*fields, *((name, *_SPAN) for name in spans.split())], align=True)
+
+
+# `relative`: the rows of x are differences from row 0. For DUELING, x is the advantages and `other` the value.
+# For NORM, `other` keeps the normalised values, and `d_other` each row's inverse deviation.
+LAYER = _record(
+    "kind inputs outputs has_relu relative",
+    "eps",
+    "weight bias d_weight d_bias x y dx dy other d_other scratch",
+)
+# A site is a place in an image or a feature map. `fan` lists the output sites and kernel taps that each input site feeds.
+# `sites` has a row's count of sites that differ from the background, and then those sites.
+# The last convolution also writes to `flat`, and the first reads pixels as (pixel - `centre`) * `scale`.
+CONV = _record(
+    "in_channels out_channels in_sites out_sites taps fan_pitch site_step channel_step flat_pitch",
+    "scale",
+    "weight bias d_weight d_bias packed d_packed fan y dy sites touched background centre flat d_flat",
+)
+PARAMETER = _record("", "", "value gradient mean square step")
+
+
+def padded(count: int) -> int:
+    return (count + LANES - 1) // LANES * LANES
+
+
+class AdamSettings(NamedTuple):
+    rate: float
+    beta1: float
+    beta2: float
+    eps: float
+    l2: float  # Adam's weight decay, which joins the gradient
+    decay: float  # AdamW's
+    max_norm: float
+
+
+class Batch(NamedTuple):
+    """The rows of one or more updates. Observations are flat: bytes if they are images, and otherwise floats."""
+
+    obs: np.ndarray
+    next_obs: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    discounts: np.ndarray  # 0 after a terminal state
+    weights: np.ndarray  # or empty
+    next_illegal: np.ndarray  # [rows, actions], or empty
+    priorities: np.ndarray  # to be filled
+    totals: np.ndarray  # to be added to: each update's loss, mean max Q and mean absolute TD error
+    double: bool
+    huber_delta: float  # 0 for the squared error
