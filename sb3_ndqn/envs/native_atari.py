@@ -1,8 +1,11 @@
-"""Atari in C++ threads, as an SB3 VecEnv."""
+"""Atari without a stack of wrappers, as an SB3 VecEnv."""
 
+import math
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -11,7 +14,7 @@ from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from sb3_ndqn.common.aliases import Settings
+from sb3_ndqn.common.aliases import Info, Settings, StateDict
 from sb3_ndqn.common.values import (
     Count,
     Fraction,
@@ -19,21 +22,33 @@ from sb3_ndqn.common.values import (
     Range,
     Whole,
     check,
+    choice,
     reject_unknown,
 )
-from sb3_ndqn.envs.atari_game import AtariGame
+from sb3_ndqn.envs.ale_game import AleGame
+from sb3_ndqn.envs.atari_game import AtariGame, Recorder, Rules
 from sb3_ndqn.envs.episode_cap import Cap
+from sb3_ndqn.envs.sb3_game import Sb3Game
 
-_GAME_SETTINGS = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
+Frames = Literal["sb3", "ale"]
+_GAMES: dict[Frames, Callable[[Rules, Recorder], AtariGame]] = {"sb3": Sb3Game, "ale": AleGame}
+_GAME_DEFAULTS: Settings = {  # those of ale-py's AtariEnv
+    "game": None,
+    "repeat_action_probability": 0.25,
+    "full_action_space": False,
+    "max_num_frames_per_episode": None,
+}
 
 
 class NativeAtariVecEnv(VecEnv):
-    """A faster `make_atari_env`. It can neither render nor save its state.
+    """A faster `make_atari_env`. It cannot render, and `reset` always starts whole new games.
 
     :param env_id: Any of ale-py's ids. Its own frame skip is ignored, so an action lasts `frame_skip` frames.
     :param frame_stack: Stack this many frames, channel-first. Without it, frames are [height, width, 1].
     :param env_kwargs: `repeat_action_probability`, `full_action_space` or `max_num_frames_per_episode`
     :param episode_cap: The arguments of `EpisodeCap`, whose steps are frames here
+    :param frames: "sb3" plays as `make_atari_env` does, bit for bit. "ale" plays on ale-py's C++ env, whose frames and
+        no-op starts differ, and which cannot save its state.
 
     The other arguments are those of `make_atari_env` and `AtariWrapper`.
     """
@@ -54,24 +69,31 @@ class NativeAtariVecEnv(VecEnv):
         terminal_on_life_loss: bool = True,
         clip_reward: bool = True,
         action_repeat_probability: float = 0.0,
+        frames: Frames = "sb3",
     ) -> None:
         n_envs, size = check(Annotated[int, Range(1, 1024)], "n_envs", n_envs), check(Count, "screen_size", screen_size)
-        settings = _game_settings(env_id, env_kwargs or {}, action_repeat_probability) | {
-            "noop_max": check(Whole, "noop_max", noop_max),
-            "frameskip": check(Count, "frame_skip", frame_skip),
-            "img_height": size,
-            "img_width": size,
-        }
         cap = check(Annotated[Cap, Group()], "episode_cap", episode_cap or {})
-        self._games = [AtariGame(terminal_on_life_loss, cap, **settings) for _ in range(n_envs)]
+        rules = Rules(
+            **_game_settings(env_id, env_kwargs or {}),
+            max_score=cap.get("score", math.inf),
+            max_frames=cap.get("steps", math.inf),
+            noop_max=check(Whole, "noop_max", noop_max),
+            frame_skip=check(Count, "frame_skip", frame_skip),
+            screen_size=size,
+            terminal_on_life_loss=bool(terminal_on_life_loss),
+            action_repeat_probability=check(Fraction, "action_repeat_probability", action_repeat_probability),
+        )
+        make_game = _GAMES[check(Annotated[Frames, choice(Frames)], "frames", frames)]
+        self._games = [make_game(rules, partial(self._record, index)) for index in range(n_envs)]
         self._clip_reward = clip_reward
-        self.action_meanings = self._games[0].actions
+        self.action_meanings = self._games[0].action_meanings()
         depth = 1 if frame_stack is None else check(Count, "frame_stack", frame_stack)
         self._stacks = np.zeros((n_envs, depth, size, size), np.uint8)
         self._shape = (size, size, 1) if frame_stack is None else (depth, size, size)
+        self._layout = f"{n_envs} x {self._shape}, {rules}"
         self.spec = gym.spec(env_id)
         self.render_mode = None
-        actions = gym.spaces.Discrete(len(self._games[0].actions))
+        actions = gym.spaces.Discrete(len(self.action_meanings))
         super().__init__(n_envs, gym.spaces.Box(0, 255, self._shape, np.uint8), actions)
         self.t_start = time.time()
         header: Settings = {"t_start": self.t_start, "env_id": env_id}
@@ -90,8 +112,8 @@ class NativeAtariVecEnv(VecEnv):
         return self._observations()
 
     def step_async(self, actions: np.ndarray) -> None:
-        chosen = np.reshape(actions, self.num_envs).tolist()
-        if not 0 <= min(chosen) <= max(chosen) < len(self._games[0].actions):  # ALE would fail on its own thread
+        chosen = np.asarray(actions).reshape(self.num_envs).tolist()
+        if not 0 <= min(chosen) <= max(chosen) < len(self.action_meanings):
             raise ValueError(f"The actions {chosen} are not all in {self.action_space}.")
         for game, action in zip(self._games, chosen, strict=True):
             game.send(action)
@@ -101,20 +123,28 @@ class NativeAtariVecEnv(VecEnv):
         stacks[:, :-1] = self._stacks[:, 1:]
         rewards, dones, infos = np.empty(self.num_envs, np.float32), np.empty(self.num_envs, bool), []
         for index, game in enumerate(self._games):
-            stacks[index, -1], rewards[index], terminated, truncated, info = game.receive()
-            dones[index] = terminated or truncated
+            stacks[index, -1], reward, terminated, truncated, info = game.receive()
+            rewards[index] = (reward > 0) - (reward < 0) if self._clip_reward else reward
+            dones[index] = done = terminated or truncated
             info["TimeLimit.truncated"] = truncated and not terminated
-            if "episode" in info:
-                info["episode"]["t"] = round(time.time() - self.t_start, 6)
-                if self.results_writers:
-                    self.results_writers[index].write_row(info["episode"])
-            if dones[index]:
+            if done:
                 info["terminal_observation"] = stacks[index].reshape(self._shape).copy()
                 stacks[index] = 0
                 stacks[index, -1] = game.next_episode()
             infos.append(info)
         self._stacks = stacks
-        return self._observations(), np.sign(rewards) if self._clip_reward else rewards, dones, infos
+        return self._observations(), rewards, dones, infos
+
+    def state_dict(self) -> StateDict:
+        games = [game.state_dict() for game in self._games]
+        return {"layout": self._layout, "games": games, "stacks": self._stacks.copy()}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if state["layout"] != self._layout:
+            raise ValueError(f"the env was built as {state['layout']}, and is now {self._layout}")
+        for game, own in zip(self._games, state["games"], strict=True):
+            game.load_state_dict(own)
+        self._stacks = state["stacks"].copy()
 
     def close(self) -> None:
         self._games = []
@@ -132,7 +162,7 @@ class NativeAtariVecEnv(VecEnv):
     ) -> list[object]:
         if method_name != "get_action_meanings":
             raise AttributeError(f"Native Atari has no Python envs on which to call {method_name}. Use make_atari_env.")
-        return [self._games[index].actions for index in self._get_indices(indices)]
+        return [self.action_meanings for _ in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """It does Monitor's job, and SB3's evaluation counts whole games only if it is told so."""
@@ -141,18 +171,23 @@ class NativeAtariVecEnv(VecEnv):
     def _observations(self) -> np.ndarray:
         return self._stacks.reshape(self.num_envs, *self._shape)
 
+    def _record(self, index: int, score: float, frames: int) -> Info:
+        row = {"r": score, "l": frames, "t": round(time.time() - self.t_start, 6)}
+        if self.results_writers:
+            self.results_writers[index].write_row(row)
+        return row
 
-def _game_settings(env_id: str, env_kwargs: Settings, wrapper_stickiness: float) -> Settings:
+
+def _game_settings(env_id: str, env_kwargs: Settings) -> Settings:
     spec = gym.spec(env_id)
     if "AtariEnv" not in str(spec.entry_point) or "game" not in spec.kwargs:
         raise ValueError(
             f"Native Atari needs one of ale-py's games, such as PongNoFrameskip-v4, not {env_id}. "
             "In the Zoo, add -params native_atari:False."
         )
-    reject_unknown(env_kwargs, (*_GAME_SETTINGS, "frameskip"), "native Atari")
-    settings = {key: value for key, value in (spec.kwargs | env_kwargs).items() if key in _GAME_SETTINGS}
+    reject_unknown(env_kwargs, (*_GAME_DEFAULTS, "frameskip"), "native Atari")
+    settings = {key: (spec.kwargs | env_kwargs).get(key, default) for key, default in _GAME_DEFAULTS.items()}
     if settings["game"] not in roms.get_all_rom_ids():  # ALE would end the process
         raise ValueError(f"ale-py has no ROM named {settings['game']!r}.")
-    own = check(Fraction, "repeat_action_probability", settings.get("repeat_action_probability", 0.25))
-    wrappers = check(Fraction, "action_repeat_probability", wrapper_stickiness)
-    return settings | {"repeat_action_probability": 1 - (1 - own) * (1 - wrappers)}
+    stickiness = check(Fraction, "repeat_action_probability", settings["repeat_action_probability"])
+    return settings | {"repeat_action_probability": stickiness}

@@ -8,7 +8,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.envs.attributes import dump_attributes, dump_monitors, load_attributes, load_monitors
+from sb3_ndqn.envs.native_atari import NativeAtariVecEnv
 from sb3_ndqn.envs.resumable import ResumableEnv
+
+_BUILT_OTHERWISE = "the envs are not built as they were"
 
 
 def capture_vec_env(env: VecEnv) -> StateDict:
@@ -16,7 +19,13 @@ def capture_vec_env(env: VecEnv) -> StateDict:
     base = layers[-1]
     members = [_call(base, index, "capture_env") for index in range(env.num_envs)] if _reaches_members(base) else []
     obstacles = [member["obstacle"] for member in members if "obstacle" in member]
-    if not members:
+    native = None
+    if isinstance(base, NativeAtariVecEnv):
+        try:
+            native = base.state_dict()
+        except NotImplementedError as error:
+            obstacles.append(f"{type(base).__name__} cannot save its state ({error})")
+    elif not members:
         advice = " unless its envs are wrapped in ResumableEnv" * isinstance(base, SubprocVecEnv)
         obstacles.append(f"{type(base).__name__} cannot save its state{advice}")
     try:
@@ -27,6 +36,7 @@ def capture_vec_env(env: VecEnv) -> StateDict:
     return {
         "obstacle": next(iter(obstacles), None),
         "members": members,
+        "native": native,
         "wrappers": wrappers,
         "seeds": list(base._seeds),
         "monitors": dump_monitors(layers),
@@ -41,12 +51,7 @@ def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     load_monitors(layers, state["monitors"])
     for name, statistic in _statistics(env).items():
         vars(statistic).update(state["statistics"].get(name, {}))
-    if not _reaches_members(base) or len(state["members"]) != env.num_envs:
-        return state["obstacle"] or "the envs are not built as they were"
-    obstacle = state["obstacle"]
-    for index, member in enumerate(state["members"]):
-        _call(base, index, "restore_monitors", member["monitors"])
-        obstacle = obstacle or _call(base, index, "restore_env", member["state"])
+    obstacle = _restore_native(base, state) if isinstance(base, NativeAtariVecEnv) else _restore_members(base, state)
     if obstacle is None:
         try:
             load_attributes(layers[:-1], layers[:-1], state["wrappers"])
@@ -54,6 +59,26 @@ def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
             return f"a VecEnv wrapper cannot restore its state ({error})"
         base._seeds = state["seeds"]
     return obstacle
+
+
+def _restore_members(base: VecEnv, state: StateDict) -> str | None:
+    obstacle = state["obstacle"]
+    if not _reaches_members(base) or len(state["members"]) != base.num_envs:
+        return obstacle or _BUILT_OTHERWISE
+    for index, member in enumerate(state["members"]):
+        _call(base, index, "restore_monitors", member["monitors"])
+        obstacle = obstacle or _call(base, index, "restore_env", member["state"])
+    return obstacle
+
+
+def _restore_native(base: NativeAtariVecEnv, state: StateDict) -> str | None:
+    if state["obstacle"] or state.get("native") is None:
+        return state["obstacle"] or _BUILT_OTHERWISE
+    try:
+        base.load_state_dict(state["native"])
+    except Exception as error:  # ALE may refuse the state of another of its versions
+        return f"{type(base).__name__} cannot restore its state ({error})"
+    return None
 
 
 def _layers(env: VecEnv) -> list[VecEnv]:

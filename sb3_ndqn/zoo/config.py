@@ -21,6 +21,7 @@ from sb3_ndqn.common.values import (
     Handler,
     Range,
     StepBudget,
+    broken,
     check,
     reject_unknown,
 )
@@ -54,13 +55,21 @@ def _name_or_flag(value: object, flag: Handler) -> object:
     return value if isinstance(value, str) and value.lower() not in ("true", "false") else flag(value)
 
 
+def _ale_or_flag(value: object, _: Handler) -> object:
+    if isinstance(value, str) and value == "ale":
+        return value
+    if not isinstance(value, int) or value not in (0, 1):
+        raise broken("true or false, without quotes, or ale")
+    return bool(value)
+
+
 class _RunKeys(TypedDict):
     """Those that are not arguments of NDQN, and that we check."""
 
     n_timesteps: StepBudget
     n_envs: Annotated[int, Range(1, 4096)]
     frame_stack: Annotated[int, Range(1, 1024)]
-    native_atari: Flag
+    native_atari: Annotated[object, WrapValidator(_ale_or_flag)]
     stop_when_solved: Annotated[StopRule, Group(), _score_or_settings({"score": None}), OR_OFF]
     stop_at_mean: Annotated[MeanRule, Group(), _score_or_settings({}), OR_OFF]
     episode_cap: Annotated[Cap, Group(), OR_OFF]

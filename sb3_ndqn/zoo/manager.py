@@ -116,7 +116,8 @@ class NDQNManager(EntryReader, CallbackBuilder):
         if self._launch_entry is None:
             if self.continue_training:
                 run.keep_starting_model(self.trained_agent)
-            run.write_launch({"settings": self._launch, "cwd": os.getcwd(), "threads": th.get_num_threads()})
+            launch = {"settings": self._launch, "cwd": os.getcwd(), "threads": th.get_num_threads()}
+            run.write_launch(launch | {"native_frames": self._native_frames})
 
     def create_callbacks(self) -> None:
         super().create_callbacks()

@@ -39,7 +39,10 @@ def resume(run_dir: str | Path) -> None:
             warnings.warn("The rest of this run goes to TensorBoard only. Upload it with `wandb sync`.", stacklevel=2)
         set_random_seed(arguments.get("seed", 0))
         manager = (settings["subclass"] or NDQNManager)(**arguments)
-        manager.reopen(run, settings["entry"])
+        entry = settings["entry"]
+        if entry.get("native_atari") and "native_frames" not in launch:  # written when `true` meant ALE's frames
+            entry["native_atari"] = "ale"
+        manager.reopen(run, entry)
         model, _ = manager.setup_experiment()
         manager.learn(model)
         manager.save_trained_model(model)

@@ -108,7 +108,7 @@ def test_epsilon_goes_on_down_the_same_line(how, tmp_path):
         (lambda folder: cartpole(monitor_dir=folder), {"parallel": True}, "parallel"),
         (
             lambda folder: NativeAtariVecEnv(
-                PONG, 1, 0, folder, screen_size=8, env_kwargs={"max_num_frames_per_episode": 99}
+                PONG, 1, 0, folder, screen_size=8, frames="ale", env_kwargs={"max_num_frames_per_episode": 99}
             ),
             {},
             "NativeAtariVecEnv cannot save",

@@ -1,57 +1,127 @@
+import io
+
 import numpy as np
 import pytest
-from stable_baselines3.common.env_util import make_atari_env
+from ale_py import ALEInterface
+from stable_baselines3.common.atari_wrappers import AtariWrapper
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
-from sb3_ndqn.envs import NativeAtariVecEnv
+from sb3_ndqn.envs import NativeAtariVecEnv, emulator, screens
+from sb3_ndqn.envs.episode_cap import cap_inside
+from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
+from sb3_ndqn.persistence.archive import read_archive, write_archive
 from tests.helpers import PONG
 
+BREAKOUT = "BreakoutNoFrameskip-v4"
 
-def assert_alike(ours, theirs):
-    """ALE takes the maximum of two frames in grey, and SB3 in colour, so moving edges differ a little."""
-    difference = np.abs(ours.astype(int) - theirs)
-    assert (difference > 2).mean() < 0.01
-    assert difference.max() < 50
+
+def lasting(frames):
+    return {"env_kwargs": {"max_num_frames_per_episode": frames}}
+
+
+def wrapped(env_id, n_envs, seed, folder, env_kwargs=None, episode_cap=None, **wrapper_kwargs):
+    def wrap(env):
+        return AtariWrapper(cap_inside(env, episode_cap), **wrapper_kwargs)
+
+    env = make_vec_env(env_id, n_envs, seed, 0, str(folder), wrap, (env_kwargs or {}) | {"frameskip": 1})
+    return VecTransposeImage(VecFrameStack(env, 4))
+
+
+def play(env, steps):
+    """Everything that random actions lead to, but the clock."""
+    played = []
+    for actions in np.random.default_rng(0).integers(env.action_space.n, size=(steps, env.num_envs)):
+        obs, rewards, dones, infos = env.step(actions)
+        for info in infos:
+            info.get("episode", {}).pop("t", None)
+        played.append({"obs": obs.copy(), "rewards": rewards, "dones": dones, "infos": list(infos)})
+    return played
+
+
+def games(folder):
+    return sorted(load_results(folder)[["r", "l"]].values.tolist())
 
 
 @pytest.mark.parametrize(
-    ("game", "steps", "wrapper_kwargs", "env_kwargs"),
+    ("env_id", "n_envs", "steps", "settings"),
     [
-        ("Breakout", 350, {}, {}),
-        ("SpaceInvaders", 450, {}, {}),
-        ("SpaceInvaders", 250, {"clip_reward": False, "terminal_on_life_loss": False}, {}),
-        ("Pong", 120, {}, {"max_num_frames_per_episode": 400}),
-        ("Freeway", 40, {"screen_size": 42}, {"max_num_frames_per_episode": 100}),
+        (BREAKOUT, 2, 220, {}),
+        (BREAKOUT, 1, 120, {"terminal_on_life_loss": False, "action_repeat_probability": 0.3} | lasting(301)),
+        ("SpaceInvadersNoFrameskip-v4", 1, 150, {"clip_reward": False, "episode_cap": {"score": 15}, "noop_max": 0}),
+        ("ALE/Pong-v5", 1, 80, {"frame_skip": 3, "episode_cap": {"steps": 130}}),
+        ("RiverraidNoFrameskip-v4", 1, 90, {"screen_size": 64} | lasting(250)),  # it scrolls
+        ("FreewayNoFrameskip-v4", 1, 60, {"screen_size": 42, "frame_skip": 1} | lasting(60)),  # it has no FIRE
+        (PONG, 1, 12, {"screen_size": 10, "frame_skip": 2} | lasting(22)),  # games end within their no-ops
     ],
 )
-def test_it_plays_as_sb3s_wrappers_do(game, steps, wrapper_kwargs, env_kwargs, tmp_path):
-    env_id, wrapper_kwargs = f"{game}NoFrameskip-v4", wrapper_kwargs | {"noop_max": 0}
-    ours = NativeAtariVecEnv(env_id, 2, 0, tmp_path / "ours", frame_stack=4, env_kwargs=env_kwargs, **wrapper_kwargs)
-    theirs = make_atari_env(env_id, 2, 0, 0, str(tmp_path / "theirs"), wrapper_kwargs, env_kwargs)
-    theirs = VecTransposeImage(VecFrameStack(theirs, 4))
+def test_it_plays_as_sb3s_wrappers_do_bit_for_bit(env_id, n_envs, steps, settings, tmp_path):
+    ours = NativeAtariVecEnv(env_id, n_envs, 3, tmp_path / "ours", frame_stack=4, **settings)
+    theirs = wrapped(env_id, n_envs, 3, tmp_path / "theirs", **settings)
     assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
-    assert_alike(ours.reset(), theirs.reset())
-    events = 0
-    for actions in np.random.default_rng(0).integers(ours.action_space.n, size=(steps, 2)):
-        (obs, rewards, dones, infos), expected = ours.step(actions), theirs.step(actions)
-        assert_alike(obs, expected[0])
-        assert (rewards.tolist(), dones.tolist()) == (expected[1].tolist(), expected[2].tolist())
-        events += dones.sum() + (rewards > 1).sum()
-        for info, their_info in zip(infos, expected[3], strict=True):
-            assert info.keys() == their_info.keys()
-            assert (info["lives"], info["TimeLimit.truncated"]) == (
-                their_info["lives"],
-                their_info["TimeLimit.truncated"],
-            )
-            if "terminal_observation" in info:
-                assert_alike(info["terminal_observation"][:3], their_info["terminal_observation"][:3])
-                if "episode" not in info:  # at a game's end, SB3 repeats a stale frame
-                    assert_alike(info["terminal_observation"], their_info["terminal_observation"])
-    assert events >= 2
-    games = [sorted(load_results(tmp_path / name)[["r", "l"]].values.tolist()) for name in ("ours", "theirs")]
-    assert games[0] == games[1]
+    np.testing.assert_equal(ours.reset(), theirs.reset())
+    np.testing.assert_equal(play(ours, steps), play(theirs, steps))
+    assert games(tmp_path / "ours") == games(tmp_path / "theirs") != []
+
+
+def test_the_usual_sizes_get_the_kernel():
+    assert [screens._kernel_is_exact(210, 160, size) for size in (84, 64, 42, 10, 200)] == [True] * 3 + [False] * 2
+
+
+def test_ales_frames_are_nearly_sb3s(tmp_path):
+    """ALE takes the maximum of two frames in grey, and SB3 in colour, so moving edges differ a little."""
+    ours = NativeAtariVecEnv(BREAKOUT, 1, 0, tmp_path / "ours", frame_stack=4, noop_max=0, frames="ale")
+    theirs = wrapped(BREAKOUT, 1, 0, tmp_path / "theirs", noop_max=0)
+    ours.reset(), theirs.reset()
+    for step, expected in zip(play(ours, 220), play(theirs, 220), strict=True):
+        assert (np.abs(step["obs"].astype(int) - expected["obs"]) > 2).mean() < 0.01
+        assert (step["rewards"], step["dones"]) == (expected["rewards"], expected["dones"])
+    assert games(tmp_path / "ours") == games(tmp_path / "theirs") != []
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings"),
+    [(BREAKOUT, {"action_repeat_probability": 0.5}), ("ALE/Pong-v5", {"screen_size": 10})],
+)
+def test_a_restored_env_goes_on_exactly(env_id, settings, tmp_path):
+    first, second = (
+        NativeAtariVecEnv(env_id, 1, seed, tmp_path / str(seed), frame_stack=4, **settings, **lasting(150))
+        for seed in (0, 1)
+    )
+    first.reset()
+    for steps in (45, 7, 0):
+        play(first, steps)
+        write_archive(file := io.BytesIO(), "env", 1, capture_vec_env(first))
+        assert restore_vec_env(second, read_archive(file, "env", "env", 1)) is None
+        np.testing.assert_equal(play(second, 35), play(first, 35))
+    assert games(tmp_path / "0") == games(tmp_path / "1") != []
+
+
+def test_the_state_of_another_game_is_refused():
+    state = capture_vec_env(NativeAtariVecEnv(PONG))
+    assert "the env was built as" in restore_vec_env(NativeAtariVecEnv(BREAKOUT), state)
+
+
+def test_each_rom_is_loaded_once_and_a_reset_starts_whole_games(monkeypatch):
+    loads = []
+
+    class Counting(ALEInterface):
+        def loadROM(self, rom):
+            loads.append(rom)
+            super().loadROM(rom)
+
+    monkeypatch.setattr(emulator, "ALEInterface", Counting)
+    env = NativeAtariVecEnv(BREAKOUT, 2)
+    with pytest.raises(RuntimeError, match="Call reset"):
+        play(env, 1)
+    env.seed(1)
+    env.reset()
+    assert all(info["lives"] < 5 for info in play(env, 100)[-1]["infos"])
+    env.reset()
+    assert [info["lives"] for info in play(env, 1)[0]["infos"]] == [5, 5]
+    assert len(loads) == 2
 
 
 def test_evaluation_counts_whole_games():
@@ -59,31 +129,37 @@ def test_evaluation_counts_whole_games():
         def predict(self, obs, **_):
             return np.ones(len(obs), int), None
 
-    _, lengths = evaluate_policy(Firing(), NativeAtariVecEnv("BreakoutNoFrameskip-v4"), 1, return_episode_rewards=True)
+    _, lengths = evaluate_policy(Firing(), NativeAtariVecEnv(BREAKOUT), 1, return_episode_rewards=True)
     assert lengths[0] > 400  # five lives, of about 100 frames each
 
 
-def test_large_seeds_work_and_fix_the_no_op_starts():
-    env = NativeAtariVecEnv("ALE/Pong-v5", 3)
+@pytest.mark.parametrize("frames", ["sb3", "ale"])
+def test_large_seeds_work_and_fix_the_no_op_starts(frames):
+    env = NativeAtariVecEnv("ALE/Pong-v5", 2, frames=frames)
 
     def starts(seed):
         env.seed(seed)
-        assert env.reset().shape == (3, 84, 84, 1)
-        first, second = ([info["episode_frame_number"] for info in env.step(np.zeros(3, int))[3]] for _ in range(2))
-        assert np.subtract(second, first).tolist() == [4, 4, 4]
+        assert env.reset().shape == (2, 84, 84, 1)
+        first, second = ([info["episode_frame_number"] for info in env.step(np.zeros(2, int))[3]] for _ in range(2))
+        assert np.subtract(second, first).tolist() == [4, 4]
         return first
 
     first = starts(2**32 - 2)
     assert starts(2**32 - 2) == first
     assert len(set(first)) > 1
     with pytest.raises(ValueError, match="not all in Discrete"):
-        env.step(np.array([0, 6, 0]))
+        env.step(np.array([0, 6]))
 
 
 @pytest.mark.parametrize(
-    ("env_id", "env_kwargs", "message"),
-    [("CartPole-v1", {}, "ale-py's games"), (PONG, {"game": "pnog"}, "no ROM"), (PONG, {"mode": 1}, "'mode' is not")],
+    ("env_id", "settings", "message"),
+    [
+        ("CartPole-v1", {}, "ale-py's games"),
+        (PONG, {"env_kwargs": {"game": "pnog"}}, "no ROM"),
+        (PONG, {"env_kwargs": {"mode": 1}}, "'mode' is not"),
+        (PONG, {"frames": "gym"}, "frames must be"),
+    ],
 )
-def test_what_it_cannot_run_is_refused(env_id, env_kwargs, message):
+def test_what_it_cannot_run_is_refused(env_id, settings, message):
     with pytest.raises(ValueError, match=message):
-        NativeAtariVecEnv(env_id, env_kwargs=env_kwargs)
+        NativeAtariVecEnv(env_id, **settings)

@@ -121,7 +121,8 @@ def test_runs_started_together_get_a_folder_each(tmp_path):
     assert [Path(manager.save_path).name for manager in managers] == ["CartPole-v1_1", "CartPole-v1_2"]
 
 
-def test_a_native_run_is_confirmed_under_sb3s_wrappers(zoo, monkeypatch):
+@pytest.mark.parametrize(("native", "confirmed_on"), [(True, "NativeAtariVecEnv"), ("ale", "DummyVecEnv")])
+def test_a_native_run_is_confirmed_on_sb3s_frames(zoo, monkeypatch, native, confirmed_on):
     played_on, evaluate = [], evaluation.play_games
 
     def note_env(env, *args):
@@ -129,5 +130,6 @@ def test_a_native_run_is_confirmed_under_sb3s_wrappers(zoo, monkeypatch):
         return evaluate(env, *args)
 
     monkeypatch.setattr(evaluation, "play_games", note_env)
-    zoo("-n", 16, *SHORT_GAMES, "-params", "learning_starts:8", "stop_when_solved:{'score': -21, 'games': 1}", env=PONG)
-    assert played_on == ["NativeAtariVecEnv", "DummyVecEnv"]
+    params = ["learning_starts:8", "stop_when_solved:{'score': -21, 'games': 1}", f"native_atari:{native!r}"]
+    zoo("-n", 16, *SHORT_GAMES, "-params", *params, env=PONG)
+    assert played_on == ["NativeAtariVecEnv", confirmed_on]
