@@ -26,7 +26,7 @@ from sb3_ndqn.common.images import shrunk_space
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.envs.record import EnvRecord
-from sb3_ndqn.learning.learner import UpdateRule
+from sb3_ndqn.learning.learner import Learner, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
 from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.learning.optimizer import fuse
@@ -35,6 +35,7 @@ from sb3_ndqn.learning.probes import probe_objective
 from sb3_ndqn.learning.runners import InlineRunner, ParallelRunner
 from sb3_ndqn.learning.torch_learner import TorchLearner, TorchSettings
 from sb3_ndqn.learning.trainer import Trainer
+from sb3_ndqn.native.learner import NativeLearner
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.persistence.archive import read_archive, write_archive
@@ -113,11 +114,30 @@ def make_parts(
     fuse(policy.optimizer, policy.optimizer_kwargs)
     metrics, clock = Metrics(), PhaseClock()
     record = EnvRecord(policy.observation_space, actions.space)
-    settings = TorchSettings(options["precision"], options["compile"], options["parallel"], options["downscale"])
-    learner = TorchLearner(policy, settings, metrics, clock)
+    learner = _make_learner(options, policy, metrics, clock)
     trainer = Trainer(learner, ParallelRunner(learner) if options["parallel"] else InlineRunner(), clock)
     actor = Actor(learner.acting_values, actions, n_envs, options["exploration_repeat"], guides)
-    return Parts(actions, masks, actor, Predictor(actions, masks), trainer, metrics, clock, record)
+    return Parts(
+        actions, masks, actor, Predictor(actions, masks, learner.quick_values), trainer, metrics, clock, record
+    )
+
+
+def _make_learner(options: Options, policy: DQNPolicy, metrics: Metrics, clock: PhaseClock) -> Learner:
+    against = {
+        "backend is 'torch'": options["backend"] == "torch",
+        f"the device is {policy.device}": policy.device.type != "cpu",
+        "precision is 'bf16'": options["precision"] == "bf16",
+        "compile is on": options["compile"],
+    }
+    reason = next((reason for reason, holds in against.items() if holds), "")
+    settings = TorchSettings(
+        options["precision"], options["compile"], options["parallel"], options["downscale"], reason
+    )
+    on_torch = TorchLearner(policy, settings, metrics, clock)
+    learner = on_torch if reason else NativeLearner(policy, on_torch, metrics, clock)
+    if (why_torch := learner.why_torch(make_rule(options, policy))) is not None and options["backend"] == "native":
+        raise ValueError(f"backend='native' cannot be used, as {why_torch}. Drop that, or set backend='auto'.")
+    return learner
 
 
 def make_rule(options: Options, policy: DQNPolicy) -> UpdateRule:

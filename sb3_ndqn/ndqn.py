@@ -35,6 +35,7 @@ from sb3_ndqn.common.transition import Infos
 from sb3_ndqn.common.values import StepBudget, check
 from sb3_ndqn.envs.masks import attach_masks, has_mask_method
 from sb3_ndqn.envs.recipe import VecEnvClass
+from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.learning.objective import ExtraLoss
 from sb3_ndqn.learning.pacer import Pace
@@ -77,6 +78,7 @@ class NDQN(OffPolicyAlgorithm):
     :param dueling: Whether Q-values come from separate value and advantage streams
     :param loss: "huber", "mse", or a function from values and targets to a loss for each
     :param huber_delta: The TD error at which the Huber loss turns from square to linear
+    :param backend: "native" for compiled CPU kernels, "torch", or "auto": the kernels wherever they apply
     :param precision: "fp32", "bf16", or "auto": bf16 for convolutional networks on hardware that has it
     :param exploration_repeat: The most steps for which training holds a random action
     :param parallel: Whether updates run on a thread of their own, beside acting and sampling
@@ -161,6 +163,7 @@ class NDQN(OffPolicyAlgorithm):
         reward_clip: float | None = None,
         extra_loss: str | ExtraLoss | None = None,
         sampler: str | type | Settings | None = None,
+        backend: str = "auto",
     ) -> None:
         if env is not None:
             env = maybe_make_env(env, verbose)
@@ -218,6 +221,7 @@ class NDQN(OffPolicyAlgorithm):
         self.reward_clip = reward_clip
         self.extra_loss = extra_loss
         self.sampler = sampler
+        self.backend = backend
         self.exploration_rate = 0.0
         self._ndqn_format = model_file.VERSION
         if _init_setup_model:
@@ -251,6 +255,7 @@ class NDQN(OffPolicyAlgorithm):
         self.parts.seed(seed, self.replay_buffer)
         self._source: VecEnvSource | None = None
         self._background_checked = False
+        self._backend_told: str | None = None
 
         self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
         self.batch_norm_stats, self.batch_norm_stats_target = running_stats(self.policy)
@@ -297,6 +302,24 @@ class NDQN(OffPolicyAlgorithm):
             if self.parts.masks.apply:
                 self._replay().keep_masks()
         return self._source
+
+    @property
+    def backend_in_use(self) -> str:
+        """What computes the updates as things stand: "native" or "torch"."""
+        rule = build.make_rule(self._options, self.policy)
+        return "native" if self.parts.trainer.learner.why_torch(rule) is None else "torch"
+
+    def _current_rule(self) -> UpdateRule:
+        """It also settles the backend, and tells the log of a change."""
+        rule = build.make_rule(self._options, self.policy)
+        reason = self.parts.trainer.learner.why_torch(rule)
+        news = "Using the native backend" if reason is None else f"Using the torch backend, as {reason}"
+        if news != self._backend_told:
+            self._backend_told = news
+            self.logger.log(news)
+            if reason is not None and self.backend == "native":
+                warnings.warn(f"{news}.", stacklevel=2)
+        return rule
 
     @property
     def _n_calls(self) -> int:
@@ -350,6 +373,7 @@ class NDQN(OffPolicyAlgorithm):
         for each in walk_callbacks(callback):
             if isinstance(each, EvalCallback):
                 parts.until_learn_ends.callback(attach_masks(each.eval_env))
+        self._current_rule()
         parts.clock.restart()
         return total, callback
 
@@ -478,8 +502,7 @@ class NDQN(OffPolicyAlgorithm):
         if not self._background_checked:
             fit_background(self.policy, replay.buffer)
             self._background_checked = True
-        rule = build.make_rule(self._options, self.policy)
-        parts.trainer.train(replay, gradient_steps, batch_size, rule, self._begin_updates)
+        parts.trainer.train(replay, gradient_steps, batch_size, self._current_rule(), self._begin_updates)
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self.num_timesteps >= parts.pacer.final_step:
@@ -527,7 +550,10 @@ class NDQN(OffPolicyAlgorithm):
         """
         self._get_ready_for(observation)
         epsilon = None if deterministic else self.exploration_rate
-        return self.parts.predictor.predict(self.policy, observation, state, episode_start, action_masks, epsilon)
+        is_stock = not chooses_own_actions(self.policy)
+        return self.parts.predictor.predict(
+            self.policy, observation, state, episode_start, action_masks, epsilon, is_stock
+        )
 
     def q_values(self, observation: Observation) -> np.ndarray:
         """Float32 Q-values: [actions] for one observation, [batch, actions] for a batch."""
@@ -634,11 +660,13 @@ class NDQN(OffPolicyAlgorithm):
     def _capture_training(self) -> StateDict:
         """For a snapshot. Raises DivergenceError rather than keep a ruined model."""
         self._refuse_if_diverged()
-        return training_state.capture_training(self, self.parts.stateful())
+        return training_state.capture_training(self, self.parts.stateful()) | {"backend": self.backend_in_use}
 
     def _restore_training(self, state: StateDict, name: object) -> str | None:
         """Returns the reason if the run will not go on exactly as it would have."""
         assert self.env is not None
+        if (backend := state.get("backend", "torch")) == "torch" and self.backend == "auto":
+            self.parts.trainer.learner.keep_to_torch("the snapshot was taken on it")
         if (obstacle := training_state.restore_training(self, self.parts.stateful(), state, name)) is not None:
             self.env.seed(int(self.parts.actor.rng.integers(2**31)))  # the first seed would repeat the first episodes
             self._last_obs = cast(Observation, self.env.reset())
@@ -646,8 +674,10 @@ class NDQN(OffPolicyAlgorithm):
                 self._last_original_obs = self._vec_normalize_env.get_original_obs()
             self._episodes_restarted()
             return f"{obstacle}, so the episodes restart"
-        if self.parallel:
-            return "acting runs in parallel"
+        if self.parallel and "parts" not in state:
+            return "the snapshot lacks the weights that parallel was acting on"
+        if backend != self.backend_in_use:
+            return f"the backend was {backend} and is now {self.backend_in_use}"
         if state["threads"] != th.get_num_threads():
             return f"torch had {state['threads']} threads and now has {th.get_num_threads()}"
         return None
@@ -658,7 +688,7 @@ class NDQN(OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]
-        return [*super()._excluded_save_params(), *aliases, "parts", "_source", "_background_checked"]
+        return [*super()._excluded_save_params(), *aliases, "parts", "_source", "_background_checked", "_backend_told"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

@@ -42,6 +42,7 @@ _Activation = Literal["relu", "prelu"]
 _Init = Literal["default", "kaiming", "orthogonal"]
 _Unit = Literal["step", "episode"]
 _Loss = Literal["huber", "mse"]
+_Backend = Literal["auto", "native", "torch"]
 Precision = Literal["auto", "fp32", "bf16"]
 
 
@@ -200,6 +201,7 @@ class Options(TypedDict):
     loss: Annotated[_Loss, MustBe("'huber', 'mse', or a function or its import path"), _OR_OWN_FUNCTION]
     extra_loss: Annotated[None, MustBe("a function or its import path"), _OR_OWN_FUNCTION, OR_OFF]
     huber_delta: Positive
+    backend: Annotated[_Backend, choice(_Backend)]
     precision: Annotated[Precision, choice(Precision)]
     exploration_repeat: Annotated[int, Range(1, 10**6)]
     parallel: Flag

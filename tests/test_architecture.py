@@ -18,7 +18,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 # Each may import those after it.
 ORDER = [
     *("cli", "cluster", "__init__", "zoo", "report", "callbacks", "use", "ndqn", "build", "persistence", "policies"),
-    *("sources", "envs", "learning", "acting", "replay", "networks", "settings", "common"),
+    *("sources", "envs", "native", "learning", "acting", "replay", "networks", "settings", "common"),
 ]
 
 

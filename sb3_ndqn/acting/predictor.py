@@ -1,5 +1,7 @@
 """Choosing actions for observations that a user shows the model."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch as th
 from numpy.typing import ArrayLike
@@ -13,13 +15,14 @@ from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
 
 State = tuple[np.ndarray, ...] | None
+QuickValues = Callable[[Observation], tuple[np.ndarray, bool] | None]
 
 
 class Predictor:
     """It draws from NumPy's global generator, as SB3 does, and so leaves those of training alone."""
 
-    def __init__(self, actions: Actions, masks: Masks) -> None:
-        self._actions, self._masks = actions, masks
+    def __init__(self, actions: Actions, masks: Masks, quick_values: QuickValues) -> None:
+        self._actions, self._masks, self._quick_values = actions, masks, quick_values
 
     def predict(
         self,
@@ -29,10 +32,20 @@ class Predictor:
         episode_start: np.ndarray | None,
         given_masks: ArrayLike | None,
         epsilon: float | None,
+        is_stock: bool,
     ) -> tuple[np.ndarray, State]:
-        """The env's actions. With `epsilon` None, they are deterministic."""
+        """The env's actions. With `epsilon` None, they are deterministic.
+
+        `is_stock` is whether the policy's methods are ours.
+        """
         masks, deterministic = None, epsilon is None
-        if given_masks is None and not self._masks.apply and (deterministic or as_network(policy.q_net).heads == 1):
+        if is_stock and (quick := self._quick_values(obs)) is not None:
+            policy.set_training_mode(False)
+            values, is_batch = quick
+            if (masks := self._masks.to_obey(obs, given_masks, len(values))) is not None:
+                values = np.where(masks, values, -np.inf)
+            actions = (values if is_batch else values[0]).argmax(axis=-1) + self._actions.first
+        elif given_masks is None and not self._masks.apply and (deterministic or as_network(policy.q_net).heads == 1):
             actions, state = policy.predict(obs, state, episode_start, deterministic)
         else:
             q_values, is_batch = _by_head(policy, obs, deterministic)

@@ -1,5 +1,8 @@
 """All the names that we take from torch's insides. A test fails here when a release of torch moves one."""
 
+from importlib import import_module
+from operator import attrgetter
+
 import torch as th
 from torch import Tensor, nn
 
@@ -8,6 +11,23 @@ copy_each = th._foreach_copy_
 lerp_each = th._foreach_lerp_
 norm_of_each = th._foreach_norm
 cpu_has_bf16 = th.cpu._is_avx512_bf16_supported
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+hooks = attrgetter(*_HOOKS)  # a module's dicts of hooks
+members = attrgetter("_modules", "_parameters", "_buffers")  # and of what it holds
+_OPTIMIZER_HOOKS = attrgetter("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")(
+    import_module("torch.optim.optimizer")
+)
+_TENSOR_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+
+
+def optimizer_has_hooks(optimizer: th.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_OPTIMIZER_HOOKS))
+
+
+def any_has_hooks(tensors: list[Tensor]) -> bool:
+    return any(map(_TENSOR_HOOKS[0], tensors)) or any(map(_TENSOR_HOOKS[1], tensors))
 
 
 def version(tensor: Tensor) -> int:

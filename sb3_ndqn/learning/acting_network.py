@@ -11,12 +11,14 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from sb3_ndqn.common import torch_private
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.images import shrink
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.streams import DuelingStreams, Stream
+from sb3_ndqn.networks.watch import Watch
 
 # The parts of a plain MLP, whose steps are so short that switching modes would take a noticeable share.
 _SAME_IN_BOTH_MODES = {QNetwork, InputLayer, FlattenExtractor, DuelingStreams, Stream, nn.Flatten, nn.Linear, nn.ReLU}
@@ -27,25 +29,36 @@ class ActingNetwork:
         self._policy, self._downscale, self._device = policy, downscale, policy.device
         self._has_modes = any(type(module) not in _SAME_IN_BOTH_MODES for module in policy.q_net.modules())
         self._copy: nn.Module | None = None
+        self._watch: Watch | None = None  # of the online network, when the copy was made
+
+    @property
+    def network(self) -> nn.Module:
+        return self._policy.q_net if self._copy is None else self._copy
 
     @th.no_grad()
     def freeze(self) -> None:
-        if self._copy is None:
-            self._copy = deepcopy(self._policy.q_net).eval().requires_grad_(False)
+        online = self._policy.q_net
+        if self._copy is None or self._watch is None or not self._watch.follows(online):
+            self._copy, self._watch = deepcopy(online).eval().requires_grad_(False), Watch(online)
+            self._tensors = [*self._copy.parameters(), *self._copy.buffers()]
         else:
-            torch_private.copy_each(_tensors(self._copy), _tensors(self._policy.q_net))
+            torch_private.copy_each(self._tensors, self._watch.tensors)
 
     def follow(self) -> None:
-        self._copy = None
+        self._copy = self._watch = None
 
     @th.no_grad()
     def values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
         if self._copy is None and self._has_modes:
             self._policy.set_training_mode(False)
         small = obs if self._downscale == 1 else shrink(cast(np.ndarray, obs), self._downscale)
-        network = as_network(self._policy.q_net if self._copy is None else self._copy)
-        return network.by_head(obs_as_tensor(small, self._device), rng).numpy(force=True)
+        return as_network(self.network).by_head(obs_as_tensor(small, self._device), rng).numpy(force=True)
 
+    def state_dict(self) -> StateDict:
+        return {} if self._copy is None else dict(self._copy.state_dict())
 
-def _tensors(network: nn.Module) -> list[th.Tensor]:
-    return [*network.parameters(), *network.buffers()]
+    def load_state_dict(self, state: StateDict) -> None:
+        self.follow()
+        if state:
+            self.freeze()
+            self.network.load_state_dict(state)

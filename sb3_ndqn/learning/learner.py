@@ -5,13 +5,22 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.transition import Cells
 from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.replay.replay import Replay
 from sb3_ndqn.settings import Augment
 
-Afterwards = Callable[[], None]  # what is left to do on the thread that owns the replay
-Update = Callable[[], Afterwards | None]
+
+class Report(NamedTuple):
+    """An update's errors, on their way to the sampler."""
+
+    cells: Cells
+    errors: np.ndarray
+
+
+Update = Callable[[], Report | None]
 
 
 class UpdateRule(NamedTuple):
@@ -21,6 +30,15 @@ class UpdateRule(NamedTuple):
 
 
 class Learner(Protocol):
+    def why_torch(self, rule: UpdateRule) -> str | None:
+        """Why updates by this rule would run on torch, or None if the compiled kernels take them.
+
+        It looks at the networks and the optimiser afresh, so ask before each call of `updates`.
+        """
+
+    def keep_to_torch(self, reason: str) -> None:
+        """From now on."""
+
     def updates(
         self, replay: Replay, count: int, batch_size: int, rule: UpdateRule, rng: np.random.Generator
     ) -> Iterator[Update]:
@@ -40,3 +58,11 @@ class Learner(Protocol):
 
     def acting_values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
         """Each head's Q-values for the envs' observations, [envs, heads, A]."""
+
+    def quick_values(self, obs: Observation) -> tuple[np.ndarray, bool] | None:
+        """If it has a quicker way than the policy's: a user's Q-values as [B, A], and whether `obs` was a batch."""
+
+    def state_dict(self) -> StateDict:
+        """The published weights. The others are the policy's."""
+
+    def load_state_dict(self, state: StateDict) -> None: ...

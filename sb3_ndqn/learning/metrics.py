@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch as th
 from torch import Tensor
 
@@ -13,7 +14,7 @@ class DivergenceError(ValueError):
 class Metrics:
     def __init__(self) -> None:
         self.last: dict[str, float] = {}  # the newest means that were taken
-        self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.clear()
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -21,19 +22,28 @@ class Metrics:
     def add(self, loss: Tensor, q_values: Tensor, errors: Tensor) -> None:
         self._pending.append((loss, q_values, errors))
 
+    def add_totals(self, totals: np.ndarray, updates: int) -> None:
+        """For updates whose means are on the CPU already, and have been added up."""
+        self._totals, self._updates = self._totals + totals, self._updates + updates
+
     def clear(self) -> None:
-        self._pending = []
+        self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._totals: np.ndarray | float = 0.0
+        self._updates = 0
 
     def take(self) -> dict[str, float]:
         """The means since the last call, by their names in the log. This waits for the device.
 
         After a divergence, it raises at every call until `clear`.
         """
-        if not self._pending:
+        if self._pending:
+            (losses, q_values, errors), count = zip(*self._pending, strict=True), len(self._pending)
+            means = [th.stack(losses).mean(), th.cat(q_values).amax(dim=1).mean(), th.cat(errors).abs().mean()]
+            self.add_totals(np.array(th.stack(means).tolist()) * count, count)
+            self._pending = []
+        if not isinstance(self._totals, np.ndarray):
             return {}
-        losses, q_values, errors = zip(*self._pending, strict=True)
-        means = [th.stack(losses).mean(), th.cat(q_values).amax(dim=1).mean(), th.cat(errors).abs().mean()]
-        loss, max_q, td_error = th.stack(means).tolist()
+        loss, max_q, td_error = (self._totals / self._updates).tolist()
         if not math.isfinite(loss):
             raise DivergenceError(
                 f"Training diverged: the loss is {loss} (mean max Q {max_q:.3g}, TD error {td_error:.3g}). "

@@ -1,17 +1,20 @@
 """Where updates run: between env steps, or on a thread beside them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch as th
 
-from sb3_ndqn.learning.learner import Afterwards, Learner, Update
+from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.transition import Cells
+from sb3_ndqn.learning.learner import Learner, Report, Update
+from sb3_ndqn.replay.replay import Replay
 
 
 class InlineRunner:
     updates_ahead = 1
-    _pending: Future[list[Afterwards]] | None = None
+    _pending: Future[list[Report]] | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -22,12 +25,18 @@ class InlineRunner:
         """Encloses a call of `learn`."""
         yield
 
-    def start(self, updates: list[Update]) -> None:
-        """What they leave to do is done on the caller's thread, at a moment that timing does not decide."""
-        _call(_take(updates))
+    def start(self, updates: list[Update], replay: Replay) -> None:
+        """The replay hears of their errors on the caller's thread, at a moment that timing does not decide."""
+        _tell(replay, _take(updates))
 
     def wait(self) -> None:
         """Return once no update is touching the online network."""
+
+    def state_dict(self) -> StateDict:
+        return {}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        pass
 
 
 class ParallelRunner(InlineRunner):
@@ -42,7 +51,8 @@ class ParallelRunner(InlineRunner):
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
         self._pool: ThreadPoolExecutor | None = None
-        self._afterwards: list[Afterwards] = []
+        self._reports: list[Report] = []
+        self._replay: Replay | None = None  # that they are for
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -58,35 +68,49 @@ class ParallelRunner(InlineRunner):
         finally:
             if self._pool is not None:
                 self._pool.shutdown()
-            self._pool, self._pending, self._afterwards = None, None, []
+            self._pool, self._pending, self._replay, self._reports = None, None, None, []
             self._learner.unpublish()
             th.set_num_threads(threads)
 
-    def start(self, updates: list[Update]) -> None:
+    def start(self, updates: list[Update], replay: Replay) -> None:
+        self._replay = replay
         self._finish()
         self._learner.publish()
         if self._pool is None:
-            self._afterwards = _take(updates)
+            self._reports = _take(updates)
         else:
             self._pending = self._pool.submit(_take, updates)
 
     def wait(self) -> None:
         if self._pending is not None:
-            self._afterwards, self._pending = self._pending.result(), None
+            self._reports, self._pending = self._pending.result(), None
+
+    def state_dict(self) -> StateDict:
+        """What is on its way between the two sides."""
+        self.wait()
+        return {
+            "published": self._learner.state_dict(),
+            "reports": [[*cells, errors] for cells, errors in self._reports],
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._learner.load_state_dict(state.get("published", {}))
+        self._reports = [Report(Cells(*cells), errors) for *cells, errors in state.get("reports", ())]
 
     def _finish(self) -> None:
         self.wait()
-        _call(self._afterwards)
-        self._afterwards = []
+        if self._replay is not None:
+            _tell(self._replay, self._reports)
+        self._reports = []
 
 
-def _take(updates: list[Update]) -> list[Afterwards]:
-    return [afterwards for update in updates if (afterwards := update()) is not None]
+def _take(updates: list[Update]) -> list[Report]:
+    return [report for update in updates if (report := update()) is not None]
 
 
-def _call(functions: list[Callable[[], None]]) -> None:
-    for function in functions:
-        function()
+def _tell(replay: Replay, reports: list[Report]) -> None:
+    for report in reports:
+        replay.reprioritise(*report)
 
 
 def _limit_threads(count: int) -> None:

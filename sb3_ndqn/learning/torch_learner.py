@@ -15,13 +15,14 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
 from sb3_ndqn.common import torch_private
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.common.spaces import Observation, image_keys
 from sb3_ndqn.common.transition import Cells, Sample
 from sb3_ndqn.learning.acting_network import ActingNetwork
 from sb3_ndqn.learning.allocator import keep_freed_memory
 from sb3_ndqn.learning.augment import random_shifts
-from sb3_ndqn.learning.learner import Afterwards, Update, UpdateRule
+from sb3_ndqn.learning.learner import Report, Update, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
 from sb3_ndqn.learning.objective import Lesson
 from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments
@@ -38,6 +39,7 @@ class TorchSettings(NamedTuple):
     compile: bool
     parallel: bool
     downscale: int
+    reason: str  # for not using the compiled kernels
 
 
 class Batch(NamedTuple):
@@ -54,8 +56,9 @@ class Batch(NamedTuple):
 class TorchLearner:
     def __init__(self, policy: DQNPolicy, settings: TorchSettings, metrics: Metrics, clock: PhaseClock) -> None:
         keep_freed_memory()
+        self._reason = settings.reason
         self._policy, self._metrics, self._clock = policy, metrics, clock
-        self._acting = ActingNetwork(policy, settings.downscale)
+        self.acting = ActingNetwork(policy, settings.downscale)
         self._device, online = policy.device, policy.q_net
         self._image_keys = image_keys(policy.observation_space)
         self._bf16 = uses_bf16(settings.precision, self._device, online)
@@ -71,6 +74,12 @@ class TorchLearner:
         self._loss = th.compile(self._eager_loss, mode=mode) if settings.compile else self._eager_loss
         self._outputs_are_reused = settings.compile and mode is not None
 
+    def why_torch(self, rule: UpdateRule) -> str:
+        return self._reason
+
+    def keep_to_torch(self, reason: str) -> None:
+        pass
+
     def updates(
         self, replay: Replay, count: int, batch_size: int, rule: UpdateRule, rng: np.random.Generator
     ) -> Iterator[Update]:
@@ -79,10 +88,14 @@ class TorchLearner:
             merged = min(together, count - done)
             sample = replay.draw(batch_size * merged)
             self._clock.lap("sample")
-            batch = self.prepare(sample, rule, rng)
-            batches = _split(batch, merged) if merged > 1 else [batch]
-            self._clock.lap("update")
-            yield from (partial(self._step, part, rule, replay, sample.cells) for part in batches)
+            yield from self.updates_for(sample, merged, rule, rng)
+
+    def updates_for(self, sample: Sample, count: int, rule: UpdateRule, rng: np.random.Generator) -> list[Update]:
+        """One for each of `count` equal parts of the sample."""
+        batch = self.prepare(sample, rule, rng)
+        batches = _split(batch, count) if count > 1 else [batch]
+        self._clock.lap("update")
+        return [partial(self._step, part, rule, sample.cells) for part in batches]
 
     @th.no_grad()
     def prepare(self, sample: Sample, rule: UpdateRule, rng: np.random.Generator) -> Batch:
@@ -134,20 +147,28 @@ class TorchLearner:
             target_stat.copy_(online_stat)
 
     def publish(self) -> None:
-        self._acting.freeze()
+        self.acting.freeze()
 
     def unpublish(self) -> None:
-        self._acting.follow()
+        self.acting.follow()
 
     def acting_values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
-        return self._acting.values(obs, rng)
+        return self.acting.values(obs, rng)
 
-    def _step(self, batch: Batch, rule: UpdateRule, replay: Replay, cells: Cells | None) -> Afterwards | None:
+    def quick_values(self, obs: Observation) -> None:
+        return None
+
+    def state_dict(self) -> StateDict:
+        return self.acting.state_dict()
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.acting.load_state_dict(state)
+
+    def _step(self, batch: Batch, rule: UpdateRule, cells: Cells | None) -> Report | None:
         priorities = self.update(batch, rule)
         if cells is None:
             return None
-        by_sample = rule.objective.per_sample(priorities, batch.lesson.weights)
-        return lambda: replay.reprioritise(cells, by_sample.numpy(force=True))
+        return Report(cells, rule.objective.per_sample(priorities, batch.lesson.weights).numpy(force=True))
 
     @th.no_grad()
     def _online_next(self, batch: Batch) -> Tensor:

@@ -27,7 +27,7 @@ class Trainer:
                 self.runner.wait()
                 begin()
                 has_begun = True
-            self.runner.start(ready)
+            self.runner.start(ready, replay)
             self._clock.lap("update")
 
     def sync_target(self, tau: float) -> None:
@@ -36,7 +36,8 @@ class Trainer:
         self._clock.lap("update")
 
     def state_dict(self) -> StateDict:
-        return {"rng": self.rng.bit_generator.state}
+        return {"rng": self.rng.bit_generator.state, "runner": self.runner.state_dict()}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.rng.bit_generator.state = state["rng"]
+        self.runner.load_state_dict(state["runner"])

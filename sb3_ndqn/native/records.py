@@ -1,7 +1,7 @@
 """The tables from which kernels learn a network's shape and where its numbers lie.
 
-A span is an address and a length. Activations are rows of floats, padded with zeros to a multiple of LANES. Row 0 is the
-background image's, or unused if the network takes no images.
+A span is an address and a length. Activations are rows of floats, padded with zeros to a multiple of LANES. Row 0 is
+the background image's, or unused if the network takes no images.
 """
 
 from typing import NamedTuple
@@ -26,7 +26,7 @@ LAYER = _record(
     "eps",
     "weight bias d_weight d_bias x y dx dy other d_other scratch",
 )
-# A site is a place in an image or a feature map. `fan` lists the output sites and kernel taps that each input site feeds.
+# A site is a place in an image or a feature map. `fan` lists the output sites and taps that each input site feeds.
 # `sites` has a row's count of sites that differ from the background, and then those sites.
 # The last convolution also writes to `flat`, and the first reads pixels as (pixel - `centre`) * `scale`.
 CONV = _record(

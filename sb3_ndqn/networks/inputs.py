@@ -46,10 +46,11 @@ class InputLayer(nn.Module):
         self._spaces = by_key(space)
         self._image_keys = {key for key, part in self._spaces.items() if is_image_space(part)}
         self._normalize_images = normalize_images
-        self._downscale = downscale
+        self.downscale = downscale
         self._full_shape = space.shape
-        small_shape: Any = shrunk_space(space, downscale).shape
-        self.centering = Centering(small_shape) if center_frames else None
+        small = shrunk_space(space, downscale)
+        self.image_shape, self.flat_width = small.shape or (), spaces.flatdim(small)
+        self.centering = Centering(self.image_shape) if center_frames else None
 
     def forward(self, obs: PyTorchObs) -> PyTorchObs:
         return from_keys({key: self._convert(key, part) for key, part in by_key(obs).items()})
@@ -57,9 +58,15 @@ class InputLayer(nn.Module):
     def pixels(self, images: Tensor) -> Tensor:
         """Grey levels as floats. Images at full size are shrunk as the replay shrinks them."""
         pixels = images.contiguous(memory_format=self.memory_format).to(th.float32, copy=True)
-        if self._downscale > 1 and images.shape[1:] == self._full_shape:
-            return F.avg_pool2d(pixels, self._downscale).add_(0.5).floor_()
+        if self.downscale > 1 and images.shape[1:] == self._full_shape:
+            return F.avg_pool2d(pixels, self.downscale).add_(0.5).floor_()
         return pixels
+
+    def centre_and_scale(self) -> tuple[Tensor, float]:
+        """For an image, `forward` gives (pixels - centre) * scale. The centre is [H, W, C]."""
+        if self.centering is not None:
+            return self.centering.background[0].permute(1, 2, 0), 1 / _CENTERED_SCALE
+        return th.zeros(*self.image_shape[1:], self.image_shape[0]), 1 / 255 if self._normalize_images else 1.0
 
     def _convert(self, key: str, obs: Tensor) -> Any:
         if key not in self._image_keys:

@@ -23,6 +23,7 @@ from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler, checked_cells
 from sb3_ndqn.replay.table import Table
 from sb3_ndqn.replay.windows import Windows, discounted_returns, find_windows
 
+Arrays = tuple[Observation, ...]  # the fields of SB3's samples
 _MAX_DECOMPRESSED_BYTES = 2 * 10**9
 
 
@@ -164,6 +165,12 @@ class CompressedReplayBuffer(ReplayBuffer):
         """The n-step transitions that start at the given cells, as SB3's named tuple."""
         if self._traced is not None:
             self._traced.append(rows * self.n_envs + envs)
+        return self.as_tensors(self.gather_arrays(rows, envs, env))
+
+    def gather_arrays(
+        self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None, planar: bool = False
+    ) -> Arrays:
+        """The same in NumPy. `planar` leaves each channel of an image in one piece."""
         table, windows = self._table, self._windows(rows, envs)
         last_rows = windows.last_rows
         rewards = self._normalize_reward(table["rewards"][windows.rows, envs[:, None]], env)
@@ -171,18 +178,15 @@ class CompressedReplayBuffer(ReplayBuffer):
             rewards = rewards + table["bonuses"][windows.rows, envs[:, None]]
         returns, discounts = discounted_returns(self.shaping(rewards), windows.lengths, self.gamma)
         dones = table["dones"][last_rows, envs] * (1 - table["timeouts"][last_rows, envs])
-        obs, next_obs = self._read(rows, last_rows, envs)
+        obs, next_obs = self._read(rows, last_rows, envs, planar)
         if env is not None and env.norm_obs and env.observation_space == self.observation_space:
             obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
-        samples: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
-        return samples(
-            observations=self._to_device(obs),
-            actions=self._to_device(table["actions"][rows, envs]),
-            next_observations=self._to_device(next_obs),
-            dones=self._to_device(dones[:, None]),
-            rewards=self._to_device(returns[:, None].astype(np.float32)),
-            discounts=self._to_device(discounts[:, None].astype(np.float32)),
-        )
+        columns = (column[:, None].astype(np.float32) for column in (dones, returns, discounts))
+        return obs, table["actions"][rows, envs], next_obs, *columns
+
+    def as_tensors(self, arrays: Arrays) -> Any:
+        samples = DictReplayBufferSamples if isinstance(arrays[0], dict) else ReplayBufferSamples
+        return samples._make(map(self._to_device, arrays))
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         return self.gather(batch_inds, self.rng.integers(self.n_envs, size=len(batch_inds)), env)
@@ -203,6 +207,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             "rows": self.buffer_size,
             "pos": self.pos,
             "full": self.full,
+            "written": self.written,
             "rng": self.rng.bit_generator.state,
             "table": self._table.state_dict(),
             "stores": {key: store.state_dict() for key, store in self._stores.items()},
@@ -218,9 +223,9 @@ class CompressedReplayBuffer(ReplayBuffer):
         self._table.load_state_dict(state["table"])
         for key, store in self._stores.items():
             store.load_state_dict(state["stores"][key])
-        self.written = self.pos * self.n_envs
+        self.written = state.get("written", self.pos * self.n_envs)
         if filled := self.size() * self.n_envs:
-            self.sampler.add(np.roll(np.arange(filled), -self.written))
+            self.sampler.add(np.roll(np.arange(filled), -self.pos * self.n_envs))
         if state.get("priorities") and state.get("sampler", PrioritizedSampler.__name__) == type(self.sampler).__name__:
             self.sampler.load_state_dict(state["priorities"])
 
@@ -231,8 +236,10 @@ class CompressedReplayBuffer(ReplayBuffer):
         obs = np.asarray(obs)
         return obs if self.downscale == 1 else shrink(obs.reshape(self.n_envs, *self.obs_shape), self.downscale)
 
-    def _read(self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray) -> tuple[Observation, Observation]:
-        pairs = {key: store.read(rows, next_rows, envs) for key, store in self._stores.items()}
+    def _read(
+        self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
+    ) -> tuple[Observation, Observation]:
+        pairs = {key: store.read(rows, next_rows, envs, planar) for key, store in self._stores.items()}
         return from_keys({k: pair[0] for k, pair in pairs.items()}), from_keys(
             {k: pair[1] for k, pair in pairs.items()}
         )
@@ -245,7 +252,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         rows, envs = np.divmod(np.arange(self.size() * self.n_envs), self.n_envs)
         arrays = {
             key: array.reshape(self.size(), self.n_envs, *array.shape[1:])
-            for key, array in by_key(self._read(rows, rows, envs)[side]).items()
+            for key, array in by_key(self._read(rows, rows, envs, planar=False)[side]).items()
         }
         for array in arrays.values():
             array.flags.writeable = False
@@ -258,4 +265,4 @@ class CompressedReplayBuffer(ReplayBuffer):
         if self.device.type == "cuda":
             # From pinned memory the copy is queued, and the next batch is decoded while the GPU works on this one.
             return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)

@@ -21,8 +21,10 @@ class ObservationStore(Protocol):
     def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
         """Store a row. Returns, per env, whether `obs` is the `next_obs` of the row written before."""
 
-    def read(self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The `obs` of `rows`, and the `next_obs` of `next_rows`."""
+    def read(
+        self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The `obs` of `rows`, and the `next_obs` of `next_rows`. Unless `planar`, images may be channels-last."""
 
     def state_dict(self) -> StateDict: ...
 
@@ -57,7 +59,9 @@ class ArrayStore:
             return np.zeros(n_envs, bool)
         return (table["obs"][row] == previous).reshape(n_envs, -1).all(axis=1)
 
-    def read(self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def read(
+        self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         return self._table["obs"][rows, envs], self._table["next_obs"][next_rows, envs]
 
     def state_dict(self) -> StateDict:
@@ -96,7 +100,9 @@ class FrameStore:
             log.release(before=start)
         return np.array(follows)
 
-    def read(self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def read(
+        self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         starts = self._starts["obs"][rows, envs].tolist()
         next_starts = self._starts["next_obs"][next_rows, envs].tolist()
         depth, size = self._depth, self._depth * self._frame_bytes
@@ -109,7 +115,7 @@ class FrameStore:
                 first, last = log.read(start, depth), log.read(next_start, depth)
             stacks.append(memoryview(first)[:size])
             next_stacks.append(memoryview(last)[-size:])
-        return self._from_bytes(stacks), self._from_bytes(next_stacks)
+        return self._from_bytes(stacks, planar), self._from_bytes(next_stacks, planar)
 
     def state_dict(self) -> StateDict:
         logs = [log.state_dict() for log in self._logs]
@@ -137,8 +143,8 @@ class FrameStore:
             batch = np.moveaxis(batch, -1, 1)
         return [stack.tobytes() for stack in np.ascontiguousarray(batch, self._dtype)]
 
-    def _from_bytes(self, stacks: list[memoryview]) -> np.ndarray:
+    def _from_bytes(self, stacks: list[memoryview], planar: bool) -> np.ndarray:
         batch = np.frombuffer(bytearray().join(stacks), self._dtype).reshape(-1, self._depth, *self._frame_shape)
         if self._stacked_last:
             return np.ascontiguousarray(np.moveaxis(batch, 1, -1))
-        return channels_last(batch) if len(self._shape) == 3 else batch.reshape(-1, *self._shape)
+        return channels_last(batch) if len(self._shape) == 3 and not planar else batch.reshape(-1, *self._shape)

@@ -46,7 +46,8 @@ class Replay(Protocol):
     def follow(self, returns: Returns, progress: float) -> None:
         """Take the present settings, for the draws that follow."""
 
-    def draw(self, count: int) -> Sample: ...
+    def draw(self, count: int, planar: bool = False) -> Sample:
+        """Images are [B, C, H, W]. In memory their channels are interleaved for torch, unless `planar` is wanted."""
 
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
         """Tell the sampler of a sample's errors."""
@@ -55,7 +56,10 @@ class Replay(Protocol):
 def as_replay(buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
     if not isinstance(buffer, CompressedReplayBuffer):
         return ForeignReplay(buffer, actions, normalizer)
-    is_stock = getattr(buffer.sample, "__func__", None) is CompressedReplayBuffer.sample
+    is_stock = (
+        getattr(buffer.sample, "__func__", None) is CompressedReplayBuffer.sample
+        and getattr(buffer.gather, "__func__", None) is CompressedReplayBuffer.gather
+    )
     return (OwnReplay if is_stock else ResampledReplay)(buffer, actions, normalizer)
 
 
@@ -93,9 +97,10 @@ class OwnReplay:
         self.buffer.shaping = RewardShaping(returns.reward_scale, returns.reward_clip)
         self.buffer.sampler.anneal(progress)
 
-    def draw(self, count: int) -> Sample:
-        cells = self.buffer.choose(count)
-        return self._sample(self.buffer.gather(*np.divmod(cells, self.buffer.n_envs), self._normalizer), cells)
+    def draw(self, count: int, planar: bool = False) -> Sample:
+        buffer, cells = self.buffer, self.buffer.choose(count)
+        arrays = buffer.gather_arrays(*np.divmod(cells, buffer.n_envs), self._normalizer, planar)
+        return self._sample(buffer.as_tensors(arrays), cells)
 
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
         buffer = self.buffer
@@ -117,13 +122,13 @@ class OwnReplay:
 
 
 class ResampledReplay(OwnReplay):
-    """For a user's override of `sample`. Weights and masks are those of the cells that it gathered."""
+    """For a user's override of `sample` or `gather`. Weights and masks are those of the cells that it gathered."""
 
     @property
     def draws_alike(self) -> bool:
-        return False
+        return super().draws_alike and getattr(self.buffer.sample, "__func__", None) is CompressedReplayBuffer.sample
 
-    def draw(self, count: int) -> Sample:
+    def draw(self, count: int, planar: bool = False) -> Sample:
         with self.buffer.tracing() as gathered:
             fields = self.buffer.sample(count, env=self._normalizer)
         for cells in [*reversed(gathered), np.concatenate(gathered)] if gathered else ():
@@ -159,7 +164,7 @@ class ForeignReplay:
     def follow(self, returns: Returns, progress: float) -> None:
         self._gamma = returns.gamma
 
-    def draw(self, count: int) -> Sample:
+    def draw(self, count: int, planar: bool = False) -> Sample:
         return _as_sample(self.buffer.sample(count, env=self._normalizer), self._actions, self._gamma)
 
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:

@@ -23,6 +23,11 @@ def kernel(function: F) -> F:
     return cast(F, numba.njit(**_OPTIONS)(function))
 
 
+def inlined(function: F) -> F:
+    """For one that returns a view, which Numba allows only with reference counts."""
+    return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 def entry_point(function: F) -> F:
     """For one that Python calls. Its machine code is kept on disk, if there is a place for it."""
     function.__qualname__ += f"_{_EDITION}"

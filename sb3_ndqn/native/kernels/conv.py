@@ -7,7 +7,7 @@ background is summed into row 0 and sent through it once. The results are the de
 
 import numpy as np
 
-from sb3_ndqn.native.kernels.compiling import kernel
+from sb3_ndqn.native.kernels.compiling import inlined, kernel
 from sb3_ndqn.native.kernels.rows import clear, combine, nonzero_bits, padded, project, spread, transpose
 from sb3_ndqn.native.kernels.simd import floats, integers, load, splat, store, where_positive, zeros
 from sb3_ndqn.native.records import LANES, TILE
@@ -39,7 +39,7 @@ def unpack_gradients(conv: np.record) -> None:
         d_bias[channel] = summed
 
 
-@kernel
+@inlined
 def sites_of(conv: np.record, row: int) -> np.ndarray:
     sites, at = integers(conv.sites), row * (conv.out_sites + 1)
     return sites[at + 1 : at + 1 + sites[at]]
@@ -67,7 +67,8 @@ def conv_forward(before: np.record, conv: np.record, row: int) -> None:
     for site in sites_of(before, row):
         for channel in range(0, conv.in_channels, TILE):
             at = (row * conv.in_sites + site) * padded(conv.in_channels) + channel
-            if bits := nonzero_bits(x, at, min(TILE, conv.in_channels - channel)):
+            bits = nonzero_bits(x, at, min(TILE, conv.in_channels - channel))
+            if bits:
                 start = site * conv.fan_pitch
                 for link in range(start + 1, start + 1 + 2 * fan[start], 2):
                     to, first = (
@@ -91,7 +92,8 @@ def conv_backward(before: np.record, conv: np.record, row: int) -> None:
                 min(TILE, conv.in_channels - channel),
             )
             clear(dx, at, padded(count))
-            if bits := nonzero_bits(x, at, count):
+            bits = nonzero_bits(x, at, count)
+            if bits:
                 start = site * conv.fan_pitch
                 for link in range(start + 1, start + 1 + 2 * fan[start], 2):
                     to, first = (

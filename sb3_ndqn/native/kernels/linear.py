@@ -94,7 +94,8 @@ def _multiply_tiles(layer: np.record, first: int, end: int) -> None:
         for block in range(0, width, TILE):
             for row in range(first, end):
                 at, size = row * x_pitch + start, min(TILE, width - block)
-                if bits := nonzero_bits(x, at, count):
+                bits = nonzero_bits(x, at, count)
+                if bits:
                     combine(y, row * width + block, x, at, bits, scratch, block, width + LANES, size)
 
 
@@ -118,7 +119,8 @@ def _add_tile_gradient(layer: np.record, start: int, count: int, row: int, rows:
     for block in range(0, width, TILE):
         for k in range(count):
             at, size = columns + k * TILE, min(TILE, width - block)
-            if bits := nonzero_bits(scratch, at, rows):
+            bits = nonzero_bits(scratch, at, rows)
+            if bits:
                 combine(
                     scratch, k * pitch + block, scratch, at, bits, floats(layer.dy), row * width + block, width, size
                 )

@@ -1,7 +1,7 @@
 """Whole passes through a network, and the whole update.
 
-A network is its `layers`, and its `convs` with a `background` image, or None for both. Numba compiles no convolution for
-a network without one.
+A network is its `layers`, and its `convs` with a `background` image, or None for both. Numba compiles no convolution
+for a network without one.
 """
 
 import numpy as np

@@ -60,7 +60,8 @@ def visit_pixels(conv: np.record, image: np.ndarray, background: np.ndarray, row
                 bits &= bits - 1
                 at = np.uint64(plane + site)
                 zero = centre[site * conv.in_channels + channel] if row == 0 else np.float32(background[at])
-                if (change := np.float32(image[at]) - zero) == 0:
+                change = np.float32(image[at]) - zero
+                if change == 0:
                     continue
                 value, start = splat(change * scale, zeros(LANES)), site * fan_pitch
                 for link in range(start + 1, start + 1 + 2 * fan[np.uint64(start)], 2):
@@ -74,3 +75,21 @@ def visit_pixels(conv: np.record, image: np.ndarray, background: np.ndarray, row
                             to + lane,
                             load(target, to + lane, value) + value * load(source, origin + lane, value),
                         )
+
+
+@entry_point
+def shrink(bands: np.ndarray, small: np.ndarray, sums: np.ndarray) -> None:
+    """Average each square of pixels, rounding halves up. [rows, factor, W] -> [rows, W / factor]. `sums` is scratch."""
+    factor = bands.shape[1]
+    share = np.float32(1 / factor**2)
+    for row in range(len(bands)):
+        for x in range(len(sums)):
+            sums[x] = 0
+        for line in bands[row]:
+            for x in range(len(sums)):
+                sums[x] += line[x]
+        for x in range(small.shape[1]):
+            summed = 0
+            for k in range(factor):
+                summed += sums[np.uint64(x * factor + k)]
+            small[row, x] = np.float32(summed) * share + np.float32(0.501)

@@ -166,7 +166,8 @@ def _array_at(dtype):
             pair = context.make_array(span)(context, builder, values[0]).data
             address, length = (builder.load(builder.gep(pair, [_LONG(index)])) for index in (0, 1))
             array, size = context.make_array(kind)(context, builder), _LONG(dtype.bitwidth // 8)
-            context.populate_array(array, builder.inttoptr(address, array.data.type), [length], [size], size, None)
+            data = builder.inttoptr(address, array.data.type)
+            context.populate_array(array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None)
             return array._getvalue()
 
         return kind(span), build

@@ -1,0 +1,168 @@
+"""The Learner that uses the kernels wherever they give what torch would, and hands the rest to torch's."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.images import channels_last
+from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.transition import Cells, Sample
+from sb3_ndqn.learning.learner import Report, Update, UpdateRule
+from sb3_ndqn.learning.metrics import Metrics
+from sb3_ndqn.learning.torch_learner import TorchLearner
+from sb3_ndqn.native.evaluator import Evaluator
+from sb3_ndqn.native.inputs import flat_rows
+from sb3_ndqn.native.network import NO_BACKGROUND, compiled, find_background
+from sb3_ndqn.native.plan import Plan
+from sb3_ndqn.native.records import Batch
+from sb3_ndqn.native.stepper import Stepper
+from sb3_ndqn.networks.heads import Head
+from sb3_ndqn.replay.replay import Replay
+
+MAX_DENSITY = 0.12  # the share of pixels off the background up to which the kernels beat torch's dense convolutions
+_BYTES_DRAWN_TOGETHER = 2**21
+_NO_WEIGHTS, _NO_MASKS = np.zeros(0, np.float32), np.zeros((0, 0), bool)
+
+
+class NativeLearner:
+    def __init__(self, policy: DQNPolicy, fallback: TorchLearner, metrics: Metrics, clock: PhaseClock) -> None:
+        self._policy, self._torch, self._metrics, self._clock = policy, fallback, metrics, clock
+        self._actor, self._predictor = Evaluator(), Evaluator()
+        self._stepper: Stepper | None = None
+        self._is_in_use = False  # as of the last look. Acting and syncs go with the updates.
+        self._barred_by: str | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_stepper": None}  # a copy must not keep addresses
+
+    def why_torch(self, rule: UpdateRule) -> str | None:
+        stepper = self._current_stepper()
+        lacking = _lacking(rule) or stepper.lacking or stepper.adam.lacking(self._policy.optimizer)
+        reason = self._barred_by or (lacking and f"the kernels lack {lacking}")
+        self._is_in_use = reason is None
+        return reason
+
+    def keep_to_torch(self, reason: str) -> None:
+        self._barred_by, self._is_in_use = reason, False
+
+    def updates(
+        self, replay: Replay, count: int, batch_size: int, rule: UpdateRule, rng: np.random.Generator
+    ) -> Iterator[Update]:
+        if not self._is_in_use:
+            yield from self._torch.updates(replay, count, batch_size, rule, rng)
+            return
+        stepper = cast(Stepper, self._stepper)
+        plan = cast(Plan, stepper.online.plan)
+        row_bytes = plan.inputs.flat_width * (1 if plan.convs else 4)
+        together = max(_BYTES_DRAWN_TOGETHER // (row_bytes * batch_size), 1) if replay.draws_alike else 1
+        for done in range(0, count, together):
+            merged = min(together, count - done)
+            sample = replay.draw(batch_size * merged, planar=True)
+            batch, background, density = _batch(stepper, sample, rule), NO_BACKGROUND, 0.0
+            if batch is not None and plan.convs:
+                background, density = find_background(batch.obs)
+            self._clock.lap("sample")
+            if batch is None or density > MAX_DENSITY:
+                yield from self._torch.updates_for(_for_torch(sample), merged, rule, rng)
+            else:
+                size = len(batch.actions) // merged
+                yield partial(self._step, stepper, batch, background, size, rule.max_grad_norm, sample.cells)
+
+    def sync_target(self, tau: float) -> None:
+        if self._is_in_use and (stepper := self._current_stepper()).lacking is None:
+            stepper.sync_target(tau)
+        else:
+            self._torch.sync_target(tau)
+
+    def publish(self) -> None:
+        self._torch.publish()
+
+    def unpublish(self) -> None:
+        self._torch.unpublish()
+
+    def acting_values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
+        values = self._actor.for_batch(self._torch.acting.network, obs) if self._is_in_use else None
+        return self._torch.acting_values(obs, rng) if values is None else values[:, None]
+
+    def quick_values(self, obs: Observation) -> tuple[np.ndarray, bool] | None:
+        return self._predictor.for_user(self._policy.q_net, obs) if self._is_in_use else None
+
+    def state_dict(self) -> StateDict:
+        return self._torch.state_dict()
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._torch.load_state_dict(state)
+
+    def _current_stepper(self) -> Stepper:
+        known = self._stepper
+        online = compiled(self._policy.q_net, known and known.online)
+        target = compiled(self._policy.q_net_target, known and known.target)
+        if known is None or online is not known.online or target is not known.target:
+            known = self._stepper = Stepper(online, target)
+        return known
+
+    def _step(
+        self, stepper: Stepper, batch: Batch, background: np.ndarray, size: int, max_norm: float, cells: Cells | None
+    ) -> Report | None:
+        stepper.step(batch, background, size, self._policy.optimizer, max_norm)
+        self._metrics.add_totals(batch.totals, len(batch.actions) // size)
+        return None if cells is None else Report(cells, batch.priorities)
+
+
+def _lacking(rule: UpdateRule) -> str | None:
+    objective = rule.objective
+    if type(objective.head) is not Head:
+        return f"the head {type(objective.head).__name__}"
+    if not isinstance(objective.td_loss.kind, str):
+        return "a function as loss"
+    if objective.extra_loss is not None:
+        return "extra_loss"
+    return "munchausen" if objective.munchausen else "augment" if rule.augment else None
+
+
+def _batch(stepper: Stepper, sample: Sample, rule: UpdateRule) -> Batch | None:
+    """None if a user's buffer has given something that the kernels, which check no index, cannot take."""
+    plan = cast(Plan, stepper.online.plan)
+    obs, next_obs = (flat_rows(plan, _arrays(each)) for each in (sample.observations, sample.next_observations))
+    actions, rewards, discounts, dones = (
+        np.array(tensor.numpy(force=True), kind).ravel()
+        for tensor, kind in (
+            (sample.actions, np.int64),
+            (sample.rewards, "f"),
+            (sample.discounts, "f"),
+            (sample.dones, "f"),
+        )
+    )
+    weights = _NO_WEIGHTS if sample.weights is None else sample.weights.numpy().ravel()
+    illegal = _NO_MASKS if sample.next_illegal is None else sample.next_illegal.numpy()
+    if obs is None or next_obs is None or len({*map(len, (obs, next_obs, actions, rewards, discounts, dones))}) > 1:
+        return None
+    if len(weights) not in (0, len(actions)) or actions.view(np.uint64).max() >= stepper.actions:
+        return None
+    td_loss, discounts = rule.objective.td_loss, discounts * (1 - dones)
+    settings = bool(rule.objective.double), 0.0 if td_loss.kind == "mse" else float(td_loss.huber_delta)
+    return Batch(
+        obs, next_obs, actions, rewards, discounts, weights, illegal, np.empty_like(rewards), np.zeros(3), *settings
+    )
+
+
+def _arrays(obs: PyTorchObs) -> Observation:
+    return (
+        {key: part.numpy(force=True) for key, part in obs.items()} if isinstance(obs, dict) else obs.numpy(force=True)
+    )
+
+
+def _for_torch(sample: Sample) -> Sample:
+    """With images in the layout that the replay gives torch."""
+    obs, next_obs = (
+        th.from_numpy(channels_last(each.numpy())) if isinstance(each, th.Tensor) and each.ndim == 4 else each
+        for each in (sample.observations, sample.next_observations)
+    )
+    return sample._replace(observations=obs, next_observations=next_obs)

@@ -1,0 +1,130 @@
+"""Reading a torch network as a list of the layers that the kernels have."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from torch import nn
+
+from sb3_ndqn.common import torch_private
+from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.networks.heads import Head
+from sb3_ndqn.networks.inputs import Centering, InputLayer
+from sb3_ndqn.networks.q_network import QNetwork
+from sb3_ndqn.networks.streams import DuelingStreams, Stream
+from sb3_ndqn.networks.torsos import CompactTorso, ConvTorso, DataEfficientTorso
+
+_TORSOS = (ConvTorso, DataEfficientTorso, CompactTorso)
+_KNOWN = {
+    *(
+        QNetwork,
+        InputLayer,
+        Centering,
+        Stream,
+        DuelingStreams,
+        FlattenExtractor,
+        CombinedExtractor,
+        NatureCNN,
+        *_TORSOS,
+    ),
+    *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU),
+}
+
+
+class UnsupportedError(ValueError):
+    """The kernels lack something. The message names it, in words that can follow "the kernels lack"."""
+
+
+class Dense(NamedTuple):
+    module: nn.Linear | nn.LayerNorm
+    has_relu: bool
+
+
+class Plan(NamedTuple):
+    inputs: InputLayer
+    spaces: dict[str, spaces.Space]  # the parts of an observation, in the order in which they are joined
+    convs: list[nn.Conv2d]  # each with a ReLU
+    flattens_channels_last: bool
+    shared: list[Dense]
+    streams: list[list[Dense]]  # that of the actions, and then that of the value if there is one
+
+
+def read_plan(network: nn.Module) -> Plan:
+    _require_stock_modules(network)
+    assert isinstance(network, QNetwork)
+    extractor, parts = network.features_extractor, dict(by_key(network.observation_space))
+    convs: list[nn.Module] = []
+    shared: list[nn.Module] = []
+    if isinstance(extractor, NatureCNN):
+        convs, shared = [*extractor.cnn], [*extractor.linear]
+        _require(bool(convs) and type(convs.pop()) is nn.Flatten, "convolutions that are not flattened")
+    elif isinstance(extractor, _TORSOS):
+        convs, shared = [*extractor.convs], [*extractor.linear] if isinstance(extractor, CompactTorso) else []
+    elif isinstance(extractor, CombinedExtractor):
+        _require(all(type(part) is nn.Flatten for part in extractor.extractors.values()), "images within a Dict")
+        parts = {key: parts[key] for key in extractor.extractors}
+    else:
+        _require(type(getattr(extractor, "flatten", None)) is nn.Flatten, "this features extractor")
+    has_images = any(map(is_image_space, parts.values()))
+    _require(has_images or not convs, "convolutions of other inputs than uint8 images")
+    _require(bool(convs) or not has_images, "images without convolutions")
+    last = network.q_net
+    streams = [last.advantage, last.value] if isinstance(last, DuelingStreams) else [last]
+    _require(all(type(stream) is Stream for stream in streams), "this q_net")
+    dense = [_dense(stream, is_last=True) for stream in streams]
+    plan = Plan(network.inputs, parts, _convs(convs), not isinstance(extractor, NatureCNN), _dense(shared), dense)
+    modules = [*plan.convs, *(layer.module for layers in (plan.shared, *dense) for layer in layers)]
+    used = [parameter for module in modules for parameter in (module.weight, module.bias)]
+    _require(all(parameter is not None for parameter in used), "layers without a bias")
+    _require(sorted(map(id, used)) == sorted(map(id, network.parameters())), "unused or shared parameters")
+    _require(all(map(is_plain, used)), "weights that are not contiguous float32 on the CPU")
+    return plan
+
+
+def is_plain(tensor: object) -> bool:
+    return isinstance(tensor, th.Tensor) and tensor.dtype == th.float32 and tensor.is_cpu and tensor.is_contiguous()
+
+
+def _require_stock_modules(network: nn.Module) -> None:
+    _require(type(network) is QNetwork, f"the network {type(network).__name__}")
+    _require(type(network.head) is Head, f"the head {type(network.head).__name__}")
+    _require(network.heads == 1, "ensemble")
+    _require(not network.noise_width, "noisy")
+    _require(not any(torch_private.GLOBAL_HOOKS), "global hooks")
+    for name, module in network.named_modules(prefix="q_net"):
+        _require(type(module) in _KNOWN, f"the {type(module).__name__} at {name}")
+        _require(not any(torch_private.hooks(module)), f"the hook on {name}")
+        _require(
+            not any(callable(getattr(type(module), key, None)) for key in vars(module)), f"the method set on {name}"
+        )
+
+
+def _convs(modules: list[nn.Module]) -> list[nn.Conv2d]:
+    convs = [module for module in modules[::2] if isinstance(module, nn.Conv2d)]
+    _require([type(module) for module in modules] == [nn.Conv2d, nn.ReLU] * len(convs), "this order of convolutions")
+    for conv in convs:
+        is_usual = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
+        _require(is_usual and not isinstance(conv.padding, str), f"the convolution {conv}")
+    return convs
+
+
+def _dense(modules: Iterable[nn.Module], is_last: bool = False) -> list[Dense]:
+    """A ReLU must precede every linear layer but the first, as the kernels give an input of 0 no gradient."""
+    left, layers = list(modules), []
+    while left:
+        kinds = [type(module) for module in left[:3]]
+        size = 3 if kinds == [nn.Linear, nn.LayerNorm, nn.ReLU] else 2 if kinds[:2] == [nn.Linear, nn.ReLU] else 1
+        _require(size > 1 or (is_last and kinds == [nn.Linear]), "this order of layers")
+        weighted = [module for module in left[:size] if isinstance(module, nn.Linear | nn.LayerNorm)]
+        layers += [Dense(module, has_relu=size > 1 and module is weighted[-1]) for module in weighted]
+        del left[:size]
+    _require(not is_last or (bool(layers) and not layers[-1].has_relu), "a stream that does not end in a linear layer")
+    return layers
+
+
+def _require(condition: bool, lacking: str) -> None:
+    if not condition:
+        raise UnsupportedError(lacking)

@@ -1,0 +1,136 @@
+"""The kernels against torch, on seeded random networks and batches."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.torch_layers import NatureCNN
+
+from sb3_ndqn import NDQN
+from sb3_ndqn.native import evaluator, learner
+from tests.helpers import NoiseEnv, policy_for
+
+SIZES = [1, 3, 15, 16, 17, 31, 48, 64, 65, 100, 130]  # around the widths of vectors and tiles
+
+
+class SpritesEnv(NoiseEnv):
+    """A fixed image, with a share of its pixels changed at each step."""
+
+    def __init__(self, shape, actions, density):
+        super().__init__(spaces.Box(0, 255, shape, np.uint8), actions)
+        self.background, self.density = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8), density
+
+    def _observe(self):
+        noise = self.np_random.integers(256, size=self.background.shape, dtype=np.uint8)
+        return np.where(self.np_random.random(noise.shape) < self.density, noise, self.background)
+
+
+class Masked(gym.Wrapper):
+    def action_masks(self):
+        flags = np.random.default_rng(self.unwrapped.steps).random(self.action_space.n) < 0.5
+        flags[self.unwrapped.steps % len(flags)] = True
+        return flags
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def random_options(rng):
+    optimizer = pick(rng, [{}, {"weight_decay": 0.1}, {"betas": (0.5, 0.9)}])
+    return {
+        "double": pick(rng, [False, True]),
+        "dueling": pick(rng, [False, True]),
+        "n_steps": pick(rng, [1, 3]),
+        "loss": pick(rng, ["huber", "mse"]),
+        "huber_delta": pick(rng, [0.3, 1.0]),
+        "prioritized": pick(rng, [False, True]),
+        "max_grad_norm": pick(rng, [0.1, 10]),
+        "tau": pick(rng, [1.0, 0.3]),
+        "batch_size": pick(rng, SIZES),
+        "policy_kwargs": {
+            "net_arch": [pick(rng, SIZES) for _ in range(rng.integers(3))],
+            "optimizer_class": pick(rng, [th.optim.Adam, th.optim.AdamW]),
+            # With a small eps, Adam would blow up the rounding of gradients that are all but 0.
+            "optimizer_kwargs": {"eps": 1e-3, **optimizer},
+        },
+    }
+
+
+def twins(make_env, options):
+    """A model for each backend, with the same weights and replay, and a target that differs from the online network."""
+    models = []
+    for backend in ("torch", "native"):
+        env = make_env()
+        settings = {"learning_rate": 1e-3, "learning_starts": 100, "seed": 0, "precision": "fp32"} | options
+        model = NDQN(policy_for(env.observation_space), env, backend=backend, **settings).learn(40)
+        model.set_logger(Logger(None, []))
+        th.manual_seed(1)
+        for parameter in model.policy.parameters():
+            parameter.data += 0.02 * th.randn(parameter.shape)
+        models.append(model)
+    return models
+
+
+def assert_close(found, wanted, what):
+    found, wanted = (th.cat([th.as_tensor(part).detach().flatten() for part in each]) for each in (found, wanted))
+    assert wanted.abs().max() > 0, what
+    assert (found - wanted).abs().max() <= 2e-4 * wanted.abs().max(), what
+
+
+def assert_twins_agree(reference, native):
+    start = [parameter.detach().clone() for parameter in reference.q_net.parameters()]
+    for updates in (1, 3):
+        for model in (reference, native):
+            model.train(updates, model.batch_size)
+            model.parts.trainer.sync_target(model.tau)
+        for key in ("train/loss", "train/mean_max_q", "train/td_error"):
+            assert native.logger.name_to_value[key] == pytest.approx(reference.logger.name_to_value[key], 1e-3, 1e-6)
+        assert_close(*([each.grad for each in model.q_net.parameters()] for model in (native, reference)), "gradients")
+    for name in ("q_net", "q_net_target"):
+        ends = (getattr(model, name).parameters() for model in (native, reference))
+        assert_close(*([end - first for end, first in zip(own, start, strict=True)] for own in ends), name)
+    for key in ("exp_avg", "exp_avg_sq", "step"):
+        states = (model.policy.optimizer.state.values() for model in (native, reference))
+        assert_close(*([state[key] for state in own] for own in states), key)
+    if reference.prioritized:
+        assert_close(*([m.replay_buffer.sampler.state_dict()["weights"]] for m in (native, reference)), "priorities")
+    stored = native.replay_buffer.gather(np.arange(9), np.zeros(9, int)).observations
+    batch = {key: part.numpy() for key, part in stored.items()} if isinstance(stored, dict) else stored.numpy()
+    values = evaluator.Evaluator().for_batch(native.q_net, batch)
+    assert_close([values], [native.q_net(stored)], "acting")
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_every_density(monkeypatch):
+    monkeypatch.setattr(learner, "MAX_DENSITY", 1)
+    monkeypatch.setattr(evaluator, "_MAX_CHANGED_IMAGES", np.inf)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_mlps_agree_with_torch(seed):
+    rng = np.random.default_rng(seed)
+    box, actions = spaces.Box(-2, 2, (pick(rng, SIZES),)), spaces.Discrete(pick(rng, [2, 5, 16, 18]), start=seed % 3)
+    mixed = spaces.Dict(a=spaces.MultiDiscrete([2, 5]), b=box, c=spaces.Discrete(4), d=spaces.MultiBinary(3))
+    space = [box, spaces.Discrete(pick(rng, SIZES) + 1), mixed, spaces.Box(-9, 9, (3, 5), np.int16)][seed % 4]
+    wrap = pick(rng, [gym.Wrapper, Masked])
+    assert_twins_agree(*twins(lambda: wrap(NoiseEnv(space, actions)), random_options(rng)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_conv_nets_agree_with_torch(seed):
+    rng = np.random.default_rng(seed)
+    options = random_options(rng) | {"batch_size": pick(rng, [1, 2, 7, 17]), "center_frames": pick(rng, [False, True])}
+    options["downscale"] = factor = pick(rng, [1, 2])
+    shape = (pick(rng, [1, 3, 4]), *(factor * rng.integers(36, 44, size=2)).tolist())
+    convs = [[pick(rng, SIZES[1:-2]), int(rng.integers(1, 5)), int(rng.integers(1, 4))] for _ in range(1 + seed % 3)]
+    options["torso"] = ["nature", "compact", {"kind": "nature", "convs": convs}, {"kind": "compact", "convs": convs}][
+        seed % 4
+    ]
+    if seed % 10 == 0:
+        options |= {"torso": None, "downscale": 1}
+        options["policy_kwargs"]["features_extractor_class"] = NatureCNN
+    density = [0.001, 0.02, 0.3, 1.0, 0.0][seed % 5]
+    assert_twins_agree(*twins(lambda: SpritesEnv(shape, spaces.Discrete(4), density), options))
