@@ -11,6 +11,7 @@ from torch import nn
 
 from sb3_ndqn.common import torch_private
 from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.native.records import TILE
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.inputs import Centering, InputLayer
 from sb3_ndqn.networks.q_network import QNetwork
@@ -71,6 +72,7 @@ def read_plan(network: nn.Module) -> Plan:
     has_images = any(map(is_image_space, parts.values()))
     _require(has_images or not convs, "convolutions of other inputs than uint8 images")
     _require(bool(convs) or not has_images, "images without convolutions")
+    _require(not convs or network.inputs.flat_width >= TILE, f"images of under {TILE} bytes")
     last = network.q_net
     streams = [last.advantage, last.value] if isinstance(last, DuelingStreams) else [last]
     _require(all(type(stream) is Stream for stream in streams), "this q_net")
@@ -106,13 +108,12 @@ def _convs(modules: list[nn.Module]) -> list[nn.Conv2d]:
     convs = [module for module in modules[::2] if isinstance(module, nn.Conv2d)]
     _require([type(module) for module in modules] == [nn.Conv2d, nn.ReLU] * len(convs), "this order of convolutions")
     for conv in convs:
-        is_usual = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
-        _require(is_usual and not isinstance(conv.padding, str), f"the convolution {conv}")
+        _require((conv.groups, conv.dilation, conv.padding) == (1, (1, 1), (0, 0)), f"the convolution {conv}")
     return convs
 
 
 def _dense(modules: Iterable[nn.Module], is_last: bool = False) -> list[Dense]:
-    """A ReLU must precede every linear layer but the first, as the kernels give an input of 0 no gradient."""
+    """A ReLU must precede every linear layer but the first, as the kernels may give an input of 0 no gradient."""
     left, layers = list(modules), []
     while left:
         kinds = [type(module) for module in left[:3]]

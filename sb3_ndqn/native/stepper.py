@@ -44,7 +44,9 @@ class Stepper:
                 partial(passes.forward, online.layers, online.convs, background, obs, next_obs[: size * batch.double]),
                 partial(passes.forward, target.layers, target.convs, background, next_obs, next_obs[:0]),
             )
-            passes.backward(online.layers, online.convs, target.layers, background, batch, start, size)
+            passes.backward(online.layers, target.layers, batch, start, size)
+            torso = [] if online.convs is None else [partial(passes.torso_backward, online.convs, background, obs)]
+            _together(*torso, partial(passes.weight_gradients, online.layers, size))
             adam.begin_step(parameters, settings.max_norm)
             _together(*(partial(adam.adam_step, parameters, settings, share, threads) for share in range(threads)))
 

@@ -1,5 +1,6 @@
 """The memory for a network's passes, and the tables that show it to the kernels."""
 
+import math
 from collections.abc import Mapping
 from functools import cache
 
@@ -83,12 +84,14 @@ class Workspace:
             if isinstance(module, nn.LayerNorm):
                 _require_fit(module.weight.ndim, 1)
                 other, d_other = (span(self._new(size)) for size in ((1 + self.rows) * padded(width), 1 + self.rows))
-                x = self._add_layer(NORM, x, width, eps=module.eps, other=other, d_other=d_other, **weights)
-            else:
-                scratch = span(self._new(TILE * (padded(width) + LANES + TILE)))
                 x = self._add_layer(
-                    LINEAR, x, width, has_relu=has_relu, relative=is_relative, scratch=scratch, **weights
+                    NORM, x, width, has_relu=True, eps=module.eps, other=other, d_other=d_other, **weights
                 )
+            else:
+                pitch = padded(1 + self.rows)
+                scratch, other = span(self._new(TILE * (TILE + pitch) + width * pitch)), span(self._new(pitch))
+                fields = {"has_relu": has_relu, "relative": is_relative, "scratch": scratch, "other": other}
+                x = self._add_layer(LINEAR, x, width, **fields, **weights)
             is_relative = False
         return x
 
@@ -101,7 +104,7 @@ class Workspace:
         for conv in plan.convs:
             _require_fit((conv.weight.shape[1], conv.bias.shape), (channels, conv.weight.shape[:1]))  # type: ignore[union-attr]
             kernel = tuple(conv.weight.shape[2:])
-            fan, out_sides = _fan(tuple(sides), kernel, conv.stride, conv.padding)
+            fan, out_sides = _fan(tuple(sides), kernel, conv.stride)
             self._alive.append(th.from_numpy(fan))
             out_channels, taps, sites = len(conv.weight), kernel[0] * kernel[1], out_sides[0] * out_sides[1]
             row, packed = sites * padded(out_channels), channels * taps * (padded(out_channels) + LANES)
@@ -116,26 +119,30 @@ class Workspace:
             channels, sides = out_channels, list(out_sides)
         flat = self._new_rows(channels * sites)
         site_step, channel_step = (channels, 1) if plan.flattens_channels_last else (1, sites)
-        entries[0] |= {"centre": span(centre), "scale": scale}
+        entries[0] |= {"centre": span(centre), "scale": scale, **self._patches(plan.inputs.image_shape, plan.convs[0])}
         entries[-1] |= {"flat": flat.values, "d_flat": flat.gradient, "flat_pitch": padded(flat.width)}
         entries[-1] |= {"site_step": site_step, "channel_step": channel_step}
         return _table(CONV, entries), flat
 
+    def _patches(self, shape: tuple[int, ...], conv: nn.Conv2d) -> dict[str, Span]:
+        places = th.arange(math.prod(shape), dtype=th.int32).view(shape)
+        (height, width), (down, across) = conv.weight.shape[2:], conv.stride
+        corners = places[0, : shape[1] - height + 1 : down, : shape[2] - width + 1 : across].contiguous()
+        offsets = places[:, :height, :width].contiguous()
+        self._alive += [corners, offsets]
+        return {"pixels": span(self._new(places.numel())), "corners": span(corners), "offsets": span(offsets)}
+
 
 @cache
 def _fan(
-    sides: tuple[int, ...], kernel: tuple[int, ...], stride: tuple[int, ...], padding: tuple[int, ...]
+    sides: tuple[int, ...], kernel: tuple[int, ...], stride: tuple[int, ...]
 ) -> tuple[np.ndarray, tuple[int, ...]]:
     """For each input site, a count and then that many pairs of output site and tap. Also the output's sides."""
-    out = tuple(
-        (side + 2 * pad - size) // step + 1
-        for side, size, step, pad in zip(sides, kernel, stride, padding, strict=True)
-    )
+    out = tuple((side - size) // step + 1 for side, size, step in zip(sides, kernel, stride, strict=True))
     _require_fit(min(out) > 0, True)
     out_y, out_x, tap_y, tap_x = np.indices((*out, *kernel)).reshape(4, -1)
-    y, x = out_y * stride[0] + tap_y - padding[0], out_x * stride[1] + tap_x - padding[1]
+    y, x = out_y * stride[0] + tap_y, out_x * stride[1] + tap_x
     links = np.stack([y * sides[1] + x, out_y * out[1] + out_x, tap_y * kernel[1] + tap_x])
-    links = links[:, (y >= 0) & (y < sides[0]) & (x >= 0) & (x < sides[1])]
     site, out_site, tap = links[:, links[0].argsort(kind="stable")]
     counts = np.bincount(site, minlength=sides[0] * sides[1])
     rank = np.arange(len(site)) - (counts.cumsum() - counts)[site]

@@ -160,11 +160,14 @@ def flatten_forward(conv: np.record, row: int) -> None:
 
 @kernel
 def flatten_backward(conv: np.record, row: int) -> None:
-    dy, d_flat = floats(conv.dy), floats(conv.d_flat)
+    """An output of 0 gets no gradient, which for the background's row is its ReLU."""
+    y, dy, d_flat = floats(conv.y), floats(conv.dy), floats(conv.d_flat)
     for site in sites_of(conv, row):
         at, to = (
             (row * conv.out_sites + site) * padded(conv.out_channels),
             row * conv.flat_pitch + site * conv.site_step,
         )
         for channel in range(conv.out_channels):
-            dy[np.uint64(at + channel)] = d_flat[np.uint64(to + channel * conv.channel_step)]
+            own = np.uint64(at + channel)
+            gradient = d_flat[np.uint64(to + channel * conv.channel_step)]
+            dy[own] = gradient if y[own] != 0 else np.float32(0)

@@ -1,18 +1,19 @@
 """Fully connected layers, on the rows from `first` up to `end`.
 
-Torch keeps a row of weights per output, and skipping the inputs that are 0 needs one per input. So the weights are
-transposed a tile of 64 inputs at a time, into scratch memory that stays in the cache. Nothing outlives the call, so a
-user's change to the weights is always seen.
+They work on tiles of 64 inputs by 64 outputs, copied to scratch memory that stays in the cache. Going forward they skip
+the inputs that are 0, and going back the outputs without a gradient. No copy outlives the call, so a user's change to
+the weights is always seen.
 """
 
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import kernel
-from sb3_ndqn.native.kernels.rows import Floats, clear, combine, nonzero_bits, padded, project, transpose
-from sb3_ndqn.native.kernels.simd import floats, load, store, total, where_positive, zeros
+from sb3_ndqn.native.kernels.rows import Floats, clear, combine, copy_floats, nonzero_bits, padded, transpose
+from sb3_ndqn.native.kernels.simd import floats, load, prefetch, store, total, where_positive, zeros
 from sb3_ndqn.native.records import LANES, TILE
 
-_FEW_ROWS = 3  # for so few, transposing costs more than it saves
+_FEW_ROWS = 3  # for so few, transposing the weights costs more than it saves
+_ROWS_AHEAD = 6
 
 
 @kernel
@@ -24,9 +25,13 @@ def linear_forward(layer: np.record, first: int, end: int) -> None:
     else:
         _multiply_tiles(layer, first, end)
     for row in range(first, end):
-        offset = y if layer.relative and row > 0 else bias
-        for output in range(layer.outputs):
-            y[np.uint64(row * width + output)] += offset[output]
+        if layer.relative and row > 0:
+            for at in range(0, width, LANES):
+                sums = load(y, row * width + at, zeros(LANES))
+                store(y, row * width + at, sums + load(y, at, sums))
+        else:
+            for output in range(layer.outputs):
+                y[np.uint64(row * width + output)] += bias[output]
     if layer.has_relu:
         for at in range(first * width, end * width, LANES):
             sums = load(y, at, zeros(LANES))
@@ -34,31 +39,8 @@ def linear_forward(layer: np.record, first: int, end: int) -> None:
 
 
 @kernel
-def linear_backward(layer: np.record, first: int, end: int, first_tile: int, tile_step: int) -> None:
-    """From dy, set the weights' gradient and add to dx, for every `tile_step`-th tile of inputs.
-
-    An input of 0 gets no gradient, which is all that the ReLU before it would do.
-    """
-    x, dx, dy, scratch = floats(layer.x), floats(layer.dx), floats(layer.dy), floats(layer.scratch)
-    inputs, x_pitch, width = layer.inputs, padded(layer.inputs), padded(layer.outputs)
-    pitch = width + LANES
-    for start in range(first_tile * TILE, inputs, tile_step * TILE):
-        count = min(TILE, inputs - start)
-        if len(dx):
-            _transpose_tile(layer, start, count)
-            for block in range(0, width, TILE):
-                for row in range(first, end):
-                    at, size = row * x_pitch + start, min(TILE, width - block)
-                    project(dy, row * width + block, dx, at, nonzero_bits(x, at, count), scratch, block, pitch, size)
-        clear(scratch, 0, count * pitch)
-        for row in range(first, end, TILE):
-            _add_tile_gradient(layer, start, count, row, min(TILE, end - row))
-        transpose(scratch, 0, pitch, count, layer.outputs, floats(layer.d_weight), start, inputs)
-
-
-@kernel
-def bias_backward(layer: np.record, end: int) -> None:
-    """It comes before `linear_backward`, as the background's row of a relative layer also gets the sum."""
+def bias_gradient(layer: np.record, end: int) -> None:
+    """It comes before the other gradients, as the background's row of a relative layer also gets the sum."""
     dy, d_bias, width = floats(layer.dy), floats(layer.d_bias), padded(layer.outputs)
     for at in range(0, width, LANES):
         sums = zeros(LANES)
@@ -67,6 +49,51 @@ def bias_backward(layer: np.record, end: int) -> None:
         store(dy, at, sums)
     for output in range(layer.outputs):
         d_bias[output] = dy[output]
+
+
+@kernel
+def input_gradient(layer: np.record, first: int, end: int) -> None:
+    """Add to dx, except where a whole tile of inputs is 0. The ReLU before would stop that gradient."""
+    x, dx, dy, tile = floats(layer.x), floats(layer.dx), floats(layer.dy), floats(layer.scratch)
+    weight, inputs, x_pitch, width = floats(layer.weight), layer.inputs, padded(layer.inputs), padded(layer.outputs)
+    for block in range(0, layer.outputs, TILE):
+        outputs = min(TILE, layer.outputs - block)
+        for start in range(0, inputs, TILE):
+            count = min(TILE, inputs - start)
+            if count < TILE:
+                clear(tile, 0, outputs * TILE)
+            for k in range(outputs):
+                copy_floats(weight, (block + k) * inputs + start, count, tile, k * TILE)
+            for row in range(first, end):
+                _fetch_next_tile(layer, block, start, row - first, end - first)
+                to, at = row * x_pitch + start, row * width + block
+                if nonzero_bits(x, to, count):
+                    combine(dx, to, dy, at, nonzero_bits(dy, at, outputs), tile, 0, TILE, padded(count))
+
+
+@kernel
+def weight_gradient(layer: np.record, first: int, end: int) -> None:
+    x, d_weight, scratch = floats(layer.x), floats(layer.d_weight), floats(layer.scratch)
+    inputs, x_pitch, width, rows = layer.inputs, padded(layer.inputs), padded(layer.outputs), end - first
+    # Scratch holds a row of sums, then a tile's inputs in all the rows, then each output's gradient in all the rows.
+    columns, pitch, used = (1 + rows) * TILE, padded(rows), floats(layer.other)
+    clear(scratch, columns, layer.outputs * pitch)
+    transpose(floats(layer.dy), first * width, width, rows, layer.outputs, scratch, columns, pitch)
+    for start in range(0, inputs, TILE):
+        count = min(TILE, inputs - start)
+        clear(used, 0, pitch)
+        for row in range(rows):
+            at = (first + row) * x_pitch + start
+            used[row] = nonzero_bits(x, at, count) != 0
+            copy_floats(x, at, padded(count), scratch, (1 + row) * TILE)
+        for output in range(layer.outputs):
+            _fetch_row(d_weight, (output + _ROWS_AHEAD) * inputs + start)
+            clear(scratch, 0, TILE)
+            for row in range(0, rows, TILE):
+                at, size = columns + output * pitch + row, min(TILE, rows - row)
+                bits = nonzero_bits(scratch, at, size) & nonzero_bits(used, row, size)
+                combine(scratch, 0, scratch, at, bits, scratch, (1 + row) * TILE, TILE, padded(count))
+            copy_floats(scratch, 0, count, d_weight, output * inputs + start)
 
 
 @kernel
@@ -80,47 +107,37 @@ def _multiply_rows(layer: np.record, first: int, end: int) -> None:
                 sums = sums + load(x, row * x_pitch + k, sums) * load(weight, output * inputs + k, sums)
             result = total(sums)
             for k in range(whole, inputs):
-                result += x[row * x_pitch + k] * weight[output * inputs + k]
+                result += x[np.uint64(row * x_pitch + k)] * weight[np.uint64(output * inputs + k)]
             y[row * width + output] = result
 
 
 @kernel
 def _multiply_tiles(layer: np.record, first: int, end: int) -> None:
-    x, y, scratch = floats(layer.x), floats(layer.y), floats(layer.scratch)
-    x_pitch, width = padded(layer.inputs), padded(layer.outputs)
-    for start in range(0, layer.inputs, TILE):
-        count = min(TILE, layer.inputs - start)
-        _transpose_tile(layer, start, count)
-        for block in range(0, width, TILE):
+    x, y, tile, weight = floats(layer.x), floats(layer.y), floats(layer.scratch), floats(layer.weight)
+    inputs, x_pitch, width = layer.inputs, padded(layer.inputs), padded(layer.outputs)
+    for block in range(0, layer.outputs, TILE):
+        outputs = min(TILE, layer.outputs - block)
+        if outputs < TILE:
+            clear(tile, 0, TILE * TILE)
+        for start in range(0, inputs, TILE):
+            count = min(TILE, inputs - start)
+            transpose(weight, block * inputs + start, inputs, outputs, count, tile, 0, TILE)
             for row in range(first, end):
-                at, size = row * x_pitch + start, min(TILE, width - block)
+                _fetch_next_tile(layer, block, start, row - first, end - first)
+                at = row * x_pitch + start
                 bits = nonzero_bits(x, at, count)
                 if bits:
-                    combine(y, row * width + block, x, at, bits, scratch, block, width + LANES, size)
+                    combine(y, row * width + block, x, at, bits, tile, 0, TILE, padded(outputs))
 
 
 @kernel
-def _transpose_tile(layer: np.record, start: int, count: int) -> None:
-    scratch, pitch = floats(layer.scratch), padded(layer.outputs) + LANES  # a power of two would crowd the cache's sets
-    if layer.outputs % LANES:
-        clear(scratch, 0, count * pitch)
-    transpose(floats(layer.weight), start, layer.inputs, layer.outputs, count, scratch, 0, pitch)
+def _fetch_next_tile(layer: np.record, block: int, start: int, share: int, shares: int) -> None:
+    """One share of it, so that memory works while we do. A tile has more rows than the CPU follows by itself."""
+    for output in range(block + share, block + TILE, shares):
+        _fetch_row(floats(layer.weight), output * layer.inputs + start + TILE)
 
 
 @kernel
-def _add_tile_gradient(layer: np.record, start: int, count: int, row: int, rows: int) -> None:
-    scratch: Floats = floats(layer.scratch)
-    x_pitch, width = padded(layer.inputs), padded(layer.outputs)
-    pitch = width + LANES
-    columns = TILE * pitch  # where the tile's inputs go, each with its values in all the rows
-    if rows % LANES:
-        clear(scratch, columns, count * TILE)
-    transpose(floats(layer.x), row * x_pitch + start, x_pitch, rows, count, scratch, columns, TILE)
-    for block in range(0, width, TILE):
-        for k in range(count):
-            at, size = columns + k * TILE, min(TILE, width - block)
-            bits = nonzero_bits(scratch, at, rows)
-            if bits:
-                combine(
-                    scratch, k * pitch + block, scratch, at, bits, floats(layer.dy), row * width + block, width, size
-                )
+def _fetch_row(matrix: Floats, start: int) -> None:
+    for at in range(0, TILE, LANES):
+        prefetch(matrix, start + at)

@@ -9,13 +9,13 @@ import numpy as np
 from sb3_ndqn.native.kernels import conv as convolution
 from sb3_ndqn.native.kernels.adam import adam_step, begin_step
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
-from sb3_ndqn.native.kernels.linear import bias_backward, linear_backward, linear_forward
+from sb3_ndqn.native.kernels.linear import bias_gradient, input_gradient, linear_forward, weight_gradient
 from sb3_ndqn.native.kernels.norm import norm_backward, norm_forward
-from sb3_ndqn.native.kernels.pixels import visit_pixels
+from sb3_ndqn.native.kernels.pixels import convolve_pixels
 from sb3_ndqn.native.kernels.rows import clear, padded
-from sb3_ndqn.native.kernels.simd import floats
+from sb3_ndqn.native.kernels.simd import floats, load, store, where_positive, zeros
 from sb3_ndqn.native.kernels.values import best_action, dueling_backward, dueling_forward, td_loss
-from sb3_ndqn.native.records import LINEAR, NORM, AdamSettings, Batch
+from sb3_ndqn.native.records import LANES, LINEAR, NORM, AdamSettings, Batch
 
 Table = np.ndarray
 
@@ -31,12 +31,12 @@ def torso_forward(convs: Table, background: np.ndarray, obs: np.ndarray, more_ob
                 convolution.conv_forward(convs[depth - 1], convs[depth], row)
             else:
                 image = background if row == 0 else obs[row - 1] if row <= len(obs) else more_obs[row - 1 - len(obs)]
-                visit_pixels(convs[0], image, background, row, np.bool_(False))
+                convolve_pixels(convs[0], image, background, row, np.bool_(False))
             convolution.relu_forward(convs[depth], row)
         convolution.flatten_forward(convs[-1], row)
 
 
-@kernel
+@entry_point
 def torso_backward(convs: Table, background: np.ndarray, obs: np.ndarray) -> None:
     """A layer at a time, with the background's row last, as the others add to it."""
     for row in range(1 + len(obs)):
@@ -50,7 +50,7 @@ def torso_backward(convs: Table, background: np.ndarray, obs: np.ndarray) -> Non
             if depth > 0:
                 convolution.conv_backward(convs[depth - 1], conv, row)
             else:
-                visit_pixels(conv, obs[row - 1] if row > 0 else background, background, row, np.bool_(True))
+                convolve_pixels(conv, obs[row - 1] if row > 0 else background, background, row, np.bool_(True))
         convolution.unpack_gradients(conv)
 
 
@@ -67,14 +67,20 @@ def layers_forward(layers: Table, end: int) -> None:
 
 @kernel
 def layers_backward(layers: Table, end: int) -> None:
+    """All but the gradients of the linear layers' weights, on which nothing else depends."""
     for layer in layers:
         if len(floats(layer.dx)):
             clear(floats(layer.dx), 0, end * padded(layer.inputs))
     for index in range(len(layers) - 1, -1, -1):
         layer = layers[index]
+        if layer.has_relu:
+            y, dy = floats(layer.y), floats(layer.dy)
+            for at in range(0, end * padded(layer.outputs), LANES):
+                store(dy, at, where_positive(load(y, at, zeros(LANES)), load(dy, at, zeros(LANES))))
         if layer.kind == LINEAR:
-            bias_backward(layer, end)
-            linear_backward(layer, 1 - layer.relative, end, 0, 1)
+            bias_gradient(layer, end)
+            if len(floats(layer.dx)):
+                input_gradient(layer, 1 - layer.relative, end)
         elif layer.kind == NORM:
             norm_backward(layer, end)
         else:
@@ -115,20 +121,17 @@ def loss_gradient(online: np.record, target: np.record, batch: Batch, start: int
 
 
 @entry_point
-def backward(
-    layers: Table,
-    convs: Table | None,
-    target_layers: Table,
-    background: np.ndarray,
-    batch: Batch,
-    start: int,
-    size: int,
-) -> None:
-    """After both networks' forward passes on these rows of the batch, set the online network's gradients."""
+def backward(layers: Table, target_layers: Table, batch: Batch, start: int, size: int) -> None:
+    """It follows both networks' forward passes on these rows. `weight_gradients` and `torso_backward` follow it."""
     loss_gradient(layers[-1], target_layers[-1], batch, start, size)
     layers_backward(layers, 1 + size)
-    if convs is not None:
-        torso_backward(convs, background, batch.obs[start : start + size])
+
+
+@entry_point
+def weight_gradients(layers: Table, size: int) -> None:
+    for layer in layers:
+        if layer.kind == LINEAR:
+            weight_gradient(layer, 1 - layer.relative, 1 + size)
 
 
 @entry_point
@@ -148,6 +151,9 @@ def update(
         obs, next_obs = batch.obs[start : start + size], batch.next_obs[start : start + size]
         forward(target_layers, target_convs, background, next_obs, next_obs[:0])
         forward(layers, convs, background, obs, next_obs if batch.double else next_obs[:0])
-        backward(layers, convs, target_layers, background, batch, start, size)
+        backward(layers, target_layers, batch, start, size)
+        weight_gradients(layers, size)
+        if convs is not None:
+            torso_backward(convs, background, obs)
         begin_step(parameters, adam.max_norm)
         adam_step(parameters, adam, 0, 1)

@@ -4,11 +4,23 @@ import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
 from sb3_ndqn.native.kernels.conv import packed_pitch
-from sb3_ndqn.native.kernels.rows import padded
-from sb3_ndqn.native.kernels.simd import differing_bytes, floats, integers, load, lowest_bit, splat, store, zeros
+from sb3_ndqn.native.kernels.rows import Floats, padded
+from sb3_ndqn.native.kernels.simd import (
+    bit_count,
+    differing_bytes,
+    floats,
+    integers,
+    load,
+    lowest_bit,
+    splat,
+    splat_from,
+    store,
+    zeros,
+)
 from sb3_ndqn.native.records import LANES
 
 _VOTERS = 16
+_DENSE_SHARE = 0.15  # of an image's pixels. Beyond it, visiting them all in order is faster than picking them out.
 
 
 @entry_point
@@ -23,58 +35,102 @@ def find_background(images: np.ndarray, background: np.ndarray, votes: np.ndarra
     for row in range(voters):  # Boyer and Moore's majority vote
         image = images[row]
         for at in range(len(image)):
-            leader = image[at] if votes[at] == 0 else background[at]
-            background[at] = leader
-            votes[at] += np.uint8(1) if image[at] == leader else np.uint8(255)
+            pixel, leader, lead = image[at], background[at], votes[at]
+            leader = pixel if lead == 0 else leader
+            background[at], votes[at] = leader, np.uint8(lead + (np.uint8(1) if pixel == leader else np.uint8(255)))
     differing = 0
     for row in range(voters):
-        image, count = images[row], np.int32(0)
-        for at in range(len(image)):
-            count = np.int32(count + (image[at] != background[at]))
-        differing += count
+        differing += _count_differing(images[row], background)
     return differing / (voters * len(background))
 
 
 @kernel
-def _changed(image: np.ndarray, background: np.ndarray, start: int, count: int, row: int) -> int:
-    """A bit for each of up to 64 bytes that the row has to visit."""
-    wanted = -1 if count == 64 else (1 << count) - 1
-    if row == 0 or start + 64 > len(image):
-        return wanted
-    return wanted & differing_bytes(image, start, background, start)
+def _count_differing(image: np.ndarray, background: np.ndarray) -> int:
+    """But for the last few bytes."""
+    count = 0
+    for start in range(0, len(image) - 63, 64):
+        count += bit_count(differing_bytes(image, start, background, start))
+    return count
 
 
 @kernel
-def visit_pixels(conv: np.record, image: np.ndarray, background: np.ndarray, row: int, backward: bool) -> None:
-    """Add each pixel that differs to the row's sums, or going `backward`, to the weights' gradient."""
-    fan, touched, centre = integers(conv.fan), integers(conv.touched), floats(conv.centre)
+def convolve_pixels(conv: np.record, image: np.ndarray, background: np.ndarray, row: int, backward: bool) -> None:
+    """Add the image to the row's sums, or going `backward`, to the weights' gradient."""
+    if row > 0 and _count_differing(image, background) <= _DENSE_SHARE * len(image):
+        _visit_differing(conv, image, background, row, backward)
+        return
+    x, centre, scale, channels = floats(conv.pixels), floats(conv.centre), np.float32(conv.scale), conv.in_channels
+    if row > 0:
+        for at in range(len(x)):
+            x[at] = (np.float32(image[at]) - np.float32(background[at])) * scale
+    else:
+        for channel in range(channels):
+            for site in range(conv.in_sites):
+                at = np.uint64(channel * conv.in_sites + site)
+                x[at] = (np.float32(image[at]) - centre[np.uint64(site * channels + channel)]) * scale
+    corners, offsets, touched = integers(conv.corners), integers(conv.offsets), integers(conv.touched)
+    width, pitch = padded(conv.out_channels), packed_pitch(conv)
+    sums = slice(row * conv.out_sites * width, None)
+    if backward:
+        _correlate(floats(conv.d_packed), pitch, x, offsets, corners, floats(conv.dy)[sums], width, width)
+    else:
+        _correlate(floats(conv.y)[sums], width, x, corners, offsets, floats(conv.packed), pitch, width)
+        for site in range(len(touched)):
+            touched[site] = 1
+
+
+@kernel
+def _correlate(
+    y: Floats, y_pitch: int, x: Floats, outer: np.ndarray, inner: np.ndarray, matrix: Floats, pitch: int, width: int
+) -> None:
+    """Row i of y += x[outer[i] + inner[j]] * row j of the matrix, summed over j. Four rows share each load."""
+    last = len(outer) - 1
+    for lane in range(0, width, LANES):
+        for i in range(0, len(outer), 4):
+            starts = outer[i], outer[min(i + 1, last)], outer[min(i + 2, last)], outer[min(i + 3, last)]
+            a = b = c = d = zeros(LANES)
+            for j in range(len(inner)):
+                factors, at = load(matrix, j * pitch + lane, a), inner[j]
+                a = a + splat_from(x, starts[0] + at, a) * factors
+                b = b + splat_from(x, starts[1] + at, a) * factors
+                c = c + splat_from(x, starts[2] + at, a) * factors
+                d = d + splat_from(x, starts[3] + at, a) * factors
+            for k in range(i, min(i + 4, len(outer))):
+                store(y, k * y_pitch + lane, load(y, k * y_pitch + lane, a) + a)
+                a, b, c = b, c, d
+
+
+@kernel
+def _visit_differing(conv: np.record, image: np.ndarray, background: np.ndarray, row: int, backward: bool) -> None:
+    fan, touched, scale = integers(conv.fan), integers(conv.touched), np.float32(conv.scale)
     target, source = (floats(conv.d_packed), floats(conv.dy)) if backward else (floats(conv.y), floats(conv.packed))
-    width, pitch, scale = padded(conv.out_channels), packed_pitch(conv), np.float32(conv.scale)
+    width, pitch = padded(conv.out_channels), packed_pitch(conv)
     row_start, fan_pitch, in_sites = row * conv.out_sites * width, conv.fan_pitch, conv.in_sites
     for channel in range(conv.in_channels):
         plane, taps_start = channel * in_sites, channel * conv.taps * pitch
         for first in range(0, in_sites, 64):
-            bits = _changed(image, background, plane + first, min(64, in_sites - first), row)
+            bits = _differing(image, background, plane + first, min(64, in_sites - first))
             while bits:
                 site = first + lowest_bit(bits)
                 bits &= bits - 1
-                at = np.uint64(plane + site)
-                zero = centre[site * conv.in_channels + channel] if row == 0 else np.float32(background[at])
-                change = np.float32(image[at]) - zero
-                if change == 0:
-                    continue
-                value, start = splat(change * scale, zeros(LANES)), site * fan_pitch
+                at, start = np.uint64(plane + site), site * fan_pitch
+                value = splat((np.float32(image[at]) - np.float32(background[at])) * scale, zeros(LANES))
                 for link in range(start + 1, start + 1 + 2 * fan[np.uint64(start)], 2):
                     out_site, tap = fan[np.uint64(link)], fan[np.uint64(link + 1)]
                     sums, weights = row_start + out_site * width, taps_start + tap * pitch
                     to, origin = (weights, sums) if backward else (sums, weights)
                     touched[np.uint64(out_site)] = not backward
                     for lane in range(0, width, LANES):
-                        store(
-                            target,
-                            to + lane,
-                            load(target, to + lane, value) + value * load(source, origin + lane, value),
-                        )
+                        product = value * load(source, origin + lane, value)
+                        store(target, to + lane, load(target, to + lane, value) + product)
+
+
+@kernel
+def _differing(image: np.ndarray, background: np.ndarray, start: int, count: int) -> int:
+    """A bit for each of up to 64 bytes. The image has at least 64."""
+    back = max(start + 64 - len(image), 0)
+    bits = differing_bytes(image, start - back, background, start - back) >> back
+    return bits if count == 64 else bits & ((1 << count) - 1)
 
 
 @entry_point
@@ -85,7 +141,8 @@ def shrink(bands: np.ndarray, small: np.ndarray, sums: np.ndarray) -> None:
     for row in range(len(bands)):
         for x in range(len(sums)):
             sums[x] = 0
-        for line in bands[row]:
+        for k in range(factor):
+            line = bands[row, k]
             for x in range(len(sums)):
                 sums[x] += line[x]
         for x in range(small.shape[1]):

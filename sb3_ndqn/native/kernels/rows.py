@@ -16,10 +16,10 @@ from sb3_ndqn.native.kernels.simd import (
     splat_from,
     store,
     total,
-    transpose_4x4,
+    transpose_8x8,
     zeros,
 )
-from sb3_ndqn.native.records import LANES
+from sb3_ndqn.native.records import LANES, TILE
 
 Floats = np.ndarray
 padded = kernel(records.padded)
@@ -28,6 +28,8 @@ padded = kernel(records.padded)
 @kernel
 def nonzero_bits(x: Floats, at: int, count: int) -> int:
     """A bit for each of up to 64 floats that is not 0. It reads on to a multiple of 16."""
+    if count == TILE:
+        return nonzero_lanes(load(x, at, zeros(TILE)))
     bits = 0
     for start in range(0, count, LANES):
         bits |= nonzero_lanes(load(x, at + start, zeros(LANES))) << start
@@ -36,8 +38,20 @@ def nonzero_bits(x: Floats, at: int, count: int) -> int:
 
 @kernel
 def clear(y: Floats, at: int, width: int) -> None:
-    for start in range(at, at + width, LANES):
-        store(y, start, zeros(LANES))
+    if width == TILE:  # LLVM turns the loop into a call of memset
+        store(y, at, zeros(TILE))
+    else:
+        for start in range(at, at + width, LANES):
+            store(y, start, zeros(LANES))
+
+
+@kernel
+def copy_floats(source: Floats, at: int, count: int, target: Floats, to: int) -> None:
+    if count == TILE:
+        store(target, to, load(source, at, zeros(TILE)))
+    else:
+        for k in range(count):
+            target[np.uint64(to + k)] = source[np.uint64(at + k)]
 
 
 @kernel
@@ -114,10 +128,10 @@ def transpose(
     source: Floats, start: int, pitch: int, rows: int, columns: int, target: Floats, to: int, to_pitch: int
 ) -> None:
     """Copy `rows` x `columns` floats, so that each column of the source becomes a row of the target."""
-    whole_rows, whole_columns = rows & ~3, columns & ~3
-    for row in range(0, whole_rows, 4):
-        for column in range(0, whole_columns, 4):
-            transpose_4x4(source, start + row * pitch + column, pitch, target, to + column * to_pitch + row, to_pitch)
+    whole_rows, whole_columns = rows & ~7, columns & ~7
+    for row in range(0, whole_rows, 8):
+        for column in range(0, whole_columns, 8):
+            transpose_8x8(source, start + row * pitch + column, pitch, target, to + column * to_pitch + row, to_pitch)
     for row in range(rows):
         for column in range(whole_columns if row < whole_rows else 0, columns):
-            target[to + column * to_pitch + row] = source[start + row * pitch + column]
+            target[np.uint64(to + column * to_pitch + row)] = source[np.uint64(start + row * pitch + column)]

@@ -139,19 +139,39 @@ def lowest_bit(_, bits):
 
 
 @intrinsic
-def transpose_4x4(_, source, start, pitch, target, target_start, target_pitch):
-    def build(context, builder, signature, values):
-        def rows(kind, array, first, step):
-            indices = (builder.add(first, builder.mul(step, _LONG(row))) for row in range(4))
-            return [_pointer(context, builder, kind, array, index, ir.VectorType(_FLOAT, 4)) for index in indices]
+def bit_count(_, bits):
+    return types.int64(bits), lambda _, builder, __, values: builder.ctpop(values[0])
 
-        a, b, c, d = (builder.load(pointer, align=4) for pointer in rows(source, *values[:3]))
-        halves = [
-            [_shuffle(builder, *pair, order) for pair in ((a, b), (c, d))] for order in ((0, 4, 1, 5), (2, 6, 3, 7))
-        ]
-        columns = [_shuffle(builder, *pair, order) for pair in halves for order in ((0, 1, 4, 5), (2, 3, 6, 7))]
-        for column, pointer in zip(columns, rows(target, *values[3:]), strict=True):
-            builder.store(column, pointer, align=4)
+
+@intrinsic
+def prefetch(_, array, index):
+    """A hint to the cache, which may point anywhere."""
+
+    def build(context, builder, signature, values):
+        address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [builder.bitcast(address, cgutils.voidptr_t), _INT(0), _INT(2), _INT(1)])
+
+    return types.void(array, types.intp), build
+
+
+@intrinsic
+def transpose_8x8(_, source, start, pitch, target, target_start, target_pitch):
+    def build(context, builder, signature, values):
+        def pointer(kind, array, first, step, row, column, lanes):
+            index = builder.add(builder.add(first, _LONG(column)), builder.mul(step, _LONG(row)))
+            return _pointer(context, builder, kind, array, index, ir.VectorType(_FLOAT, lanes))
+
+        def in_halves(pairs, *orders):  # CPUs shuffle fastest within each half of a register
+            return [_shuffle(builder, *pair, [*order, *(k + 4 for k in order)]) for pair in pairs for order in orders]
+
+        for column in (0, 4):
+            halves = [builder.load(pointer(source, *values[:3], row, column, 4), align=4) for row in range(8)]
+            a, b, c, d = (_shuffle(builder, halves[row], halves[row + 4], range(8)) for row in range(4))
+            a, b, c, d = in_halves([(a, b), (c, d)], (0, 8, 1, 9), (2, 10, 3, 11))
+            for row, result in enumerate(in_halves([(a, c), (b, d)], (0, 1, 8, 9), (2, 3, 10, 11))):
+                builder.store(result, pointer(target, *values[3:], column + row, 0, 8), align=4)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), build
 
