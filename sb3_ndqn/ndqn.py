@@ -3,6 +3,8 @@
 import inspect
 import warnings
 from collections.abc import Iterable
+from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
@@ -66,6 +68,11 @@ class _Attributes:
 
     def __getitem__(self, name: str) -> object:
         return getattr(self._owner, name)
+
+
+@cache
+def _fields_of(kind: type[NamedTuple]) -> attrgetter:
+    return attrgetter(*kind._fields)
 
 
 class NDQN(OffPolicyAlgorithm):
@@ -288,7 +295,7 @@ class NDQN(OffPolicyAlgorithm):
         return cast(settings.Options, _Attributes(self))
 
     def _read(self, kind: type[_Tuple]) -> _Tuple:
-        return kind._make([getattr(self, name) for name in kind._fields])
+        return kind._make(_fields_of(kind)(self))
 
     def _replay(self, buffer: ReplayBuffer | None = None) -> Replay:
         buffer = self.replay_buffer if buffer is None else buffer
@@ -432,7 +439,7 @@ class NDQN(OffPolicyAlgorithm):
         parts, obs = self.parts, cast(Observation, self._last_obs)
         masks = (self._source or self._source_for(self.env)).masks(obs)
         if self._user_chooses_actions():
-            parts.actor.max_q = None
+            parts.actor.last_values = None
             actions, _ = super()._sample_action(learning_starts, action_noise, n_envs)
             return actions, parts.actions.encode(actions)
         epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate
@@ -463,7 +470,7 @@ class NDQN(OffPolicyAlgorithm):
         infos: Infos,
     ) -> None:
         parts, outcome = self.parts, Outcome(new_obs, reward, dones, infos)
-        source, actions = self._source or self._source_for(self.env), buffer_action.ravel() - parts.actions.first
+        source, actions = self._source or self._source_for(self.env), parts.actions.to_index(buffer_action.ravel())
         transition, arrived = source.collect(self._last_obs_as_stored(), actions, outcome, self.num_timesteps)
         transition = parts.actor.observe(transition)
         self._replay(replay_buffer).add(transition)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, Literal, cast
 
 import torch as th
@@ -16,6 +17,7 @@ from torch import nn
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
 from sb3_ndqn.common.images import shrunk_space
+from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.networks.inputs import blank_batch
 from sb3_ndqn.networks.network import has_stock_forward
 from sb3_ndqn.networks.q_network import QNetwork
@@ -67,7 +69,7 @@ class NDQNPolicy(dqn.DQNPolicy):
         return QNetwork(**net_args, **self._extras).to(self.device)
 
     def set_training_mode(self, mode: bool) -> None:
-        if self.training != mode or self.q_net.training != mode:  # a switch visits every module
+        if self.training != mode or q_net_of(self).training != mode:  # a switch visits every module
             super().set_training_mode(mode)
 
     def _get_constructor_parameters(self) -> Settings:
@@ -152,9 +154,13 @@ def make_policy(
 
 
 _STOCK_CHOOSERS = {dqn.DQNPolicy.predict, dqn.DQNPolicy._predict, QNetwork._predict, dqn.QNetwork._predict}
+_function_of = attrgetter("__func__")
 
 
 def chooses_own_actions(policy: dqn.DQNPolicy) -> bool:
     """Whether the user has overridden one of the methods on the way from `predict` to the network."""
-    methods = (policy.predict, policy._predict, policy.q_net._predict)
-    return any(getattr(method, "__func__", None) not in _STOCK_CHOOSERS for method in methods)
+    q_net = q_net_of(policy)
+    try:
+        return not _STOCK_CHOOSERS.issuperset(map(_function_of, (policy.predict, policy._predict, q_net._predict)))
+    except AttributeError:  # it is no method
+        return True

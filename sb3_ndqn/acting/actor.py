@@ -26,13 +26,20 @@ class Exploring(NamedTuple):
 class Actor:
     def __init__(self, values: Values, actions: Actions, n_envs: int, max_repeat: int, guides: list[Guide]) -> None:
         self.guides = guides
-        self.max_q: np.ndarray | None = None  # of each env at this step, unless all acted at random
-        self._values, self._first, self._n_envs = values, actions.first, n_envs
+        self.last_values: np.ndarray | None = None  # of this step's legal actions, unless all envs acted at random
+        self._values, self._actions, self._n_envs = values, actions, n_envs
         self._explorer = Explorer(actions.flat, n_envs, max_repeat, np.random.default_rng(0))
 
     @property
     def rng(self) -> np.random.Generator:
         return self._explorer.rng
+
+    @property
+    def max_q(self) -> np.ndarray | None:
+        """Each env's best value in `last_values`."""
+        if (values := self.last_values) is None:
+            return None
+        return (values[:, 0] if values.shape[1] == 1 else values.mean(axis=1)).max(axis=1)
 
     @property
     def steers(self) -> bool:
@@ -55,12 +62,12 @@ class Actor:
             values = self._values(obs, self.rng)
             if masks is not None:
                 values = np.where(masks[:, None], values, -np.inf)
-            self.max_q = (values[:, 0] if values.shape[1] == 1 else values.mean(axis=1)).max(axis=1)
+            self.last_values = values
             for guide in self.guides:
                 values = guide.steer(values, stored_obs, now.progress)
-            return values[:, 0].argmax(axis=1) + self._first
+            return self._actions.from_index(values[:, 0].argmax(1))
 
-        self.max_q = None
+        self.last_values = None
         return self._explorer.act(greedy, now.epsilon, masks)
 
     def observe(self, transition: Transition) -> Transition:

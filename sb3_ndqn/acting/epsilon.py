@@ -21,14 +21,16 @@ def epsilon_greedy(
 
     `greedy` runs only if some env needs it. `rng` is a NumPy generator, or the `numpy.random` module.
     """
-    coins, choices = rng.random((2, count))
+    draws = rng.random((2, count))
+    explores = draws[0] < epsilon
+    if not (exploring := np.count_nonzero(explores)):
+        return greedy(), explores
     if masks is None:
-        random_actions = (choices * action_space.n).astype(np.int64) + action_space.start
+        random_actions = (draws[1] * action_space.n).astype(np.int64) + action_space.start
     else:
         legal_so_far = masks.cumsum(axis=1)
-        random_actions = (legal_so_far > choices[:, None] * legal_so_far[:, -1:]).argmax(axis=1) + action_space.start
-    explores = coins < epsilon
-    return random_actions if explores.all() else np.where(explores, random_actions, greedy()), explores
+        random_actions = (legal_so_far > draws[1, :, None] * legal_so_far[:, -1:]).argmax(axis=1) + action_space.start
+    return random_actions if exploring == count else np.where(explores, random_actions, greedy()), explores
 
 
 class Explorer:

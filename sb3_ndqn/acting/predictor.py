@@ -44,7 +44,7 @@ class Predictor:
             values, is_batch = quick
             if (masks := self._masks.to_obey(obs, given_masks, len(values))) is not None:
                 values = np.where(masks, values, -np.inf)
-            actions = (values if is_batch else values[0]).argmax(axis=-1) + self._actions.first
+            actions = self._actions.from_index((values if is_batch else values[0]).argmax(-1))
         elif given_masks is None and not self._masks.apply and (deterministic or as_network(policy.q_net).heads == 1):
             actions, state = policy.predict(obs, state, episode_start, deterministic)
         else:
@@ -55,7 +55,7 @@ class Predictor:
                 actions = vote(q_values).numpy()
             else:
                 actions, state = _follow_heads(q_values.numpy(), state, episode_start)
-            actions = (actions if is_batch else actions.squeeze(0)) + self._actions.first
+            actions = self._actions.from_index(actions if is_batch else actions.squeeze(0))
         if epsilon is not None:
             chosen, _ = epsilon_greedy(actions.ravel, epsilon, actions.size, self._actions.flat, np.random, masks)
             actions = chosen.reshape(actions.shape)

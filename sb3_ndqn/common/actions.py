@@ -40,6 +40,13 @@ class Actions:
         self.flat: spaces.Discrete = space
         self.count, self.first = int(space.n), int(space.start)
 
+    def from_index(self, indices: np.ndarray) -> np.ndarray:
+        """Flat actions, from their places among the Q-values."""
+        return indices + self.first if self.first else indices
+
+    def to_index(self, flat: np.ndarray) -> np.ndarray:
+        return flat - self.first if self.first else flat
+
     def decode(self, flat: np.ndarray) -> np.ndarray:
         return flat if self.table is None else self.table[flat]
 

@@ -6,11 +6,14 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.common.spaces import by_key, describe
+from sb3_ndqn.common.spaces import all_finite, by_key, describe
 
 
 def check_observation(observation: object, space: spaces.Space, is_normalized: bool = False) -> None:
     """SB3 itself names a Gymnasium tuple, a dict in the wrong place, and a wrong shape of vector."""
+    is_floats = type(observation) is np.ndarray and observation.dtype.kind == "f"
+    if is_floats and type(space) is spaces.Box and space.dtype == observation.dtype and all_finite(observation):
+        return  # the usual case, in which the rest would find nothing
     if isinstance(observation, tuple) or isinstance(observation, dict) != isinstance(space, spaces.Dict):
         return
     given, wanted = by_key(observation), by_key(space)
@@ -25,7 +28,7 @@ def check_observation(observation: object, space: spaces.Space, is_normalized: b
 def _problem(values: np.ndarray, space: Any, is_normalized: bool) -> str | None:
     if values.dtype.kind not in "biuf":
         return f"got values of type {values.dtype}. Pass an array of numbers."
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
+    if not all_finite(values):
         return "the observation holds NaN or infinity."
     if len(space.shape) == 3 and is_image_space(space):
         return _image_problem(values, space.shape)

@@ -11,7 +11,7 @@ _ONLY_KEY = "<observation>"
 
 def by_key(value: Any) -> dict[str, Any]:
     """An observation or its space as a dict, with one entry if it is not a Dict."""
-    if isinstance(value, spaces.Dict):
+    if type(value) is not np.ndarray and isinstance(value, spaces.Dict):  # which is slow to ask at every step
         return value.spaces
     return value if isinstance(value, dict) else {_ONLY_KEY: value}
 
@@ -35,3 +35,8 @@ def describe(space: spaces.Space) -> str:
     if isinstance(space, spaces.MultiDiscrete):
         return f"MultiDiscrete({space.nvec.tolist()})"
     return f"{type(space).__name__}({space.shape}, {space.dtype})"
+
+
+def all_finite(values: np.ndarray) -> bool:
+    """On a few numbers, counting takes a third of the time of `all`."""
+    return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size

@@ -2,9 +2,11 @@
 
 from importlib import import_module
 from operator import attrgetter
+from typing import cast
 
 import torch as th
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 DROPOUT = nn.modules.dropout._DropoutNd
 copy_each = th._foreach_copy_
@@ -20,6 +22,16 @@ _OPTIMIZER_HOOKS = attrgetter("_global_optimizer_pre_hooks", "_global_optimizer_
     import_module("torch.optim.optimizer")
 )
 _TENSOR_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+
+
+def q_net_of(policy: nn.Module) -> nn.Module:
+    """`policy.q_net`, which first fails as an ordinary attribute, and is too slow for every step."""
+    return cast(nn.Module, policy._modules["q_net"])
+
+
+def hooks_made() -> int:
+    """In this process, of any kind."""
+    return RemovableHandle.next_id
 
 
 def optimizer_has_hooks(optimizer: th.optim.Optimizer) -> bool:

@@ -33,7 +33,7 @@ class ActingNetwork:
 
     @property
     def network(self) -> nn.Module:
-        return self._policy.q_net if self._copy is None else self._copy
+        return torch_private.q_net_of(self._policy) if self._copy is None else self._copy
 
     @th.no_grad()
     def freeze(self) -> None:

@@ -11,9 +11,10 @@ def flat_rows(plan: Plan, batch: Observation) -> np.ndarray | None:
     """Bytes for images, and otherwise floats as SB3 preprocesses them. None if the batch is not in the usual form."""
     if plan.convs:
         return _pixels(plan, batch) if isinstance(batch, np.ndarray) and batch.dtype == np.uint8 else None
-    parts = by_key(batch)
-    columns = [_floats(parts[key], space) for key, space in plan.spaces.items()]
-    rows = columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
+    if plan.is_one_box and type(batch) is np.ndarray:
+        rows = batch.reshape(len(batch), -1).astype(np.float32, copy=False)
+    else:
+        rows = np.concatenate([_floats(by_key(batch)[key], space) for key, space in plan.spaces.items()], axis=1)
     return _writable(rows) if rows.shape[1] == plan.inputs.flat_width else None
 
 

@@ -5,30 +5,27 @@ from functools import partial
 from typing import cast
 
 import numpy as np
-import torch as th
-from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.images import channels_last
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.transition import Cells, Sample
+from sb3_ndqn.common.torch_private import q_net_of
+from sb3_ndqn.common.transition import Cells
 from sb3_ndqn.learning.learner import Report, Update, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
 from sb3_ndqn.learning.torch_learner import TorchLearner
+from sb3_ndqn.native.batches import draw
 from sb3_ndqn.native.evaluator import Evaluator
-from sb3_ndqn.native.inputs import flat_rows
 from sb3_ndqn.native.network import NO_BACKGROUND, compiled, find_background
 from sb3_ndqn.native.plan import Plan
-from sb3_ndqn.native.records import Batch
+from sb3_ndqn.native.records import Batch, Rule
 from sb3_ndqn.native.stepper import Stepper
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.replay.replay import Replay
 
 MAX_DENSITY = 0.12  # the share of pixels off the background up to which the kernels beat torch's dense convolutions
 _BYTES_DRAWN_TOGETHER = 2**21
-_NO_WEIGHTS, _NO_MASKS = np.zeros(0, np.float32), np.zeros((0, 0), bool)
 
 
 class NativeLearner:
@@ -64,16 +61,14 @@ class NativeLearner:
         together = max(_BYTES_DRAWN_TOGETHER // (row_bytes * batch_size), 1) if replay.draws_alike else 1
         for done in range(0, count, together):
             merged = min(together, count - done)
-            sample = replay.draw(batch_size * merged, planar=True)
-            batch, background, density = _batch(stepper, sample, rule), NO_BACKGROUND, 0.0
+            (batch, cells, for_torch), background, density = draw(replay, batch_size * merged, plan), NO_BACKGROUND, 0.0
             if batch is not None and plan.convs:
                 background, density = find_background(batch.obs)
             self._clock.lap("sample")
             if batch is None or density > MAX_DENSITY:
-                yield from self._torch.updates_for(_for_torch(sample), merged, rule, rng)
+                yield from self._torch.updates_for(for_torch(), merged, rule, rng)
             else:
-                size = len(batch.actions) // merged
-                yield partial(self._step, stepper, batch, background, size, rule.max_grad_norm, sample.cells)
+                yield partial(self._step, stepper, batch, _plain(rule), background, merged, cells)
 
     def sync_target(self, tau: float) -> None:
         if self._is_in_use and (stepper := self._current_stepper()).lacking is None:
@@ -92,7 +87,7 @@ class NativeLearner:
         return self._torch.acting_values(obs, rng) if values is None else values[:, None]
 
     def quick_values(self, obs: Observation) -> tuple[np.ndarray, bool] | None:
-        return self._predictor.for_user(self._policy.q_net, obs) if self._is_in_use else None
+        return self._predictor.for_user(q_net_of(self._policy), obs) if self._is_in_use else None
 
     def state_dict(self) -> StateDict:
         return self._torch.state_dict()
@@ -102,17 +97,17 @@ class NativeLearner:
 
     def _current_stepper(self) -> Stepper:
         known = self._stepper
-        online = compiled(self._policy.q_net, known and known.online)
+        online = compiled(q_net_of(self._policy), known and known.online)
         target = compiled(self._policy.q_net_target, known and known.target)
         if known is None or online is not known.online or target is not known.target:
             known = self._stepper = Stepper(online, target)
         return known
 
     def _step(
-        self, stepper: Stepper, batch: Batch, background: np.ndarray, size: int, max_norm: float, cells: Cells | None
+        self, stepper: Stepper, batch: Batch, rule: Rule, background: np.ndarray, count: int, cells: Cells | None
     ) -> Report | None:
-        stepper.step(batch, background, size, self._policy.optimizer, max_norm)
-        self._metrics.add_totals(batch.totals, len(batch.actions) // size)
+        stepper.step(batch, rule, background, len(batch.actions) // count, self._policy.optimizer)
+        self._metrics.add_totals(batch.totals, count)
         return None if cells is None else Report(cells, batch.priorities)
 
 
@@ -127,42 +122,7 @@ def _lacking(rule: UpdateRule) -> str | None:
     return "munchausen" if objective.munchausen else "augment" if rule.augment else None
 
 
-def _batch(stepper: Stepper, sample: Sample, rule: UpdateRule) -> Batch | None:
-    """None if a user's buffer has given something that the kernels, which check no index, cannot take."""
-    plan = cast(Plan, stepper.online.plan)
-    obs, next_obs = (flat_rows(plan, _arrays(each)) for each in (sample.observations, sample.next_observations))
-    actions, rewards, discounts, dones = (
-        np.array(tensor.numpy(force=True), kind).ravel()
-        for tensor, kind in (
-            (sample.actions, np.int64),
-            (sample.rewards, "f"),
-            (sample.discounts, "f"),
-            (sample.dones, "f"),
-        )
-    )
-    weights = _NO_WEIGHTS if sample.weights is None else sample.weights.numpy().ravel()
-    illegal = _NO_MASKS if sample.next_illegal is None else sample.next_illegal.numpy()
-    if obs is None or next_obs is None or len({*map(len, (obs, next_obs, actions, rewards, discounts, dones))}) > 1:
-        return None
-    if len(weights) not in (0, len(actions)) or actions.view(np.uint64).max() >= stepper.actions:
-        return None
-    td_loss, discounts = rule.objective.td_loss, discounts * (1 - dones)
-    settings = bool(rule.objective.double), 0.0 if td_loss.kind == "mse" else float(td_loss.huber_delta)
-    return Batch(
-        obs, next_obs, actions, rewards, discounts, weights, illegal, np.empty_like(rewards), np.zeros(3), *settings
-    )
-
-
-def _arrays(obs: PyTorchObs) -> Observation:
-    return (
-        {key: part.numpy(force=True) for key, part in obs.items()} if isinstance(obs, dict) else obs.numpy(force=True)
-    )
-
-
-def _for_torch(sample: Sample) -> Sample:
-    """With images in the layout that the replay gives torch."""
-    obs, next_obs = (
-        th.from_numpy(channels_last(each.numpy())) if isinstance(each, th.Tensor) and each.ndim == 4 else each
-        for each in (sample.observations, sample.next_observations)
-    )
-    return sample._replace(observations=obs, next_observations=next_obs)
+def _plain(rule: UpdateRule) -> Rule:
+    loss = rule.objective.td_loss
+    delta = 0.0 if loss.kind == "mse" else float(loss.huber_delta)
+    return Rule(bool(rule.objective.double), delta, float(rule.max_grad_norm))

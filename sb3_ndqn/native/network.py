@@ -26,7 +26,7 @@ class Compiled:
         try:
             plan = read_plan(network)
             self._workspace = Workspace(plan, 1)
-            if self._workspace.q_values.shape[1] != network.action_space.n:  # type: ignore[union-attr]
+            if self._workspace.q_values.shape[1] != plan.actions:
                 raise UnsupportedError("outputs that are not one for each action")
             self.plan = plan
         except UnsupportedError as error:

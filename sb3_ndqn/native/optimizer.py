@@ -1,7 +1,7 @@
 """Torch's Adam as the kernels see it. Its moments and step counts stay where torch keeps them."""
 
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 import numpy as np
 import torch as th
@@ -14,7 +14,7 @@ from sb3_ndqn.native.workspace import span
 
 _STATE = ("exp_avg", "exp_avg_sq", "step")
 _OTHER_RULES = ("amsgrad", "maximize", "differentiable", "capturable")
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _gradient, _moments_and_step = attrgetter("requires_grad"), attrgetter("grad"), itemgetter(*_STATE)
 
 
 class SharedAdam:
@@ -23,7 +23,8 @@ class SharedAdam:
         self.gradients = {parameter: th.zeros_like(parameter) for parameter in parameters}
         self._table = np.zeros(len(parameters), PARAMETER)
         self._alive: list[Tensor] = []
-        self._places: list[int] = []
+        self._seen: list[int] = []
+        self._hooks_made = -1  # when the parameters were last found to have none
 
     def lacking(self, optimizer: th.optim.Optimizer) -> str | None:
         """What keeps the kernels from stepping as this optimiser would."""
@@ -38,36 +39,38 @@ class SharedAdam:
             return f"Adam's {next(filter(groups[0].get, _OTHER_RULES))}"
         if "step" in vars(optimizer) or "zero_grad" in vars(optimizer) or torch_private.optimizer_has_hooks(optimizer):
             return "hooks and schedulers on the optimiser"
-        if torch_private.any_has_hooks(self._parameters):
-            return "hooks on parameters"
+        if self._hooks_made != torch_private.hooks_made():
+            if torch_private.any_has_hooks(self._parameters):
+                return "hooks on parameters"
+            self._hooks_made = torch_private.hooks_made()
         return None
 
     def table(self, optimizer: th.optim.Optimizer) -> np.ndarray:
         """Where the optimiser's state lies now. It is made if there is none yet, as torch makes it."""
-        states = []
-        for parameter, gradient in self.gradients.items():
-            if parameter.grad is not gradient:
-                parameter.grad = gradient
-            states.append(state := optimizer.state[parameter])
-            if not state:
-                state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(gradient), exp_avg_sq=th.zeros_like(gradient))
-        if [state[key].data_ptr() for state in states for key in _STATE] != self._places:
-            self._bind(states)
+        if self._look(optimizer) != self._seen:
+            self._bind(optimizer)
+            self._seen = self._look(optimizer)
         return self._table
 
-    def _bind(self, states: list[dict[str, Tensor]]) -> None:
+    def _look(self, optimizer: th.optim.Optimizer) -> list[int]:
+        state = chain.from_iterable(map(_moments_and_step, filter(None, optimizer.state.values())))
+        return [*map(id, optimizer.state), *map(Tensor.data_ptr, state), *map(id, map(_gradient, self._parameters))]
+
+    def _bind(self, optimizer: th.optim.Optimizer) -> None:
         self._alive = []
-        for index, (parameter, state) in enumerate(zip(self._parameters, states, strict=True)):
+        for index, (parameter, gradient) in enumerate(self.gradients.items()):
+            parameter.grad, state = gradient, optimizer.state[parameter]
+            if not state:
+                state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(gradient), exp_avg_sq=th.zeros_like(gradient))
             if (shapes := [state[key].shape for key in _STATE[:2]]) != [parameter.shape] * 2:
                 raise ValueError(f"The optimiser has moments of shape {shapes[0]} for weights of {parameter.shape}.")
             state.update({key: state[key].cpu().float().contiguous() for key in _STATE if not is_plain(state[key])})
-            tensors = [parameter, self.gradients[parameter], *(state[key] for key in _STATE)]
+            tensors = [parameter, gradient, *(state[key] for key in _STATE)]
             self._table[index] = tuple(map(span, tensors))
             self._alive += [tensor.detach() for tensor in tensors]
-        self._places = [state[key].data_ptr() for state in states for key in _STATE]
 
 
-def adam_settings(optimizer: th.optim.Optimizer, max_norm: float) -> AdamSettings:
+def adam_settings(optimizer: th.optim.Optimizer) -> AdamSettings:
     (group,) = optimizer.param_groups
     decays = (0, group["weight_decay"]) if group.get("decoupled_weight_decay") else (group["weight_decay"], 0)
-    return AdamSettings._make(map(float, chain([group["lr"]], group["betas"], [group["eps"]], decays, [max_norm])))
+    return AdamSettings._make(map(float, (group["lr"], *group["betas"], group["eps"], *decays)))

@@ -19,20 +19,8 @@ from sb3_ndqn.networks.streams import DuelingStreams, Stream
 from sb3_ndqn.networks.torsos import CompactTorso, ConvTorso, DataEfficientTorso
 
 _TORSOS = (ConvTorso, DataEfficientTorso, CompactTorso)
-_KNOWN = {
-    *(
-        QNetwork,
-        InputLayer,
-        Centering,
-        Stream,
-        DuelingStreams,
-        FlattenExtractor,
-        CombinedExtractor,
-        NatureCNN,
-        *_TORSOS,
-    ),
-    *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU),
-}
+_KNOWN = {QNetwork, InputLayer, Centering, Stream, DuelingStreams, FlattenExtractor, CombinedExtractor, NatureCNN}
+_KNOWN |= {*_TORSOS, nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU}
 
 
 class UnsupportedError(ValueError):
@@ -51,6 +39,8 @@ class Plan(NamedTuple):
     flattens_channels_last: bool
     shared: list[Dense]
     streams: list[list[Dense]]  # that of the actions, and then that of the value if there is one
+    actions: int
+    is_one_box: bool  # or another space whose numbers go in as they are
 
 
 def read_plan(network: nn.Module) -> Plan:
@@ -77,7 +67,9 @@ def read_plan(network: nn.Module) -> Plan:
     streams = [last.advantage, last.value] if isinstance(last, DuelingStreams) else [last]
     _require(all(type(stream) is Stream for stream in streams), "this q_net")
     dense = [_dense(stream, is_last=True) for stream in streams]
-    plan = Plan(network.inputs, parts, _convs(convs), not isinstance(extractor, NatureCNN), _dense(shared), dense)
+    is_channels_last, actions = not isinstance(extractor, NatureCNN), int(network.action_space.n)
+    is_one_box = isinstance(network.observation_space, spaces.Box | spaces.MultiBinary)
+    plan = Plan(network.inputs, parts, _convs(convs), is_channels_last, _dense(shared), dense, actions, is_one_box)
     modules = [*plan.convs, *(layer.module for layers in (plan.shared, *dense) for layer in layers)]
     used = [parameter for module in modules for parameter in (module.weight, module.bias)]
     _require(all(parameter is not None for parameter in used), "layers without a bias")

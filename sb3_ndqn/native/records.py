@@ -51,7 +51,6 @@ class AdamSettings(NamedTuple):
     eps: float
     l2: float  # Adam's weight decay, which joins the gradient
     decay: float  # AdamW's
-    max_norm: float
 
 
 class Batch(NamedTuple):
@@ -66,5 +65,9 @@ class Batch(NamedTuple):
     next_illegal: np.ndarray  # [rows, actions], or empty
     priorities: np.ndarray  # to be filled
     totals: np.ndarray  # to be added to: each update's loss, mean max Q and mean absolute TD error
+
+
+class Rule(NamedTuple):
     double: bool
     huber_delta: float  # 0 for the squared error
+    max_norm: float

@@ -9,7 +9,7 @@ import torch as th
 
 from sb3_ndqn.native.network import Compiled, kernels
 from sb3_ndqn.native.optimizer import SharedAdam, adam_settings
-from sb3_ndqn.native.records import Batch
+from sb3_ndqn.native.records import Batch, Rule
 from sb3_ndqn.native.workspace import span
 
 _WORTH_A_THREAD = 10**7  # weights times rows: a few milliseconds
@@ -24,30 +24,27 @@ class Stepper:
         if [each.shape for each in sources] != [each.shape for each in targets]:
             self.lacking = "a target network of another shape"
         self._spans = [np.array(list(map(span, tensors)), np.int64) for tensors in (targets, sources)]
-        self.actions = int(online.network.action_space.n)  # type: ignore[union-attr, arg-type]
         self._weights = sum(map(th.numel, sources))
 
-    def step(
-        self, batch: Batch, background: np.ndarray, size: int, optimizer: th.optim.Optimizer, max_norm: float
-    ) -> None:
+    def step(self, batch: Batch, rule: Rule, background: np.ndarray, size: int, optimizer: th.optim.Optimizer) -> None:
         """One for each `size` rows of the batch. The result does not depend on the number of threads."""
-        online = self.online.workspace(size * (1 + batch.double), self.adam.gradients)
+        online = self.online.workspace(size * (1 + rule.double), self.adam.gradients)
         target, passes, adam = self.target.workspace(size), kernels("passes"), kernels("adam")
-        parameters, settings = self.adam.table(optimizer), adam_settings(optimizer, max_norm)
+        parameters, settings = self.adam.table(optimizer), adam_settings(optimizer)
         if self._weights * size < _WORTH_A_THREAD or (threads := th.get_num_threads()) == 1:
             networks = online.layers, online.convs, target.layers, target.convs
-            passes.update(*networks, background, batch, size, parameters, settings)
+            passes.update(*networks, background, batch, rule, size, parameters, settings)
             return
         for start in range(0, len(batch.actions), size):
             obs, next_obs = batch.obs[start : start + size], batch.next_obs[start : start + size]
             _together(
-                partial(passes.forward, online.layers, online.convs, background, obs, next_obs[: size * batch.double]),
+                partial(passes.forward, online.layers, online.convs, background, obs, next_obs[: size * rule.double]),
                 partial(passes.forward, target.layers, target.convs, background, next_obs, next_obs[:0]),
             )
-            passes.backward(online.layers, target.layers, batch, start, size)
+            passes.backward(online.layers, target.layers, batch, rule, start, size)
             torso = [] if online.convs is None else [partial(passes.torso_backward, online.convs, background, obs)]
             _together(*torso, partial(passes.weight_gradients, online.layers, size))
-            adam.begin_step(parameters, settings.max_norm)
+            adam.begin_step(parameters, rule.max_norm)
             _together(*(partial(adam.adam_step, parameters, settings, share, threads) for share in range(threads)))
 
     def sync_target(self, tau: float) -> None:

@@ -14,21 +14,22 @@ class Watch:
         self.network = network
         self.tensors: list[Tensor] = [*network.parameters(), *network.buffers()]
         modules = list(network.modules())
-        self._members = [members for module in modules for members in torch_private.members(module)]
-        self._members = [members for members in self._members if members]
+        self._members = [each.values() for module in modules for each in torch_private.members(module) if each]
+        self._attributes = list(map(vars, modules))
         self._hooks = [*torch_private.GLOBAL_HOOKS, *chain.from_iterable(map(torch_private.hooks, modules))]
-        self._dicts = [
-            *map(vars, modules),
-            *(members for module in modules for members in torch_private.members(module)),
-        ]
         # While these live, nothing new can take their ids or addresses.
-        self._alive = [*chain.from_iterable(map(dict.values, self._members)), *map(Tensor.detach, self.tensors)]
-        self._seen = self._look()
+        self._alive = [*chain.from_iterable(self._members), *map(Tensor.detach, self.tensors)]
+        self._seen, self._hook_counts = self._look(), list(map(len, self._hooks))
+        self._has_hooks, self._hooks_made = any(self._hook_counts), torch_private.hooks_made()
 
     def follows(self, network: nn.Module) -> bool:
         """Whether that is this network, as it was. It is asked at every step, so it walks no tree."""
+        if (made := torch_private.hooks_made()) != self._hooks_made or self._has_hooks:
+            if list(map(len, self._hooks)) != self._hook_counts:
+                return False
+            self._hooks_made = made
         return network is self.network and self._look() == self._seen
 
-    def _look(self) -> tuple[object, ...]:
-        members = list(map(id, chain.from_iterable(map(dict.values, self._members))))
-        return members, list(map(Tensor.data_ptr, self.tensors)), any(self._hooks), sum(map(len, self._dicts))
+    def _look(self) -> list[int]:
+        members, sizes = chain.from_iterable(self._members), map(len, self._attributes)
+        return [*map(id, members), *map(Tensor.data_ptr, self.tensors), sum(sizes)]

@@ -35,7 +35,7 @@ class CompressedReplayBuffer(ReplayBuffer):
     """A lossless ring of one-step transitions, from which n-step returns are built when sampled.
 
     `n_steps`, `gamma` and `shaping` may change at any time. `optimize_memory_usage` is accepted and has no effect.
-    `keep_decoded` also keeps each frame raw once it has been sampled, which trades memory for speed.
+    `keep_decoded` also keeps each frame raw, which trades memory for speed.
     """
 
     actions = _column("actions")
@@ -104,17 +104,16 @@ class CompressedReplayBuffer(ReplayBuffer):
         done: np.ndarray,
         infos: list[Info],
     ) -> None:
-        before, after = by_key(obs), by_key(next_obs)
+        table, before, after = self._table, by_key(obs), by_key(next_obs)
         for key, store in self._stores.items():
-            follows = store.write(self.pos, self._to_stored(before[key]), self._to_stored(after[key]))
-            if self._table.rows:
-                # A jump in the observations is an episode's end, even if no one reported it.
-                self._table["ends"][self.pos - 1] |= ~follows
+            jumps = store.write(self.pos, self._to_stored(before[key]), self._to_stored(after[key]))
+            if jumps and table.rows:  # a jump in the observations is an episode's end, even if no one reported it
+                table["ends"][self.pos - 1, jumps] = True
         timeouts = [self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos]
-        self._table.write(
-            self.pos, actions=np.reshape(action, (-1, 1)), rewards=reward, dones=done, timeouts=timeouts, ends=done
-        )
-        self._table.write(self.pos, **dict.fromkeys(self._notes, 0))
+        actions = np.asarray(action).reshape(-1, 1)
+        table.write(self.pos, actions=actions, rewards=reward, dones=done, timeouts=timeouts, ends=done)
+        if self._notes:
+            table.write(self.pos, **dict.fromkeys(self._notes, 0))
         self.sampler.add(np.arange(self.pos * self.n_envs, (self.pos + 1) * self.n_envs))
         self.written += self.n_envs
         self.pos = (self.pos + 1) % self.buffer_size
@@ -178,11 +177,28 @@ class CompressedReplayBuffer(ReplayBuffer):
             rewards = rewards + table["bonuses"][windows.rows, envs[:, None]]
         returns, discounts = discounted_returns(self.shaping(rewards), windows.lengths, self.gamma)
         dones = table["dones"][last_rows, envs] * (1 - table["timeouts"][last_rows, envs])
-        obs, next_obs = self._read(rows, last_rows, envs, planar)
+        obs, next_obs = self.read(rows, last_rows, envs, planar)
         if env is not None and env.norm_obs and env.observation_space == self.observation_space:
             obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
         columns = (column[:, None].astype(np.float32) for column in (dones, returns, discounts))
         return obs, table["actions"][rows, envs], next_obs, *columns
+
+    def read(
+        self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
+    ) -> tuple[Observation, Observation]:
+        """The observations of `rows`, and the next observations of `next_rows`, as they are stored."""
+        obs, next_obs = {}, {}
+        for key, store in self._stores.items():
+            obs[key], next_obs[key] = store.read(rows, next_rows, envs, planar)
+        return from_keys(obs), from_keys(next_obs)
+
+    def columns(self) -> list[np.ndarray]:
+        """All that returns are built from, unless there are notes."""
+        return [self._table[name] for name in ("ends", "rewards", "dones", "timeouts", "actions")]
+
+    @property
+    def has_notes(self) -> bool:
+        return bool(self._notes)
 
     def as_tensors(self, arrays: Arrays) -> Any:
         samples = DictReplayBufferSamples if isinstance(arrays[0], dict) else ReplayBufferSamples
@@ -236,14 +252,6 @@ class CompressedReplayBuffer(ReplayBuffer):
         obs = np.asarray(obs)
         return obs if self.downscale == 1 else shrink(obs.reshape(self.n_envs, *self.obs_shape), self.downscale)
 
-    def _read(
-        self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
-    ) -> tuple[Observation, Observation]:
-        pairs = {key: store.read(rows, next_rows, envs, planar) for key, store in self._stores.items()}
-        return from_keys({k: pair[0] for k, pair in pairs.items()}), from_keys(
-            {k: pair[1] for k, pair in pairs.items()}
-        )
-
     def _read_all(self, side: int) -> Observation:
         parts = by_key(shrunk_space(self.observation_space, self.downscale)).values()
         size = self.size() * self.n_envs * sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
@@ -252,7 +260,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         rows, envs = np.divmod(np.arange(self.size() * self.n_envs), self.n_envs)
         arrays = {
             key: array.reshape(self.size(), self.n_envs, *array.shape[1:])
-            for key, array in by_key(self._read(rows, rows, envs, planar=False)[side]).items()
+            for key, array in by_key(self.read(rows, rows, envs, planar=False)[side]).items()
         }
         for array in arrays.values():
             array.flags.writeable = False

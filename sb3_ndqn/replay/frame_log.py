@@ -37,8 +37,7 @@ def _unpack(block: bytes, start: int, stop: int) -> bytes:
 class FrameLog:
     """Frames are numbered from 0 for good: releasing old ones does not renumber the rest."""
 
-    def __init__(self, keep_decoded: bool = False) -> None:
-        self._decoded: dict[int, memoryview] | None = {} if keep_decoded else None  # by the number of the block
+    def __init__(self) -> None:
         self._blocks: list[bytes] = []
         self._released_blocks = 0
         self._unpacked: list[bytes] = []
@@ -52,13 +51,13 @@ class FrameLog:
             self._blocks.append(_pack(self._unpacked))
             self._unpacked = []
 
-    def read(self, start: int, count: int) -> bytes | memoryview:
+    def read(self, start: int, count: int) -> bytes:
         """Consecutive frames, joined."""
         number, first = divmod(start, BLOCK_FRAMES)
         stop = min(first + count, BLOCK_FRAMES)
         if number == self._released_blocks + len(self._blocks):
             return b"".join(self._unpacked[first:stop])
-        frames, found = self._read_block(number, first, stop), stop - first
+        frames, found = _unpack(self._blocks[number - self._released_blocks], first, stop), stop - first
         return frames if found == count else b"".join([frames, self.read(start + found, count - found)])
 
     def release(self, before: int) -> None:
@@ -67,8 +66,6 @@ class FrameLog:
         if count > 0:
             del self._blocks[:count]
             self._released_blocks += count
-            if self._decoded:
-                self._decoded = {n: frames for n, frames in self._decoded.items() if n >= self._released_blocks}
 
     def state_dict(self) -> StateDict:
         return {"blocks": self._blocks, "released_blocks": self._released_blocks, "unpacked": self._unpacked}
@@ -77,12 +74,3 @@ class FrameLog:
         self._blocks = list(state["blocks"])
         self._released_blocks = state["released_blocks"]
         self._unpacked = list(state["unpacked"])
-
-    def _read_block(self, number: int, first: int, stop: int) -> bytes | memoryview:
-        block = self._blocks[number - self._released_blocks]
-        if self._decoded is None:
-            return _unpack(block, first, stop)
-        if number not in self._decoded:
-            self._decoded[number] = memoryview(_unpack(block, 0, BLOCK_FRAMES))
-        size = len(self._decoded[number]) // BLOCK_FRAMES
-        return self._decoded[number][first * size : stop * size]

@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.images import channels_last
+from sb3_ndqn.replay.decoded_frames import DecodedFrames
 from sb3_ndqn.replay.frame_log import FrameLog
 from sb3_ndqn.replay.table import Table
 
@@ -18,8 +19,8 @@ _FRAMES_WORTH_A_READ = 3  # decoding this many unwanted frames costs less than s
 
 
 class ObservationStore(Protocol):
-    def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-        """Store a row. Returns, per env, whether `obs` is the `next_obs` of the row written before."""
+    def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> list[int]:
+        """Store a row. Returns the envs whose `obs` is not the `next_obs` of the row written before."""
 
     def read(
         self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
@@ -48,21 +49,22 @@ def make_store(space: spaces.Space, max_rows: int, n_envs: int, keep_decoded: bo
 
 class ArrayStore:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, max_rows: int, n_envs: int) -> None:
-        self._row_shape = (n_envs, *shape)
+        self._row_shape, self._dtype = (n_envs, *shape), dtype
         self._table = Table(max_rows, n_envs, obs=(shape, dtype), next_obs=(shape, dtype))
 
-    def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-        table, n_envs = self._table, self._row_shape[0]
-        previous = table["next_obs"][row - 1].copy() if table.rows else None
-        table.write(row, obs=obs.reshape(self._row_shape), next_obs=next_obs.reshape(self._row_shape))
-        if previous is None:
-            return np.zeros(n_envs, bool)
-        return (table["obs"][row] == previous).reshape(n_envs, -1).all(axis=1)
+    def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> list[int]:
+        table, shape = self._table, self._row_shape
+        obs = obs.reshape(shape).astype(self._dtype, copy=False)
+        jumps = []
+        if table.rows and obs.tobytes() != (previous := table["next_obs"][row - 1]).tobytes():
+            jumps = np.flatnonzero((obs != previous).reshape(len(obs), -1).any(axis=1)).tolist()
+        table.write(row, obs=obs, next_obs=next_obs.reshape(shape))
+        return jumps
 
     def read(
         self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        return self._table["obs"][rows, envs], self._table["next_obs"][next_rows, envs]
+        return self._table.at("obs", rows, envs), self._table.at("next_obs", next_rows, envs)
 
     def state_dict(self) -> StateDict:
         return self._table.state_dict()
@@ -85,37 +87,35 @@ class FrameStore:
         self._frame_shape = stack_shape[:-1] if self._stacked_last else stack_shape[1:]
         self._frame_bytes = math.prod(self._frame_shape) * dtype.itemsize
         self._starts = Table(max_rows, n_envs, obs=((), np.int64), next_obs=((), np.int64))
-        self._logs = [FrameLog(keep_decoded) for _ in range(n_envs)]
+        self._logs = [FrameLog() for _ in range(n_envs)]
+        self._decoded = DecodedFrames(n_envs, self._frame_bytes) if keep_decoded else None
         self._newest = [b""] * n_envs
 
-    def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-        follows, starts, next_starts = [], [], []
+    def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> list[int]:
+        jumps, starts, next_starts = [], [], []
         for env, (stack, next_stack) in enumerate(zip(self._to_bytes(obs), self._to_bytes(next_obs), strict=True)):
-            follows.append(stack == self._newest[env])
-            starts.append(self._append(env, stack))
+            if stack != self._newest[env]:
+                jumps.append(env)
+                self._append(env, stack)
+            starts.append(len(self._logs[env]) - self._depth)
             next_starts.append(self._append(env, next_stack))
         self._starts.write(row, obs=starts, next_obs=next_starts)
-        oldest = self._starts["obs"][(row + 1) % self._starts.rows]
-        for log, start in zip(self._logs, oldest.tolist(), strict=True):
+        oldest = self._starts["obs"][(row + 1) % self._starts.rows].tolist()
+        for log, start in zip(self._logs, oldest, strict=True):
             log.release(before=start)
-        return np.array(follows)
+        if self._decoded is not None:
+            self._decoded.release(oldest)
+        return jumps
 
     def read(
         self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        starts = self._starts["obs"][rows, envs].tolist()
-        next_starts = self._starts["next_obs"][next_rows, envs].tolist()
-        depth, size = self._depth, self._depth * self._frame_bytes
-        stacks, next_stacks = [], []
-        for env, start, next_start in zip(envs.tolist(), starts, next_starts, strict=True):
-            log, apart = self._logs[env], next_start - start
-            if apart <= depth + _FRAMES_WORTH_A_READ:
-                first = last = log.read(start, apart + depth)
-            else:
-                first, last = log.read(start, depth), log.read(next_start, depth)
-            stacks.append(memoryview(first)[:size])
-            next_stacks.append(memoryview(last)[-size:])
-        return self._from_bytes(stacks, planar), self._from_bytes(next_stacks, planar)
+        starts, next_starts = self._starts.at("obs", rows, envs), self._starts.at("next_obs", next_rows, envs)
+        if self._decoded is None:
+            first, last = self._decode(envs, starts, next_starts)
+        else:
+            first, last = (self._decoded.read(envs, each, self._depth) for each in (starts, next_starts))
+        return self._from_bytes(first, planar), self._from_bytes(last, planar)
 
     def state_dict(self) -> StateDict:
         logs = [log.state_dict() for log in self._logs]
@@ -126,14 +126,36 @@ class FrameStore:
         for log, log_state in zip(self._logs, state["logs"], strict=True):
             log.load_state_dict(log_state)
         self._newest = list(state["newest"])
+        if self._decoded is not None and self._starts.rows:
+            self._decoded.release(oldest := self._starts["obs"].min(axis=0).tolist())
+            for env, log in enumerate(self._logs):
+                for number in range(oldest[env], len(log)):
+                    self._decoded.put(env, number, log.read(number, 1))
+
+    def _decode(self, envs: np.ndarray, starts: np.ndarray, next_starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        depth, size = self._depth, self._depth * self._frame_bytes
+        stacks, next_stacks = [], []
+        for env, start, next_start in zip(envs.tolist(), starts.tolist(), next_starts.tolist(), strict=True):
+            log, apart = self._logs[env], next_start - start
+            if apart <= depth + _FRAMES_WORTH_A_READ:
+                first = last = log.read(start, apart + depth)
+            else:
+                first, last = log.read(start, depth), log.read(next_start, depth)
+            stacks.append(memoryview(first)[:size])
+            next_stacks.append(memoryview(last)[-size:])
+        return np.frombuffer(bytearray().join(stacks), np.uint8), np.frombuffer(bytearray().join(next_stacks), np.uint8)
 
     def _append(self, env: int, stack: bytes) -> int:
         """Log the frames that `stack` does not share with the newest stack, and return where its run starts."""
         log, newest, size = self._logs[env], memoryview(self._newest[env]), self._frame_bytes
-        overlaps = (newest[slide:] for slide in range(0, len(newest), size))
-        shared = next((len(overlap) for overlap in overlaps if stack.startswith(overlap)), 0)
+        shared = len(newest)
+        while shared and not stack.startswith(newest[-shared:]):
+            shared -= size
         for begin in range(shared, len(stack), size):
-            log.append(stack[begin : begin + size])
+            frame = stack[begin : begin + size]
+            if self._decoded is not None:
+                self._decoded.put(env, len(log), frame)
+            log.append(frame)
         self._newest[env] = stack
         return len(log) - self._depth
 
@@ -143,8 +165,8 @@ class FrameStore:
             batch = np.moveaxis(batch, -1, 1)
         return [stack.tobytes() for stack in np.ascontiguousarray(batch, self._dtype)]
 
-    def _from_bytes(self, stacks: list[memoryview], planar: bool) -> np.ndarray:
-        batch = np.frombuffer(bytearray().join(stacks), self._dtype).reshape(-1, self._depth, *self._frame_shape)
+    def _from_bytes(self, stacks: np.ndarray, planar: bool) -> np.ndarray:
+        batch = stacks.view(self._dtype).reshape(-1, self._depth, *self._frame_shape)
         if self._stacked_last:
             return np.ascontiguousarray(np.moveaxis(batch, 1, -1))
         return channels_last(batch) if len(self._shape) == 3 and not planar else batch.reshape(-1, *self._shape)

@@ -72,6 +72,15 @@ class OwnReplay:
     def draws_alike(self) -> bool:
         return type(self.buffer.sampler) is Sampler
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a sample is no more than the stored steps, drawn uniformly."""
+        return self.draws_alike and self._normalizer is None and not self.buffer.has_notes
+
+    @property
+    def first_action(self) -> int:
+        return self._actions.first
+
     def add(self, transition: Transition) -> None:
         buffer = self.buffer
         _add(buffer, transition, self._actions)
@@ -98,7 +107,10 @@ class OwnReplay:
         self.buffer.sampler.anneal(progress)
 
     def draw(self, count: int, planar: bool = False) -> Sample:
-        buffer, cells = self.buffer, self.buffer.choose(count)
+        return self.sample_at(self.buffer.choose(count), planar)
+
+    def sample_at(self, cells: np.ndarray, planar: bool = False) -> Sample:
+        buffer = self.buffer
         arrays = buffer.gather_arrays(*np.divmod(cells, buffer.n_envs), self._normalizer, planar)
         return self._sample(buffer.as_tensors(arrays), cells)
 
@@ -185,7 +197,7 @@ def refuse_foreign(buffer_class: type, what: str) -> NoReturn:
 
 def _add(buffer: ReplayBuffer, transition: Transition, actions: Actions) -> None:
     obs, taken, rewards, next_obs, dones, infos = transition[:6]
-    buffer.add(obs, next_obs, taken + actions.first, rewards, dones, infos)  # type: ignore[arg-type]
+    buffer.add(obs, next_obs, actions.from_index(taken), rewards, dones, infos)  # type: ignore[arg-type]
 
 
 def _as_sample(fields: ReplayBufferSamples, actions: Actions, gamma: float) -> Sample:

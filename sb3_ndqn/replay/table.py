@@ -16,6 +16,13 @@ class Table:
     def __getitem__(self, name: str) -> np.ndarray:
         return self._columns[name][: self.rows]
 
+    def at(self, name: str, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        """`self[name][rows, envs]`, but quicker."""
+        column = self._columns[name]
+        if column.shape[1] == 1:
+            return column[:, 0].take(rows, axis=0)
+        return column.reshape(-1, *column.shape[2:]).take(rows * column.shape[1] + envs, axis=0)
+
     def add_column(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         """Of zeros, unless it is there already."""
         rows_and_envs = next(iter(self._columns.values())).shape[:2]
@@ -30,7 +37,8 @@ class Table:
                 grown[:row] = column
                 column = self._columns[name] = grown
             column[row] = value
-        self.rows = max(self.rows, row + 1)
+        if row >= self.rows:
+            self.rows = row + 1
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {name: self[name] for name in self._columns}

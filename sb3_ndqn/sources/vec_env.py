@@ -1,19 +1,22 @@
 """Transitions from one of SB3's vector envs."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import numpy as np
 from gymnasium.spaces import flatdim
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.masks import KEY, METHOD, Masks, has_mask_key, require_legal_action
-from sb3_ndqn.common.spaces import Observation, by_key
+from sb3_ndqn.common.spaces import Observation, all_finite, by_key
 from sb3_ndqn.common.transition import Transition
 from sb3_ndqn.envs.masks import FINAL_KEY, has_mask_method, reporting_final_masks
 from sb3_ndqn.envs.steps import final_observations
+from sb3_ndqn.sources.in_process import is_stock_dummy, step_dummy
 from sb3_ndqn.sources.source import Outcome
 
 
@@ -25,6 +28,9 @@ class VecEnvSource:
         # The replay normalises when it samples, unless a later wrapper, such as a frame stack, has reshaped them.
         self._can_store_raw = normalizer is not None and normalizer.observation_space == env.observation_space
         self._acted_under: np.ndarray | None = None
+        self._step: Callable[[np.ndarray], Outcome] = (
+            partial(step_dummy, cast(DummyVecEnv, env)) if is_stock_dummy(env) else self._step_as_usual
+        )
         masks.has_method = has_mask_method(env)
         if has_mask_key(space := env.unwrapped.observation_space):
             masks.width = flatdim(by_key(space)[KEY])
@@ -42,9 +48,9 @@ class VecEnvSource:
 
     def step(self, actions: np.ndarray) -> Outcome:
         if not self._masks.has_method:
-            return Outcome._make(self.env.step(actions))
+            return self._step(actions)
         with reporting_final_masks(self.env):
-            return Outcome._make(self.env.step(actions))
+            return self._step_as_usual(actions)
 
     def collect(
         self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
@@ -64,6 +70,9 @@ class VecEnvSource:
         if self._acted_under is not None:
             transition = transition._replace(masks=self._acted_under, next_masks=self._masks_after(transition))
         return transition, arrived
+
+    def _step_as_usual(self, actions: np.ndarray) -> Outcome:
+        return Outcome._make(self.env.step(actions))
 
     def _current_masks(self, obs: Observation) -> np.ndarray:
         if self._masks.has_method:
@@ -90,7 +99,7 @@ class VecEnvSource:
 
 def require_finite(what: str, batch: Observation, step: int) -> None:
     for key, values in by_key(batch).items():
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
+        if not all_finite(values):
             where = f" (key {key!r})" if isinstance(batch, dict) else ""
             raise ValueError(
                 f"Env {np.argwhere(~np.isfinite(values))[0, 0]} returned a NaN or infinite {what}{where} at step "

@@ -15,7 +15,7 @@ from sb3_ndqn.native.kernels.pixels import convolve_pixels
 from sb3_ndqn.native.kernels.rows import clear, padded
 from sb3_ndqn.native.kernels.simd import floats, load, store, where_positive, zeros
 from sb3_ndqn.native.kernels.values import best_action, dueling_backward, dueling_forward, td_loss
-from sb3_ndqn.native.records import LANES, LINEAR, NORM, AdamSettings, Batch
+from sb3_ndqn.native.records import LANES, LINEAR, NORM, AdamSettings, Batch, Rule
 
 Table = np.ndarray
 
@@ -102,17 +102,17 @@ def forward(layers: Table, convs: Table | None, background: np.ndarray, obs: np.
 
 
 @kernel
-def loss_gradient(online: np.record, target: np.record, batch: Batch, start: int, size: int) -> None:
+def loss_gradient(online: np.record, target: np.record, batch: Batch, rule: Rule, start: int, size: int) -> None:
     """From the last layers' Q-values for `size` rows of the batch, to the gradient of their mean loss."""
     q_values, d_q, target_q = floats(online.y), floats(online.dy), floats(target.y)
     actions, pitch = online.outputs, padded(online.outputs)
     clear(d_q, 0, (1 + size) * pitch)
     for row in range(start, start + size):
         at = (1 + row - start) * pitch
-        chooser, chooser_at = (q_values, at + size * pitch) if batch.double else (target_q, at)
+        chooser, chooser_at = (q_values, at + size * pitch) if rule.double else (target_q, at)
         backup = target_q[at + best_action(chooser, chooser_at, actions, batch.next_illegal, row)]
         error = q_values[at + batch.actions[row]] - (batch.rewards[row] + batch.discounts[row] * backup)
-        loss, slope = td_loss(float(error), batch.huber_delta)
+        loss, slope = td_loss(float(error), rule.huber_delta)
         weight = (batch.weights[row] if len(batch.weights) else 1) / size
         d_q[at + batch.actions[row]], batch.priorities[row] = slope * weight, abs(error)
         batch.totals[0] += loss * weight
@@ -121,9 +121,9 @@ def loss_gradient(online: np.record, target: np.record, batch: Batch, start: int
 
 
 @entry_point
-def backward(layers: Table, target_layers: Table, batch: Batch, start: int, size: int) -> None:
+def backward(layers: Table, target_layers: Table, batch: Batch, rule: Rule, start: int, size: int) -> None:
     """It follows both networks' forward passes on these rows. `weight_gradients` and `torso_backward` follow it."""
-    loss_gradient(layers[-1], target_layers[-1], batch, start, size)
+    loss_gradient(layers[-1], target_layers[-1], batch, rule, start, size)
     layers_backward(layers, 1 + size)
 
 
@@ -142,6 +142,7 @@ def update(
     target_convs: Table | None,
     background: np.ndarray,
     batch: Batch,
+    rule: Rule,
     size: int,
     parameters: Table,
     adam: AdamSettings,
@@ -150,10 +151,10 @@ def update(
     for start in range(0, len(batch.actions), size):
         obs, next_obs = batch.obs[start : start + size], batch.next_obs[start : start + size]
         forward(target_layers, target_convs, background, next_obs, next_obs[:0])
-        forward(layers, convs, background, obs, next_obs if batch.double else next_obs[:0])
-        backward(layers, target_layers, batch, start, size)
+        forward(layers, convs, background, obs, next_obs if rule.double else next_obs[:0])
+        backward(layers, target_layers, batch, rule, start, size)
         weight_gradients(layers, size)
         if convs is not None:
             torso_backward(convs, background, obs)
-        begin_step(parameters, adam.max_norm)
+        begin_step(parameters, rule.max_norm)
         adam_step(parameters, adam, 0, 1)

@@ -1,0 +1,37 @@
+"""n-step returns, as replay/windows.py builds them."""
+
+import numpy as np
+
+from sb3_ndqn.native.kernels.compiling import entry_point
+
+
+@entry_point
+def build_returns(
+    cells: np.ndarray,
+    ends: np.ndarray,
+    rewards: np.ndarray,
+    dones: np.ndarray,
+    timeouts: np.ndarray,
+    actions: np.ndarray,
+    rule: tuple[int, int, int, float, float, float],
+    whole: np.ndarray,
+    reals: np.ndarray,
+) -> None:
+    """From the replay's columns, as [row, env].
+
+    Fills `whole` with each cell's row, last row, env and action, and `reals` with its return and the discount of what
+    follows, which is 0 after a terminal state.
+    """
+    newest, first_action, n_steps, gamma, scale, clip = rule
+    for index, cell in enumerate(cells):
+        first, env = divmod(cell, ends.shape[1])
+        row, summed, discount = first, 0.0, 1.0
+        for step in range(n_steps):
+            row = (first + step) % len(ends)
+            summed += discount * min(max(rewards[row, env] * scale, -clip), clip)
+            discount *= gamma
+            if ends[row, env] or row == newest:
+                break
+        whole[0, index], whole[1, index], whole[2, index] = first, row, env
+        whole[3, index] = actions[first, env, 0] - first_action
+        reals[0, index], reals[1, index] = summed, discount * (1 - dones[row, env] * (1 - timeouts[row, env]))
