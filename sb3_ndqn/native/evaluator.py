@@ -6,6 +6,7 @@ import numpy as np
 from torch import nn
 
 from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.native import team
 from sb3_ndqn.native.inputs import as_batch, flat_rows
 from sb3_ndqn.native.network import NO_BACKGROUND, Compiled, compiled, find_background, kernels
 
@@ -47,5 +48,6 @@ def _q_values(network: Compiled, batch: Observation) -> np.ndarray | None:
         if density * len(rows) > _MAX_CHANGED_IMAGES:
             return None
     workspace = network.workspace(len(rows))
-    kernels("passes").forward(workspace.layers, workspace.convs, background, rows, rows[:0])
+    arguments = workspace.layers, workspace.convs, background, rows, workspace.scratches
+    team.run(kernels("passes").forward, network.weights * len(rows), *arguments)
     return workspace.q_values[: len(rows)].copy()

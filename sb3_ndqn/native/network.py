@@ -21,6 +21,7 @@ class Compiled:
     def __init__(self, network: nn.Module) -> None:
         self.network = network
         self.watch = Watch(network)
+        self.weights = sum(parameter.numel() for parameter in network.parameters())
         self.plan: Plan | None = None
         self.lacking: str | None = None  # why there is no plan
         try:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from sb3_ndqn.common import torch_private
 from sb3_ndqn.native.plan import is_plain
-from sb3_ndqn.native.records import PARAMETER, AdamSettings
+from sb3_ndqn.native.records import PIECE, AdamSettings
 from sb3_ndqn.native.workspace import span
 
+_PIECE = 2**14  # numbers in one task
 _STATE = ("exp_avg", "exp_avg_sq", "step")
 _OTHER_RULES = ("amsgrad", "maximize", "differentiable", "capturable")
 _requires_grad, _gradient, _moments_and_step = attrgetter("requires_grad"), attrgetter("grad"), itemgetter(*_STATE)
@@ -21,7 +22,7 @@ class SharedAdam:
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters, self._ids = parameters, list(map(id, parameters))
         self.gradients = {parameter: th.zeros_like(parameter) for parameter in parameters}
-        self._table = np.zeros(len(parameters), PARAMETER)
+        self._table = np.zeros(0, PIECE)
         self._alive: list[Tensor] = []
         self._seen: list[int] = []
         self._hooks_made = -1  # when the parameters were last found to have none
@@ -57,17 +58,20 @@ class SharedAdam:
         return [*map(id, optimizer.state), *map(Tensor.data_ptr, state), *map(id, map(_gradient, self._parameters))]
 
     def _bind(self, optimizer: th.optim.Optimizer) -> None:
-        self._alive = []
-        for index, (parameter, gradient) in enumerate(self.gradients.items()):
+        self._alive, pieces = [], []
+        for parameter, gradient in self.gradients.items():
             parameter.grad, state = gradient, optimizer.state[parameter]
             if not state:
                 state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(gradient), exp_avg_sq=th.zeros_like(gradient))
             if (shapes := [state[key].shape for key in _STATE[:2]]) != [parameter.shape] * 2:
                 raise ValueError(f"The optimiser has moments of shape {shapes[0]} for weights of {parameter.shape}.")
             state.update({key: state[key].cpu().float().contiguous() for key in _STATE if not is_plain(state[key])})
-            tensors = [parameter, gradient, *(state[key] for key in _STATE)]
-            self._table[index] = tuple(map(span, tensors))
-            self._alive += [tensor.detach() for tensor in tensors]
+            tensors = [tensor.detach().view(-1) for tensor in (parameter, gradient, *_moments_and_step(state))]
+            self._alive += tensors
+            for start in range(0, parameter.numel(), _PIECE):
+                spans = (span(tensor[start : start + _PIECE]) for tensor in tensors[:-1])
+                pieces.append((start == 0, 0.0, *spans, span(tensors[-1])))
+        self._table = np.array(pieces, PIECE)
 
 
 def adam_settings(optimizer: th.optim.Optimizer) -> AdamSettings:

@@ -20,24 +20,28 @@ def _record(numbers: str, reals: str, spans: str) -> np.dtype:
 
 
 # `relative`: the rows of x are differences from row 0. For DUELING, x is the advantages and `other` the value.
-# For LINEAR, `other` is scratch.
+# For LINEAR, `other` is dy transposed.
 # For NORM, `other` keeps the normalised values, and `d_other` each row's inverse deviation.
 LAYER = _record(
     "kind inputs outputs has_relu relative",
     "eps",
-    "weight bias d_weight d_bias x y dx dy other d_other scratch",
+    "weight bias d_weight d_bias x y dx dy other d_other",
 )
 # A site is a place in an image or a feature map. `fan` lists the output sites and taps that each input site feeds.
 # `sites` has a row's count of sites that differ from the background, and then those sites.
-# The last convolution also writes to `flat`. The first turns bytes into `pixels`, as (byte - `centre`) * `scale`, and
-# finds an output site's inputs there at its entry in `corners` plus each of the `offsets`.
+# The last convolution also writes to `flat`. The first reads a pixel as (byte - `centre`) * `scale`, and finds
+# an output site's pixels at its entry in `corners` plus each of the `offsets`.
 CONV = _record(
     "in_channels out_channels in_sites out_sites taps fan_pitch site_step channel_step flat_pitch",
     "scale",
-    "weight bias d_weight d_bias packed d_packed fan y dy sites touched background flat d_flat "
-    "centre pixels corners offsets",
+    "weight bias d_weight d_bias packed d_packed fan y dy sites touched background flat d_flat centre corners offsets",
 )
-PARAMETER = _record("", "", "value gradient mean square step")
+PIECE = _record("is_first", "squared_norm", "value gradient mean square step")  # of a parameter
+
+# A thread's place in a team: the team's counters, and its rank. Row 0 is shared, and then each thread has its own.
+Member = tuple[np.ndarray, int]
+MAX_THREADS, COUNTERS = 8, 16
+ISSUED, DONE = 0, 8  # a cache line apart
 
 
 def padded(count: int) -> int:

@@ -9,7 +9,7 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_ndqn.native.plan import Dense, Plan, UnsupportedError
-from sb3_ndqn.native.records import CONV, DUELING, LANES, LAYER, LINEAR, NORM, TILE, padded
+from sb3_ndqn.native.records import CONV, DUELING, LANES, LAYER, LINEAR, MAX_THREADS, NORM, TILE, padded
 
 Span = tuple[int, int]
 _NOTHING: Span = (0, 0)
@@ -48,6 +48,8 @@ class Workspace:
             _require_fit(value[0].width, 1)
             outputs = self._add_layer(DUELING, outputs, outputs.width, other=value[0].values, d_other=value[0].gradient)
         self.layers = _table(LAYER, self._entries)
+        scratch = padded(max((TILE + 1) * (TILE + padded(rows + 2)), plan.inputs.flat_width * bool(plan.convs)))
+        self.scratches = self._new(MAX_THREADS * scratch).numpy().reshape(MAX_THREADS, scratch)
         self.q_values = outputs.array.reshape(1 + rows, -1)[1:, : outputs.width]
 
     def _new(self, size: int, dtype: th.dtype = th.float32) -> Tensor:
@@ -88,9 +90,8 @@ class Workspace:
                     NORM, x, width, has_relu=True, eps=module.eps, other=other, d_other=d_other, **weights
                 )
             else:
-                pitch = padded(1 + self.rows)
-                scratch, other = span(self._new(TILE * (TILE + pitch) + width * pitch)), span(self._new(pitch))
-                fields = {"has_relu": has_relu, "relative": is_relative, "scratch": scratch, "other": other}
+                fields: dict[str, object] = {"has_relu": has_relu, "relative": is_relative}
+                fields |= {"other": self._new_gradient(width * padded(1 + self.rows))}
                 x = self._add_layer(LINEAR, x, width, **fields, **weights)
             is_relative = False
         return x
@@ -98,8 +99,9 @@ class Workspace:
     def _add_convs(self, plan: Plan) -> tuple[np.ndarray, _Rows]:
         channels, *sides = plan.inputs.image_shape
         centre, scale = plan.inputs.centre_and_scale()
-        _require_fit((centre.shape, centre.dtype, centre.is_contiguous()), ((*sides, channels), th.float32, True))
-        self._alive.append(centre)
+        if centre is not None:
+            _require_fit((centre.shape, centre.dtype, centre.is_contiguous()), ((*sides, channels), th.float32, True))
+            self._alive.append(centre)
         entries: list[dict[str, object]] = []
         for conv in plan.convs:
             _require_fit((conv.weight.shape[1], conv.bias.shape), (channels, conv.weight.shape[:1]))  # type: ignore[union-attr]
@@ -114,12 +116,13 @@ class Workspace:
                 | {"packed": span(self._new(packed)), "d_packed": self._new_gradient(packed)}
                 | {"y": span(self._new((1 + self.rows) * row)), "dy": self._new_gradient((1 + self.rows) * row)}
                 | {"sites": span(self._new((1 + self.rows) * (sites + 1), th.int32))}
-                | {"touched": span(self._new(sites, th.int32)), "background": span(self._new(row))}
+                | {"touched": span(self._new((1 + self.rows) * sites, th.int32)), "background": span(self._new(row))}
             )
             channels, sides = out_channels, list(out_sides)
         flat = self._new_rows(channels * sites)
         site_step, channel_step = (channels, 1) if plan.flattens_channels_last else (1, sites)
-        entries[0] |= {"centre": span(centre), "scale": scale, **self._patches(plan.inputs.image_shape, plan.convs[0])}
+        entries[0] |= {"centre": _NOTHING if centre is None else span(centre), "scale": scale}
+        entries[0] |= self._patches(plan.inputs.image_shape, plan.convs[0])
         entries[-1] |= {"flat": flat.values, "d_flat": flat.gradient, "flat_pitch": padded(flat.width)}
         entries[-1] |= {"site_step": site_step, "channel_step": channel_step}
         return _table(CONV, entries), flat
@@ -130,7 +133,7 @@ class Workspace:
         corners = places[0, : shape[1] - height + 1 : down, : shape[2] - width + 1 : across].contiguous()
         offsets = places[:, :height, :width].contiguous()
         self._alive += [corners, offsets]
-        return {"pixels": span(self._new(places.numel())), "corners": span(corners), "offsets": span(offsets)}
+        return {"corners": span(corners), "offsets": span(offsets)}
 
 
 @cache

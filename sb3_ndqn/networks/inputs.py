@@ -62,11 +62,11 @@ class InputLayer(nn.Module):
             return F.avg_pool2d(pixels, self.downscale).add_(0.5).floor_()
         return pixels
 
-    def centre_and_scale(self) -> tuple[Tensor, float]:
-        """For an image, `forward` gives (pixels - centre) * scale. The centre is [H, W, C]."""
+    def centre_and_scale(self) -> tuple[Tensor | None, float]:
+        """For an image, `forward` gives (pixels - centre) * scale. The centre is [H, W, C], or None for 0."""
         if self.centering is not None:
             return self.centering.background[0].permute(1, 2, 0), 1 / _CENTERED_SCALE
-        return th.zeros(*self.image_shape[1:], self.image_shape[0]), 1 / 255 if self._normalize_images else 1.0
+        return None, 1 / 255 if self._normalize_images else 1.0
 
     def _convert(self, key: str, obs: Tensor) -> Any:
         if key not in self._image_keys:

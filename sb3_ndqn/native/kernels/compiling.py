@@ -20,7 +20,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "rea
 
 def kernel(function: F) -> F:
     """For a function that other kernels call."""
-    return cast(F, numba.njit(**_OPTIONS)(function))
+    return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
 def inlined(function: F) -> F:

@@ -53,61 +53,56 @@ def begin_row(conv: np.record, row: int) -> None:
         clear(floats(conv.y), (row * conv.out_sites + site) * width, width)
 
 
+@inlined
+def touched_by(conv: np.record, row: int) -> np.ndarray:
+    """A flag for each output site that the row has added to."""
+    return integers(conv.touched)[row * conv.out_sites : (row + 1) * conv.out_sites]
+
+
 @kernel
 def conv_forward(before: np.record, conv: np.record, row: int) -> None:
     """Add up the row's sums from the outputs of the convolution `before`."""
-    x, y, packed, fan, touched = (
-        floats(before.y),
-        floats(conv.y),
-        floats(conv.packed),
-        integers(conv.fan),
-        integers(conv.touched),
-    )
-    width, pitch = padded(conv.out_channels), packed_pitch(conv)
+    x, y, packed, fan = floats(before.y), floats(conv.y), floats(conv.packed), integers(conv.fan)
+    width, pitch, touched = padded(conv.out_channels), packed_pitch(conv), touched_by(conv, row)
     for site in sites_of(before, row):
+        start = site * conv.fan_pitch
         for channel in range(0, conv.in_channels, TILE):
             at = (row * conv.in_sites + site) * padded(conv.in_channels) + channel
             bits = nonzero_bits(x, at, min(TILE, conv.in_channels - channel))
-            if bits:
-                start = site * conv.fan_pitch
-                for link in range(start + 1, start + 1 + 2 * fan[start], 2):
-                    to, first = (
-                        (row * conv.out_sites + fan[link]) * width,
-                        (channel * conv.taps + fan[link + 1]) * pitch,
-                    )
-                    combine(y, to, x, at, bits, packed, first, conv.taps * pitch, width)
-                    touched[fan[link]] = 1
+            for link in range(start + 1, start + 1 + 2 * fan[start] * (bits != 0), 2):
+                out_site, tap = fan[np.uint64(link)], fan[np.uint64(link + 1)]
+                to, first = (row * conv.out_sites + out_site) * width, (channel * conv.taps + tap) * pitch
+                combine(y, to, x, at, bits, packed, first, conv.taps * pitch, width)
+                touched[np.uint64(out_site)] = 1
 
 
 @kernel
-def conv_backward(before: np.record, conv: np.record, row: int) -> None:
-    """Add the row's share to the weights' gradient, and set that of the outputs of `before`."""
+def conv_backward(before: np.record, conv: np.record, row: int, to_weights: bool) -> None:
+    """Add the row's share to the weights' gradient, or else set the gradient of the outputs of `before`."""
     x, dx, dy, fan = floats(before.y), floats(before.dy), floats(conv.dy), integers(conv.fan)
     packed, d_packed = floats(conv.packed), floats(conv.d_packed)
     width, pitch = padded(conv.out_channels), packed_pitch(conv)
     for site in sites_of(before, row):
+        start = site * conv.fan_pitch
         for channel in range(0, conv.in_channels, TILE):
-            at, count = (
-                (row * conv.in_sites + site) * padded(conv.in_channels) + channel,
-                min(TILE, conv.in_channels - channel),
-            )
-            clear(dx, at, padded(count))
+            at = (row * conv.in_sites + site) * padded(conv.in_channels) + channel
+            count = min(TILE, conv.in_channels - channel)
             bits = nonzero_bits(x, at, count)
-            if bits:
-                start = site * conv.fan_pitch
-                for link in range(start + 1, start + 1 + 2 * fan[start], 2):
-                    to, first = (
-                        (row * conv.out_sites + fan[link]) * width,
-                        (channel * conv.taps + fan[link + 1]) * pitch,
-                    )
-                    project(dy, to, dx, at, bits, packed, first, conv.taps * pitch, width)
+            if not to_weights:
+                clear(dx, at, padded(count))
+            for link in range(start + 1, start + 1 + 2 * fan[start] * (bits != 0), 2):
+                out_site, tap = fan[np.uint64(link)], fan[np.uint64(link + 1)]
+                to, first = (row * conv.out_sites + out_site) * width, (channel * conv.taps + tap) * pitch
+                if to_weights:
                     spread(dy, to, x, at, bits, d_packed, first, conv.taps * pitch, width)
+                else:
+                    project(dy, to, dx, at, bits, packed, first, conv.taps * pitch, width)
 
 
 @kernel
 def relu_forward(conv: np.record, row: int) -> None:
     """Turn the row's sums into outputs, and list the sites that were touched."""
-    y, background, bias, touched = floats(conv.y), floats(conv.background), floats(conv.bias), integers(conv.touched)
+    y, background, bias, touched = floats(conv.y), floats(conv.background), floats(conv.bias), touched_by(conv, row)
     sites, width, count = integers(conv.sites)[row * (conv.out_sites + 1) :], padded(conv.out_channels), 0
     for site in range(conv.out_sites):
         sites[count + 1] = site

@@ -8,9 +8,9 @@ from sb3_ndqn.native.kernels.simd import floats
 
 
 @kernel
-def norm_forward(layer: np.record, first: int, end: int) -> None:
+def norm_forward(layer: np.record, end: int) -> None:
     gain, bias, size, width = floats(layer.weight), floats(layer.bias), layer.outputs, padded(layer.outputs)
-    for row in range(first, end):
+    for row in range(1, end):
         at = row * width
         x, y, normal = floats(layer.x)[at:], floats(layer.y)[at:], floats(layer.other)[at:]
         mean = variance = np.float32(0)

@@ -1,4 +1,4 @@
-"""Whole passes through a network, and the whole update.
+"""Whole passes through a network, and the whole update. Several threads may run one together, as in tasks.py.
 
 A network is its `layers`, and its `convs` with a `background` image, or None for both. Numba compiles no convolution
 for a network without one.
@@ -7,154 +7,175 @@ for a network without one.
 import numpy as np
 
 from sb3_ndqn.native.kernels import conv as convolution
-from sb3_ndqn.native.kernels.adam import adam_step, begin_step
+from sb3_ndqn.native.kernels.adam import adam_step, begin_step, clipping_scale
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
-from sb3_ndqn.native.kernels.linear import bias_gradient, input_gradient, linear_forward, weight_gradient
+from sb3_ndqn.native.kernels.linear import BAND, begin_backward, input_gradient, linear_forward, weight_gradient
 from sb3_ndqn.native.kernels.norm import norm_backward, norm_forward
 from sb3_ndqn.native.kernels.pixels import convolve_pixels
-from sb3_ndqn.native.kernels.rows import clear, padded
-from sb3_ndqn.native.kernels.simd import floats, load, store, where_positive, zeros
-from sb3_ndqn.native.kernels.values import best_action, dueling_backward, dueling_forward, td_loss
-from sb3_ndqn.native.records import LANES, LINEAR, NORM, AdamSettings, Batch, Rule
+from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, relu_gradient
+from sb3_ndqn.native.kernels.simd import floats
+from sb3_ndqn.native.kernels.tasks import claim, task
+from sb3_ndqn.native.kernels.values import dueling_backward, dueling_forward, loss_gradient
+from sb3_ndqn.native.records import LINEAR, NORM, TILE, AdamSettings, Batch, Member, Rule
 
-Table = np.ndarray
-
-
-@kernel
-def torso_forward(convs: Table, background: np.ndarray, obs: np.ndarray, more_obs: np.ndarray) -> None:
-    for conv in convs:
-        convolution.pack(conv)
-    for row in range(1 + len(obs) + len(more_obs)):
-        for depth in range(len(convs)):
-            convolution.begin_row(convs[depth], row)
-            if depth > 0:
-                convolution.conv_forward(convs[depth - 1], convs[depth], row)
-            else:
-                image = background if row == 0 else obs[row - 1] if row <= len(obs) else more_obs[row - 1 - len(obs)]
-                convolve_pixels(convs[0], image, background, row, np.bool_(False))
-            convolution.relu_forward(convs[depth], row)
-        convolution.flatten_forward(convs[-1], row)
-
-
-@entry_point
-def torso_backward(convs: Table, background: np.ndarray, obs: np.ndarray) -> None:
-    """A layer at a time, with the background's row last, as the others add to it."""
-    for row in range(1 + len(obs)):
-        convolution.flatten_backward(convs[-1], row)
-    for depth in range(len(convs) - 1, -1, -1):
-        conv = convs[depth]
-        clear(floats(conv.d_packed), 0, len(floats(conv.d_packed)))
-        for row in range(len(obs), -1, -1):
-            if row > 0:
-                convolution.relu_backward(conv, row)
-            if depth > 0:
-                convolution.conv_backward(convs[depth - 1], conv, row)
-            else:
-                convolve_pixels(conv, obs[row - 1] if row > 0 else background, background, row, np.bool_(True))
-        convolution.unpack_gradients(conv)
-
-
-@kernel
-def layers_forward(layers: Table, end: int) -> None:
-    for layer in layers:
-        if layer.kind == LINEAR:
-            linear_forward(layer, 1 - layer.relative, end)
-        elif layer.kind == NORM:
-            norm_forward(layer, 1, end)
-        else:
-            dueling_forward(layer, end)
-
-
-@kernel
-def layers_backward(layers: Table, end: int) -> None:
-    """All but the gradients of the linear layers' weights, on which nothing else depends."""
-    for layer in layers:
-        if len(floats(layer.dx)):
-            clear(floats(layer.dx), 0, end * padded(layer.inputs))
-    for index in range(len(layers) - 1, -1, -1):
-        layer = layers[index]
-        if layer.has_relu:
-            y, dy = floats(layer.y), floats(layer.dy)
-            for at in range(0, end * padded(layer.outputs), LANES):
-                store(dy, at, where_positive(load(y, at, zeros(LANES)), load(dy, at, zeros(LANES))))
-        if layer.kind == LINEAR:
-            bias_gradient(layer, end)
-            if len(floats(layer.dx)):
-                input_gradient(layer, 1 - layer.relative, end)
-        elif layer.kind == NORM:
-            norm_backward(layer, end)
-        else:
-            dueling_backward(layer, end)
-
-
-@entry_point
-def forward(layers: Table, convs: Table | None, background: np.ndarray, obs: np.ndarray, more_obs: np.ndarray) -> None:
-    """The last layer's rows from 1 on get the Q-values of `obs`, and then those of `more_obs`."""
-    if convs is not None:
-        torso_forward(convs, background, obs, more_obs)
-    else:
-        x, pitch = floats(layers[0].x), padded(layers[0].inputs)
-        for row in range(len(obs) + len(more_obs)):
-            values = obs[row] if row < len(obs) else more_obs[row - len(obs)]
-            for k in range(len(values)):
-                x[(1 + row) * pitch + k] = values[k]
-    layers_forward(layers, 1 + len(obs) + len(more_obs))
-
-
-@kernel
-def loss_gradient(online: np.record, target: np.record, batch: Batch, rule: Rule, start: int, size: int) -> None:
-    """From the last layers' Q-values for `size` rows of the batch, to the gradient of their mean loss."""
-    q_values, d_q, target_q = floats(online.y), floats(online.dy), floats(target.y)
-    actions, pitch = online.outputs, padded(online.outputs)
-    clear(d_q, 0, (1 + size) * pitch)
-    for row in range(start, start + size):
-        at = (1 + row - start) * pitch
-        chooser, chooser_at = (q_values, at + size * pitch) if rule.double else (target_q, at)
-        backup = target_q[at + best_action(chooser, chooser_at, actions, batch.next_illegal, row)]
-        error = q_values[at + batch.actions[row]] - (batch.rewards[row] + batch.discounts[row] * backup)
-        loss, slope = td_loss(float(error), rule.huber_delta)
-        weight = (batch.weights[row] if len(batch.weights) else 1) / size
-        d_q[at + batch.actions[row]], batch.priorities[row] = slope * weight, abs(error)
-        batch.totals[0] += loss * weight
-        batch.totals[1] += q_values[at + best_action(q_values, at, actions, batch.next_illegal[:0], row)] / size
-        batch.totals[2] += abs(error) / size
-
-
-@entry_point
-def backward(layers: Table, target_layers: Table, batch: Batch, rule: Rule, start: int, size: int) -> None:
-    """It follows both networks' forward passes on these rows. `weight_gradients` and `torso_backward` follow it."""
-    loss_gradient(layers[-1], target_layers[-1], batch, rule, start, size)
-    layers_backward(layers, 1 + size)
-
-
-@entry_point
-def weight_gradients(layers: Table, size: int) -> None:
-    for layer in layers:
-        if layer.kind == LINEAR:
-            weight_gradient(layer, 1 - layer.relative, 1 + size)
+Table = Rows = Image = np.ndarray
 
 
 @entry_point
 def update(
+    member: Member,
     layers: Table,
     convs: Table | None,
     target_layers: Table,
     target_convs: Table | None,
-    background: np.ndarray,
+    background: Image,
     batch: Batch,
     rule: Rule,
     size: int,
-    parameters: Table,
+    pieces: Table,
     adam: AdamSettings,
+    scratches: Floats,
 ) -> None:
     """A gradient step for each `size` rows of the batch."""
+    scratch = scratches[member[1]]
     for start in range(0, len(batch.actions), size):
         obs, next_obs = batch.obs[start : start + size], batch.next_obs[start : start + size]
-        forward(target_layers, target_convs, background, next_obs, next_obs[:0])
-        forward(layers, convs, background, obs, next_obs if rule.double else next_obs[:0])
-        backward(layers, target_layers, batch, rule, start, size)
-        weight_gradients(layers, size)
+        if convs is not None and target_convs is not None:
+            while claim(member, 2):
+                _begin_torso(target_convs if task(member) else convs, background, scratch)
+        _forward(member, target_layers, target_convs, background, next_obs, next_obs[:0], scratch)
+        _forward(member, layers, convs, background, obs, next_obs[: size * rule.double], scratch)
+        while claim(member, 1):
+            loss_gradient(layers[-1], target_layers[-1], batch, rule, start, size)
+        _layers_backward(member, layers, 1 + size, scratch)
         if convs is not None:
-            torso_backward(convs, background, obs)
-        begin_step(parameters, rule.max_norm)
-        adam_step(parameters, adam, 0, 1)
+            _torso_backward(member, convs, 1 + size)
+        _weight_gradients(member, layers, convs, background, obs, scratch)
+        while claim(member, len(pieces)):
+            begin_step(pieces[task(member)])
+        while claim(member, len(pieces)):
+            adam_step(pieces[task(member)], adam, clipping_scale(pieces, rule.max_norm))
+
+
+@entry_point
+def forward(
+    member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, scratches: Floats
+) -> None:
+    """The last layer's rows from 1 on get the Q-values."""
+    if convs is not None:
+        while claim(member, 1):
+            _begin_torso(convs, background, scratches[member[1]])
+    _forward(member, layers, convs, background, obs, obs[:0], scratches[member[1]])
+
+
+@kernel
+def _forward(
+    member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, more_obs: Rows, scratch: Floats
+) -> None:
+    count = len(obs) + len(more_obs)
+    if convs is not None:
+        while claim(member, count):
+            row = task(member)
+            _torso_row(convs, obs[row] if row < len(obs) else more_obs[row - len(obs)], background, 1 + row, scratch)
+    if convs is None:
+        while claim(member, 1):
+            for row in range(count):
+                values = obs[row] if row < len(obs) else more_obs[row - len(obs)]
+                copy_floats(values, 0, len(values), floats(layers[0].x), (1 + row) * padded(layers[0].inputs))
+    for layer in layers:
+        while claim(member, _count(layer.outputs, TILE) if layer.kind == LINEAR else 1):
+            if layer.kind == LINEAR:
+                linear_forward(layer, 1 + count, task(member) * TILE, scratch)
+            elif layer.kind == NORM:
+                norm_forward(layer, 1 + count)
+            else:
+                dueling_forward(layer, 1 + count)
+
+
+@kernel
+def _begin_torso(convs: Table, background: Image, scratch: Floats) -> None:
+    for conv in convs:
+        convolution.pack(conv)
+    _torso_row(convs, background, background, 0, scratch)
+
+
+@kernel
+def _torso_row(convs: Table, image: Image, background: Image, row: int, scratch: Floats) -> None:
+    for depth in range(len(convs)):
+        convolution.begin_row(convs[depth], row)
+        if depth > 0:
+            convolution.conv_forward(convs[depth - 1], convs[depth], row)
+        else:
+            convolve_pixels(convs[0], image, background, row, False, scratch)
+        convolution.relu_forward(convs[depth], row)
+    convolution.flatten_forward(convs[-1], row)
+
+
+@kernel
+def _layers_backward(member: Member, layers: Table, end: int, scratch: Floats) -> None:
+    """All but the gradients of the linear layers' weights, on which nothing else depends."""
+    while claim(member, len(layers)):
+        layer = layers[task(member)]
+        clear(floats(layer.dx), 0, min(end * padded(layer.inputs), len(floats(layer.dx))))
+    for index in range(len(layers) - 1, -1, -1):
+        layer = layers[index]
+        while claim(member, 1):
+            if layer.has_relu:
+                relu_gradient(floats(layer.y), floats(layer.dy), end * padded(layer.outputs))
+            if layer.kind == LINEAR:
+                begin_backward(layer, end)
+            elif layer.kind == NORM:
+                norm_backward(layer, end)
+            else:
+                dueling_backward(layer, end)
+        if layer.kind == LINEAR and len(floats(layer.dx)):
+            while claim(member, _count(layer.inputs, BAND)):
+                input_gradient(layer, end, task(member) * BAND, scratch)
+
+
+@kernel
+def _torso_backward(member: Member, convs: Table, end: int) -> None:
+    """The same for the convolutions."""
+    while claim(member, end):
+        convolution.flatten_backward(convs[-1], task(member))
+    for depth in range(len(convs) - 1, -1, -1):
+        while claim(member, 1):  # every row adds to the background's
+            for row in range(1, end):
+                convolution.relu_backward(convs[depth], row)
+        while claim(member, end if depth > 0 else 0):
+            convolution.conv_backward(convs[depth - 1], convs[depth], task(member), False)
+
+
+@kernel
+def _weight_gradients(
+    member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, scratch: Floats
+) -> None:
+    """In one loop, so that the short tasks of the linear layers fill the time beside a convolution's long one."""
+    depths, bands = 0 if convs is None else len(convs), 0
+    for layer in layers:
+        bands += _count(layer.inputs, BAND)
+    while claim(member, depths + bands):
+        index = task(member) - depths
+        if convs is not None and index < 0:
+            _conv_weight_gradient(convs, task(member), background, obs, scratch)
+        for layer in layers:
+            if layer.kind == LINEAR and 0 <= index < _count(layer.inputs, BAND):
+                weight_gradient(layer, 1 + len(obs), index * BAND, scratch)
+            index -= _count(layer.inputs, BAND)
+
+
+@kernel
+def _conv_weight_gradient(convs: Table, depth: int, background: Image, obs: Rows, scratch: Floats) -> None:
+    conv = convs[depth]
+    clear(floats(conv.d_packed), 0, len(floats(conv.d_packed)))
+    for row in range(1 + len(obs)):
+        if depth > 0:
+            convolution.conv_backward(convs[depth - 1], conv, row, True)
+        else:
+            convolve_pixels(conv, obs[row - 1] if row > 0 else background, background, row, True, scratch)
+    convolution.unpack_gradients(conv)
+
+
+@kernel
+def _count(items: int, per_task: int) -> int:
+    return (items + per_task - 1) // per_task

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
-from sb3_ndqn.native.kernels.conv import packed_pitch
+from sb3_ndqn.native.kernels.conv import packed_pitch, touched_by
 from sb3_ndqn.native.kernels.rows import Floats, padded
 from sb3_ndqn.native.kernels.simd import (
     bit_count,
@@ -54,21 +54,26 @@ def _count_differing(image: np.ndarray, background: np.ndarray) -> int:
 
 
 @kernel
-def convolve_pixels(conv: np.record, image: np.ndarray, background: np.ndarray, row: int, backward: bool) -> None:
-    """Add the image to the row's sums, or going `backward`, to the weights' gradient."""
+def convolve_pixels(
+    conv: np.record, image: np.ndarray, background: np.ndarray, row: int, backward: bool, x: Floats
+) -> None:
+    """Add the image to the row's sums, or going `backward`, to the weights' gradient. `x` is scratch."""
     if row > 0 and _count_differing(image, background) <= _DENSE_SHARE * len(image):
         _visit_differing(conv, image, background, row, backward)
         return
-    x, centre, scale, channels = floats(conv.pixels), floats(conv.centre), np.float32(conv.scale), conv.in_channels
+    centre, scale, channels = floats(conv.centre), np.float32(conv.scale), conv.in_channels
     if row > 0:
-        for at in range(len(x)):
+        for at in range(len(image)):
             x[at] = (np.float32(image[at]) - np.float32(background[at])) * scale
+    elif not len(centre):
+        for at in range(len(image)):
+            x[at] = np.float32(image[at]) * scale
     else:
         for channel in range(channels):
             for site in range(conv.in_sites):
                 at = np.uint64(channel * conv.in_sites + site)
                 x[at] = (np.float32(image[at]) - centre[np.uint64(site * channels + channel)]) * scale
-    corners, offsets, touched = integers(conv.corners), integers(conv.offsets), integers(conv.touched)
+    corners, offsets, touched = integers(conv.corners), integers(conv.offsets), touched_by(conv, row)
     width, pitch = padded(conv.out_channels), packed_pitch(conv)
     sums = slice(row * conv.out_sites * width, None)
     if backward:
@@ -102,7 +107,7 @@ def _correlate(
 
 @kernel
 def _visit_differing(conv: np.record, image: np.ndarray, background: np.ndarray, row: int, backward: bool) -> None:
-    fan, touched, scale = integers(conv.fan), integers(conv.touched), np.float32(conv.scale)
+    fan, touched, scale = integers(conv.fan), touched_by(conv, row), np.float32(conv.scale)
     target, source = (floats(conv.d_packed), floats(conv.dy)) if backward else (floats(conv.y), floats(conv.packed))
     width, pitch = padded(conv.out_channels), packed_pitch(conv)
     row_start, fan_pitch, in_sites = row * conv.out_sites * width, conv.fan_pitch, conv.in_sites

@@ -17,6 +17,7 @@ from sb3_ndqn.native.kernels.simd import (
     store,
     total,
     transpose_8x8,
+    where_positive,
     zeros,
 )
 from sb3_ndqn.native.records import LANES, TILE
@@ -52,6 +53,12 @@ def copy_floats(source: Floats, at: int, count: int, target: Floats, to: int) ->
     else:
         for k in range(count):
             target[np.uint64(to + k)] = source[np.uint64(at + k)]
+
+
+@kernel
+def relu_gradient(y: Floats, dy: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(dy, at, where_positive(load(y, at, zeros(LANES)), load(dy, at, zeros(LANES))))
 
 
 @kernel

@@ -157,6 +157,26 @@ def prefetch(_, array, index):
 
 
 @intrinsic
+def fetch_and_add(_, array, index, amount):
+    """Atomically. A thread that reads the result also sees all that this one wrote before."""
+
+    def build(context, builder, signature, values):
+        address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+        return builder.atomic_rmw("add", address, values[2], "acq_rel")
+
+    return types.int64(array, types.intp, types.int64), build
+
+
+@intrinsic
+def read_shared(_, array, index):
+    def build(context, builder, signature, values):
+        address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+        return builder.load_atomic(address, "acquire", 8)
+
+    return types.int64(array, types.intp), build
+
+
+@intrinsic
 def transpose_8x8(_, source, start, pitch, target, target_start, target_pitch):
     def build(context, builder, signature, values):
         def pointer(kind, array, first, step, row, column, lanes):

@@ -3,9 +3,9 @@
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import kernel
-from sb3_ndqn.native.kernels.rows import padded
+from sb3_ndqn.native.kernels.rows import clear, padded
 from sb3_ndqn.native.kernels.simd import floats
-from sb3_ndqn.native.records import LANES
+from sb3_ndqn.native.records import LANES, Batch, Rule
 
 
 @kernel
@@ -50,3 +50,22 @@ def td_loss(error: float, huber_delta: float) -> tuple[float, float]:
     if abs(error) > huber_delta:
         return huber_delta * (abs(error) - huber_delta / 2), huber_delta * np.sign(error)
     return error * error / 2, error
+
+
+@kernel
+def loss_gradient(online: np.record, target: np.record, batch: Batch, rule: Rule, start: int, size: int) -> None:
+    """From the last layers' Q-values for `size` rows of the batch, to the gradient of their mean loss."""
+    q_values, d_q, target_q = floats(online.y), floats(online.dy), floats(target.y)
+    actions, pitch = online.outputs, padded(online.outputs)
+    clear(d_q, 0, (1 + size) * pitch)
+    for row in range(start, start + size):
+        at = (1 + row - start) * pitch
+        chooser, chooser_at = (q_values, at + size * pitch) if rule.double else (target_q, at)
+        backup = target_q[at + best_action(chooser, chooser_at, actions, batch.next_illegal, row)]
+        error = q_values[at + batch.actions[row]] - (batch.rewards[row] + batch.discounts[row] * backup)
+        loss, slope = td_loss(float(error), rule.huber_delta)
+        weight = (batch.weights[row] if len(batch.weights) else 1) / size
+        d_q[at + batch.actions[row]], batch.priorities[row] = slope * weight, abs(error)
+        batch.totals[0] += loss * weight
+        batch.totals[1] += q_values[at + best_action(q_values, at, actions, batch.next_illegal[:0], row)] / size
+        batch.totals[2] += abs(error) / size

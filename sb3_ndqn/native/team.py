@@ -1,0 +1,42 @@
+"""Running a kernel on as many threads as torch may use."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import torch as th
+
+from sb3_ndqn.native.records import COUNTERS, DONE, ISSUED, MAX_THREADS, Member
+
+_WORTH_A_THREAD = 10**6  # weights times rows. Less is done before another thread has woken.
+_ABANDONED = 2**60  # as a count of tasks, it ends every loop
+
+
+def run(kernel: Callable[..., None], work: int, *arguments: object) -> None:
+    """Call `kernel(member, *arguments)`. A helper that comes late finds nothing left to do, and is not waited for."""
+    threads = min(th.get_num_threads(), MAX_THREADS) if work >= _WORTH_A_THREAD else 1
+    counters = np.zeros((1 + threads, COUNTERS), np.int64)
+    if threads == 1:
+        kernel((counters, 0), *arguments)
+        return
+    helpers = [_pool(os.getpid()).submit(_take_part, kernel, (counters, rank), arguments) for rank in range(1, threads)]
+    _take_part(kernel, (counters, 0), arguments)
+    if counters[0, DONE] >= _ABANDONED:
+        for helper in helpers:
+            helper.result()
+
+
+def _take_part(kernel: Callable[..., None], member: Member, arguments: tuple[object, ...]) -> None:
+    try:
+        kernel(member, *arguments)
+    except Exception:  # the others would wait for its task for ever
+        member[0][0, [ISSUED, DONE]] = _ABANDONED
+        raise
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, as threads do not survive a fork."""
+    return ThreadPoolExecutor(MAX_THREADS - 1, "ndqn-kernels")
