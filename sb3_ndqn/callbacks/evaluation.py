@@ -22,6 +22,9 @@ class Evaluation(EvalCallback):
 
     def evaluate(self, env: VecEnv) -> bool:
         """Play `n_eval_episodes` games, and record them. Returns whether the events let training go on."""
+        return self.record(self.play(env, self.n_eval_episodes))
+
+    def play(self, env: VecEnv, count: int) -> list[Game]:
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, env)
         self.evaluations += 1
@@ -31,7 +34,7 @@ class Evaluation(EvalCallback):
             env.render()
             return act(obs, starts)
 
-        return self.record(list(play_games(env, act_and_show if self.render else act, self.n_eval_episodes)))
+        return list(play_games(env, act_and_show if self.render else act, count))
 
     def record(self, games: list[Game]) -> bool:
         self.last_mean_reward = fmean(game.score for game in games)

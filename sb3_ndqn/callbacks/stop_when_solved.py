@@ -1,6 +1,7 @@
 """Ending a run once the policy, and not the lagging training mean, is good enough."""
 
 import math
+from collections.abc import Callable
 from statistics import fmean
 from typing import Annotated, Any
 
@@ -12,10 +13,12 @@ from sb3_ndqn.callbacks.evaluation import Evaluation
 from sb3_ndqn.common.values import (
     Count,
     Finite,
+    Flag,
     Fraction,
     Range,
     check_each,
 )
+from sb3_ndqn.use.scoring import Game, interval
 
 _RECENT_GAMES = 4
 
@@ -26,6 +29,20 @@ class StopRule(TypedDict, total=False):
     every: Count
     games: Count
     epsilon: Fraction
+    sequential: Flag
+
+
+def verdict(scores: list[float], training_scores: list[float], target: float, most: int) -> bool | None:
+    """Whether these games show a mean of `target`, or None if it takes more to tell.
+
+    Half of `most` games are enough if the 95% interval of their mean clears the target. Training games are played
+    with exploration and older weights, so if even they reach it, they count too.
+    """
+    if fmean(scores) < target or len(scores) >= most:
+        return fmean(scores) >= target
+    evidence = scores + (training_scores if training_scores and fmean(training_scores) >= target else [])
+    bounds = interval(evidence) if 2 * len(evidence) >= most else None
+    return True if bounds is not None and bounds[0] >= target else None
 
 
 class StopWhenSolved(Evaluation):
@@ -37,6 +54,8 @@ class StopWhenSolved(Evaluation):
     :param epsilon: Chance of a random action in all evaluation games
     :param eval_freq: Also evaluate every so many calls, however training goes. Off by default.
     :param confirm_env: Where to play the games that confirm, if `eval_env` is only a faster stand-in for it
+    :param sequential: Play one game per env at a time, and stop as soon as the answer is clear. `games` is then the
+        most in all. Only whole sets of `n_eval_episodes` games are logged as evaluations.
     :param kwargs: EvalCallback's other arguments
     """
 
@@ -50,11 +69,12 @@ class StopWhenSolved(Evaluation):
         epsilon: float = 0.001,
         eval_freq: int = 0,
         confirm_env: VecEnv | gym.Env | None = None,
+        sequential: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(eval_env, epsilon, eval_freq=1, **kwargs)  # `_on_step` decides when
-        self.score, self.start_at, self.every, self.games, self.epsilon = check_each(
-            StopRule, score=score, start_at=start_at, every=every, games=games, epsilon=epsilon
+        self.score, self.start_at, self.every, self.games, self.epsilon, self.sequential = check_each(
+            StopRule, score=score, start_at=start_at, every=every, games=games, epsilon=epsilon, sequential=sequential
         )
         self.period = eval_freq
         self.confirm_env = DummyVecEnv([lambda: confirm_env]) if isinstance(confirm_env, gym.Env) else confirm_env
@@ -67,33 +87,56 @@ class StopWhenSolved(Evaluation):
 
     def _on_step(self) -> bool:
         is_due = self.period > 0 and self.n_calls % self.period == 0
-        return self._check() if is_due or self._is_promising() else True
+        if is_due or self._is_promising():
+            return self._check(self._test_in_turn if self.sequential and not is_due else self._evaluate_and_confirm)
+        return True
 
     def _on_training_end(self) -> None:
         if self.last_check < self.num_timesteps and self.best_model_save_path is not None:
-            self._check()  # the final model may be the best, or the first to be evaluated
+            self._check(self._evaluate_and_confirm)  # the final model may be the best, or the first to be evaluated
 
     def _is_promising(self) -> bool:
         if self.num_timesteps - self.last_check < self.every:
             return False
-        recent = [game["r"] for game in self.model.ep_info_buffer or ()][-_RECENT_GAMES:]
+        recent = self._training_scores()
         return (fmean(recent) if recent else -math.inf) >= self.start_at
 
-    def _check(self) -> bool:
-        """Evaluate, and say whether training goes on."""
+    def _training_scores(self) -> list[float]:
+        return [float(game["r"]) for game in self.model.ep_info_buffer or ()][-_RECENT_GAMES:]
+
+    def _check(self, test: Callable[[], bool]) -> bool:
+        """`test` sets `solved`. Like this, it returns whether training may go on."""
         self.last_check = self.num_timesteps
-        goes_on = self.evaluate(self.eval_env)
-        self.solved = self.last_mean_reward >= self.score and self._confirm()
+        goes_on = test()
         vars(self.model)["_is_solved"] = self.solved  # for its zip
         return goes_on and not self.solved
 
-    def _confirm(self) -> bool:
+    def _test_in_turn(self) -> bool:
+        env, games, solved = self.confirm_env or self.eval_env, list[Game](), None
+        while solved is None:
+            games += self.play(env, min(env.num_envs, self.games - len(games)))
+            solved = verdict([game.score for game in games], self._training_scores(), self.score, self.games)
+        self.solved, size = solved, self.n_eval_episodes
+        goes_on = [self.record(games[end - size : end]) for end in range(size, len(games) + 1, size)]
+        if solved and not goes_on:  # the best model and the log must not miss it
+            goes_on = [self.record(games + self.play(env, size - len(games)))]
+        self._tell(fmean(game.score for game in games), f"{len(games)} games")
+        return all(goes_on)
+
+    def _evaluate_and_confirm(self) -> bool:
+        goes_on, self.solved = self.evaluate(self.eval_env), False
+        if self.last_mean_reward >= self.score:
+            self._confirm()
+        return goes_on
+
+    def _confirm(self) -> None:
         means: list[float] = []
         while len(means) * self.n_eval_episodes < self.games and (not means or fmean(means) >= self.score):
             self.evaluate(self.confirm_env or self.eval_env)
             means.append(self.last_mean_reward)
-        confirmed = fmean(means) >= self.score
+        self.solved = fmean(means) >= self.score
+        self._tell(fmean(means), f"{len(means) * self.n_eval_episodes} more games")
+
+    def _tell(self, mean: float, games: str) -> None:
         if self.verbose >= 1:
-            games = len(means) * self.n_eval_episodes
-            print(f"{'Solved' if confirmed else 'Not solved yet'}: {fmean(means):.2f} over {games} more games")
-        return confirmed
+            print(f"{'Solved' if self.solved else 'Not solved yet'}: {mean:.2f} over {games}")

@@ -51,8 +51,11 @@ class ActingNetwork:
     def values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
         if self._copy is None and self._has_modes:
             self._policy.set_training_mode(False)
-        small = obs if self._downscale == 1 else shrink(cast(np.ndarray, obs), self._downscale)
-        return as_network(self.network).by_head(obs_as_tensor(small, self._device), rng).numpy(force=True)
+        return as_network(self.network).by_head(obs_as_tensor(self.shrunk(obs), self._device), rng).numpy(force=True)
+
+    def shrunk(self, obs: Observation) -> Observation:
+        """As the replay stores it."""
+        return obs if self._downscale == 1 else shrink(cast(np.ndarray, obs), self._downscale)
 
     def state_dict(self) -> StateDict:
         return {} if self._copy is None else dict(self._copy.state_dict())

@@ -83,7 +83,8 @@ class NativeLearner:
         self._torch.unpublish()
 
     def acting_values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
-        values = self._actor.for_batch(self._torch.acting.network, obs) if self._is_in_use else None
+        acting = self._torch.acting
+        values = self._actor.for_batch(acting.network, acting.shrunk(obs)) if self._is_in_use else None
         return self._torch.acting_values(obs, rng) if values is None else values[:, None]
 
     def quick_values(self, obs: Observation) -> tuple[np.ndarray, bool] | None:

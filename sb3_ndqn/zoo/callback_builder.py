@@ -10,6 +10,7 @@ from sb3_ndqn.zoo.env_builder import EnvBuilder
 
 _ZOO_EVAL_FREQ = 25_000  # the default of --eval-freq
 _MAX_SOLVED_ENVS = 8
+_SEQUENTIAL_ENVS = 2  # a test that fails costs one game on each
 _FILES = {"episode_log": (EpisodeLog, "episodes.csv"), "control_file": (ControlFile, "control.yml")}
 
 
@@ -34,7 +35,8 @@ class CallbackBuilder(EnvBuilder):
         period = 0 if self.eval_freq == _ZOO_EVAL_FREQ or self.eval_freq <= 0 else max(self.eval_freq // self.n_envs, 1)
         self.eval_freq = 0
         super().create_callbacks()
-        n_envs = max(self.n_eval_envs, min(self.n_eval_episodes, _MAX_SOLVED_ENVS))
+        most = _SEQUENTIAL_ENVS if rule.get("sequential") else _MAX_SOLVED_ENVS
+        n_envs = max(self.n_eval_envs, min(self.n_eval_episodes, most))
         stop = StopWhenSolved(
             self.create_envs(n_envs, eval_env=True),
             **rule,

@@ -1,9 +1,11 @@
 from functools import partial
 
+import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import StopWhenSolved
+from sb3_ndqn.callbacks.stop_when_solved import verdict
 from tests.helpers import ScriptedEnv
 
 
@@ -12,7 +14,7 @@ def games(*scores):
 
 
 def run(training, evaluation, **kwargs):
-    stop = StopWhenSolved(evaluation, score=10, every=10, games=2, n_eval_episodes=1, **kwargs)
+    stop = StopWhenSolved(evaluation, score=10, every=10, **{"games": 2, "n_eval_episodes": 1} | kwargs)
     return NDQN("MlpPolicy", training, train_freq=1).learn(50, stop), stop
 
 
@@ -50,3 +52,33 @@ def test_without_a_score_to_start_at_it_does_not_wait_for_a_game_to_end():
     long_game = partial(ScriptedEnv, [0, *[(0, 0, False, False)] * 34, (0, 0, True, False)])
     assert run(make_vec_env(long_game), games(10))[0].num_timesteps == 10
     assert run(make_vec_env(long_game), games(10), start_at=0)[0].num_timesteps == 36  # the step after its end
+
+
+@pytest.mark.parametrize(
+    ("scores", "training_scores", "expected"),
+    [
+        ([9], [20] * 4, False),
+        ([12] * 3, [], None),
+        ([12] * 4, [], True),
+        ([10, 12, 10, 12], [], None),  # 11 - 3.18 * 0.577 = 9.2
+        ([11, 12, 11, 12], [], True),  # 11.5 - 3.18 * 0.289 = 10.6
+        ([0, 20] * 4, [], True),
+        ([12] * 2, [12, 12], True),
+        ([12] * 2, [9.5, 10], None),
+    ],
+)
+def test_the_verdict_on_a_target_of_10_in_at_most_8_games(scores, training_scores, expected):
+    assert verdict(scores, training_scores, 10, 8) is expected
+
+
+def test_a_sequential_test_gives_up_after_one_bad_game_and_accepts_after_half(tmp_path):
+    # Each round resets the env, which skips every second game.
+    evaluation = games(3, 0, *[11] * 30)
+    model, stop = run(games(0), evaluation, sequential=True, games=10, n_eval_episodes=2, log_path=str(tmp_path))
+    assert (model.num_timesteps, stop.solved, evaluation.envs[0].unwrapped.started) == (20, True, 2 * (1 + 5))
+    assert stop.evaluations_results == [[11, 11], [11, 11]]
+
+
+def test_a_sequential_success_is_logged_however_few_games_it_took(tmp_path):
+    _, stop = run(games(0), games(11), sequential=True, games=2, n_eval_episodes=3, best_model_save_path=str(tmp_path))
+    assert stop.best_mean_reward == 11 and NDQN.load(tmp_path / "best_model").num_timesteps == 10

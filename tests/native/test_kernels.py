@@ -1,5 +1,7 @@
 """The kernels against torch, on seeded random networks and batches."""
 
+import time
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,10 +11,14 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.native import evaluator, learner
-from tests.helpers import NoiseEnv, policy_for
+from sb3_ndqn.native import evaluator, learner, records, team
+from sb3_ndqn.native.inputs import flat_rows
+from sb3_ndqn.native.network import find_background
+from sb3_ndqn.native.plan import read_plan
+from tests.helpers import NoiseEnv, policy_for, small_model, weights
 
 SIZES = [1, 3, 15, 16, 17, 31, 48, 64, 65, 100, 130]  # around the widths of vectors and tiles
+WIDE = {"policy_kwargs": {"net_arch": [200, 150]}}
 
 
 class SpritesEnv(NoiseEnv):
@@ -47,6 +53,8 @@ def random_options(rng):
         "loss": pick(rng, ["huber", "mse"]),
         "huber_delta": pick(rng, [0.3, 1.0]),
         "prioritized": pick(rng, [False, True]),
+        "reward_scale": pick(rng, [1, 3]),
+        "reward_clip": pick(rng, [None, 0.5]),
         "max_grad_norm": pick(rng, [0.1, 10]),
         "tau": pick(rng, [1.0, 0.3]),
         "batch_size": pick(rng, SIZES),
@@ -134,3 +142,40 @@ def test_conv_nets_agree_with_torch(seed):
         options["policy_kwargs"]["features_extractor_class"] = NatureCNN
     density = [0.001, 0.02, 0.3, 1.0, 0.0][seed % 5]
     assert_twins_agree(*twins(lambda: SpritesEnv(shape, spaces.Discrete(4), density), options))
+
+
+@pytest.mark.parametrize("space", ["vector", "image"])
+def test_results_do_not_depend_on_the_number_of_threads(space, monkeypatch):
+    monkeypatch.setattr(team, "_WORTH_A_THREAD", 0)
+    results = []
+    for threads in (1, 2, 5):
+        th.set_num_threads(threads)
+        env = SpritesEnv((4, 40, 40), spaces.Discrete(3), 0.02) if space == "image" else NoiseEnv()
+        results.append(weights(small_model(env.observation_space, env=env, backend="native", **WIDE).learn(120)))
+    assert th.equal(results[0], results[1]) and th.equal(results[0], results[2])
+
+
+def test_an_error_on_a_helping_thread_reaches_the_caller():
+    def kernel(member):
+        if member[1] == 1:
+            raise IndexError("in the helper")
+        while member[0][0, records.DONE] == 0:
+            time.sleep(0.001)
+
+    th.set_num_threads(2)
+    with pytest.raises(IndexError, match="in the helper"):
+        team.run(kernel, 10**9)
+
+
+@pytest.mark.parametrize("factor", [2, 3, 4])
+def test_shrinking_gives_torchs_pixels(factor):
+    model = small_model(spaces.Box(0, 255, (2, 72, 84), np.uint8), torso="compact", downscale=factor)
+    images = np.random.default_rng(factor).integers(256, size=(5, 2, 72, 84), dtype=np.uint8)
+    expected = model.q_net.inputs.pixels(th.from_numpy(images)).flatten(1)
+    assert np.array_equal(flat_rows(read_plan(model.q_net), images), expected)
+
+
+def test_the_background_is_what_most_images_show():
+    images = np.repeat(np.uint8([[1, 7], [2, 7], [2, 7], [3, 7], [2, 9]]), 32, axis=1)
+    background, density = find_background(images)
+    assert background.tolist() == [2] * 32 + [7] * 32 and density == pytest.approx(3 / 10)

@@ -190,13 +190,18 @@ def test_decompressing_everything_is_refused_past_a_limit(monkeypatch):
 
 def test_decoded_frames_are_the_same_frames_and_leave_with_their_rows():
     space, rng = spaces.Box(0, 255, (2, 16, 16), np.uint8), np.random.default_rng(0)
-    plain, fast = (CompressedReplayBuffer(300, space, spaces.Discrete(2), keep_decoded=keep) for keep in (False, True))
-    frames = rng.integers(256, size=(1003, 16, 16), dtype=np.uint8)
-    for step in range(1000):
+    plain, fast, loaded = (
+        CompressedReplayBuffer(600, space, spaces.Discrete(2), n_envs=2, keep_decoded=keep) for keep in (0, 1, 1)
+    )
+    frames = rng.integers(256, size=(2004, 16, 16), dtype=np.uint8)
+    for step in range(1000):  # the second env's stack does not slide, so it logs twice as many frames
+        obs, next_obs = (np.stack([frames[at : at + 2], frames[2 * at : 2 * at + 2]]) for at in (step, step + 1))
         for buffer in (plain, fast):
-            buffer.add(frames[None, step : step + 2], frames[None, step + 1 : step + 3], 0, 0, False, [{}])
+            buffer.add(obs, next_obs, np.zeros(2), 0, False, [{}, {}])
         if step % 111 == 0:
-            assert np.array_equal(fast.observations, plain.observations)
-            assert np.array_equal(fast.next_observations, plain.next_observations)
+            loaded.load_state_dict(plain.state_dict())
+            for buffer in (fast, loaded):
+                assert np.array_equal(buffer.observations, plain.observations)
+                assert np.array_equal(buffer.next_observations, plain.next_observations)
     (store,) = fast._stores.values()
-    assert sorted(store._logs[0]._decoded) == [5, 6]  # frames 700 to 895; later ones are not yet packed
+    assert 600 < len(store._decoded._ring) < 760

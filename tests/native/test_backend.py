@@ -1,0 +1,238 @@
+"""Which backend runs, and that the kernels obey what users do to the torch side."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import ConvertCallback
+from torch import nn
+
+from sb3_ndqn import NDQN
+from sb3_ndqn.native import learner
+from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, python, small_model, weights
+
+SMOOTH = {"learning_rate": 1e-3, "policy_kwargs": {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-3}}}
+
+
+def no_loss(batch, q_values):
+    return 0 * q_values.sum(dim=1)
+
+
+@pytest.mark.parametrize(
+    ("space", "options", "named"),
+    [
+        (VECTOR, {"head": "qr"}, "head"),
+        (VECTOR, {"noisy": True}, "noisy"),
+        (VECTOR, {"ensemble": 2}, "ensemble"),
+        (VECTOR, {"munchausen": True}, "munchausen"),
+        (VECTOR, {"extra_loss": no_loss}, "extra_loss"),
+        (VECTOR, {"loss": th.sub}, "function as loss"),
+        (VECTOR, {"compile": True}, "compile"),
+        (VECTOR, {"precision": "bf16"}, "bf16"),
+        (VECTOR, {"policy_kwargs": {"activation_fn": nn.Tanh}}, "Tanh"),
+        (VECTOR, {"policy_kwargs": {"optimizer_class": th.optim.SGD}}, "SGD"),
+        (VECTOR, {"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "amsgrad"),
+        (IMAGE, {"torso": "impala"}, "ImpalaTorso"),
+        (IMAGE, {"augment": True}, "augment"),
+        (MIXED, {}, "images within a Dict"),
+    ],
+)
+def test_what_the_kernels_lack_goes_to_torch_or_is_refused_by_name(space, options, named):
+    assert small_model(space, **options).backend_in_use == "torch"
+    with pytest.raises(ValueError, match=f"backend='native' cannot be used.*{named}.*backend='auto'"):
+        small_model(space, backend="native", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [
+        ({}, "Using the native backend"),
+        ({"backend": "torch"}, "Using the torch backend, as backend is 'torch'"),
+        ({"noisy": True}, "Using the torch backend, as the kernels lack noisy"),
+    ],
+)
+def test_the_log_says_once_which_backend_and_why(options, line, capsys):
+    small_model(verbose=1, **options).learn(20)
+    assert [each for each in capsys.readouterr().out.splitlines() if "backend" in each] == [line]
+
+
+def freeze(model):
+    model.q_net.q_net.value.requires_grad_(False)
+
+
+def replace_activation(model):
+    model.q_net.q_net.advantage[1] = nn.Tanh()
+
+
+def replace_layer(model):
+    for network in (model.q_net, model.q_net_target):
+        network.q_net.advantage[2] = nn.Linear(8, 3)
+    model.policy.optimizer = th.optim.Adam(model.q_net.parameters(), eps=1e-3)
+
+
+def replace_optimizer(model):
+    model.policy.optimizer = th.optim.SGD(model.q_net.parameters(), momentum=0.9)
+
+
+def hook_module(model):
+    model.q_net.q_net.advantage.register_forward_hook(lambda _, __, output: -output)
+
+
+def hook_target(model):
+    model.q_net_target.q_net.value.register_forward_hook(lambda _, __, output: output + 5)
+
+
+def hook_gradient(model):
+    model.q_net.q_net.value[0].weight.register_hook(th.neg)
+
+
+def hook_optimizer(model):
+    model.policy.optimizer.register_step_post_hook(lambda *_: model.q_net.q_net.value[0].bias.data.mul_(0.5))
+
+
+def override_forward(model):
+    model.q_net.q_net.advantage[1].forward = th.tanh
+
+
+def edit_weights(model):
+    model.q_net.q_net.advantage[2].weight.data.mul_(-3)
+    model.q_net_target.q_net.value[2].bias.detach().numpy()[:] = 4
+
+
+def swap_storage(model):
+    th.nn.utils.vector_to_parameters(th.randn(weights(model).numel() // 2), model.q_net.parameters())
+
+
+def load_weights(model):
+    model.set_parameters(small_model(seed=5, backend="torch", **SMOOTH).learn(30).get_parameters())
+
+
+def reset_moments(model):
+    model.policy.optimizer.state.clear()
+
+
+def change_settings(model):
+    model.policy.optimizer.param_groups[0]["betas"] = (0.2, 0.5)
+    model.gamma, model.n_steps, model.double, model.max_grad_norm, model.batch_size = 0.5, 1, False, 0.1, 21
+
+
+TO_TORCH = [freeze, replace_activation, replace_optimizer, override_forward]
+TO_TORCH += [hook_module, hook_target, hook_gradient, hook_optimizer]
+STILL_NATIVE = [replace_layer, edit_weights, swap_storage, load_weights, reset_moments, change_settings]
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("change", TO_TORCH + STILL_NATIVE)
+def test_a_change_between_steps_has_the_effect_that_it_has_on_torch(change, parallel):
+    def train(backend, change):
+        model = small_model(backend=backend, parallel=parallel, exploration_initial_eps=0.05, **SMOOTH)
+
+        def on_step(*_):
+            if model.num_timesteps == 30:
+                th.manual_seed(0)
+                change(model)
+            return True
+
+        return model.learn(60, ConvertCallback(on_step))
+
+    reference, model, unchanged = train("torch", change), train("auto", change), train("auto", id)
+    assert model.backend_in_use == ("torch" if change in TO_TORCH else "native")
+    assert model.env.envs[0].unwrapped.actions == reference.env.envs[0].unwrapped.actions
+    assert th.allclose(weights(model), weights(reference), atol=2e-6)
+    assert not th.allclose(weights(model), weights(unchanged), atol=1e-4)
+
+
+def test_native_warns_when_it_has_to_give_way_and_returns_when_it_can():
+    model = small_model(backend="native")
+    handle = model.q_net.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="torch backend, as the kernels lack the hook on q_net"):
+        model.learn(20)
+    handle.remove()
+    assert model.backend_in_use == "native"
+
+
+def test_predict_sees_each_change_at_once():
+    model, obs = small_model(dueling=False), np.zeros(3, np.float32)
+    for action in (0, 2):
+        model.q_net.q_net[-1].bias.data[action] += 100 * (action + 1)
+        assert model.predict(obs, deterministic=True)[0] == action
+    model.q_net.register_forward_hook(lambda _, __, output: output + th.tensor([0, 1e6, 0]))
+    assert model.predict(obs, deterministic=True)[0] == 1
+
+
+@pytest.mark.parametrize("space", [VECTOR, IMAGE, spaces.Discrete(5), spaces.Dict(a=VECTOR, b=spaces.Discrete(2))])
+def test_predict_gives_torchs_actions_in_torchs_shapes(space):
+    native, reference = (small_model(space, backend=backend) for backend in ("native", "torch"))
+    space.seed(0)
+    singles = [space.sample() for _ in range(3)]
+    is_dict = isinstance(space, spaces.Dict)
+    batch = {key: np.stack([each[key] for each in singles]) for key in space} if is_dict else np.stack(singles)
+    for obs in (*singles, batch):
+        found, wanted = (model.predict(obs, deterministic=True)[0] for model in (native, reference))
+        assert (type(found), found.dtype, found.tolist()) == (type(wanted), wanted.dtype, wanted.tolist())
+
+
+def test_several_threads_may_predict_at_once():
+    model, observations = small_model(), np.random.default_rng(0).normal(0, 30, (400, 3)).astype(np.float32)
+    expected = model.q_values(observations).argmax(axis=1).tolist()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda obs: model.predict(obs, deterministic=True)[0], observations)) == expected
+    assert len(set(expected)) > 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(cloudpickle.dumps(model))])
+def test_a_copy_trains_its_own_weights(duplicate):
+    model = small_model().learn(30)
+    before, twin = weights(model), duplicate(model)
+    twin.learn(20, reset_num_timesteps=False)
+    assert th.equal(weights(model), before) and not th.equal(weights(twin), before)
+
+
+@pytest.mark.parametrize("backends", [("native", "torch"), ("torch", "native")])
+def test_a_run_changes_backend_at_a_load(backends, tmp_path):
+    model = small_model(backend=backends[0], **SMOOTH).learn(40)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "replay")
+    results = []
+    for backend in backends:
+        loaded = NDQN.load(tmp_path / "model", NoiseEnv(), backend=backend)
+        loaded.load_replay_buffer(tmp_path / "replay")
+        results.append(weights(loaded.learn(20, reset_num_timesteps=False)))
+        assert loaded.backend_in_use == backend
+    assert th.allclose(*results, atol=2e-6) and not th.allclose(results[0], weights(model), atol=1e-4)
+
+
+def test_dense_images_go_to_torchs_convolutions(monkeypatch):
+    def train(backend):
+        return weights(small_model(IMAGE, backend=backend, exploration_final_eps=1, precision="fp32").learn(20))
+
+    assert th.equal(train("native"), train("torch"))
+    monkeypatch.setattr(learner, "MAX_DENSITY", 1)
+    assert not th.equal(train("native"), train("torch"))
+
+
+def test_a_nan_reaches_the_loss():
+    model = small_model(backend="native").learn(20)
+    model.q_net.q_net.value[0].weight.data[0, 0] = th.nan
+    with pytest.raises(ValueError, match="diverged"):
+        model.learn(20, reset_num_timesteps=False)
+
+
+def test_kernels_run_where_no_cache_can_be_written(tmp_path):
+    code = """
+import numpy as np
+from numba.core import caching
+def refuse(self):
+    raise PermissionError
+caching._CacheLocator.ensure_cache_path = refuse  # file modes do not stop root
+from sb3_ndqn.native.kernels.pixels import shrink
+shrink(np.uint8([[[1, 2], [3, 4]]]), small := np.zeros((1, 1), np.uint8), np.zeros(2, np.int32))
+print(small.item(), type(shrink._cache).__name__)
+"""
+    result = python("-c", code, cwd=tmp_path)
+    assert result.stdout.split() == ["3", "NullCache"] and "is compiling its kernels" in result.stderr
