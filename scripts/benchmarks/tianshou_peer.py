@@ -16,8 +16,8 @@ from tianshou.utils.net.common import Net
 from tianshou.utils.torch_utils import policy_within_training_step
 
 
-def tianshou_training(env_id: str, settings: dict[str, Any], steps: int) -> Callable[[], None]:
-    """A function that trains for `steps` more steps, with `settings` given in SB3's names."""
+def training(env_id: str, settings: dict[str, Any]) -> Callable[[int], None]:
+    """A function that trains for that many more steps, with `settings` given in SB3's names."""
     is_atari = settings["policy"] == "CnnPolicy"
     env: Any = wrap_deepmind(gym.make(env_id)) if is_atari else gym.make(env_id)
     shape, actions = env.observation_space.shape, int(env.action_space.n)
@@ -42,7 +42,7 @@ def tianshou_training(env_id: str, settings: dict[str, Any], steps: int) -> Call
     collector = Collector(algorithm, DummyVectorEnv([lambda: env]), buffer, exploration_noise=True)
     collector.collect(n_step=settings["learning_starts"], random=True, reset_before_collect=True)
 
-    def train() -> None:
+    def train(steps: int) -> None:
         with policy_within_training_step(policy):
             for _ in range(steps // train_freq):
                 collector.collect(n_step=train_freq)

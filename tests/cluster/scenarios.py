@@ -17,6 +17,7 @@ from stable_baselines3.common.monitor import load_results
 from sb3_ndqn import NDQN
 from sb3_ndqn.cluster.ray_private import kept_private
 from tests.helpers import weights
+from tests.startup import warm_python
 
 ENTRY = {"policy": "MlpPolicy", "n_timesteps": 400, "learning_starts": 20, "policy_kwargs": {"net_arch": [8]}}
 
@@ -53,7 +54,7 @@ def local_sweep():
     driver = start(*command)
     wait_for(lambda: [*Path("out").rglob("output.log")], driver)
     addresses, commands = set(), []
-    for process in [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]:
+    for process in psutil.Process().children(recursive=True):  # the driver, its Ray and the jobs
         with suppress(psutil.Error):
             addresses |= {end.ip for own in process.net_connections() for end in (own.laddr, own.raddr) if end}
             commands += process.cmdline()
@@ -70,7 +71,9 @@ def local_sweep():
 
 
 def local_study():
-    write("mine.yml", {"default": ENTRY})
+    Path("gate.py").write_text(GATE)
+    Path("limit").write_text("250")  # the trial waits for its verdict after the second of its four evaluations
+    write("mine.yml", {"default": ENTRY | {"callback": "gate.Gate"}})
     write("space.yml", {"learning_rate": {"low": 1e-4, "high": 1e-2}, "gamma": [0.9, 0.8]})
     command = ("tune", "--env", "CartPole-v1", "--space", "space.yml", "--workers", 2, "-f", "out", "--evaluations", 4)
     zoo = ("--", "-conf", "mine.yml", "-params", "n_steps:2")
@@ -81,7 +84,7 @@ def local_study():
     for _ in range(5):
         study.add_trial(optuna.create_trial(value=-1, intermediate_values={2: 999}))
     study.enqueue_trial({"learning_rate": -1.0})
-    finish(start(*command, "--n-trials", 7, "--confirm-seeds", 0, *zoo[:1], "-n", 40_000, *zoo[1:]), 1)
+    finish(start(*command, "--n-trials", 7, "--confirm-seeds", 0, *zoo), 1)
     invalid, pruned = study.trials[5:]
     assert (invalid.state.name, pruned.state.name) == ("FAIL", "PRUNED"), study.trials
     assert "learning_rate must be" in invalid.user_attrs["error"] and not [*Path("out").rglob("result.json")]
@@ -194,5 +197,6 @@ class Gate(BaseCallback):
 
 if __name__ == "__main__":
     os.chdir(sys.argv[2])
+    warm_python.fork_server("warm.socket")  # relative, as a socket's address must be short
     sys.path.append(os.getcwd())
     globals()[sys.argv[1]]()

@@ -3,6 +3,12 @@
 import atexit
 import gc
 import multiprocessing
+import os
+
+if "WARM_PYTHON_ADDRESS" in os.environ:
+    import warm_python
+
+    warm_python.hand_over()
 
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)  # or the exit would search all of torch for cycles

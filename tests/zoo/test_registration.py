@@ -68,6 +68,7 @@ def test_a_wheel_trains_from_any_folder(wheel_python, tmp_path):
     assert (tmp_path / "logs/ndqn/CartPole-v1_1/CartPole-v1.zip").is_file()
 
 
+@pytest.mark.usefixtures("warm_commands")
 def test_the_zoos_other_tools_open_a_tracked_pong_run(tmp_path):
     run, short = ["--algo", "ndqn", "--env", PONG, "-f", "logs"], ["--env-kwargs", "max_num_frames_per_episode:200"]
     params = ["-params", "learning_starts:100", "n_envs:2"]

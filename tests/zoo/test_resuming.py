@@ -16,6 +16,7 @@ from sb3_ndqn import NDQN, resume
 from sb3_ndqn.cli import main
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
 from tests.helpers import PONG, python, weights
+from tests.startup import warm_python
 
 SIGNALLER = """\
 import os
@@ -68,6 +69,7 @@ def record(logs, env):
     }
 
 
+@pytest.mark.usefixtures("warm_commands")
 @pytest.mark.parametrize(
     ("env", "n_envs", "number", "extra"),
     [
@@ -106,6 +108,8 @@ def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(
         assert 150 <= NDQN.load(run / env).num_timesteps <= 160
 
     Path("own.yml").unlink()  # the run has its own settings
+    if n_envs == 3:  # one case resumes in an interpreter that shares nothing with the stopped one
+        monkeypatch.delenv(warm_python.VARIABLE)
     resumed = python(Path(sys.executable).with_name("ndqn"), "resume", run, cwd="/")
     assert 120 <= int(re.search(r"Resuming at step (\d+)", resumed.stdout)[1]) <= 160
     assert "not exact" not in resumed.stderr
@@ -163,6 +167,7 @@ def test_a_continued_run_resumes_without_the_zip_that_it_began_with(zoo):
     assert th.equal(weights(NDQN.load(run / "CartPole-v1")), expected)
 
 
+@pytest.mark.usefixtures("warm_commands")
 def test_the_death_of_one_env_worker_ends_the_run_with_the_command_to_resume(tmp_path):
     kill = "import os; os.kill(self.training_env.processes[0].pid, 9); return True"
     (tmp_path / "signaller.py").write_text(SIGNALLER[: SIGNALLER.index("if ")] + kill)
