@@ -42,8 +42,9 @@ def _draw_plain(replay: OwnReplay, count: int, plan: Plan) -> Drawn:
     rule = newest, replay.first_action, int(buffer.n_steps), float(buffer.gamma), float(scale), limit
     kernels("returns").build_returns(cells, *buffer.columns(), rule, whole, reals)
     obs, next_obs = buffer.read(whole[0], whole[1], whole[2], planar=True)
-    batch = _batch(plan, obs, next_obs, whole[3], reals[0], reals[1], _NO_WEIGHTS, _NO_MASKS)
-    return Drawn(batch, None, partial(replay.sample_at, cells))
+    weights = _NO_WEIGHTS if (given := buffer.sampler.weights(cells)) is None else np.array(given, np.float32).ravel()
+    batch = _batch(plan, obs, next_obs, whole[3], reals[0], reals[1], weights, _NO_MASKS)
+    return Drawn(batch, replay.place_of(cells), partial(replay.sample_at, cells))
 
 
 def _from_sample(sample: Sample, plan: Plan) -> Batch | None:
@@ -54,7 +55,7 @@ def _from_sample(sample: Sample, plan: Plan) -> Batch | None:
     )
     weights = _NO_WEIGHTS if sample.weights is None else sample.weights.numpy().ravel()
     illegal = _NO_MASKS if sample.next_illegal is None else sample.next_illegal.numpy()
-    if {*map(len, (rewards, discounts, dones)), len(weights) or len(actions)} != {len(actions)}:
+    if not len(rewards) == len(discounts) == len(dones) == len(actions):
         return None
     obs, next_obs = _arrays(sample.observations), _arrays(sample.next_observations)
     return _batch(plan, obs, next_obs, actions, rewards, discounts * (1 - dones), weights, illegal)
@@ -65,9 +66,9 @@ def _batch(plan: Plan, obs: Observation, next_obs: Observation, actions: np.ndar
     rows, next_rows, count = flat_rows(plan, obs), flat_rows(plan, next_obs), len(actions)
     if rows is None or next_rows is None or not len(rows) == len(next_rows) == count:
         return None
-    if np.count_nonzero(actions.view(np.uint64) >= plan.actions):
-        return None
-    return Batch._make((rows, next_rows, actions, *rest, np.empty(count, np.float32), np.zeros(3)))
+    batch = Batch._make((rows, next_rows, actions, *rest, np.empty(count, np.float32), np.zeros(3)))
+    is_legal = not np.count_nonzero(actions.view(np.uint64) >= plan.actions)
+    return batch if is_legal and len(batch.weights) in (0, count) else None
 
 
 def _arrays(obs: PyTorchObs) -> Observation:

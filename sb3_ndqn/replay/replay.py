@@ -74,8 +74,8 @@ class OwnReplay:
 
     @property
     def is_plain(self) -> bool:
-        """Whether a sample is no more than the stored steps, drawn uniformly."""
-        return self.draws_alike and self._normalizer is None and not self.buffer.has_notes
+        """Whether a sample needs no more than the stored steps and the sampler's weights."""
+        return self._normalizer is None and not self.buffer.has_notes
 
     @property
     def first_action(self) -> int:
@@ -114,6 +114,10 @@ class OwnReplay:
         arrays = buffer.gather_arrays(*np.divmod(cells, buffer.n_envs), self._normalizer, planar)
         return self._sample(buffer.as_tensors(arrays), cells)
 
+    def place_of(self, cells: np.ndarray) -> Cells | None:
+        """None if the sampler has no use for their errors."""
+        return None if type(self.buffer.sampler) is Sampler else Cells(cells, self.buffer.written)
+
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
         buffer = self.buffer
         # Cells overwritten since the draw hold other transitions. A diverged loss is reported where the loss is read.
@@ -129,8 +133,7 @@ class OwnReplay:
             weights = ~notes["left_out"] * (np.float32(1) if weights is None else weights)
         masks = (np.unpackbits(notes[name], 1, count).view(bool) if name in notes else None for name in _MASK_NOTES)
         extras = (None if array is None else th.from_numpy(array).to(buffer.device) for array in (weights, *masks))
-        place = None if type(buffer.sampler) is Sampler else Cells(cells, buffer.written)
-        return Sample._make((*_as_sample(fields, self._actions, buffer.gamma)[:6], *extras, place))
+        return Sample._make((*_as_sample(fields, self._actions, buffer.gamma)[:6], *extras, self.place_of(cells)))
 
 
 class ResampledReplay(OwnReplay):
