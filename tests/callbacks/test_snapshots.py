@@ -1,3 +1,4 @@
+import shutil
 import signal
 from collections import deque
 from functools import partial
@@ -55,6 +56,12 @@ def cartpole(n_envs=1, **kwargs):
 
 MODELS = {
     "plain": lambda: small_model(env=cartpole(), learning_rate=lambda left: 0.01 * left),
+    "torch": lambda: small_model(env=cartpole(), backend="torch"),
+    "parallel": lambda: small_model(env=cartpole(2), parallel=True, prioritized=True, buffer_size=30, train_freq=1),
+    "parallel on torch": lambda: small_model(env=cartpole(2), parallel=True, prioritized=True, backend="torch"),
+    "native Atari": lambda: small_model(
+        IMAGE, env=NativeAtariVecEnv(PONG, 2, frame_stack=2, screen_size=36), torso="compact", parallel=True
+    ),
     "normalised": lambda: small_model(env=VecNormalize(cartpole(3))),
     "stacked": lambda: small_model(env=VecFrameStack(cartpole(2), 3), tau=0.5),
     "held actions": lambda: small_model(env=cartpole(3), exploration_repeat=50, exploration_final_eps=0.5),
@@ -84,6 +91,16 @@ def test_a_resumed_run_ends_with_the_same_bits(name, step, tmp_path):
     assert [game["r"] for game in resumed.ep_info_buffer] == [game["r"] for game in whole.ep_info_buffer]
 
 
+def test_a_snapshot_from_torch_stays_on_torch_unless_native_is_asked_for(tmp_path):
+    whole = MODELS["torch"]().learn(120)
+    interrupt(MODELS["torch"](), tmp_path / "first", 120, 54)
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    resumed = small_model(env=cartpole()).learn(120, SnapshotCallback(tmp_path / "first", resume=True))
+    assert resumed.backend_in_use == "torch" and th.equal(weights(resumed), weights(whole))
+    with pytest.warns(UserWarning, match="not exact: the backend was torch and is now native"):
+        small_model(env=cartpole(), backend="native").learn(120, SnapshotCallback(tmp_path / "second", resume=True))
+
+
 @pytest.mark.parametrize("how", ["snapshot", "zip, the rest", "zip, more than the rest"])
 def test_epsilon_goes_on_down_the_same_line(how, tmp_path):
     build = partial(small_model, exploration_fraction=1, train_freq=5, gradient_steps=0)
@@ -101,31 +118,29 @@ def test_epsilon_goes_on_down_the_same_line(how, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("make_env", "settings", "reason"),
+    ("make_env", "reason"),
     [
-        (lambda folder: VecNormalize(make_vec_env(NoiseEnv, monitor_dir=folder)), {}, "NoiseEnv cannot save"),
-        (lambda folder: make_vec_env("LunarLander-v3", monitor_dir=folder), {}, "LunarLander cannot save"),
-        (lambda folder: cartpole(monitor_dir=folder), {"parallel": True}, "parallel"),
+        (lambda folder: VecNormalize(make_vec_env(NoiseEnv, monitor_dir=folder)), "NoiseEnv cannot save"),
+        (lambda folder: make_vec_env("LunarLander-v3", monitor_dir=folder), "LunarLander cannot save"),
         (
             lambda folder: NativeAtariVecEnv(
                 PONG, 1, 0, folder, screen_size=8, frames="ale", env_kwargs={"max_num_frames_per_episode": 99}
             ),
-            {},
             "NativeAtariVecEnv cannot save",
         ),
     ],
 )
-def test_an_inexact_resume_says_so_and_keeps_the_rest(make_env, settings, reason, tmp_path):
-    first = interrupt(small_model(env=make_env(tmp_path), **settings), tmp_path, 200, 100)
+def test_an_inexact_resume_says_so_and_keeps_the_rest(make_env, reason, tmp_path):
+    first = interrupt(small_model(env=make_env(tmp_path)), tmp_path, 200, 100)
     games = load_results(tmp_path)["r"].tolist()
-    model = small_model(env=make_env(tmp_path), **settings)
+    model = small_model(env=make_env(tmp_path))
     with pytest.warns(UserWarning, match=f"not exact: .*{reason}"):
         model.learn(200, [at_step(101, lambda: False), SnapshotCallback(tmp_path, resume=True)])
     th.testing.assert_close(model.policy.optimizer.state_dict()["state"], first.policy.optimizer.state_dict()["state"])
     assert np.array_equal(model.replay_buffer.observations[:100], first.replay_buffer.observations)
     assert load_results(tmp_path)["r"].tolist()[: len(games)] == games
-    if reason != "parallel":  # no return runs from the old episode into the new one
-        assert model.replay_buffer.gather(np.array([99]), np.array([0])).discounts.item() == pytest.approx(0.99)
+    # No return runs from the old episode into the new one.
+    assert model.replay_buffer.gather(np.array([99]), np.array([0])).discounts.item() == pytest.approx(0.99)
     if normalizer := model.get_vec_normalize_env():
         assert normalizer.obs_rms.count > 100
 

@@ -140,7 +140,7 @@ def test_bf16_follows_fp32_and_sees_changes_to_the_target():
 )
 def test_auto_precision(monkeypatch, hardware, space, expected):
     monkeypatch.setattr("sb3_ndqn.learning.precision.has_fast_bf16", lambda _: hardware)
-    assert small_model(space).parts.trainer.learner._bf16 is expected
+    assert small_model(space, backend="torch").parts.trainer.learner._bf16 is expected
 
 
 def test_a_compiled_model_learns_the_same_and_loads_anywhere(monkeypatch, tmp_path):
@@ -203,7 +203,7 @@ def test_batches_prepared_together_teach_what_they_would_apart(options):
 def test_iqn_without_double_chooses_by_other_fractions_than_it_values_by():
     model, rng = small_model(head="iqn", double=False).learn(20), np.random.default_rng(0)
     samples = as_replay(model.replay_buffer, model.parts.actions, None).draw(4)
-    batch = model.parts.trainer.learner.prepare(samples, make_rule(vars(model), model.policy), rng)
+    batch = model.parts.trainer.learner._torch.prepare(samples, make_rule(vars(model), model.policy), rng)
     assert th.allclose(batch.target_chooser.mean(dim=1), model.q_net_target(samples.next_observations))
 
 
