@@ -25,6 +25,7 @@ from sb3_ndqn.common.extensions import imported, is_own, settings_of
 from sb3_ndqn.common.images import shrunk_space
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.envs.record import EnvRecord
 from sb3_ndqn.learning.learner import Learner, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
@@ -136,12 +137,12 @@ def _make_learner(options: Options, policy: DQNPolicy, metrics: Metrics, clock: 
     on_torch = TorchLearner(policy, settings, metrics, clock)
     learner = on_torch if reason else NativeLearner(policy, on_torch, metrics, clock)
     if (why_torch := learner.why_torch(make_rule(options, policy))) is not None and options["backend"] == "native":
-        raise ValueError(f"backend='native' cannot be used, as {why_torch}. Drop that, or set backend='auto'.")
+        raise ValueError(f"backend='native' cannot be used, as {why_torch}. Change that, or set backend='auto'.")
     return learner
 
 
 def make_rule(options: Options, policy: DQNPolicy) -> UpdateRule:
-    network, loss = as_network(policy.q_net), options["loss"]
+    network, loss = as_network(q_net_of(policy)), options["loss"]
     td_loss = TDLoss(imported("loss", loss) if is_own(loss) else loss, options["huber_delta"])
     extra_loss = imported("extra_loss", options["extra_loss"])
     objective = Objective(network.head, network.heads, options["double"], td_loss, options["munchausen"], extra_loss)

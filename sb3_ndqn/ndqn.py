@@ -33,6 +33,7 @@ from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.observation_checks import check_observation
 from sb3_ndqn.common.schedules import value_at
 from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.common.transition import Infos
 from sb3_ndqn.common.values import StepBudget, check
 from sb3_ndqn.envs.masks import attach_masks, has_mask_method
@@ -261,6 +262,7 @@ class NDQN(OffPolicyAlgorithm):
         self.parts.load_flat_state(saved)
         self.parts.seed(seed, self.replay_buffer)
         self._source: VecEnvSource | None = None
+        self._storing: Replay | None = None
         self._background_checked = False
         self._backend_told: str | None = None
 
@@ -420,7 +422,7 @@ class NDQN(OffPolicyAlgorithm):
             self._update_info_buffer(infos, dones)
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             self._on_step()
-            for _ in range(np.count_nonzero(dones)):
+            for _ in range(dones.tolist().count(True)):
                 num_collected_episodes += 1
                 self._episode_num += 1
                 if log_interval and self._episode_num % log_interval == 0:
@@ -473,7 +475,9 @@ class NDQN(OffPolicyAlgorithm):
         source, actions = self._source or self._source_for(self.env), parts.actions.to_index(buffer_action.ravel())
         transition, arrived = source.collect(self._last_obs_as_stored(), actions, outcome, self.num_timesteps)
         transition = parts.actor.observe(transition)
-        self._replay(replay_buffer).add(transition)
+        if self._storing is None or self._storing.buffer is not replay_buffer:
+            self._storing = self._replay(replay_buffer)
+        self._storing.add(transition)
         self._last_obs, self._last_original_obs = new_obs, arrived
         for guide in parts.actor.guides:
             guide.log(self.logger, transition, self._exploration_progress())
@@ -531,7 +535,7 @@ class NDQN(OffPolicyAlgorithm):
     def _record_metrics(self) -> None:
         self.parts.trainer.runner.wait()
         if means := self.parts.metrics.take():
-            as_network(self.policy.q_net).head.check_range(means["train/mean_max_q"])
+            as_network(q_net_of(self.policy)).head.check_range(means["train/mean_max_q"])
         for key, value in means.items():
             self.logger.record(key, value)
 
@@ -695,7 +699,8 @@ class NDQN(OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]
-        return [*super()._excluded_save_params(), *aliases, "parts", "_source", "_background_checked", "_backend_told"]
+        passing = ["_source", "_storing", "_background_checked", "_backend_told"]
+        return [*super()._excluded_save_params(), *aliases, "parts", *passing]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

@@ -23,7 +23,7 @@ def epsilon_greedy(
     """
     draws = rng.random((2, count))
     explores = draws[0] < epsilon
-    if not (exploring := np.count_nonzero(explores)):
+    if not (exploring := explores.tolist().count(True)):
         return greedy(), explores
     if masks is None:
         random_actions = (draws[1] * action_space.n).astype(np.int64) + action_space.start

@@ -6,16 +6,18 @@ import numpy as np
 import torch as th
 from numpy.typing import ArrayLike
 from stable_baselines3.dqn.policies import DQNPolicy
+from torch import nn
 
 from sb3_ndqn.acting.epsilon import epsilon_greedy
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
 
 State = tuple[np.ndarray, ...] | None
-QuickValues = Callable[[Observation], tuple[np.ndarray, bool] | None]
+QuickValues = Callable[[nn.Module, Observation], tuple[np.ndarray, bool] | None]
 
 
 class Predictor:
@@ -39,7 +41,8 @@ class Predictor:
         `is_stock` is whether the policy's methods are ours.
         """
         masks, deterministic = None, epsilon is None
-        if is_stock and (quick := self._quick_values(obs)) is not None:
+        is_stock = is_stock and getattr(policy.obs_to_tensor, "__func__", None) is DQNPolicy.obs_to_tensor
+        if is_stock and (quick := self._quick_values(q_net_of(policy), obs)) is not None:
             policy.set_training_mode(False)
             values, is_batch = quick
             if (masks := self._masks.to_obey(obs, given_masks, len(values))) is not None:

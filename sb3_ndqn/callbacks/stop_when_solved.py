@@ -113,13 +113,14 @@ class StopWhenSolved(Evaluation):
 
     def _test_in_turn(self) -> bool:
         env, games, solved = self.confirm_env or self.eval_env, list[Game](), None
+        size, most = self.n_eval_episodes, max(self.games, self.n_eval_episodes)
         while solved is None:
-            games += self.play(env, min(env.num_envs, self.games - len(games)))
-            solved = verdict([game.score for game in games], self._training_scores(), self.score, self.games)
-        self.solved, size = solved, self.n_eval_episodes
+            games += self.play(env, min(env.num_envs, most - len(games)))
+            solved = verdict([game.score for game in games], self._training_scores(), self.score, most)
+            if solved and len(games) < size:  # the best model and the log must not miss a success
+                solved = None
+        self.solved = solved
         goes_on = [self.record(games[end - size : end]) for end in range(size, len(games) + 1, size)]
-        if solved and not goes_on:  # the best model and the log must not miss it
-            goes_on = [self.record(games + self.play(env, size - len(games)))]
         self._tell(fmean(game.score for game in games), f"{len(games)} games")
         return all(goes_on)
 

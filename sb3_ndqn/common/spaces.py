@@ -1,5 +1,6 @@
 """One way to walk over plain and Dict observations."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from gymnasium import spaces
 
 Observation = np.ndarray | dict[str, np.ndarray]
 _ONLY_KEY = "<observation>"
+_FEW = 64  # numbers, which Python checks sooner than NumPy can start
 
 
 def by_key(value: Any) -> dict[str, Any]:
@@ -38,5 +40,6 @@ def describe(space: spaces.Space) -> str:
 
 
 def all_finite(values: np.ndarray) -> bool:
-    """On a few numbers, counting takes a third of the time of `all`."""
-    return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
+    if values.dtype.kind != "f" or (values.size <= _FEW and math.isfinite(sum(values.ravel().tolist()))):
+        return True
+    return bool(np.isfinite(values).all())

@@ -2,7 +2,6 @@
 
 from importlib import import_module
 from operator import attrgetter
-from typing import cast
 
 import torch as th
 from torch import Tensor, nn
@@ -26,7 +25,11 @@ _TENSOR_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad
 
 def q_net_of(policy: nn.Module) -> nn.Module:
     """`policy.q_net`, which first fails as an ordinary attribute, and is too slow for every step."""
-    return cast(nn.Module, policy._modules["q_net"])
+    return policy._modules["q_net"]  # type: ignore[return-value]
+
+
+def target_of(policy: nn.Module) -> nn.Module:
+    return policy._modules["q_net_target"]  # type: ignore[return-value]
 
 
 def hooks_made() -> int:

@@ -17,7 +17,7 @@ def final_observations(
     obs: Observation, dones: np.ndarray, infos: Infos, convert: Callable[[Any], Any] | None = None
 ) -> Observation:
     """Where the step led each env. In `obs`, those that ended have already been reset."""
-    if not np.count_nonzero(dones):
+    if not any(dones.tolist()):
         return obs
     parts = {key: part.copy() for key, part in by_key(obs).items()}
     for index in np.flatnonzero(dones):

@@ -31,6 +31,9 @@ class ActingNetwork:
         self._copy: nn.Module | None = None
         self._watch: Watch | None = None  # of the online network, when the copy was made
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_watch": None}  # it knows addresses
+
     @property
     def network(self) -> nn.Module:
         return torch_private.q_net_of(self._policy) if self._copy is None else self._copy

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+from torch import nn
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import Observation
@@ -59,8 +60,8 @@ class Learner(Protocol):
     def acting_values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
         """Each head's Q-values for the envs' observations, [envs, heads, A]."""
 
-    def quick_values(self, obs: Observation) -> tuple[np.ndarray, bool] | None:
-        """If it has a quicker way than the policy's: a user's Q-values as [B, A], and whether `obs` was a batch."""
+    def quick_values(self, network: nn.Module, obs: Observation) -> tuple[np.ndarray, bool] | None:
+        """If it has a quicker way than torch's: a user's Q-values as [B, A], and whether `obs` was a batch."""
 
     def state_dict(self) -> StateDict:
         """The published weights. The others are the policy's."""

@@ -1,8 +1,8 @@
 """Training statistics, kept on the device until someone reads them."""
 
 import math
+from operator import add
 
-import numpy as np
 import torch as th
 from torch import Tensor
 
@@ -22,13 +22,13 @@ class Metrics:
     def add(self, loss: Tensor, q_values: Tensor, errors: Tensor) -> None:
         self._pending.append((loss, q_values, errors))
 
-    def add_totals(self, totals: np.ndarray, updates: int) -> None:
+    def add_totals(self, totals: list[float], updates: int) -> None:
         """For updates whose means are on the CPU already, and have been added up."""
-        self._totals, self._updates = self._totals + totals, self._updates + updates
+        self._totals, self._updates = list(map(add, self._totals, totals)), self._updates + updates
 
     def clear(self) -> None:
         self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._totals: np.ndarray | float = 0.0
+        self._totals = [0.0, 0.0, 0.0]
         self._updates = 0
 
     def take(self) -> dict[str, float]:
@@ -39,11 +39,11 @@ class Metrics:
         if self._pending:
             (losses, q_values, errors), count = zip(*self._pending, strict=True), len(self._pending)
             means = [th.stack(losses).mean(), th.cat(q_values).amax(dim=1).mean(), th.cat(errors).abs().mean()]
-            self.add_totals(np.array(th.stack(means).tolist()) * count, count)
+            self.add_totals([mean * count for mean in th.stack(means).tolist()], count)
             self._pending = []
-        if not isinstance(self._totals, np.ndarray):
+        if not self._updates:
             return {}
-        loss, max_q, td_error = (self._totals / self._updates).tolist()
+        loss, max_q, td_error = [total / self._updates for total in self._totals]
         if not math.isfinite(loss):
             raise DivergenceError(
                 f"Training diverged: the loss is {loss} (mean max Q {max_q:.3g}, TD error {td_error:.3g}). "

@@ -155,7 +155,7 @@ class TorchLearner:
     def acting_values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
         return self.acting.values(obs, rng)
 
-    def quick_values(self, obs: Observation) -> None:
+    def quick_values(self, network: nn.Module, obs: Observation) -> None:
         return None
 
     def state_dict(self) -> StateDict:

@@ -31,7 +31,7 @@ def draw(replay: Replay, count: int, plan: Plan) -> Drawn:
     if type(replay) is OwnReplay and replay.is_plain:
         return _draw_plain(replay, count, plan)
     sample = replay.draw(count, planar=True)
-    return Drawn(_from_sample(sample, plan), sample.cells, partial(_interleaved, sample))
+    return Drawn(_from_sample(sample, count, plan), sample.cells, partial(_interleaved, sample))
 
 
 def _draw_plain(replay: OwnReplay, count: int, plan: Plan) -> Drawn:
@@ -47,7 +47,7 @@ def _draw_plain(replay: OwnReplay, count: int, plan: Plan) -> Drawn:
     return Drawn(batch, replay.place_of(cells), partial(replay.sample_at, cells))
 
 
-def _from_sample(sample: Sample, plan: Plan) -> Batch | None:
+def _from_sample(sample: Sample, count: int, plan: Plan) -> Batch | None:
     actions = np.array(sample.actions.numpy(force=True), np.int64).ravel()
     rewards, discounts, dones = (
         np.array(tensor.numpy(force=True), np.float32).ravel()
@@ -55,7 +55,7 @@ def _from_sample(sample: Sample, plan: Plan) -> Batch | None:
     )
     weights = _NO_WEIGHTS if sample.weights is None else sample.weights.numpy().ravel()
     illegal = _NO_MASKS if sample.next_illegal is None else sample.next_illegal.numpy()
-    if not len(rewards) == len(discounts) == len(dones) == len(actions):
+    if not len(rewards) == len(discounts) == len(dones) == len(actions) == count:
         return None
     obs, next_obs = _arrays(sample.observations), _arrays(sample.next_observations)
     return _batch(plan, obs, next_obs, actions, rewards, discounts * (1 - dones), weights, illegal)

@@ -6,11 +6,12 @@ from typing import cast
 
 import numpy as np
 from stable_baselines3.dqn.policies import DQNPolicy
+from torch import nn
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.torch_private import q_net_of
+from sb3_ndqn.common.torch_private import q_net_of, target_of
 from sb3_ndqn.common.transition import Cells
 from sb3_ndqn.learning.learner import Report, Update, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
@@ -87,8 +88,8 @@ class NativeLearner:
         values = self._actor.for_batch(acting.network, acting.shrunk(obs)) if self._is_in_use else None
         return self._torch.acting_values(obs, rng) if values is None else values[:, None]
 
-    def quick_values(self, obs: Observation) -> tuple[np.ndarray, bool] | None:
-        return self._predictor.for_user(q_net_of(self._policy), obs) if self._is_in_use else None
+    def quick_values(self, network: nn.Module, obs: Observation) -> tuple[np.ndarray, bool] | None:
+        return self._predictor.for_user(network, obs) if self._is_in_use else None
 
     def state_dict(self) -> StateDict:
         return self._torch.state_dict()
@@ -99,7 +100,7 @@ class NativeLearner:
     def _current_stepper(self) -> Stepper:
         known = self._stepper
         online = compiled(q_net_of(self._policy), known and known.online)
-        target = compiled(self._policy.q_net_target, known and known.target)
+        target = compiled(target_of(self._policy), known and known.target)
         if known is None or online is not known.online or target is not known.target:
             known = self._stepper = Stepper(online, target)
         return known
@@ -108,7 +109,7 @@ class NativeLearner:
         self, stepper: Stepper, batch: Batch, rule: Rule, background: np.ndarray, count: int, cells: Cells | None
     ) -> Report | None:
         stepper.step(batch, rule, background, len(batch.actions) // count, self._policy.optimizer)
-        self._metrics.add_totals(batch.totals, count)
+        self._metrics.add_totals(batch.totals.tolist(), count)
         return None if cells is None else Report(cells, batch.priorities)
 
 

@@ -21,7 +21,7 @@ class Compiled:
     def __init__(self, network: nn.Module) -> None:
         self.network = network
         self.watch = Watch(network)
-        self.weights = sum(parameter.numel() for parameter in network.parameters())
+        self.weights = 0
         self.plan: Plan | None = None
         self.lacking: str | None = None  # why there is no plan
         try:
@@ -29,7 +29,7 @@ class Compiled:
             self._workspace = Workspace(plan, 1)
             if self._workspace.q_values.shape[1] != plan.actions:
                 raise UnsupportedError("outputs that are not one for each action")
-            self.plan = plan
+            self.plan, self.weights = plan, sum(parameter.numel() for parameter in network.parameters())
         except UnsupportedError as error:
             self.lacking = str(error)
         self._gradients: Mapping[Tensor, Tensor] | None = None

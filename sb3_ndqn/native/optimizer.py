@@ -1,7 +1,8 @@
 """Torch's Adam as the kernels see it. Its moments and step counts stay where torch keeps them."""
 
+from functools import partial
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_not, itemgetter
 
 import numpy as np
 import torch as th
@@ -12,6 +13,7 @@ from sb3_ndqn.native.plan import is_plain
 from sb3_ndqn.native.records import PIECE, AdamSettings
 from sb3_ndqn.native.workspace import span
 
+_exists = partial(is_not, None)
 _PIECE = 2**14  # numbers in one task
 _STATE = ("exp_avg", "exp_avg_sq", "step")
 _OTHER_RULES = ("amsgrad", "maximize", "differentiable", "capturable")
@@ -21,10 +23,11 @@ _requires_grad, _gradient, _moments_and_step = attrgetter("requires_grad"), attr
 class SharedAdam:
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters, self._ids = parameters, list(map(id, parameters))
+        # `.grad` is a view of these, so that nothing done to it can free them.
         self.gradients = {parameter: th.zeros_like(parameter) for parameter in parameters}
         self._table = np.zeros(0, PIECE)
         self._alive: list[Tensor] = []
-        self._seen: list[int] = []
+        self._seen: list[int] | None = None
         self._hooks_made = -1  # when the parameters were last found to have none
 
     def lacking(self, optimizer: th.optim.Optimizer) -> str | None:
@@ -55,12 +58,13 @@ class SharedAdam:
 
     def _look(self, optimizer: th.optim.Optimizer) -> list[int]:
         state = chain.from_iterable(map(_moments_and_step, filter(None, optimizer.state.values())))
-        return [*map(id, optimizer.state), *map(Tensor.data_ptr, state), *map(id, map(_gradient, self._parameters))]
+        gradients = filter(_exists, map(_gradient, self._parameters))
+        return [*map(id, optimizer.state), *map(Tensor.data_ptr, chain(state, gradients))]
 
     def _bind(self, optimizer: th.optim.Optimizer) -> None:
         self._alive, pieces = [], []
         for parameter, gradient in self.gradients.items():
-            parameter.grad, state = gradient, optimizer.state[parameter]
+            parameter.grad, state = gradient.detach(), optimizer.state[parameter]
             if not state:
                 state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(gradient), exp_avg_sq=th.zeros_like(gradient))
             if (shapes := [state[key].shape for key in _STATE[:2]]) != [parameter.shape] * 2:

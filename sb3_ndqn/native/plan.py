@@ -19,8 +19,18 @@ from sb3_ndqn.networks.streams import DuelingStreams, Stream
 from sb3_ndqn.networks.torsos import CompactTorso, ConvTorso, DataEfficientTorso
 
 _TORSOS = (ConvTorso, DataEfficientTorso, CompactTorso)
-_KNOWN = {QNetwork, InputLayer, Centering, Stream, DuelingStreams, FlattenExtractor, CombinedExtractor, NatureCNN}
+_KNOWN: set[type[nn.Module]] = {
+    QNetwork,
+    InputLayer,
+    Centering,
+    Stream,
+    DuelingStreams,
+    FlattenExtractor,
+    CombinedExtractor,
+    NatureCNN,
+}
 _KNOWN |= {*_TORSOS, nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU}
+_FORWARDS = {kind: kind.forward for kind in _KNOWN}
 
 
 class UnsupportedError(ValueError):
@@ -91,9 +101,8 @@ def _require_stock_modules(network: nn.Module) -> None:
     for name, module in network.named_modules(prefix="q_net"):
         _require(type(module) in _KNOWN, f"the {type(module).__name__} at {name}")
         _require(not any(torch_private.hooks(module)), f"the hook on {name}")
-        _require(
-            not any(callable(getattr(type(module), key, None)) for key in vars(module)), f"the method set on {name}"
-        )
+        is_overridden = any(callable(getattr(type(module), key, None)) for key in vars(module))
+        _require(not is_overridden and type(module).forward is _FORWARDS[type(module)], f"the method set on {name}")
 
 
 def _convs(modules: list[nn.Module]) -> list[nn.Conv2d]:

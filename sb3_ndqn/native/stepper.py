@@ -13,9 +13,9 @@ from sb3_ndqn.native.workspace import span
 class Stepper:
     def __init__(self, online: Compiled, target: Compiled) -> None:
         self.online, self.target = online, target
-        sources, targets = (list[th.Tensor](each.network.parameters()) for each in (online, target))
-        self.adam = SharedAdam(sources)
         self.lacking = online.lacking or target.lacking
+        sources, targets = ([] if self.lacking else list[th.Tensor](n.network.parameters()) for n in (online, target))
+        self.adam = SharedAdam(sources)
         if [each.shape for each in sources] != [each.shape for each in targets]:
             self.lacking = "a target network of another shape"
         self._spans = [np.array(list(map(span, tensors)), np.int64) for tensors in (targets, sources)]

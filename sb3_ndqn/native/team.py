@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -21,8 +22,15 @@ def run(kernel: Callable[..., None], work: int, *arguments: object) -> None:
     if threads == 1:
         kernel((counters, 0), *arguments)
         return
-    helpers = [_pool(os.getpid()).submit(_take_part, kernel, (counters, rank), arguments) for rank in range(1, threads)]
-    _take_part(kernel, (counters, 0), arguments)
+    helpers = []
+    try:
+        for rank in range(1, threads):
+            with suppress(RuntimeError):  # pools close when the main thread ends
+                helpers.append(_pool(os.getpid()).submit(_take_part, kernel, (counters, rank), arguments))
+        _take_part(kernel, (counters, 0), arguments)
+    except BaseException:  # after Ctrl-C too, no helper may go on with memory that the caller is about to let go of
+        wait(helpers)
+        raise
     if counters[0, DONE] >= _ABANDONED:
         for helper in helpers:
             helper.result()

@@ -1,10 +1,14 @@
 """Noticing what users do to a network between steps."""
 
 from itertools import chain
+from operator import attrgetter
 
+import torch as th
 from torch import Tensor, nn
 
 from sb3_ndqn.common import torch_private
+
+_forward_of_class = attrgetter("__class__.forward")
 
 
 class Watch:
@@ -13,12 +17,13 @@ class Watch:
     def __init__(self, network: nn.Module) -> None:
         self.network = network
         self.tensors: list[Tensor] = [*network.parameters(), *network.buffers()]
-        modules = list(network.modules())
+        self._dense = [each for each in self.tensors if each.layout == th.strided and not nn.parameter.is_lazy(each)]
+        self._modules = modules = list(network.modules())
         self._members = [each.values() for module in modules for each in torch_private.members(module) if each]
         self._attributes = list(map(vars, modules))
         self._hooks = [*torch_private.GLOBAL_HOOKS, *chain.from_iterable(map(torch_private.hooks, modules))]
         # While these live, nothing new can take their ids or addresses.
-        self._alive = [*chain.from_iterable(self._members), *map(Tensor.detach, self.tensors)]
+        self._alive = [*chain.from_iterable(self._members), *map(Tensor.detach, self._dense)]
         self._seen, self._hook_counts = self._look(), list(map(len, self._hooks))
         self._has_hooks, self._hooks_made = any(self._hook_counts), torch_private.hooks_made()
 
@@ -31,5 +36,5 @@ class Watch:
         return network is self.network and self._look() == self._seen
 
     def _look(self) -> list[int]:
-        members, sizes = chain.from_iterable(self._members), map(len, self._attributes)
-        return [*map(id, members), *map(Tensor.data_ptr, self.tensors), sum(sizes)]
+        objects = chain(*self._members, map(_forward_of_class, self._modules))
+        return [*map(id, objects), *map(Tensor.data_ptr, self._dense), sum(map(len, self._attributes))]

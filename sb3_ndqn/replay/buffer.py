@@ -114,7 +114,8 @@ class CompressedReplayBuffer(ReplayBuffer):
         table.write(self.pos, actions=actions, rewards=reward, dones=done, timeouts=timeouts, ends=done)
         if self._notes:
             table.write(self.pos, **dict.fromkeys(self._notes, 0))
-        self.sampler.add(np.arange(self.pos * self.n_envs, (self.pos + 1) * self.n_envs))
+        if type(self.sampler) is not Sampler:
+            self.sampler.add(np.arange(self.pos * self.n_envs, (self.pos + 1) * self.n_envs))
         self.written += self.n_envs
         self.pos = (self.pos + 1) % self.buffer_size
         self.full |= self.pos == 0

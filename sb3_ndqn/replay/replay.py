@@ -15,6 +15,8 @@ from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import Sampler
 
+_STOCK_METHODS = {name: getattr(CompressedReplayBuffer, name) for name in ("sample", "gather", "choose")}
+
 
 class Returns(NamedTuple):
     """How stored rewards become a sample's: the model's attributes of the same names."""
@@ -56,10 +58,7 @@ class Replay(Protocol):
 def as_replay(buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
     if not isinstance(buffer, CompressedReplayBuffer):
         return ForeignReplay(buffer, actions, normalizer)
-    is_stock = (
-        getattr(buffer.sample, "__func__", None) is CompressedReplayBuffer.sample
-        and getattr(buffer.gather, "__func__", None) is CompressedReplayBuffer.gather
-    )
+    is_stock = all(getattr(getattr(buffer, name), "__func__", None) is own for name, own in _STOCK_METHODS.items())
     return (OwnReplay if is_stock else ResampledReplay)(buffer, actions, normalizer)
 
 

@@ -64,8 +64,9 @@ class VecEnvSource:
         next_obs = final_observations(arrived, dones, infos, unnormalize)
         if next_obs is not arrived:
             require_finite("observation", arrived, step)
-        require_finite("observation", next_obs, step)
-        require_finite("reward", rewards, step)
+        if isinstance(next_obs, dict) or not (all_finite(next_obs) and all_finite(rewards)):
+            require_finite("observation", next_obs, step)
+            require_finite("reward", rewards, step)
         transition = Transition(obs, actions, rewards, next_obs, dones, infos)
         if self._acted_under is not None:
             transition = transition._replace(masks=self._acted_under, next_masks=self._masks_after(transition))

@@ -1,8 +1,10 @@
 """Latency of `predict`, and speed against the number of envs, the replay's size and the use of threads."""
 
 import timeit
+from functools import partial
 from typing import Any
 
+import numpy as np
 import yaml
 from common import (
     EXTRAS_OFF,
@@ -17,6 +19,7 @@ from common import (
     training,
 )
 from stable_baselines3 import DQN
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.common.phases import PhaseClock
@@ -46,18 +49,28 @@ def pong_recipe(n_envs: int, **overrides: Any) -> NDQN:
     return NDQN("CnnPolicy", NativeAtariVecEnv(PONG, n_envs, frame_stack=4), **settings)
 
 
-def predict_latency() -> list[dict[str, Any]]:
-    env = standard_atari(PONG)
-    obs: Any = env.reset()
-    models = {
-        "SB3 DQN": DQN("CnnPolicy", env, buffer_size=1),
-        "NDQN, same network": NDQN("CnnPolicy", env, **EXTRAS_OFF),
-        "NDQN, dueling": NDQN("CnnPolicy", env),
-        "NDQN, Pong recipe": pong_recipe(1),
-    }
-    calls: Any = {name: lambda m=model: m.predict(obs[0], deterministic=True) for name, model in models.items()}
-    times = interleave(calls, 3 * ROUNDS, 50)
-    return rows("predict, ms", {name: [time * 1e3 for time in own] for name, own in times.items()}, 2)
+def predict_latency(measure: str, obs: Any, models: dict[str, DQN | NDQN], calls: int) -> list[dict[str, Any]]:
+    """The first model is SB3's."""
+    work: Any = {name: partial(model.predict, obs, deterministic=True) for name, model in models.items()}
+    times = interleave(work, 3 * ROUNDS, calls)
+    theirs = next(iter(times.values()))
+    micros = {name: [time * 1e6 for time in own] for name, own in times.items()}
+    ratios = {name: [a / b for a, b in zip(theirs, own, strict=True)] for name, own in times.items()}
+    return rows(f"{measure}, microseconds", micros, 0) + rows(f"{measure}, times SB3's speed", ratios, 2)
+
+
+def latencies() -> list[dict[str, Any]]:
+    atari, cartpole = standard_atari(PONG), make_vec_env("CartPole-v1")
+    results = []
+    for policy, env, calls in (("MlpPolicy", cartpole, 300), ("CnnPolicy", atari, 30)):
+        models: dict[str, DQN | NDQN] = {
+            "SB3 DQN": DQN(policy, env, buffer_size=1),
+            "NDQN, same network": NDQN(policy, env, **EXTRAS_OFF),
+            "NDQN, dueling": NDQN(policy, env),
+        }
+        models |= {"NDQN, Pong recipe": pong_recipe(1)} if env is atari else {}
+        results += predict_latency(f"predict, {policy}", np.asarray(env.reset())[0], models, calls)
+    return results
 
 
 def replay_sizes() -> list[dict[str, Any]]:
@@ -72,7 +85,7 @@ def replay_sizes() -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    results = predict_latency() + replay_sizes()
+    results = latencies() + replay_sizes()
     recipes = {f"{count} envs": pong_recipe(count) for count in (1, 8, 64)}
     recipes["8 envs, all threads to torch"] = pong_recipe(8, parallel=False)
     results += rates("Pong recipe, steps per second", recipes, 640)

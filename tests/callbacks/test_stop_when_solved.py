@@ -82,3 +82,4 @@ def test_a_sequential_test_gives_up_after_one_bad_game_and_accepts_after_half(tm
 def test_a_sequential_success_is_logged_however_few_games_it_took(tmp_path):
     _, stop = run(games(0), games(11), sequential=True, games=2, n_eval_episodes=3, best_model_save_path=str(tmp_path))
     assert stop.best_mean_reward == 11 and NDQN.load(tmp_path / "best_model").num_timesteps == 10
+    assert not run(games(0), games(11, 0, 0, 0), sequential=True, games=1, n_eval_episodes=2)[1].solved

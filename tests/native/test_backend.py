@@ -10,10 +10,12 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.native import learner
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, python, small_model, weights
 
 SMOOTH = {"learning_rate": 1e-3, "policy_kwargs": {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-3}}}
@@ -112,6 +114,16 @@ def load_weights(model):
     model.set_parameters(small_model(seed=5, backend="torch", **SMOOTH).learn(30).get_parameters())
 
 
+def swap_gradients(model):
+    for parameter in model.q_net.parameters():
+        parameter.grad.data = parameter.grad.data.clamp(-1, 1)
+    load_weights(model)
+
+
+def change_class(model):
+    model.q_net.q_net.advantage[1].__class__ = nn.Tanh
+
+
 def reset_moments(model):
     model.policy.optimizer.state.clear()
 
@@ -121,9 +133,9 @@ def change_settings(model):
     model.gamma, model.n_steps, model.double, model.max_grad_norm, model.batch_size = 0.5, 1, False, 0.1, 21
 
 
-TO_TORCH = [freeze, replace_activation, replace_optimizer, override_forward]
+TO_TORCH = [freeze, replace_activation, replace_optimizer, override_forward, change_class]
 TO_TORCH += [hook_module, hook_target, hook_gradient, hook_optimizer]
-STILL_NATIVE = [replace_layer, edit_weights, swap_storage, load_weights, reset_moments, change_settings]
+STILL_NATIVE = [replace_layer, edit_weights, swap_storage, swap_gradients, load_weights, reset_moments, change_settings]
 
 
 @pytest.mark.parametrize("parallel", [False, True])
@@ -175,6 +187,35 @@ def test_predict_gives_torchs_actions_in_torchs_shapes(space):
     for obs in (*singles, batch):
         found, wanted = (model.predict(obs, deterministic=True)[0] for model in (native, reference))
         assert (type(found), found.dtype, found.tolist()) == (type(wanted), wanted.dtype, wanted.tolist())
+
+
+def test_predict_goes_through_a_replaced_policy_or_conversion():
+    model, observations = small_model(), np.random.default_rng(0).normal(0, 30, (50, 3)).astype(np.float32)
+    model.policy = small_model(seed=1).policy
+    for _ in range(2):
+        assert np.array_equal(*(each.predict(observations, deterministic=True)[0] for each in (model, model.policy)))
+        model.policy.obs_to_tensor = lambda obs: (-th.from_numpy(obs), True)
+
+
+class Graph(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.register_buffer("links", th.eye(3).to_sparse())
+        self.flatten = nn.LazyLinear(3)
+
+
+def test_an_extractor_with_sparse_and_lazy_tensors_trains_on_torch():
+    options = {"policy_kwargs": {"features_extractor_class": Graph}, "target_update_interval": 1000}
+    assert small_model(**options).learn(20).backend_in_use == "torch"
+
+
+def test_a_buffer_that_drops_rows_trains_as_on_torch():
+    class Picky(CompressedReplayBuffer):
+        def gather(self, rows, envs, env=None):
+            return super().gather(rows[4:], envs[4:], env)
+
+    models = [small_model(backend=each, replay_buffer_class=Picky, gradient_steps=4) for each in ("auto", "torch")]
+    assert th.allclose(*(weights(model.learn(20)) for model in models), atol=1e-6)
 
 
 def test_several_threads_may_predict_at_once():

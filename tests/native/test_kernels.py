@@ -1,6 +1,7 @@
 """The kernels against torch, on seeded random networks and batches."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -165,6 +166,15 @@ def test_an_error_on_a_helping_thread_reaches_the_caller():
     th.set_num_threads(2)
     with pytest.raises(IndexError, match="in the helper"):
         team.run(kernel, 10**9)
+
+
+def test_the_caller_works_alone_once_the_pool_has_closed(monkeypatch):
+    with ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(team, "_pool", lambda _: pool)
+    th.set_num_threads(2)
+    ranks = []
+    team.run(lambda member: ranks.append(member[1]), 10**9)
+    assert ranks == [0]
 
 
 @pytest.mark.parametrize("factor", [2, 3, 4])

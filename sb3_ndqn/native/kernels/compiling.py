@@ -10,9 +10,11 @@ from typing import TypeVar, cast
 import numba
 from numba.core import event
 
+from sb3_ndqn.native import records
+
 F = TypeVar("F", bound=Callable[..., object])
 # Numba notices a change only in the file of the cached function itself, and not one of bounds checking.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+_SOURCES = b"".join(map(Path.read_bytes, [*sorted(Path(__file__).parent.glob("*.py")), Path(records.__file__)]))
 _EDITION = f"{zlib.crc32(_SOURCES):08x}{'c' * bool(numba.config.BOUNDSCHECK)}"
 # Kernels allocate nothing, so they need no reference counts. They keep NaN and infinity, which must reach the loss.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz", "arcp"}, "_nrt": False}
