@@ -25,7 +25,8 @@ from sb3_ndqn.native.stepper import Stepper
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.replay.replay import Replay
 
-MAX_DENSITY = 0.12  # the share of pixels off the background up to which the kernels beat torch's dense convolutions
+# The share of pixels off the background up to which the kernels are clearly ahead of torch's dense convolutions.
+MAX_DENSITY = 0.25
 _BYTES_DRAWN_TOGETHER = 2**21
 
 
