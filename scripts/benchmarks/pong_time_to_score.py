@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch as th
 import yaml
 from common import PONG, RESULTS, atari_scores, baseline_rate, kept, report, zoo_train
@@ -16,6 +17,7 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.monitor import load_results
 
 from sb3_ndqn import NDQN
+from sb3_ndqn.common.phases import PHASES
 from sb3_ndqn.zoo.config import SHIPPED
 
 
@@ -34,7 +36,15 @@ def timed_run(seed: int, zoo_arguments: list[str]) -> dict[str, Any]:
     rate = (rate_before + baseline_rate()) / 2  # a shared machine's speed drifts
     steps = NDQN.load(folder / PONG).num_timesteps
     row = {"seed": seed, "steps": steps, "seconds": round(wall), "SB3 steps/s": round(rate, 1)}
-    return {"row": row | {"baseline steps": round(wall * rate)}, "curve": curve(folder, started), "folder": str(folder)}
+    row |= {"baseline steps": round(wall * rate)}
+    return {"row": row, "curve": curve(folder, started), "folder": str(folder), "phases": phases(folder, wall)}
+
+
+def phases(folder: Path, wall: float) -> dict[str, float]:
+    """Seconds of the main thread up to the last training game's end, and those outside `learn`'s clock."""
+    last = pd.read_csv(folder / "episodes.csv").iloc[-1]
+    seconds = {phase: float(last[f"{phase}_seconds"]) for phase in PHASES}
+    return seconds | {"start-up, last test and saving": wall - sum(seconds.values())}
 
 
 def scores(folder: str, games: int, other_games: int) -> dict[str, float]:
@@ -63,7 +73,7 @@ def plot(rows: list[dict[str, Any]], curves: list[dict[str, list[float]]]) -> No
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to the Zoo.")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[21, 22, 23, 24, 25])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[31, 32, 33, 34, 35])
     parser.add_argument("--games", type=int, default=100, help="with epsilon 0.001")
     parser.add_argument("--other-games", type=int, default=10, help="with epsilon 0.01, and with sticky actions")
     parser.add_argument("--train-only", action="store_true", help="leave the scoring to a later call")
@@ -82,4 +92,6 @@ if __name__ == "__main__":
         with multiprocessing.get_context("spawn").Pool() as pool:  # after the timings, so as not to disturb them
             rows = [row | means for row, means in zip(rows, pool.starmap(kept, jobs, chunksize=1), strict=True)]
         plot(rows, curves)
-    report("pong_time_to_score", rows, curves=curves, zoo_arguments=zoo_arguments)
+    report(
+        "pong_time_to_score", rows, curves=curves, phases=[run["phases"] for run in runs], zoo_arguments=zoo_arguments
+    )

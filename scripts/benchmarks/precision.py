@@ -10,14 +10,14 @@ from common import PONG, RESULTS, atari_scores, kept, report, zoo_train
 from sb3_ndqn import NDQN
 
 PRECISIONS = ("fp32", "bf16")
-# The entry's own schedules, which would otherwise shrink with the run.
-SCHEDULES = ["learning_rate:{0:1e-3,550000:0}", "epsilon:{0:1,27500:0.005}"]
+# The entry's own schedule, which would otherwise shrink with the run. Only torch has bf16.
+SETTINGS = ["epsilon:{0:1,8000:0.005}", "backend:'torch'"]
 
 
 def run(precision: str, seed: int, steps: int) -> dict[str, float]:
     th.set_num_threads(1)
     flags = ["-n", str(steps), "--num-threads", "1", "--eval-freq", "-1"]
-    flags += ["-params", f"precision:{precision!r}", "parallel:False", "stop_when_solved:None", *SCHEDULES]
+    flags += ["-params", f"precision:{precision!r}", "parallel:False", "stop_when_solved:None", *SETTINGS]
     folder, _ = zoo_train(RESULTS / "precision" / f"{precision}-{seed}", "ndqn", PONG, seed, *flags)
     return {"score": statistics.mean(atari_scores(NDQN.load(folder / PONG), PONG, 10, epsilon=0.001))}
 

@@ -25,7 +25,8 @@ def zoo_entry(env_id: str) -> tuple[int, Settings]:
     """The number of envs and the model's settings. Both sides take the working tree's."""
     entry = yaml.safe_load((WORKING_TREE / "hyperparams/ndqn.yml").read_text())[env_id]
     settings = {key: value for key, value in entry.items() if key not in ZOO_KEYS}
-    rate = float(str(entry["learning_rate"]).removeprefix("lin_"))
+    rate = entry["learning_rate"]
+    rate = rate[0] if isinstance(rate, dict) else float(str(rate).removeprefix("lin_"))
     return entry["n_envs"], settings | {"learning_rate": rate, "epsilon": entry["exploration_final_eps"]}
 
 
