@@ -96,9 +96,10 @@ def test_every_option_is_listed_with_its_default():
     assert {name: ast.literal_eval(value) for name, value in rows} == {name: ours[name].default for name in options}
 
 
-def settings_of(model, n_timesteps="none", callbacks=()):
+def settings_of(model, n_timesteps="none", callback=None):
     """In the words of the table of defaults."""
-    kinds = {type(callback): callback for callback in callbacks}
+    callbacks = [] if callback is None else callback.callbacks
+    kinds = set(map(type, callbacks))
     evaluation = next((callback for callback in callbacks if isinstance(callback, EvalCallback)), None)
     ours = {"snapshots": SnapshotCallback, "episode_log": EpisodeLog, "control_file": ControlFile}
     return vars(model) | {
