@@ -1,9 +1,6 @@
 """A CSV file with a row for each game of training."""
 
-import csv
-import io
 import time
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +10,7 @@ from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.phases import PHASES
 from sb3_ndqn.envs.steps import warn_without_monitor
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.persistence.episode_file import EpisodeFile
 
 
 class EpisodeLog(BaseCallback):
@@ -23,24 +21,17 @@ class EpisodeLog(BaseCallback):
     def __init__(self, path: str | Path) -> None:
         super().__init__()
         self.path = Path(path)
-        self._size = 0  # of the file as this run left it. After a resume, later rows are overwritten.
+        self._file: EpisodeFile | None = None
 
     def _on_training_start(self) -> None:
         if not isinstance(self.model, NDQN):
             raise TypeError(f"EpisodeLog works with NDQN, not with {type(self.model).__name__}.")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         warn_without_monitor(self.training_env, "EpisodeLog sees no games")
-        if self.model.num_timesteps and not self._size and self.path.is_file():
-            self._size = self._size_until(self.model.num_timesteps)
+        # Of an earlier log, the rows that led up to this model stay.
+        self._file = self._file or EpisodeFile(self.path, self._header(), self.model.num_timesteps)
+        self._write([])
         self.on_episodes_restarted()
-
-    def _size_until(self, step: int) -> int:
-        """The part of an earlier log that led up to this model, if it is of the same kind."""
-        header, *rows = self.path.read_bytes().splitlines(keepends=True) or [b""]
-        if next(csv.reader([header.decode(errors="replace")])) != self._header():
-            return 0
-        earlier = takewhile(lambda row: row.endswith(b"\n") and int(row.partition(b",")[0]) <= step, rows)
-        return len(header) + sum(map(len, earlier))
 
     def on_episodes_restarted(self) -> None:
         self._counts = np.zeros((self.model.n_envs, self.model.parts.actions.count), np.int64)
@@ -71,13 +62,8 @@ class EpisodeLog(BaseCallback):
         return row
 
     def _write(self, rows: list[list[object]]) -> None:
-        with self.path.open("ab") as file:
-            if file.tell() < self._size:  # someone deleted it
-                self._size = 0
-            text = io.StringIO()
-            csv.writer(text).writerows(rows if self._size else [self._header(), *rows])
-            file.truncate(self._size)
-            self._size += file.write(text.getvalue().encode())
+        if self._file is not None:
+            self._file.add(rows)
 
     def _header(self) -> list[str]:
         names = self.model.parts.actions.names(self.training_env)

@@ -1,4 +1,4 @@
-"""Turning SIGTERM and Ctrl-C into a request to stop at a safe point."""
+"""Turning SIGTERM, Ctrl-C and a closed terminal into a request to stop at a safe point."""
 
 import signal
 import threading
@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
+STOP_SIGNALS = tuple(filter(None, (signal.SIGTERM, signal.SIGINT, _HANG_UP)))
 _REPEAT_SECONDS = 1.0  # launchers often pass one signal on twice
 
 
@@ -18,8 +20,8 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         self.signal = None
         # Python delivers signals to its main thread only.
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers if not _is_under_nohup(number)}
         try:
             yield
         finally:
@@ -31,3 +33,7 @@ class StopRequest:
             self.signal, self._received_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _REPEAT_SECONDS:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
+
+
+def _is_under_nohup(number: int) -> bool:
+    return number == _HANG_UP and signal.getsignal(number) == signal.SIG_IGN

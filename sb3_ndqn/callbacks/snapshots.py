@@ -3,11 +3,14 @@
 import math
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from types import TracebackType
+from typing import Annotated, cast
 
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from typing_extensions import TypedDict
 
 from sb3_ndqn.callbacks.signals import StopRequest
@@ -17,13 +20,16 @@ from sb3_ndqn.common.values import (
     Range,
     check_each,
 )
+from sb3_ndqn.envs.vec_state import capture_failed_vec_env, capture_vec_env
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.callback_state import capture_callbacks, restore_callbacks
 from sb3_ndqn.persistence.curves import Curves
+from sb3_ndqn.persistence.platform import describe_platform, platform_change
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
 from sb3_ndqn.persistence.training_state import capture_random, restore_random
 from sb3_ndqn.settings import OPTIONS
+from sb3_ndqn.sources.vec_env import came_from_env
 
 _TRAINING_PER_WRITING = 100  # on a timer, snapshots take a hundredth of the time at most
 _Interval = Annotated[float, Range(0, above_low=True, may_be_infinite=True)]
@@ -42,13 +48,14 @@ class TrainingInterrupted(SystemExit):
 class SnapshotCallback(BaseCallback):
     """Keeps snapshots of a run in `folder`. With `resume`, running the same program again continues that run.
 
-    List it first among the callbacks.
+    List it first among the callbacks. If the env raises or returns a NaN, it writes a last snapshot, from which the
+    run goes on in new episodes.
 
     :param seconds: Time between snapshots. It is stretched if they are slow to write.
     :param steps: Also take one every so many env steps
     :param keep: How many of the newest to keep
     :param resume: Whether `learn` starts from the newest snapshot, if there is one
-    :param handle_signals: Whether SIGTERM and Ctrl-C write a snapshot and raise TrainingInterrupted
+    :param handle_signals: Whether SIGTERM, SIGHUP and Ctrl-C write a snapshot and raise TrainingInterrupted
     """
 
     model: NDQN
@@ -72,6 +79,7 @@ class SnapshotCallback(BaseCallback):
         self._found: tuple[Path, StateDict] | None = None
         self._settings_at_start: Settings | None = None
         self._restore_callbacks: Callable[[], None] | None = None
+        self._sound_env: tuple[StateDict, float] | None = None  # its newest state from between rollouts, and when
 
     def read(self) -> None:
         """Read the snapshot to resume from, if that has not been done. `learn` does it otherwise."""
@@ -97,9 +105,12 @@ class SnapshotCallback(BaseCallback):
             self._restore(path, content)
         if self._handle_signals:
             self.model.parts.until_learn_ends.enter_context(self._stop.listening())
+        self.model.parts.until_learn_ends.push(self._on_exit)
 
     def _restore(self, path: Path, content: StateDict) -> None:
         obstacle = self.model._restore_training(content["training"], path)
+        obstacle = obstacle or platform_change(self.model.device, content)
+        has_reset_env = self.model._last_obs is not content["training"]["counters"]["_last_obs"]
         vars(self.model).update(content["changed_settings"])
         self._curves.load_state_dict(content["log"])
         if obstacle is not None:
@@ -107,12 +118,24 @@ class SnapshotCallback(BaseCallback):
         if self.verbose >= 1:
             print(f"Resuming at step {self.model.num_timesteps} from {path}")
         callbacks, random = content["callbacks"], capture_random(self.model)
+        train_freq = cast(TrainFreq, self.model.train_freq)
+        if was_in_rollout := "restart" in content["training"]["env"]:
+            self.model.train_freq = self._rest_of_rollout(train_freq)  # so that the run still ends on its budget
 
         def restore_callbacks_once_started() -> None:
-            restore_callbacks(self._root, callbacks, exact=obstacle is None)
+            self._restore_callbacks = None
+            if was_in_rollout:
+                self.model.train_freq = train_freq  # `learn` has passed the shorter one on by now
+            restore_callbacks(self._root, callbacks, exact=obstacle is None, episodes_restarted=has_reset_env)
+            self._capture_env()
             restore_random(self.model, random)
 
         self._restore_callbacks = restore_callbacks_once_started
+
+    def _rest_of_rollout(self, whole: TrainFreq) -> TrainFreq:
+        steps = (self.model.num_timesteps - self.model._num_timesteps_at_start) // self.model.n_envs
+        done = steps % whole.frequency if whole.unit is TrainFrequencyUnit.STEP else 0
+        return whole._replace(frequency=whole.frequency - done)
 
     def _on_training_start(self) -> None:
         self._root = self.locals["callback"]
@@ -123,14 +146,13 @@ class SnapshotCallback(BaseCallback):
         # Between rollouts, every step is stored and every update is done.
         if self._restore_callbacks is not None:
             self._restore_callbacks()
-            self._restore_callbacks = None
         if self._stop.signal is not None:
-            self._write()
+            self._write(self._capture_env())
             raise TrainingInterrupted(128 + self._stop.signal)
         if time.monotonic() >= self._due_at or self.model.num_timesteps - self._last_step >= self._steps:
             started = time.monotonic()
             try:
-                self._write()
+                self._write(self._capture_env())
             except DivergenceError:
                 raise
             except Exception as error:  # a full disk, or something of the user's that does not pickle
@@ -143,16 +165,41 @@ class SnapshotCallback(BaseCallback):
         return True
 
     def _on_training_end(self) -> None:
+        if self._restore_callbacks is not None:  # the snapshot was of the last step
+            self._restore_callbacks()
         if self._stop.signal is not None:  # it came during the last rollout, and must still end the program
             raise TrainingInterrupted(128 + self._stop.signal)
+
+    def _on_exit(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
+        if error is None or not came_from_env(error) or self._sound_env is None:
+            return
+        if self.model.num_timesteps != self.folder.newest_step():
+            try:
+                self._write_after_failure(error, *self._sound_env)
+            except Exception as second:  # it must not hide the first
+                warnings.warn(f"No snapshot was written after the env failed ({second}).", stacklevel=1)
+        if (step := self.folder.newest_step()) is not None:
+            error.add_note(f"A resume from {self.folder.path} starts at step {step}.")
+
+    def _write_after_failure(self, error: BaseException, sound_env: StateDict, taken_at: float) -> None:
+        if (games := self.model.ep_info_buffer) is not None:
+            self.model.ep_info_buffer = deque((game for game in games if math.isfinite(game["r"])), games.maxlen)
+        reason = f"the env failed ({type(error).__name__}) at step {self.model.num_timesteps}"
+        self._write(capture_failed_vec_env(self.training_env, sound_env, time.monotonic() - taken_at, reason))
+
+    def _capture_env(self) -> StateDict:
+        self._sound_env = capture_vec_env(self.training_env), time.monotonic()
+        return self._sound_env[0]
 
     def _settings(self) -> Settings:
         settings = {name: getattr(self.model, name) for name in OPTIONS}
         return {name: own for name, own in settings.items() if isinstance(own, int | float | str) or type(own) is tuple}
 
-    def _write(self) -> None:
+    def _write(self, env: StateDict) -> None:
+        training = self.model._capture_training() | {"env": env}
         content = {
-            "training": self.model._capture_training(),
+            "training": training,
+            "platform": describe_platform(self.model.device, training),
             "changed_settings": dict(self._settings().items() - (self._settings_at_start or {}).items()),
             "log": self._curves.state_dict(),
             "callbacks": capture_callbacks(self._root, skip=self),

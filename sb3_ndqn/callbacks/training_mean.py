@@ -41,7 +41,7 @@ class StopAtMean(BaseCallback):
 
     def _on_step(self) -> bool:
         scores = [float(info["episode"]["r"]) for info in self.locals["infos"] if "episode" in info]
-        self.recent.extend(scores)
+        self.recent.extend(filter(math.isfinite, scores))  # a NaN would end the resumed run too
         if not scores or len(self.recent) != self.recent.maxlen:
             return True
         mean = fmean(self.recent)

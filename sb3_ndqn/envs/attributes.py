@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.log_failures import forgive
 
 # Links, open files and windows belong to the process. Observation spaces and specs are large, and constant.
 _NOT_STATE = {
@@ -56,18 +57,32 @@ def _names(layers: Sequence[object]) -> list[str]:
 def dump_monitors(layers: list[Any]) -> list[StateDict]:
     """The rows of each Monitor file, as building the env again empties the file."""
     return [
-        {"text": _read_text(writer.file_handler.name), "seconds": time.time() - layer.t_start}
+        {"path": (path := writer.file_handler.name), "text": _read_text(path), "seconds": time.time() - layer.t_start}
         for layer, writer in _monitors(layers)
     ]
+
+
+def reread_monitors(states: list[StateDict], seconds_later: float) -> list[StateDict]:
+    """Bring what `dump_monitors` gave up to date, without the envs."""
+    return [
+        state | {"text": _read_text(state["path"]), "seconds": state["seconds"] + seconds_later} for state in states
+    ]
+
+
+def forgive_writers(layers: list[Any]) -> None:
+    for _, writer in _monitors(layers):
+        forgive(writer, writer.file_handler.name, "write_row", "close")
 
 
 def load_monitors(layers: list[Any], states: list[StateDict]) -> None:
     for (layer, writer), state in zip(_monitors(layers), states, strict=False):
         layer.t_start = time.time() - state["seconds"]  # the time of later rows leaves out the pause
-        writer.file_handler.seek(0)
-        writer.file_handler.truncate()
-        writer.file_handler.write(state["text"])
-        writer.file_handler.flush()
+        # If someone deleted the file, or saved it as what SB3 cannot read, the new one keeps its header.
+        if state["text"].startswith("#{"):
+            writer.file_handler.seek(0)
+            writer.file_handler.truncate()
+            writer.file_handler.write(state["text"].rstrip("\r\n") + "\r\n")
+            writer.file_handler.flush()
 
 
 def _monitors(layers: list[Any]) -> list[tuple[Any, Any]]:
@@ -80,6 +95,7 @@ def _monitors(layers: list[Any]) -> list[tuple[Any, Any]]:
 
 
 def _read_text(path: str) -> str:
-    with suppress(FileNotFoundError), open(path, newline="") as file:  # deleting a log must not end the run
+    # Deleting a log, or saving it from an editor, must not cost the run its snapshots.
+    with suppress(OSError), open(path, newline="", encoding="utf-8-sig", errors="replace") as file:
         return file.read()
     return ""

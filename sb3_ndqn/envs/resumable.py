@@ -8,7 +8,7 @@ import gymnasium as gym
 from ale_py import AtariEnv
 
 from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.envs.attributes import dump_attributes, dump_monitors, load_attributes, load_monitors
+from sb3_ndqn.envs.attributes import dump_attributes, dump_monitors, forgive_writers, load_attributes, load_monitors
 
 # These keep their whole state in attributes. Another env's attributes may only point into a simulator.
 _PLAIN_ENVS = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "sb3_ndqn.envs.sparse")
@@ -30,6 +30,9 @@ class ResumableEnv(gym.Wrapper):
 
     def restore_monitors(self, monitors: list[StateDict]) -> None:
         load_monitors(self._layers(), monitors)
+
+    def forgive_monitors(self) -> None:
+        forgive_writers(self._layers())
 
     def restore_env(self, state: StateDict) -> str | None:
         """Returns the obstacle, if there is one."""

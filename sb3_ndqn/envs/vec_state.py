@@ -3,11 +3,25 @@
 from typing import Any
 
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecNormalize,
+    unwrap_vec_normalize,
+)
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import by_key
-from sb3_ndqn.envs.attributes import dump_attributes, dump_monitors, load_attributes, load_monitors
+from sb3_ndqn.envs.attributes import (
+    dump_attributes,
+    dump_monitors,
+    forgive_writers,
+    load_attributes,
+    load_monitors,
+    reread_monitors,
+)
 from sb3_ndqn.envs.native_atari import NativeAtariVecEnv
 from sb3_ndqn.envs.resumable import ResumableEnv
 
@@ -40,8 +54,44 @@ def capture_vec_env(env: VecEnv) -> StateDict:
         "wrappers": wrappers,
         "seeds": list(base._seeds),
         "monitors": dump_monitors(layers),
-        "statistics": {name: dict(vars(statistic)) for name, statistic in _statistics(env).items()},
+        "statistics": dump_statistics(unwrap_vec_normalize(env)),
     }
+
+
+def capture_failed_vec_env(env: VecEnv, earlier: StateDict, seconds_later: float, reason: str) -> StateDict:
+    """For an env that broke in mid-step, or whose worker is gone: its `earlier` state, in which to start new episodes.
+
+    The Monitor rows and the statistics are the present ones.
+    """
+    members = [each | {"monitors": reread_monitors(each["monitors"], seconds_later)} for each in earlier["members"]]
+    return earlier | {
+        "restart": reason,
+        "members": members,
+        "monitors": reread_monitors(earlier["monitors"], seconds_later),
+        "statistics": dump_statistics(unwrap_vec_normalize(env)),
+    }
+
+
+def holds_emulator(state: StateDict) -> bool:
+    return state.get("native") is not None or any("emulator" in member.get("state", ()) for member in state["members"])
+
+
+def dump_statistics(normalizer: VecNormalize | None) -> StateDict:
+    """No array is copied, as an update replaces them."""
+    return {name: vars(statistic).copy() for name, statistic in _statistics(normalizer).items()}
+
+
+def load_statistics(normalizer: VecNormalize | None, state: StateDict) -> None:
+    for name, statistic in _statistics(normalizer).items():
+        vars(statistic).update(state.get(name, {}))
+
+
+def forgive_monitors(env: VecEnv) -> None:
+    """Make a Monitor file that cannot be written a warning."""
+    layers = _layers(env)
+    forgive_writers(layers)
+    for index in range(env.num_envs) if _reaches_members(layers[-1]) else ():
+        _call(layers[-1], index, "forgive_monitors")
 
 
 def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
@@ -49,16 +99,19 @@ def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     layers = _layers(env)
     base = layers[-1]
     load_monitors(layers, state["monitors"])
-    for name, statistic in _statistics(env).items():
-        vars(statistic).update(state["statistics"].get(name, {}))
     obstacle = _restore_native(base, state) if isinstance(base, NativeAtariVecEnv) else _restore_members(base, state)
-    if obstacle is None:
-        try:
-            load_attributes(layers[:-1], layers[:-1], state["wrappers"])
-        except Exception as error:
-            return f"a VecEnv wrapper cannot restore its state ({error})"
-        base._seeds = state["seeds"]
-    return obstacle
+    obstacle = obstacle or _restore_wrappers(layers, state)
+    load_statistics(unwrap_vec_normalize(env), state["statistics"])  # last, as they may be newer than the wrappers
+    return state.get("restart", obstacle)
+
+
+def _restore_wrappers(layers: list[VecEnv], state: StateDict) -> str | None:
+    try:
+        load_attributes(layers[:-1], layers[:-1], state["wrappers"])
+    except Exception as error:
+        return f"a VecEnv wrapper cannot restore its state ({error})"
+    layers[-1]._seeds = state["seeds"]
+    return None
 
 
 def _restore_members(base: VecEnv, state: StateDict) -> str | None:
@@ -96,8 +149,7 @@ def _call(base: VecEnv, index: int, method: str, *args: Any) -> Any:
     return getattr(member if isinstance(member, ResumableEnv) else ResumableEnv(member), method)(*args)
 
 
-def _statistics(env: VecEnv) -> dict[str, RunningMeanStd]:
-    normalizer = unwrap_vec_normalize(env)
+def _statistics(normalizer: VecNormalize | None) -> dict[str, RunningMeanStd]:
     if normalizer is None:
         return {}
     observations = by_key(normalizer.obs_rms) if normalizer.norm_obs else {}

@@ -1,10 +1,13 @@
 """Training statistics, kept on the device until someone reads them."""
 
 import math
+from copy import copy
 from operator import add
 
 import torch as th
 from torch import Tensor
+
+from sb3_ndqn.common.aliases import StateDict
 
 
 class DivergenceError(ValueError):
@@ -37,10 +40,7 @@ class Metrics:
         After a divergence, it raises at every call until `clear`.
         """
         if self._pending:
-            (losses, q_values, errors), count = zip(*self._pending, strict=True), len(self._pending)
-            means = [th.stack(losses).mean(), th.cat(q_values).amax(dim=1).mean(), th.cat(errors).abs().mean()]
-            self.add_totals([mean * count for mean in th.stack(means).tolist()], count)
-            self._pending = []
+            self._add_up_pending()
         if not self._updates:
             return {}
         loss, max_q, td_error = [total / self._updates for total in self._totals]
@@ -52,6 +52,28 @@ class Metrics:
         self.clear()
         self.last = {"train/loss": loss, "train/mean_max_q": max_q, "train/td_error": td_error}
         return self.last
+
+    def require_finite(self) -> None:
+        """Raise as `take` would, but leave the means for it."""
+        if not math.isfinite(self.state_dict()["totals"][0]):
+            self.take()
+
+    def state_dict(self) -> StateDict:
+        """Pending updates are added up in a copy, so that when a snapshot is taken changes nothing in the log."""
+        summed = copy(self)
+        if self._pending:
+            summed._add_up_pending()
+        return {"last": self.last, "totals": summed._totals, "updates": summed._updates}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.clear()
+        self.last, self._totals, self._updates = state["last"], state["totals"], state["updates"]
+
+    def _add_up_pending(self) -> None:
+        (losses, q_values, errors), count = zip(*self._pending, strict=True), len(self._pending)
+        means = [th.stack(losses).mean(), th.cat(q_values).amax(dim=1).mean(), th.cat(errors).abs().mean()]
+        self.add_totals([mean * count for mean in th.stack(means).tolist()], count)
+        self._pending = []
 
 
 def require_finite_weights(network: th.nn.Module) -> None:

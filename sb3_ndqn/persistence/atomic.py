@@ -1,7 +1,9 @@
 """Files that appear whole or not at all."""
 
+import errno
 import io
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +12,8 @@ from typing import Any
 
 PathOrFile = str | Path | io.BufferedIOBase
 _PARTIAL_SUFFIX = ".partial"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)  # seconds between tries to replace a file
 
 
 @contextmanager
@@ -19,9 +23,13 @@ def atomic_write(target: PathOrFile, default_suffix: str = "") -> Iterator[Any]:
         yield target
         return
     path = Path(target)
-    if not path.suffix:
+    if not path.suffix or path.is_dir():  # the Zoo names a model after a folder beside it, dots and all
         path = path.with_name(path.name + default_suffix)
     path = path.resolve()  # write through a link, as `open` does
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        with path.open("wb") as file:
+            yield file
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}")
     try:
@@ -29,10 +37,27 @@ def atomic_write(target: PathOrFile, default_suffix: str = "") -> Iterator[Any]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            error.filename = str(path)  # a failed write names no file
+        raise
     finally:
         partial.unlink(missing_ok=True)
     _sync_folder(path.parent)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while another program has the file open, which a viewer or a virus scanner does for a moment."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return os.replace(partial, path)
+        time.sleep(pause)
+    try:
+        os.replace(partial, path)
+    except PermissionError as error:
+        advice = "It cannot be replaced. Close any program that has it open, and check its permissions"
+        raise PermissionError(error.errno, advice, str(path)) from error
 
 
 def _sync_folder(folder: Path) -> None:

@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.log_failures import only_warning
 from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.persistence.atomic import atomic_write
 
@@ -30,7 +31,7 @@ def capture_callbacks(root: BaseCallback, skip: BaseCallback) -> StateDict:
     }
 
 
-def restore_callbacks(root: BaseCallback, states: StateDict, exact: bool) -> None:
+def restore_callbacks(root: BaseCallback, states: StateDict, exact: bool, episodes_restarted: bool) -> None:
     for name, callback in _named(root).items():
         if name not in states:
             continue
@@ -38,7 +39,7 @@ def restore_callbacks(root: BaseCallback, states: StateDict, exact: bool) -> Non
         for key, env_state in states[name]["envs"].items():
             if isinstance(env := getattr(callback, key, None), VecEnv):
                 restore_vec_env(env, env_state)  # if it cannot be done, an evaluation starts with a reset anyway
-        if not exact and hasattr(callback, "on_episodes_restarted"):
+        if episodes_restarted and hasattr(callback, "on_episodes_restarted"):
             callback.on_episodes_restarted()
         if isinstance(callback, EvalCallback) and callback.log_path is not None:
             _rewind_evaluations(callback, f"{callback.log_path}.npz", exact)
@@ -60,7 +61,7 @@ def write_evaluations(callback: EvalCallback) -> None:
             "ep_lengths": callback.evaluations_length,
             "successes": callback.evaluations_successes,
         }
-        with atomic_write(f"{callback.log_path}.npz") as file:
+        with only_warning(path := f"{callback.log_path}.npz"), atomic_write(path) as file:
             np.savez(file, **{name: column for name, column in columns.items() if column})
 
 

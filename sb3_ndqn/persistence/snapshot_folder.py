@@ -1,8 +1,9 @@
 """A folder of numbered snapshots, used by one process at a time."""
 
+import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -41,6 +42,11 @@ class SnapshotFolder:
         """Oldest first."""
         return sorted(self.path.glob(f"{'[0-9]' * 6}-*.snapshot"))
 
+    def newest_step(self) -> int | None:
+        files = self.files()
+        named = re.search(r"-step-(\d+)", files[-1].name) if files else None
+        return int(named[1]) if named else None
+
     def write(self, step: int, content: StateDict, keep: int) -> Path:
         # Numbered in order of writing, as a new call of `learn` may restart the steps.
         number = 1 + max((int(path.name[:6]) for path in self.files()), default=0)
@@ -48,7 +54,8 @@ class SnapshotFolder:
         with atomic_write(path) as file:
             write_archive(file, "snapshot", VERSION, content)
         for old in self.files()[:-keep]:
-            old.unlink()
+            with suppress(PermissionError):  # on Windows, while a backup reads it. The next write tries again.
+                old.unlink()
         return path
 
     def read_newest(self) -> tuple[Path, StateDict] | None:

@@ -16,7 +16,7 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
+from sb3_ndqn.envs.vec_state import restore_vec_env
 from sb3_ndqn.persistence.archive import Streamed
 from sb3_ndqn.persistence.replay_file import replay_content, restore_replay
 from sb3_ndqn.persistence.weights_file import require_same_shapes
@@ -43,8 +43,7 @@ class Stateful(Protocol):
 
 
 def capture_training(model: OffPolicyAlgorithm, parts: Mapping[str, Stateful]) -> StateDict:
-    """The state between two rollouts, by reference."""
-    assert model.env is not None
+    """The state between two rollouts, by reference. The caller adds "env", as one that has failed cannot be asked."""
     state = {
         "parameters": model.get_parameters(),
         "replay": _capture_replay(model),
@@ -52,7 +51,6 @@ def capture_training(model: OffPolicyAlgorithm, parts: Mapping[str, Stateful]) -
         "episodes": cloudpickle.dumps((model.ep_info_buffer, model.ep_success_buffer)),
         "elapsed_ns": time.time_ns() - model.start_time,
         "random": capture_random(model),
-        "env": capture_vec_env(model.env),
         "threads": th.get_num_threads(),
     }
     for name, part in parts.items():
@@ -76,7 +74,8 @@ def restore_training(
     if isinstance(model.replay_buffer, CompressedReplayBuffer) and isinstance(state["replay"], dict):
         restore_replay(state["replay"], name, model.replay_buffer)
     else:
-        model.load_replay_buffer(io.BytesIO(state["replay"]), truncate_last_traj=state["env"]["obstacle"] is not None)
+        restarts = state["env"]["obstacle"] is not None or "restart" in state["env"]
+        model.load_replay_buffer(io.BytesIO(state["replay"]), truncate_last_traj=restarts)
     model.set_parameters(state["parameters"])
     vars(model).update({key: state["counters"][key] for key in _COUNTERS})
     model.ep_info_buffer, model.ep_success_buffer = pickle.loads(state["episodes"])

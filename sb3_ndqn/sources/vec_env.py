@@ -1,5 +1,6 @@
 """Transitions from one of SB3's vector envs."""
 
+import traceback
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -10,12 +11,13 @@ from gymnasium.spaces import flatdim
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import Info
+from sb3_ndqn.common.aliases import Info, StateDict
 from sb3_ndqn.common.masks import KEY, METHOD, Masks, has_mask_key, require_legal_action
 from sb3_ndqn.common.spaces import Observation, all_finite, by_key
 from sb3_ndqn.common.transition import Transition
 from sb3_ndqn.envs.masks import FINAL_KEY, has_mask_method, reporting_final_masks
 from sb3_ndqn.envs.steps import final_observations
+from sb3_ndqn.envs.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.sources.in_process import is_stock_dummy, step_dummy
 from sb3_ndqn.sources.source import Outcome
 
@@ -28,6 +30,7 @@ class VecEnvSource:
         # The replay normalises when it samples, unless a later wrapper, such as a frame stack, has reshaped them.
         self._can_store_raw = normalizer is not None and normalizer.observation_space == env.observation_space
         self._acted_under: np.ndarray | None = None
+        self._statistics_before: StateDict = {}
         self._step: Callable[[np.ndarray], Outcome] = (
             partial(step_dummy, cast(DummyVecEnv, env)) if is_stock_dummy(env) else self._step_as_usual
         )
@@ -62,17 +65,23 @@ class VecEnvSource:
             if self.stores_raw:
                 arrived, unnormalize = cast(Observation, normalizer.get_original_obs()), normalizer.unnormalize_obs
         next_obs = final_observations(arrived, dones, infos, unnormalize)
-        if next_obs is not arrived:
-            require_finite("observation", arrived, step)
-        if isinstance(next_obs, dict) or not (all_finite(next_obs) and all_finite(rewards)):
-            require_finite("observation", next_obs, step)
-            require_finite("reward", rewards, step)
+        try:
+            if next_obs is not arrived:
+                require_finite("observation", arrived, step)
+            if isinstance(next_obs, dict) or not (all_finite(next_obs) and all_finite(rewards)):
+                require_finite("observation", next_obs, step)
+                require_finite("reward", rewards, step)
+        except ValueError:
+            load_statistics(normalizer, self._statistics_before)  # a model saved with that NaN would be useless
+            raise
         transition = Transition(obs, actions, rewards, next_obs, dones, infos)
         if self._acted_under is not None:
             transition = transition._replace(masks=self._acted_under, next_masks=self._masks_after(transition))
         return transition, arrived
 
     def _step_as_usual(self, actions: np.ndarray) -> Outcome:
+        if self._normalizer is not None:
+            self._statistics_before = dump_statistics(self._normalizer)
         return Outcome._make(self.env.step(actions))
 
     def _current_masks(self, obs: Observation) -> np.ndarray:
@@ -96,6 +105,14 @@ class VecEnvSource:
             stacklevel=1,
         )
         return True
+
+
+def came_from_env(error: BaseException | None) -> bool:
+    """Whether the training env raised it, or gave what was refused. The model and its replay are whole then."""
+    asking = [method.__code__ for method in (VecEnvSource.masks, VecEnvSource.step, VecEnvSource.collect)]
+    return isinstance(error, Exception) and any(
+        frame.f_code in asking for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def require_finite(what: str, batch: Observation, step: int) -> None:

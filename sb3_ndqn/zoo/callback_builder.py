@@ -1,12 +1,16 @@
 """The part of the manager that turns an entry's keys into callbacks."""
 
+import sys
+from functools import cached_property
 from pathlib import Path
 
-from rl_zoo3.callbacks import SaveVecNormalizeCallback
+from rl_zoo3 import exp_manager
 
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, StopAtMean, StopWhenSolved
+from sb3_ndqn.common.overrides import replaced
 from sb3_ndqn.zoo.config import Entry
 from sb3_ndqn.zoo.env_builder import EnvBuilder
+from sb3_ndqn.zoo.whole_files import EvalCallback, SaveVecNormalizeCallback
 
 _ZOO_EVAL_FREQ = 25_000  # the default of --eval-freq
 _MAX_SOLVED_ENVS = 8
@@ -15,13 +19,23 @@ _FILES = {"episode_log": (EpisodeLog, "episodes.csv"), "control_file": (ControlF
 
 
 class CallbackBuilder(EnvBuilder):
+    @cached_property
+    def _eval_freq_given(self) -> bool:
+        """The Zoo passes its default on as if it had been typed, so only the command line can tell them apart."""
+        is_typed = any(word.startswith("--eval-f") for word in sys.argv)  # argparse takes abbreviations
+        return is_typed or self.eval_freq != _ZOO_EVAL_FREQ or not hasattr(self.args, "eval_freq")
+
     def _take_callback_settings(self, entry: Entry) -> None:
         self._stop_rule, self._mean_rule = entry.pop("stop_when_solved", None), entry.pop("stop_at_mean", None)
         self._files = {key: entry.pop(key, True) for key in _FILES}
 
     def create_callbacks(self) -> None:
         if self._stop_rule is None or self.optimize_hyperparameters:
-            super().create_callbacks()
+            with (
+                replaced(exp_manager, "EvalCallback", EvalCallback),
+                replaced(exp_manager, "SaveVecNormalizeCallback", SaveVecNormalizeCallback),
+            ):
+                super().create_callbacks()
         else:
             self._create_callbacks_with_stop_rule(self._stop_rule)
         if self._mean_rule is not None:
@@ -32,7 +46,7 @@ class CallbackBuilder(EnvBuilder):
 
     def _create_callbacks_with_stop_rule(self, rule: Entry) -> None:
         # Unless asked for, evaluations on a timer are left out: they would take a third of a Pong run.
-        period = 0 if self.eval_freq == _ZOO_EVAL_FREQ or self.eval_freq <= 0 else max(self.eval_freq // self.n_envs, 1)
+        period = max(self.eval_freq // self.n_envs, 1) if self._eval_freq_given and self.eval_freq > 0 else 0
         self.eval_freq = 0
         super().create_callbacks()
         most = _SEQUENTIAL_ENVS if rule.get("sequential") else _MAX_SOLVED_ENVS

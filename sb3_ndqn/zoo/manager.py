@@ -2,8 +2,8 @@
 
 import inspect
 import os
-import shlex
 import shutil
+import warnings
 from collections import OrderedDict
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -24,11 +24,13 @@ from sb3_ndqn.envs.recipe import restore_statistics
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.atomic import remove_partial_files
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
+from sb3_ndqn.sources.vec_env import came_from_env
 from sb3_ndqn.zoo import config
 from sb3_ndqn.zoo.callback_builder import CallbackBuilder
 from sb3_ndqn.zoo.entry_reader import EntryReader
-from sb3_ndqn.zoo.run_folder import RunFolder
+from sb3_ndqn.zoo.run_folder import RunFolder, for_shell
 from sb3_ndqn.zoo.trials import run_trial
+from sb3_ndqn.zoo.whole_files import CallbackList, save_normalizer
 
 
 class NDQNManager(EntryReader, CallbackBuilder):
@@ -46,6 +48,7 @@ class NDQNManager(EntryReader, CallbackBuilder):
     def reopen(self, run: RunFolder, entry: config.Entry) -> None:
         """Go on in an earlier run's folder, with the entry that it started with."""
         self._launch_entry = entry
+        self._eval_freq_given = run.read_launch().get("eval_freq_given", self._eval_freq_given)
         self._use_folder(run.path)
         if run.starting_model.exists() and (SnapshotFolder(run.snapshots).files() or not self.continue_training):
             self.trained_agent, self.continue_training = str(run.starting_model), True  # the original may have changed
@@ -111,13 +114,14 @@ class NDQNManager(EntryReader, CallbackBuilder):
         run = RunFolder(self.save_path)
         self._snapshots = SnapshotCallback(run.snapshots, **settings, resume=True, handle_signals=True)
         self._held.enter_context(self._snapshots.folder.locked())
-        remove_partial_files(run.path)
+        for folder in (run.path, Path(self.params_path)):
+            remove_partial_files(folder)
         self._snapshots.read()  # before the envs are built, which empties their Monitor files
         if self._launch_entry is None:
             if self.continue_training:
                 run.keep_starting_model(self.trained_agent)
             launch = {"settings": self._launch, "cwd": os.getcwd(), "threads": th.get_num_threads()}
-            run.write_launch(launch | {"native_frames": self._native_frames})
+            run.write_launch(launch | {"native_frames": self._native_frames, "eval_freq_given": self._eval_freq_given})
 
     def create_callbacks(self) -> None:
         super().create_callbacks()
@@ -140,8 +144,9 @@ class NDQNManager(EntryReader, CallbackBuilder):
         logging: config.Entry = {}
         if self.log_interval != -1:
             logging["log_interval"] = self.log_interval if self.log_interval >= 0 else None
+        callback = CallbackList(self.callbacks)
         try:
-            model.learn(self.n_timesteps, self.callbacks, reset_num_timesteps=not self.continue_training, **logging)
+            model.learn(self.n_timesteps, callback, reset_num_timesteps=not self.continue_training, **logging)
         except BaseException as error:
             self._close_progress_bar()
             if self._snapshots is None and isinstance(error, KeyboardInterrupt):
@@ -154,13 +159,32 @@ class NDQNManager(EntryReader, CallbackBuilder):
     def _report_stop(self, model: BaseAlgorithm, error: BaseException) -> None:
         try:
             if isinstance(error, TrainingInterrupted):
-                super().save_trained_model(model)
+                self._save(model, self.save_replay_buffer)
                 with suppress(EOFError, BrokenPipeError):
                     cast(VecEnv, model.env).close()
+            elif came_from_env(error):
+                self._save_after_env_failed(model)
         finally:
-            if self._snapshots is not None and self._snapshots.folder.files():
-                print(f"Stopped at step {model.num_timesteps}. To go on from the newest snapshot, run:")
-                print(f"  ndqn resume {shlex.quote(os.path.abspath(self.save_path))}", flush=True)
+            self._tell_how_to_resume(model)
+
+    def _save_after_env_failed(self, model: BaseAlgorithm) -> None:
+        try:
+            self._save(model, self.save_replay_buffer or self._snapshots is None)  # a snapshot holds the replay
+        except Exception as error:  # it must not hide the env's
+            warnings.warn(f"The model could not be saved after the env failed ({error}).", stacklevel=1)
+            return
+        if self._snapshots is None:
+            _tell(f"Stopped at step {model.num_timesteps}. To go on from there, repeat the command with:")
+            _tell(f"  -i {for_shell(self._model_path)} -n {max(self._steps_left(model), 1)}")
+
+    def _steps_left(self, model: BaseAlgorithm) -> int:
+        return model._num_timesteps_at_start + self.n_timesteps - model.num_timesteps
+
+    def _tell_how_to_resume(self, model: BaseAlgorithm) -> None:
+        if self._snapshots is not None and (self._snapshots.folder.files() or model.num_timesteps):
+            step = self._snapshots.folder.newest_step() or model._num_timesteps_at_start
+            _tell(f"Stopped at step {model.num_timesteps}. To go on from step {step}, run:")
+            _tell(f"  ndqn resume {for_shell(Path(self.save_path))}")
 
     def _close_progress_bar(self) -> None:
         for callback in self.callbacks:
@@ -173,9 +197,32 @@ class NDQNManager(EntryReader, CallbackBuilder):
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
         with self._held:
-            super().save_trained_model(model)
-            if self._snapshots is not None:
-                RunFolder(self.save_path).mark_finished()
+            try:
+                self._save(model, self.save_replay_buffer)
+                if self._snapshots is not None:
+                    RunFolder(self.save_path).mark_finished()
+            except BaseException:
+                self._tell_how_to_resume(model)
+                raise
+
+    @property
+    def _model_path(self) -> Path:
+        return Path(self.save_path, f"{self.env_name}.zip")
+
+    def _save(self, model: BaseAlgorithm, with_replay: bool) -> None:
+        """The files of the Zoo's `save_trained_model`, each whole or absent."""
+        _tell(f"Saving to {self.save_path}")
+        model.save(str(self._model_path))
+        if self.normalize:
+            save_normalizer(model, self.params_path)
+        if with_replay:
+            _tell("Saving replay buffer")
+            cast(NDQN, model).save_replay_buffer(os.path.join(self.save_path, "replay_buffer.pkl"))
 
     def objective(self, trial: optuna.Trial) -> float:
         return run_trial(self, trial)
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):  # what stopped the run may have closed its terminal, or filled the disk of its output
+        print(message, flush=True)

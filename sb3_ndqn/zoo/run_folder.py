@@ -1,5 +1,7 @@
 """What we add to a Zoo run's folder, so that it can be resumed."""
 
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -8,6 +10,12 @@ from sb3_ndqn.persistence.archive import read_archive, write_archive
 from sb3_ndqn.persistence.atomic import atomic_write
 
 VERSION = 1
+
+
+def for_shell(path: Path) -> str:
+    """Quoted so that sh, PowerShell and cmd all read it, where that can be done. cmd knows no single quotes."""
+    text = path.absolute().as_posix()
+    return shlex.quote(text) if shlex.quote(text) == text or re.search(r'[$`"!\\]', text) else f'"{text}"'
 
 
 class RunFolder:

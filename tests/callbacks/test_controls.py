@@ -1,5 +1,6 @@
 import csv
 import warnings
+from contextlib import ExitStack
 
 import gymnasium as gym
 import numpy as np
@@ -10,9 +11,10 @@ from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.callbacks import ControlFile, EpisodeLog, StopAtMean
+from sb3_ndqn.callbacks import ControlFile, EpisodeLog, SnapshotCallback, StopAtMean
 from sb3_ndqn.envs import EpisodeCap, NativeAtariVecEnv, VecCountBonus
-from tests.helpers import NoiseEnv, ScriptedEnv, small_model
+from tests.helpers import NoiseEnv, ScriptedEnv, small_model, weights
+from tests.persistence.test_atomic import files_limited_to
 
 
 def scoring(*scores):
@@ -82,12 +84,13 @@ def test_the_control_file_changes_a_run(tmp_path, encoding):
         b"epsilon: {0: 1,",
         b"epsilon: 0.1\nlerning_rate: 1\n",
         b"epsilon: 3\n",
+        b"epsilon: 0.1\nepsilon: 0.2\n",
         b"learning_rate: 2.5",
         b"epsilon: 0.0",
         b"\xff\x00\xfe",
         b"#" * 70_000,
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_control_file_warns_once_and_changes_nothing(tmp_path, content):
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -97,6 +100,40 @@ def test_a_bad_control_file_warns_once_and_changes_nothing(tmp_path, content):
 
 def test_a_number_that_is_still_being_written_is_not_used(tmp_path):
     assert controlled(tmp_path / "control.yml", {32: b"learning_rate: 0.1"}) == (0.5, 0.25)
+
+
+def controlled_with_snapshot(folder, contents):
+    """A run of 40 steps whose last snapshot is at step 20. Returns its model and its epsilons."""
+    model, epsilons = small_model(env=gym.make("CartPole-v1"), epsilon=0.25), {}
+
+    def watch(*_):
+        if model.num_timesteps in contents:
+            (folder / "control.yml").write_text(contents[model.num_timesteps])
+        epsilons[model.num_timesteps] = model.exploration_rate
+        return True
+
+    snapshots = SnapshotCallback(folder, steps=20, resume=True)
+    return model.learn(40, [snapshots, ConvertCallback(watch), ControlFile(folder / "control.yml", 0)]), epsilons
+
+
+def test_a_resume_repeats_the_changes_after_its_snapshot_at_their_own_steps(tmp_path):
+    whole, expected = controlled_with_snapshot(tmp_path, {10: "epsilon: 0.5\n", 26: "epsilon: 1\n", 32: "epsilon: 0\n"})
+    resumed, epsilons = controlled_with_snapshot(tmp_path, {})
+    assert epsilons == {step: expected[step] for step in range(21, 41)}
+    assert th.equal(weights(resumed), weights(whole))
+
+
+def test_a_new_change_cancels_those_that_a_resume_has_yet_to_repeat(tmp_path):
+    controlled_with_snapshot(tmp_path, {32: "epsilon: 1\n"})
+    for contents in ({24: "epsilon: 0.5\n"}, {}):
+        _, epsilons = controlled_with_snapshot(tmp_path, contents)
+        assert (epsilons[25], epsilons[26], epsilons[40]) == (0.25, 0.5, 0.5)
+
+
+def test_a_new_run_repeats_no_change_of_an_older_one(tmp_path):
+    controlled(tmp_path / "control.yml", {20: b"epsilon: 1\n"})
+    (tmp_path / "control.yml").unlink()
+    assert controlled(tmp_path / "control.yml", {}) == (0.5, 0.25)
 
 
 @pytest.mark.parametrize("cap", [{"score": 5}, {"steps": 2}])
@@ -149,6 +186,93 @@ def test_a_new_episode_log_goes_on_from_the_models_step(tmp_path):
     scoring(2).learn(4).learn(4, EpisodeLog(tmp_path / "log.csv"), reset_num_timesteps=False)
     rows = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
     assert [float(row["score"]) for row in rows] == [1] * 4 + [2] * 4
+
+
+class Counting(gym.Env):
+    """Each step is a game, whose score is its number."""
+
+    observation_space, action_space, steps = ScriptedEnv.observation_space, ScriptedEnv.action_space, 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, np.float32), self.steps, True, False, {}
+
+    def state_dict(self):
+        return self.steps
+
+    def load_state_dict(self, steps):
+        self.steps = steps
+
+
+def logged(folder, until, *others):
+    """The steps and scores in the log of a run with a snapshot at step 8, which is resumed if it can be."""
+    callbacks = [SnapshotCallback(folder, steps=8, resume=True), *others, EpisodeLog(folder / "log.csv")]
+    NDQN("MlpPolicy", Counting()).learn(until, callbacks)
+    with (folder / "log.csv").open(encoding="utf-8-sig") as file:
+        return [(int(row["step"]), float(row["score"])) for row in csv.DictReader(file)]
+
+
+def reversed_rows(data):
+    header, *rows = data.splitlines(keepends=True)
+    return b"".join([header, *reversed(rows)])
+
+
+RESAVED = {
+    "LF": lambda data: data.replace(b"\r\n", b"\n"),
+    "short numbers": lambda data: data.replace(b"0.00", b"0"),
+    "BOM": lambda data: b"\xef\xbb\xbf" + data,
+    "blank lines": lambda data: data.replace(b"\r\n", b"\r\n\r\n") + b",,,\r\n",
+    "quoted": lambda data: b"\n".join(b'"%s"' % row.replace(b",", b'","') for row in data.splitlines()),
+    "sorted": reversed_rows,
+    "cut in a later step": lambda data: data[: data.index(b"\n12,") + 2],
+}
+UNREADABLE = {
+    "semicolons": lambda data: data.replace(b",", b";"),
+    "UTF-16": lambda data: data.decode().encode("utf-16"),
+    "a note": lambda data: data.replace(b"\n3,", b"\nbest so far\r\n3,"),
+}
+
+
+@pytest.mark.parametrize("how", RESAVED)
+def test_a_resaved_episode_log_resumes_with_every_row_once(tmp_path, how):
+    logged(tmp_path, 12)
+    (tmp_path / "log.csv").write_bytes(RESAVED[how]((tmp_path / "log.csv").read_bytes()))
+    assert sorted(logged(tmp_path, 16)) == [(step, step) for step in range(1, 17)]
+
+
+@pytest.mark.parametrize("how", UNREADABLE)
+def test_an_unreadable_episode_log_is_set_aside_whole(tmp_path, how):
+    logged(tmp_path, 12)
+    (tmp_path / "log.csv").write_bytes(data := UNREADABLE[how]((tmp_path / "log.csv").read_bytes()))
+    with pytest.warns(UserWarning, match=r"kept as log\.old-1\.csv"):
+        assert logged(tmp_path, 16) == [(step, step) for step in range(9, 17)]
+    assert (tmp_path / "log.old-1.csv").read_bytes() == data
+
+
+def test_an_episode_log_that_is_resaved_during_the_run_keeps_its_rows(tmp_path):
+    def resave(local, _):
+        if local["self"].num_timesteps == 5:
+            (tmp_path / "log.csv").write_bytes(RESAVED["LF"]((tmp_path / "log.csv").read_bytes()))
+        return True
+
+    assert logged(tmp_path, 8, ConvertCallback(resave)) == [(step, step) for step in range(1, 9)]
+
+
+def test_rows_that_a_full_disk_refused_are_written_later(tmp_path):
+    with ExitStack() as full:
+
+        def fill_and_free(local, _):
+            if local["self"].num_timesteps == 3:
+                full.enter_context(files_limited_to((tmp_path / "log.csv").stat().st_size + 10))
+            if local["self"].num_timesteps == 6:
+                full.close()
+            return True
+
+        with pytest.warns(UserWarning, match=r"log\.csv could not be written"):
+            assert logged(tmp_path, 8, ConvertCallback(fill_and_free)) == [(step, step) for step in range(1, 9)]
 
 
 def test_what_needs_a_monitor_says_so(tmp_path):

@@ -1,8 +1,10 @@
+import csv
 import shutil
 import signal
 from collections import deque
 from functools import partial
 
+import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.callbacks import SnapshotCallback, TrainingInterrupted
+from sb3_ndqn.callbacks import EpisodeLog, SnapshotCallback, StopAtMean, TrainingInterrupted
 from sb3_ndqn.envs import NativeAtariVecEnv, ResumableEnv
 from sb3_ndqn.persistence import snapshot_folder
 from tests.helpers import IMAGE, MIXED, PONG, QUICK, NoiseEnv, ScriptedEnv, small_model, weights
@@ -276,3 +278,83 @@ def test_an_inexact_resume_keeps_a_better_model_from_after_the_snapshot(tmp_path
     with pytest.warns(UserWarning, match="not exact"):
         assert run(12) == best
     assert np.load(tmp_path / "evaluations.npz")["results"].tolist() == [[10], [12]]
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_resumed_run_logs_the_same_losses(parallel, tmp_path):
+    th.set_num_threads(1 + parallel)
+
+    def run(folder, *first):
+        model = small_model(env=make_vec_env(SavingEnv, 8), parallel=parallel)
+        model.learn(256, [*first, EpisodeLog(folder / "log.csv")], log_interval=16)
+        return [row["loss"] for row in csv.DictReader((folder / "log.csv").read_text().splitlines())]
+
+    whole = run(tmp_path / "whole")
+    run(tmp_path, SnapshotCallback(tmp_path, steps=160))
+    assert run(tmp_path, SnapshotCallback(tmp_path, resume=True)) == whole
+    assert whole[-1]
+
+
+def test_a_resume_on_another_device_says_so(tmp_path):
+    small_model(env=cartpole()).learn(4, SnapshotCallback(tmp_path))
+    folder = snapshot_folder.SnapshotFolder(tmp_path)
+    _, content = folder.read_newest()
+    content.pop("platform", None)  # the first release's tell of a GPU only by its generator
+    content["training"]["random"]["cuda"] = th.zeros(16, dtype=th.uint8)
+    folder.write(0, content, keep=1)
+    with pytest.warns(UserWarning, match="not exact: the device was cuda and is now cpu"):
+        small_model(env=cartpole(), device="cpu").learn(4, SnapshotCallback(tmp_path, resume=True))
+
+
+def test_another_version_of_ale_matters_only_to_atari(tmp_path, monkeypatch):
+    def run(name):
+        env = cartpole() if name == "pole" else NativeAtariVecEnv(PONG, screen_size=8)
+        small_model(env=env).learn(4, SnapshotCallback(tmp_path / name, resume=True))
+
+    run("pole"), run("pong")
+    monkeypatch.setattr(ale_py, "__version__", "9.9")
+    run("pole")
+    with pytest.warns(UserWarning, match=r"not exact: ale-py was .* and is now 9\.9"):
+        run("pong")
+
+
+def test_a_closed_terminal_stops_the_run_with_a_snapshot_unless_under_nohup(tmp_path):
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        interrupt(small_model(), tmp_path / "terminal", 40, 7, signal.SIGHUP)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        hang_up = at_step(7, lambda: signal.raise_signal(signal.SIGHUP) or True)
+        model = small_model().learn(12, [hang_up, SnapshotCallback(tmp_path / "nohup", handle_signals=True)])
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert (len(list(tmp_path.glob("terminal/*-step-8.snapshot"))), model.num_timesteps) == (1, 12)
+
+
+def test_a_game_that_scored_nan_does_not_end_the_resumed_run(tmp_path):
+    def run(*scores):
+        model = small_model(env=ScriptedEnv(*([0, (0, score, True, False)] for score in scores)))
+        return model.learn(12, [SnapshotCallback(tmp_path, resume=True), StopAtMean(games=3)])
+
+    with pytest.raises(ValueError, match="NaN") as caught:
+        run(1, 1, 1, 1, 1, np.nan)
+    assert "starts at step 6" in caught.value.__notes__[0]
+    with pytest.warns(UserWarning, match="the env failed"):
+        model = run(1)
+    assert model.num_timesteps == 12 and {game["r"] for game in model.ep_info_buffer} == {1}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", None])
+def test_a_monitor_file_that_was_resaved_or_deleted_stays_readable(encoding, tmp_path):
+    def resave():
+        path = tmp_path / "0.monitor.csv"
+        text = path.read_text()
+        path.unlink()
+        return not encoding or path.write_text(text.rstrip(), encoding) > 0
+
+    def run(*others):
+        model = small_model(env=make_vec_env(SavingEnv, monitor_dir=tmp_path))
+        model.learn(28, [SnapshotCallback(tmp_path, steps=16, resume=True), *others])
+
+    run(at_step(15, resave))
+    run()
+    assert load_results(tmp_path)["l"].tolist() == [7] * (4 if encoding == "utf-8-sig" else 2)

@@ -37,6 +37,44 @@ def test_a_full_disk_leaves_the_old_file(method, tmp_path):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (old, [path])
 
 
+@pytest.mark.parametrize("method", SAVERS)
+def test_a_dotted_name_that_is_a_folder_gets_the_suffix(method, tmp_path):
+    (tmp_path / "file0.5").mkdir()
+    getattr(small_model(), method)(tmp_path / "file0.5")
+    assert (tmp_path / SAVERS[method].replace("file", "file0.5")).is_file()
+
+
+def test_a_full_disk_is_reported_with_the_files_name(tmp_path):
+    model = small_model().learn(8)
+    with pytest.raises(OSError, match=r"replay\.pkl"), files_limited_to(500):
+        model.save_replay_buffer(tmp_path / "replay")
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "replay.pkl")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        small_model().save_replay_buffer(pipe)
+        assert (pipe.is_fifo(), reader.read(2)) == (True, b"PK")
+
+
+def test_a_file_that_windows_holds_open_is_waited_for_and_then_named(tmp_path, monkeypatch):
+    model, replace, refusals = small_model(), os.replace, 2
+
+    def replace_unless_open(*paths):
+        nonlocal refusals
+        if (refusals := refusals - 1) >= 0:
+            raise PermissionError(13, "Access is denied")
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", replace_unless_open)
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    model.save(tmp_path / "model")
+    refusals = 99
+    with pytest.raises(PermissionError, match=r"Close any program that has it open.*model\.zip"):
+        model.save(tmp_path / "model")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.zip"]
+
+
 def test_an_unpicklable_attribute_leaves_the_old_file(tmp_path):
     model = small_model()
     model.save(tmp_path / "model")

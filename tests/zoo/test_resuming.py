@@ -75,9 +75,9 @@ def record(logs, env):
     [
         ("CartPole-v1", 1, signal.SIGTERM, ["normalize:True"]),
         ("CartPole-v1", 3, signal.SIGKILL, []),
-        ("CartPole-v1", 2, signal.SIGINT, ["--vec-env", "subproc"]),
+        ("CartPole-v1", 2, signal.SIGHUP, ["--vec-env", "subproc"]),
         (PONG, 1, signal.SIGKILL, ["--env-kwargs", "max_num_frames_per_episode:350"]),
-        (PONG, 2, signal.SIGTERM, ["--env-kwargs", "max_num_frames_per_episode:350"]),
+        (PONG, 2, signal.SIGINT, ["--env-kwargs", "max_num_frames_per_episode:350"]),
     ],
 )
 def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(
@@ -175,3 +175,4 @@ def test_the_death_of_one_env_worker_ends_the_run_with_the_command_to_resume(tmp
     flags = ["--algo", "ndqn", "-conf", "own.yml", "--vec-env", "subproc", "--eval-freq", -1, "-params", "n_envs:2"]
     result = python("-m", "rl_zoo3.train", *flags, cwd=tmp_path, check=False)
     assert (result.returncode, "ndqn resume" in result.stdout) == (1, True)
+    assert "To go on from step 2," in result.stdout
