@@ -33,7 +33,7 @@ from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.learning.optimizer import fuse
 from sb3_ndqn.learning.pacer import Pacer
 from sb3_ndqn.learning.probes import probe_objective
-from sb3_ndqn.learning.runners import InlineRunner, ParallelRunner
+from sb3_ndqn.learning.runners import InlineRunner, LaggingRunner, ParallelRunner
 from sb3_ndqn.learning.torch_learner import TorchLearner, TorchSettings
 from sb3_ndqn.learning.trainer import Trainer
 from sb3_ndqn.native.learner import NativeLearner
@@ -41,9 +41,9 @@ from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.persistence.archive import read_archive, write_archive
 from sb3_ndqn.persistence.training_state import Stateful
-from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer, mask_notes
 from sb3_ndqn.replay.own_sampler import own_sampler, probe_sampler
-from sb3_ndqn.replay.replay import mask_notes, refuse_foreign
+from sb3_ndqn.replay.replay import refuse_foreign
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler
 from sb3_ndqn.settings import Options
@@ -81,7 +81,7 @@ class Parts:
 
     def stateful(self) -> dict[str, Stateful]:
         """Those that a snapshot keeps."""
-        return {"actor": self.actor, "trainer": self.trainer, "pacer": self.pacer}
+        return {"actor": self.actor, "trainer": self.trainer, "pacer": self.pacer, "metrics": self.metrics}
 
     def flat_state(self) -> StateDict:
         """What a zip keeps of them."""
@@ -116,11 +116,17 @@ def make_parts(
     metrics, clock = Metrics(), PhaseClock()
     record = EnvRecord(policy.observation_space, actions.space)
     learner = _make_learner(options, policy, metrics, clock)
-    trainer = Trainer(learner, ParallelRunner(learner) if options["parallel"] else InlineRunner(), clock)
+    trainer = Trainer(learner, _make_runner(options, learner, policy.device), clock)
     actor = Actor(learner.acting_values, actions, n_envs, options["exploration_repeat"], guides)
     return Parts(
         actions, masks, actor, Predictor(actions, masks, learner.quick_values), trainer, metrics, clock, record
     )
+
+
+def _make_runner(options: Options, learner: Learner, device: th.device) -> InlineRunner:
+    if options["parallel"]:
+        return ParallelRunner(learner)
+    return LaggingRunner() if device.type == "cuda" else InlineRunner()
 
 
 def _make_learner(options: Options, policy: DQNPolicy, metrics: Metrics, clock: PhaseClock) -> Learner:
@@ -209,7 +215,7 @@ def make_buffer(
     if issubclass(buffer_class, HerReplayBuffer):
         assert settings.env is not None, "You must pass an environment when using `HerReplayBuffer`"
         kwargs["env"] = settings.env
-    return buffer_class(
+    buffer = buffer_class(
         options["buffer_size"],
         settings.observation_space,
         actions.flat,
@@ -218,6 +224,14 @@ def make_buffer(
         optimize_memory_usage=settings.optimize_memory_usage,
         **kwargs,
     )
+    if isinstance(buffer, CompressedReplayBuffer):
+        buffer.masks = masks
+        if sampler is not None and buffer.sampler is not sampler:
+            raise ValueError(
+                f"{buffer_class.__name__} sets a sampler of its own, so prioritized or sampler would have no effect. "
+                "Drop one."
+            )
+    return buffer
 
 
 def _make_sampler(options: Options) -> Sampler | None:

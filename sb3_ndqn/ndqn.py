@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -29,15 +30,17 @@ from sb3_ndqn.acting.actor import Exploring
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
 from sb3_ndqn.common.aliases import Settings, StateDict
-from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.common.generators import global_generators_kept
+from sb3_ndqn.common.masks import KEY, Masks, has_mask_key
 from sb3_ndqn.common.observation_checks import check_observation
 from sb3_ndqn.common.schedules import value_at
-from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.common.transition import Infos
 from sb3_ndqn.common.values import StepBudget, check
 from sb3_ndqn.envs.masks import attach_masks, has_mask_method
 from sb3_ndqn.envs.recipe import VecEnvClass
+from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.learning.objective import ExtraLoss
@@ -49,6 +52,7 @@ from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.persistence import model_file, training_state
 from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
 from sb3_ndqn.persistence.callback_state import walk_callbacks
+from sb3_ndqn.persistence.parameters import check_parameters, read_parameters
 from sb3_ndqn.persistence.replay_file import read_replay, write_replay
 from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
 from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, chooses_own_actions, make_policy
@@ -79,9 +83,11 @@ def _fields_of(kind: type[NamedTuple]) -> attrgetter:
 class NDQN(OffPolicyAlgorithm):
     """DQN with n-step returns, double targets and a dueling network, over a compressed replay.
 
-    Takes every argument of SB3's DQN, with the same meaning, and:
+    It takes every argument of SB3's DQN, with the same meaning, and those listed here. An option that has settings
+    also takes them as a dict, as in `prioritized={"alpha": 0.5}` or `head={"kind": "c51", "atoms": 21}`. A class or a
+    function can be given by its import path.
 
-    :param n_steps: Rewards summed before the target bootstraps
+    :param n_steps: How many rewards are summed before the target network's value is added. DQN's default is 1.
     :param double: Whether the online network chooses the next action, for the target network to value
     :param dueling: Whether Q-values come from separate value and advantage streams
     :param loss: "huber", "mse", or a function from values and targets to a loss for each
@@ -91,24 +97,24 @@ class NDQN(OffPolicyAlgorithm):
     :param exploration_repeat: The most steps for which training holds a random action
     :param parallel: Whether updates run on a thread of their own, beside acting and sampling
     :param compile: Whether to run the update through `torch.compile`, with CUDA graphs on a GPU
-    :param torso: "nature", "data_efficient", "compact", "impala" or a features extractor's class, or such a dict
+    :param torso: The convolutions for images: "nature", "data_efficient", "compact", "padded", "impala", or the class
+        of a features extractor
     :param downscale: Shrinks images by this factor inside the model, which still takes them at full size
-    :param center_frames: Whether to subtract the mean image of the warm-up
-    :param head: "scalar", "c51", "qr", "iqn" or a subclass of `Head`, or a dict with such a "kind" and its settings
-    :param prioritized: Whether to replay surprising transitions more often. This and the rest also take a dict.
+    :param center_frames: Whether to subtract from each image the mean of those seen before `learning_starts`
+    :param head: What the network learns: "scalar" for mean returns, "c51", "qr" or "iqn" for their distribution, or a
+        subclass of `Head`
+    :param prioritized: Whether to replay transitions with large errors more often
     :param noisy: Whether to explore through learnt noise in the weights
-    :param munchausen: Whether to add the log-policy to the reward, and back up softly
+    :param munchausen: Whether to add the log-probability of the action taken to its reward, as Munchausen DQN does
     :param augment: Whether to shift the images of each batch at random
-    :param ensemble: The number of bootstrapped heads, or a dict with "heads" and their settings
-    :param bonus: "counts" or "e_values", a reward for novelty, or a dict with such a "kind" and its settings
-    :param exploration: "epsilon", or "lll" to favour actions with high E-values, or such a dict
+    :param ensemble: The number of bootstrapped heads. Each episode of training follows one of them.
+    :param bonus: A reward for novelty: "counts" of visits, or "e_values", which also credit novelty further ahead
+    :param exploration: "epsilon" for random actions, or "lll" to favour those that lead to little-visited states
     :param epsilon: A value, or values by step, in place of DQN's linear decay. `learning_rate` takes such a dict too.
     :param reward_scale: Multiplies the rewards that are learnt from, bonus included. Logged scores stay raw.
-    :param reward_clip: Then keeps them within this distance of 0
+    :param reward_clip: Keeps the scaled rewards within this distance of 0
     :param extra_loss: A function from the batch and its Q-values to a further loss for each row
-    :param sampler: A subclass of `Sampler`, which chooses what is replayed, or a dict with such a "kind"
-
-    A class or a function can also be given by its import path.
+    :param sampler: A subclass of `Sampler`, which chooses the transitions of each batch
     """
 
     policy: DQNPolicy
@@ -251,6 +257,8 @@ class NDQN(OffPolicyAlgorithm):
         actions = Actions(self.action_space)
         masks = Masks(actions, space)
         saved |= {} if self.env is None else {"_has_mask_method": has_mask_method(self.env)}
+        if self.env is not None and has_mask_key(unstacked := self.env.unwrapped.observation_space):
+            saved["_mask_width"] = spaces.flatdim(by_key(unstacked)[KEY])
         masks.has_method = saved.get("_has_mask_method", False)
         guides = build.make_guides(options, space, actions.count)
         if self.replay_buffer is None:
@@ -271,6 +279,12 @@ class NDQN(OffPolicyAlgorithm):
         epsilons = self.exploration_initial_eps, self.exploration_final_eps
         start, end = epsilons if options["exploration"]["kind"] == "epsilon" else (0.0, 0.0)
         self.exploration_schedule = LinearSchedule(start, end, max(self.exploration_fraction, 1e-12))  # it divides
+        if self.tau == 0:
+            warnings.warn(
+                "tau=0 freezes the target network, so values never spread further than n_steps. "
+                "For a full copy at each target update, set tau=1.",
+                stacklevel=2,
+            )
         if self.n_envs > self.target_update_interval:
             warnings.warn(
                 "The number of environments used is greater than the target network update interval "
@@ -353,6 +367,15 @@ class NDQN(OffPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
+        """Train, as SB3's DQN does, and return the model.
+
+        :param total_timesteps: The steps to take, counted over all envs
+        :param callback: One of SB3's callbacks, a list of them, or a function
+        :param log_interval: The episodes between two entries of the log
+        :param tb_log_name: The name of the run's TensorBoard folder
+        :param reset_num_timesteps: Whether to count from step 0 again. Pass False to go on with an earlier run.
+        :param progress_bar: Whether to show one
+        """
         with self.parts.trainer.runner.running(), self.parts.until_learn_ends:
             super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         self._record_metrics()
@@ -382,6 +405,7 @@ class NDQN(OffPolicyAlgorithm):
         for each in walk_callbacks(callback):
             if isinstance(each, EvalCallback):
                 parts.until_learn_ends.callback(attach_masks(each.eval_env))
+                parts.until_learn_ends.callback(attach_real_resets(each.eval_env))
         self._current_rule()
         parts.clock.restart()
         return total, callback
@@ -555,9 +579,15 @@ class NDQN(OffPolicyAlgorithm):
         deterministic: bool = False,
         action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, State]:
-        """The best legal actions. Unless `deterministic`, noise is on, and each is random at the `exploration_rate`.
+        """Choose a legal action for one observation, or for each of a batch.
 
-        An ensemble votes if `deterministic`. If not, each env follows a head that `state` keeps to its episode's end.
+        :param observation: As the model's env gives it
+        :param state: What the last call returned. With `ensemble`, it keeps each env on one head for an episode.
+        :param episode_start: Whether each env has just begun an episode, and so draws a new head
+        :param deterministic: Whether to take the best action, or the one that most heads of an ensemble vote for.
+            If not, `noisy` layers add their noise, and an action is random with the chance `exploration_rate`.
+        :param action_masks: A flag for each action, true where it is legal
+        :return: The action or actions, and the state for the next call
         """
         self._get_ready_for(observation)
         epsilon = None if deterministic else self.exploration_rate
@@ -572,7 +602,7 @@ class NDQN(OffPolicyAlgorithm):
         return self.parts.predictor.q_values(self.policy, observation)
 
     def value_and_advantages(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
-        """The mean Q-value, and each action's lead over it. In a dueling network, these are its two streams."""
+        """The mean of the Q-values, and how far each lies above it. In a dueling network, these are its two streams."""
         q_values = self.q_values(observation)
         value = q_values.mean(axis=-1)
         return value, q_values - value[..., None]
@@ -580,7 +610,13 @@ class NDQN(OffPolicyAlgorithm):
     def make_env(
         self, n_envs: int = 1, seed: int | None = None, vec_env_cls: VecEnvClass | None = None, **env_kwargs: object
     ) -> VecEnv:
-        """The env that the model was trained on, with its wrappers, frame stack and frozen normalisation."""
+        """Build the env that the model was trained on, with its wrappers, frame stack and frozen normalisation.
+
+        :param n_envs: The number of copies
+        :param seed: The seed of the first copy
+        :param vec_env_cls: The class of vector env, such as `SubprocVecEnv`
+        :param env_kwargs: Arguments for the env itself, such as `render_mode`
+        """
         self.parts.record.update(self.env)
         return self.parts.record.make_env(n_envs, seed, vec_env_cls, **env_kwargs)
 
@@ -595,14 +631,27 @@ class NDQN(OffPolicyAlgorithm):
     # Saving and loading
 
     def get_parameters(self) -> dict[str, dict]:
+        """The state dicts of the networks and of the optimiser, under the keys "policy" and "policy.optimizer"."""
         self.parts.trainer.runner.wait()
         return super().get_parameters()
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
+        """Load weights into this model, and leave its settings as they are. For DQN's, build it with `dueling=False`.
+
+        :param load_path_or_dict: A model's zip, or a dict as `get_parameters` returns it
+        :param exact_match: Whether all weights and the optimiser must be there. If not, those that are get loaded.
+        :param device: Where a zip's tensors are read to
+        """
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            with open_to_read(load_path_or_dict, ".zip") as file:
+                parameters = read_parameters(file, load_path_or_dict, device)
+        aliases = {"q_net": self.q_net, "q_net_target": self.q_net_target}
+        check_parameters(parameters, dict(self.policy.named_modules(prefix="policy")) | aliases, exact_match)
         self.parts.trainer.runner.wait()
-        super().set_parameters(load_path_or_dict, exact_match, device)
+        super().set_parameters(parameters, exact_match, device)
         self.parts.metrics.clear()
 
     def save(
@@ -629,11 +678,27 @@ class NDQN(OffPolicyAlgorithm):
         force_reset: bool = True,
         **kwargs: Any,
     ) -> Self:
-        """Open a zip saved by NDQN or by SB3's DQN. `kwargs` replace saved settings."""
+        """Open a zip saved by NDQN, or by the DQN of SB3 1.0 or later. It holds pickles, so trust its source.
+
+        Given an `env` or a `seed`, it seeds the global generators of Python, NumPy and torch, as SB3 does. Given
+        neither, it leaves them alone, so loading an opponent does not disturb a run.
+
+        :param path: The zip, with or without its suffix, or an open file
+        :param env: The env to train on. A model that only predicts needs none.
+        :param device: Where the networks go
+        :param custom_objects: Objects to use in place of saved ones, which are then not unpickled
+        :param print_system_info: Whether to print the versions that saved the zip, and the present ones
+        :param force_reset: Whether the next `learn` resets `env`
+        :param kwargs: Settings that replace the saved ones, apart from those that shape the network
+        """
         known = {*settings.OPTIONS, *inspect.signature(cls).parameters}
-        with open_to_read(path, ".zip") as file:
-            overrides = model_file.settings_for_loading(file, path, kwargs, known)
-            return super().load(file, env, device, custom_objects, print_system_info, force_reset, **overrides)
+        is_bystander = env is None and kwargs.get("seed") is None
+        with open_to_read(path, ".zip") as file, global_generators_kept() if is_bystander else nullcontext():
+            saved = model_file.ModelFile(file, path)
+            overrides = saved.settings(kwargs, custom_objects or {}, known)
+            with saved.naming_missing_modules():
+                objects = saved.stand_ins(custom_objects or {}, env)
+                return super().load(file, env, device, objects, print_system_info, force_reset, **overrides)
 
     def save_weights(self, path: str | Path) -> None:
         """Write the Q-network alone as safetensors, which holds no pickle and so is safe to take from a stranger."""
@@ -641,7 +706,7 @@ class NDQN(OffPolicyAlgorithm):
         write_weights(path, self.q_net, weights_layout(self._options, self.observation_space, self.action_space))
 
     def load_weights(self, path: str | Path) -> None:
-        """Read such a file into both networks of a model with the same spaces and network settings."""
+        """Read a file of `save_weights` into the online and target networks. The spaces and network must match."""
         self.parts.trainer.runner.wait()
         layout = weights_layout(self._options, self.observation_space, self.action_space)
         read_weights(path, [self.q_net, self.q_net_target], layout)
@@ -656,7 +721,11 @@ class NDQN(OffPolicyAlgorithm):
                 save_to_pkl(file, self.replay_buffer)
 
     def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
-        """Read a replay saved by NDQN or by SB3's DQN. Returns are built with this model's `n_steps` and `gamma`."""
+        """Read a replay saved by NDQN or by SB3's DQN. Its n-step returns follow this model's `n_steps` and `gamma`.
+
+        :param path: The file, with or without its suffix, or an open file
+        :param truncate_last_traj: Whether the newest transition ends its episode, as the env will start afresh
+        """
         parts, wanted = self.parts, self._read(build.BufferSettings)
         with open_to_read(path, ".pkl") as file:
             if not issubclass(self.replay_buffer_class or CompressedReplayBuffer, CompressedReplayBuffer):
@@ -664,13 +733,16 @@ class NDQN(OffPolicyAlgorithm):
             # A bad file must leave the present one whole.
             buffer = build.make_buffer(self._options, wanted, parts.actions, parts.masks, parts.actor.guides)
             read_replay(file, path, cast(CompressedReplayBuffer, buffer))
+        buffer.device = self.device
         self.replay_buffer = buffer
         if truncate_last_traj:
             self._replay().end_episodes()
 
     def _capture_training(self) -> StateDict:
         """For a snapshot. Raises DivergenceError rather than keep a ruined model."""
-        self._refuse_if_diverged()
+        self.parts.trainer.runner.wait()
+        self.parts.metrics.require_finite()  # without taking the means, or the log would depend on when snapshots fall
+        require_finite_weights(self.policy)
         return training_state.capture_training(self, self.parts.stateful()) | {"backend": self.backend_in_use}
 
     def _restore_training(self, state: StateDict, name: object) -> str | None:

@@ -22,17 +22,23 @@ from sb3_ndqn.networks.inputs import blank_batch
 from sb3_ndqn.networks.network import has_stock_forward
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.torsos import TORSOS
+from sb3_ndqn.networks.watch import LayerWatch
 from sb3_ndqn.settings import NETWORK_OPTIONS, Ensemble, Noisy
 
 _NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
 
 
 class NDQNPolicy(dqn.DQNPolicy):
-    """Takes the arguments of SB3's DQNPolicy by keyword. `NDQN` passes on those that it adds."""
+    """The policy for vector observations, also named `MlpPolicy`, and the base class of the other two.
+
+    It takes the arguments of SB3's `DQNPolicy`, such as `net_arch`, through `policy_kwargs`. Give the others, such as
+    `dueling` and `head`, to `NDQN` itself, which passes them on.
+    """
 
     q_net: QNetwork
     q_net_target: QNetwork
     default_extractor: type[BaseFeaturesExtractor] = FlattenExtractor
+    _layers: LayerWatch | None = None
 
     def __init__(
         self,
@@ -59,6 +65,7 @@ class NDQNPolicy(dqn.DQNPolicy):
             kwargs = _with_torso(kwargs, torso, shrunk_space(observation_space, downscale))
         kwargs.setdefault("features_extractor_class", self.default_extractor)
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+        self._layers = LayerWatch(self)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         space = shrunk_space(self.observation_space, self._extras["downscale"])
@@ -69,8 +76,19 @@ class NDQNPolicy(dqn.DQNPolicy):
         return QNetwork(**net_args, **self._extras).to(self.device)
 
     def set_training_mode(self, mode: bool) -> None:
-        if self.training != mode or q_net_of(self).training != mode:  # a switch visits every module
+        if not mode and (self._layers is None or self._layers.sees_change()):
+            self._take_in_new_layers()
+        elif self.training != mode or q_net_of(self).training != mode:  # a switch visits every module
             super().set_training_mode(mode)
+
+    def _take_in_new_layers(self) -> None:
+        """A layer that a user has put in is in training mode, whatever that of its network."""
+        self._layers = LayerWatch(self)
+        super().set_training_mode(False)
+        self.q_net_target.eval()
+        for network in (self.q_net, self.q_net_target):
+            if isinstance(network, QNetwork):
+                network.choose_memory_format()
 
     def _get_constructor_parameters(self) -> Settings:
         return super()._get_constructor_parameters() | self._extras
@@ -102,10 +120,14 @@ MlpPolicy = NDQNPolicy
 
 
 class CnnPolicy(NDQNPolicy):
+    """The policy for images. Unless `torso` names another network, it has the convolutions of the Nature paper."""
+
     default_extractor = NatureCNN
 
 
 class MultiInputPolicy(NDQNPolicy):
+    """The policy for `Dict` observations. As in SB3, images go through convolutions, and the rest is flattened."""
+
     default_extractor = CombinedExtractor
 
 

@@ -39,7 +39,7 @@ _Return = Annotated[float, Range(-1e30, 1e30)]
 _Size = Annotated[int, Range(1, 4096)]
 _Norm = Literal["none", "layer", "spectral"]
 _Activation = Literal["relu", "prelu"]
-_Init = Literal["default", "kaiming", "orthogonal"]
+_Init = Literal["default", "kaiming", "orthogonal", "xavier"]
 _Unit = Literal["step", "episode"]
 _Loss = Literal["huber", "mse"]
 _Backend = Literal["auto", "native", "torch"]
@@ -186,7 +186,7 @@ class Options(TypedDict):
     buffer_size: Annotated[int, Range(1, 10**10)]
     learning_starts: Whole
     batch_size: Annotated[int, Range(1, 2**20)]
-    tau: Annotated[float, Range(0, 1, above_low=True)]
+    tau: Fraction
     gamma: Fraction
     train_freq: Annotated[tuple[int, str], PlainValidator(_train_freq)]
     gradient_steps: Annotated[int, Range(-1)]
@@ -207,7 +207,10 @@ class Options(TypedDict):
     parallel: Flag
     compile: Flag
     torso: Annotated[
-        Kind, Kinds(nature=_Convs, data_efficient=_Convs, compact=_Compact, impala=_Impala), _OR_OWN_CLASS, OR_OFF
+        Kind,
+        Kinds(nature=_Convs, data_efficient=_Convs, compact=_Compact, padded=_Compact, impala=_Impala),
+        _OR_OWN_CLASS,
+        OR_OFF,
     ]
     downscale: Annotated[int, Range(1, 16)]
     center_frames: Flag

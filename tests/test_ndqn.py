@@ -165,3 +165,13 @@ def test_an_override_of_sample_keeps_its_priorities_or_is_refused():
     buffer.sample = lambda count, env: type(whole := stock(9))(*(field[:8] for field in whole))
     with pytest.raises(ValueError, match="gathered 9 transitions and returned 8"):
         model.train(1, 8)
+
+
+@pytest.mark.parametrize("options", [{}, {"head": "qr"}], ids=["kernels", "torch"])
+def test_a_tau_of_zero_freezes_the_target_with_a_warning(options):
+    with pytest.warns(UserWarning, match="tau=0 freezes the target"):
+        model = small_model(tau=0, **options)
+    before = [parameter.clone() for parameter in model.q_net.parameters()]
+    model.learn(36)
+    assert all(map(th.equal, model.q_net_target.parameters(), before))
+    assert not all(map(th.equal, model.q_net.parameters(), before))

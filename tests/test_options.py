@@ -14,7 +14,7 @@ BAD = {
     "n_steps": [0, -1, 2.5, True, 10**6],
     "gamma": [1.5, math.nan, -0.1, "high", None],
     "batch_size": [0, 10**9],
-    "tau": [0, 1.1],
+    "tau": [-0.1, 1.1],
     "buffer_size": [0, 100.5, math.inf],
     "learning_rate": [-1e-3, math.nan, "fast", lambda _: -1],
     "learning_starts": [-1],

@@ -18,7 +18,7 @@ from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.streams import DuelingStreams, Stream
-from sb3_ndqn.networks.watch import Watch
+from sb3_ndqn.networks.watch import LayerWatch, Watch
 
 # The parts of a plain MLP, whose steps are so short that switching modes would take a noticeable share.
 _SAME_IN_BOTH_MODES = {QNetwork, InputLayer, FlattenExtractor, DuelingStreams, Stream, nn.Flatten, nn.Linear, nn.ReLU}
@@ -28,6 +28,7 @@ class ActingNetwork:
     def __init__(self, policy: DQNPolicy, downscale: int) -> None:
         self._policy, self._downscale, self._device = policy, downscale, policy.device
         self._has_modes = any(type(module) not in _SAME_IN_BOTH_MODES for module in policy.q_net.modules())
+        self._layers = LayerWatch(policy)
         self._copy: nn.Module | None = None
         self._watch: Watch | None = None  # of the online network, when the copy was made
 
@@ -50,11 +51,12 @@ class ActingNetwork:
     def follow(self) -> None:
         self._copy = self._watch = None
 
-    @th.no_grad()
     def values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
-        if self._copy is None and self._has_modes:
+        if self._copy is None and (self._has_modes or self._layers.sees_change()):
             self._policy.set_training_mode(False)
-        return as_network(self.network).by_head(obs_as_tensor(self.shrunk(obs), self._device), rng).numpy(force=True)
+        with th.no_grad():
+            values = as_network(self.network).by_head(obs_as_tensor(self.shrunk(obs), self._device), rng)
+        return values.numpy(force=True)
 
     def shrunk(self, obs: Observation) -> Observation:
         """As the replay stores it."""

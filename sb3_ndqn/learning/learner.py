@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.devices import Download
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.transition import Cells
 from sb3_ndqn.learning.objective import Objective
@@ -18,7 +19,7 @@ class Report(NamedTuple):
     """An update's errors, on their way to the sampler."""
 
     cells: Cells
-    errors: np.ndarray
+    errors: np.ndarray | Download
 
 
 Update = Callable[[], Report | None]

@@ -75,7 +75,7 @@ def _result(what: str, call: Callable[[], T]) -> T:
     try:
         return call()
     except Exception as error:
-        raise ValueError(f"{what} failed on a blank batch, with {error!r}. See docs/architecture.md.") from error
+        raise ValueError(f"{what} failed on a blank batch, with {error!r}. See docs/extending.md.") from error
 
 
 def _shown(value: object) -> str:

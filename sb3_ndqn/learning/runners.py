@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch as th
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.devices import arrived
 from sb3_ndqn.common.transition import Cells
 from sb3_ndqn.learning.learner import Learner, Report, Update
 from sb3_ndqn.replay.replay import Replay
@@ -39,7 +40,47 @@ class InlineRunner:
         pass
 
 
-class ParallelRunner(InlineRunner):
+class LaggingRunner(InlineRunner):
+    """For a GPU. The replay hears of an update's errors once the next is queued, so the device never runs dry."""
+
+    def __init__(self) -> None:
+        self._reports: list[Report] = []
+        self._replay: Replay | None = None  # that they are for
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_reports": [Report(cells, arrived(errors)) for cells, errors in self._reports]}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+            self._finish()
+        finally:
+            self._replay, self._reports = None, []
+
+    def start(self, updates: list[Update], replay: Replay) -> None:
+        reports = _take(updates)
+        self._replay = self._replay or replay
+        self._finish()
+        self._replay, self._reports = replay, reports
+
+    def state_dict(self) -> StateDict:
+        """What is on its way to the replay."""
+        self.wait()
+        return {"reports": [[*cells, arrived(errors)] for cells, errors in self._reports]}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._replay = None
+        self._reports = [Report(Cells(*cells), errors) for *cells, errors in state.get("reports", ())]
+
+    def _finish(self) -> None:
+        self.wait()
+        if self._replay is not None:
+            _tell(self._replay, self._reports)
+        self._reports = []
+
+
+class ParallelRunner(LaggingRunner):
     """One rollout's updates run while the next rollout is collected and its batches are prepared.
 
     Each side waits for the other once per rollout, which holds the replay ratio. Acting uses a copy of the weights
@@ -49,10 +90,9 @@ class ParallelRunner(InlineRunner):
     updates_ahead = 16  # bounds the memory that decoded batches take
 
     def __init__(self, learner: Learner) -> None:
+        super().__init__()
         self._learner = learner
         self._pool: ThreadPoolExecutor | None = None
-        self._reports: list[Report] = []
-        self._replay: Replay | None = None  # that they are for
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -88,20 +128,11 @@ class ParallelRunner(InlineRunner):
     def state_dict(self) -> StateDict:
         """What is on its way between the two sides."""
         self.wait()
-        return {
-            "published": self._learner.state_dict(),
-            "reports": [[*cells, errors] for cells, errors in self._reports],
-        }
+        return {"published": self._learner.state_dict()} | super().state_dict()
 
     def load_state_dict(self, state: StateDict) -> None:
         self._learner.load_state_dict(state.get("published", {}))
-        self._reports = [Report(Cells(*cells), errors) for *cells, errors in state.get("reports", ())]
-
-    def _finish(self) -> None:
-        self.wait()
-        if self._replay is not None:
-            _tell(self._replay, self._reports)
-        self._reports = []
+        super().load_state_dict(state)
 
 
 def _take(updates: list[Update]) -> list[Report]:
@@ -109,8 +140,8 @@ def _take(updates: list[Update]) -> list[Report]:
 
 
 def _tell(replay: Replay, reports: list[Report]) -> None:
-    for report in reports:
-        replay.reprioritise(*report)
+    for cells, errors in reports:
+        replay.reprioritise(cells, arrived(errors))
 
 
 def _limit_threads(count: int) -> None:

@@ -1,9 +1,11 @@
 """Updates computed by torch: the reference, which takes every option and device."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import repeat
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from torch import Tensor, nn
 
 from sb3_ndqn.common import torch_private
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.devices import download
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.common.spaces import Observation, image_keys
 from sb3_ndqn.common.transition import Cells, Sample
@@ -28,6 +31,7 @@ from sb3_ndqn.learning.objective import Lesson
 from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments
 from sb3_ndqn.learning.precision import Bf16Copy, uses_bf16
 from sb3_ndqn.networks.network import Draws, as_network
+from sb3_ndqn.networks.watch import LayerWatch
 from sb3_ndqn.replay.replay import Replay
 
 _ROWS_PREPARED_TOGETHER = 1024
@@ -62,17 +66,34 @@ class TorchLearner:
         self._device, online = policy.device, policy.q_net
         self._image_keys = image_keys(policy.observation_space)
         self._bf16 = uses_bf16(settings.precision, self._device, online)
-        # On a GPU the casts are cheap, and checking the copy would wait for the device.
-        self._bf16_target = Bf16Copy(policy.q_net_target) if self._bf16 and self._device.type == "cpu" else None
-        self._running_stats = running_stats(policy)
-        has_dropout = any(isinstance(module, torch_private.DROPOUT) for module in online.modules())
-        self._mode_matters = bool(self._running_stats[0]) or has_dropout
+        self._read_layers()
         # Small batches cost mostly overhead, so a rollout's are prepared as one. Noise is drawn once per batch.
         self._merges = flatdim(policy.observation_space) <= _SMALL_OBSERVATION and not getattr(online, "noise_width", 0)
         # A function is compiled, and not the network, so that saved weights keep their names.
         mode = "reduce-overhead" if self._device.type == "cuda" and not settings.parallel else None  # CUDA graphs
-        self._loss = th.compile(self._eager_loss, mode=mode) if settings.compile else self._eager_loss
+        self._loss = th.compile(_with_own_code(self._eager_loss), mode=mode) if settings.compile else self._eager_loss
+        self._should_compile = settings.compile
         self._outputs_are_reused = settings.compile and mode is not None
+
+    def _read_layers(self) -> None:
+        policy = self._policy
+        self._layers = LayerWatch(policy)
+        # On a GPU the casts are cheap, and checking the copy would wait for the device.
+        self._bf16_target = Bf16Copy(policy.q_net_target) if self._bf16 and self._device.type == "cpu" else None
+        online, target = policy.q_net.state_dict(), policy.q_net_target.state_dict()
+        names = [name for name in online if "running_" in name]
+        self._running_stats = [(online[name], target[name]) for name in names if name in target]
+        has_dropout = any(isinstance(module, torch_private.DROPOUT) for module in policy.q_net.modules())
+        self._mode_matters = bool(names) or has_dropout
+
+    def _follow_layers(self) -> None:
+        """Users swap layers in, such as a pretrained encoder, after the model is built."""
+        if self._layers.sees_change():
+            was_training = self._policy.training
+            self._policy.q_net_target.eval()
+            self._policy.set_training_mode(False)
+            self._policy.set_training_mode(was_training)
+            self._read_layers()
 
     def why_torch(self, rule: UpdateRule) -> str:
         return self._reason
@@ -100,6 +121,7 @@ class TorchLearner:
     @th.no_grad()
     def prepare(self, sample: Sample, rule: UpdateRule, rng: np.random.Generator) -> Batch:
         """The first half of an update: the inputs, the random numbers and the target network's passes."""
+        self._follow_layers()
         online, objective = as_network(self._policy.q_net), rule.objective
         target = self._policy.q_net_target if self._bf16_target is None else self._bf16_target.current()
         inputs, next_inputs = (self._inputs(obs, rule, rng) for obs in (sample.observations, sample.next_observations))
@@ -130,6 +152,12 @@ class TorchLearner:
     def _eager_loss(self, batch: Batch, rule: UpdateRule) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The loss, and each row's Q-values, TD error and priority."""
         objective = rule.objective
+        if self._should_compile and not th.compiler.is_compiling():
+            warnings.warn(
+                "compile=True has no effect, as torch is running the update uncompiled. It does so once it has "
+                "compiled it for too many shapes or settings. Set TORCH_LOGS=recompiles to see what changes.",
+                stacklevel=1,
+            )
         with self._autocast():  # one context, so that both online passes share their bf16 weights
             outputs = _outputs(self._policy.q_net, batch.inputs, batch.draws)
             chooser = self._online_next(batch) if objective.double else batch.target_chooser
@@ -138,12 +166,13 @@ class TorchLearner:
 
     @th.no_grad()
     def sync_target(self, tau: float) -> None:
+        self._follow_layers()
         online, target = (tuple(network.parameters()) for network in (self._policy.q_net, self._policy.q_net_target))
         if tau == 1.0:
             torch_private.copy_each(target, online)
         else:
             torch_private.lerp_each(target, online, tau)
-        for online_stat, target_stat in zip(*self._running_stats, strict=True):
+        for online_stat, target_stat in self._running_stats:
             target_stat.copy_(online_stat)
 
     def publish(self) -> None:
@@ -168,7 +197,7 @@ class TorchLearner:
         priorities = self.update(batch, rule)
         if cells is None:
             return None
-        return Report(cells, rule.objective.per_sample(priorities, batch.lesson.weights).numpy(force=True))
+        return Report(cells, download(rule.objective.per_sample(priorities, batch.lesson.weights)))
 
     @th.no_grad()
     def _online_next(self, batch: Batch) -> Tensor:
@@ -192,6 +221,13 @@ class TorchLearner:
 def running_stats(policy: DQNPolicy) -> list[list[Tensor]]:
     """The batch statistics of the online network, and those of the target."""
     return [get_parameters_by_name(network, ["running_"]) for network in (policy.q_net, policy.q_net_target)]
+
+
+def _with_own_code(method: Any) -> Any:
+    """torch compiles one code object 8 times at most, so models that shared it would use up each other's turns."""
+    function = method.__func__
+    copy = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    return MethodType(copy, method.__self__)
 
 
 def _outputs(network: nn.Module, inputs: PyTorchObs, draws: Draws) -> Tensor:

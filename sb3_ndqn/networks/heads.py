@@ -15,12 +15,20 @@ from sb3_ndqn.networks.losses import TDLoss, cross_entropy, project, quantile_lo
 
 
 class Target(NamedTuple):
-    """What a head learns toward: `rewards` plus `discounts` times the value that follows."""
+    """What a head learns toward: `rewards` plus `discounts` times the value that follows.
 
-    rewards: Tensor  # [B]
-    discounts: Tensor  # [B], 0 after a terminal state
-    backup: Tensor  # [B, N] or [B]: the target network's `for_backup`, for the next action
-    fractions: Tensor | None = None  # [B, N], at which IQN's outputs were asked for
+    For a batch of B rows, and a head with N outputs per action:
+
+    :var rewards: The discounted sums of up to `n_steps` rewards, [B]
+    :var discounts: What the value after those steps is multiplied by, [B]. It is 0 after a terminal state.
+    :var backup: The target network's `Head.for_backup` for the next action, [B, N] or [B]
+    :var fractions: For IQN, the quantile fractions of the outputs, [B, N]
+    """
+
+    rewards: Tensor
+    discounts: Tensor
+    backup: Tensor
+    fractions: Tensor | None = None
 
     def returns(self, following: Tensor) -> Tensor:
         """The rewards plus the discounted values. [B] -> [B], and [B, N] -> [B, N]."""
@@ -32,13 +40,15 @@ class Target(NamedTuple):
 class Head:
     """The scalar head, which learns each action's mean return, and the base class of all heads.
 
-    A head has no weights: the network's last layer gives it `size` outputs for each action.
+    A head has no weights: the network's last layer gives it `size` outputs for each action. A subclass sets `size`,
+    and overrides `q_values` and `loss`. In the shapes below, B is the batch, A the actions and N is `size`. If `size`
+    is None, there is no N axis.
     """
 
     size: int | None = None  # N
 
     def q_values(self, outputs: Tensor) -> Tensor:
-        """[B, N, A] -> [B, A]."""
+        """The value of each action, by which the model acts. [B, N, A] -> [B, A]."""
         return outputs
 
     def for_backup(self, outputs: Tensor) -> Tensor:
@@ -51,7 +61,7 @@ class Head:
         return td_loss(taken, returns), taken.detach() - returns
 
     def priorities(self, losses: Tensor, errors: Tensor) -> Tensor:
-        """How much each row surprised, for the sampler. [B], [B] -> [B]."""
+        """How wrong each row was, which is what prioritised replay draws by. [B], [B] -> [B]."""
         return errors.abs()
 
     def raised(self, outputs: Tensor, amounts: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ INITS: dict[str, Callable[[Tensor], object] | None] = {
     "default": None,
     "kaiming": partial(nn.init.kaiming_normal_, nonlinearity="relu"),
     "orthogonal": partial(nn.init.orthogonal_, gain=2**0.5),
+    "xavier": nn.init.xavier_uniform_,
 }
 NORMS = ("none", "layer", "spectral")
 _FIRST_POWER_ITERATIONS = 20

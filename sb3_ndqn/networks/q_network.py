@@ -11,6 +11,7 @@ from stable_baselines3.dqn import policies as dqn
 from torch import Tensor, nn
 
 from sb3_ndqn.common.aliases import Settings
+from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.extensions import Kind
 from sb3_ndqn.common.spaces import by_key, from_keys, image_keys
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
@@ -48,8 +49,6 @@ class QNetwork(dqn.QNetwork):
         )
         self.options: dict[str, object] = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
         self.options |= {"head": head, "noisy": noisy, "ensemble": ensemble}
-        package = type(features_extractor).__module__.partition(".")[0]
-        self._has_own_extractor = package not in ("sb3_ndqn", "stable_baselines3")
         self.inputs = InputLayer(observation_space, normalize_images, downscale, center_frames)
         self.head = make_head(head or {"kind": "scalar"})
         self.embedding: FractionEmbedding | None = None
@@ -65,7 +64,7 @@ class QNetwork(dqn.QNetwork):
             stream = self._make_stream(features_dim, self.net_arch, int(action_space.n), None)
             takes_floats = any(np.dtype(part.dtype).kind == "f" for part in by_key(observation_space).values())
             self.prior = Prior(features_extractor, stream, self._ensemble["prior_scale"], takes_floats)
-        self._choose_memory_format()
+        self.choose_memory_format()
 
     def forward(self, obs: PyTorchObs) -> Tensor:
         """The Q-values, without noise. Those of an ensemble are the mean of its heads'."""
@@ -83,20 +82,21 @@ class QNetwork(dqn.QNetwork):
 
     def outputs(self, inputs: PyTorchObs, draws: Draws = NO_DRAWS) -> Tensor:
         """The head's outputs for what `self.inputs` returned, so that two networks can share that work."""
-        features, fractions = self.features_extractor(self._unshared(inputs)), draws.fractions
+        extractor = self.features_extractor
+        features, fractions = extractor(_unshared(inputs, extractor)), draws.fractions
         if self.embedding is not None:
             if fractions is None:
                 fractions = midpoints(self.head.acting_quantiles, features.device)  # type: ignore[attr-defined]
             features = self.embedding(features, fractions)
         outputs = self.q_net(features) if draws.noise is None else self.q_net(features, draws.noise)
-        return outputs if self.prior is None else self.head.raised(outputs, self.prior(self._unshared(inputs)))
+        return outputs if self.prior is None else self.head.raised(outputs, self.prior(_unshared(inputs, extractor)))
 
     def draw(self, rows: int, rng: np.random.Generator) -> Draws:
         """For a pass of an update. Its rows share their noise."""
         fractions = None
         if self.embedding is not None:
             shape = (rows, self.head.quantiles)  # type: ignore[attr-defined]
-            fractions = th.from_numpy(rng.random(shape, np.float32)).to(self.device)
+            fractions = upload(rng.random(shape, np.float32), self.device)
         return Draws(self._noise(1, rng) if self.noise_width else None, fractions)
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
@@ -111,14 +111,8 @@ class QNetwork(dqn.QNetwork):
             actions = self.by_head(observation, rng)[:, 0].argmax(dim=1)
         return actions + int(self.action_space.start)
 
-    def _unshared(self, inputs: PyTorchObs) -> PyTorchObs:
-        """A user's extractor may change its input in place."""
-        if not self._has_own_extractor:
-            return inputs
-        return from_keys({key: part.clone() for key, part in by_key(inputs).items()})
-
     def _noise(self, rows: int, rng: Random) -> Tensor:
-        return th.from_numpy(draw_noise(rng, rows, self.noise_width)).to(self.device)
+        return upload(draw_noise(rng, rows, self.noise_width), self.device)
 
     def _make_streams(self, dueling: bool) -> list[Stream]:
         """The value stream if there is one, then the stream of actions."""
@@ -145,22 +139,30 @@ class QNetwork(dqn.QNetwork):
     def _get_constructor_parameters(self) -> Settings:
         return super()._get_constructor_parameters() | self.options
 
-    def _choose_memory_format(self) -> None:
+    def choose_memory_format(self) -> None:
         """A user's extractor may call `view`, which fails on channels-last tensors."""
         if not image_keys(self.observation_space):
             return
+        was_training = self.training
         self.eval()
         try:
             with th.no_grad():
                 self.features_extractor(self.inputs(blank_batch(self.observation_space, 2, self.device)))
         except RuntimeError:
             self.inputs.memory_format = th.contiguous_format
-        self.train()
+        self.train(was_training)
+
+
+def _unshared(inputs: PyTorchObs, extractor: nn.Module) -> PyTorchObs:
+    """A user's extractor may change its input in place."""
+    if type(extractor).__module__.startswith(("sb3_ndqn.", "stable_baselines3.")):
+        return inputs
+    return from_keys({key: part.clone() for key, part in by_key(inputs).items()})
 
 
 @th.no_grad()
 def _follow_torso(streams: list[Stream], torso: Torso) -> None:
     for *hidden, output in cast(list[Any], streams):
-        initialise(hidden, torso.init)
+        initialise([*hidden, output] if torso.initialises_outputs else hidden, torso.init)
         for parameter in (output.weight, output.bias):  # and not the sigmas of noise
             parameter.mul_(torso.output_gain)

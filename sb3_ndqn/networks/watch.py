@@ -11,6 +11,17 @@ from sb3_ndqn.common import torch_private
 _forward_of_class = attrgetter("__class__.forward")
 
 
+class LayerWatch:
+    """Sees a module that is added, removed or replaced, at any depth. Far quicker than a `Watch`, and can be copied."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._children = [torch_private.members(module)[0] for module in root.modules()]
+        self._seen = list(map(dict, self._children))
+
+    def sees_change(self) -> bool:
+        return self._children != self._seen
+
+
 class Watch:
     """Sees a replaced module, method or tensor, and a hook. A change to the values within a tensor is none of these."""
 

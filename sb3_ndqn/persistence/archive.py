@@ -3,6 +3,7 @@
 import json
 import pickle
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from sb3_ndqn.common.aliases import StateDict
 
 _MANIFEST, _BLOBS = "manifest.json", "blobs.bin"
 _CHUNK_BYTES = 2**22
+_ZIP_SIGNATURE = b"PK\x03\x04"
 # zipfile takes a corrupt header for a feature that it lacks, or for a missing member.
 _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
+    zlib.error,
     NotImplementedError,
     KeyError,
     EOFError,
@@ -47,6 +50,20 @@ def reporting_damage(name: object) -> Iterator[None]:
         raise DamagedFileError(f"{name} is cut short or damaged ({error}). Use an earlier copy.") from error
 
 
+@contextmanager
+def open_zip(file: IO[bytes], name: object, expected: str, verify: bool = False) -> Iterator[zipfile.ZipFile]:
+    """A zip that should have the member `expected`. To `verify` is to read all of it first, for its checksums."""
+    with reporting_damage(name), zipfile.ZipFile(file) as archive:
+        # A zip is read from its end. Cut short, it passes for the last zip stored in it, such as one of torch's.
+        if expected not in archive.namelist() and all(member.header_offset for member in archive.infolist()):
+            file.seek(0)
+            if file.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE:
+                raise zipfile.BadZipFile("its list of members is missing")
+        if verify and (damaged := archive.testzip()) is not None:
+            raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+        yield archive
+
+
 def check_version(name: object, found: int, supported: int) -> None:
     if found > supported:
         raise ValueError(
@@ -72,7 +89,7 @@ def write_archive(file: IO[bytes], kind: str, version: int, content: StateDict) 
 
 def read_archive(file: IO[bytes], name: object, kind: str, version: int) -> StateDict:
     """The content of an archive of this `kind`, in `version` or an older one. Checksums are verified."""
-    with reporting_damage(name), zipfile.ZipFile(file) as archive:
+    with open_zip(file, name, _MANIFEST) as archive:
         manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else {}
         if manifest.get("kind") != kind:
             raise DamagedFileError(f"{name} is not an sb3-ndqn {kind} file. Check the path.")

@@ -75,4 +75,7 @@ def _import_sb3_replay(file: IO[bytes], name: object, buffer: CompressedReplayBu
             next_obs = at(source.next_observations, row)
         infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in source.timeouts[row]]
         obs = at(source.observations, row)
-        buffer.add(obs, next_obs, source.actions[row], source.rewards[row], source.dones[row], infos)
+        try:
+            buffer.add(obs, next_obs, source.actions[row], source.rewards[row], source.dones[row], infos)
+        except ValueError as error:
+            raise ValueError(f"{name} has a bad transition in row {row}. {error}") from error

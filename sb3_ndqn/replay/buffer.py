@@ -13,10 +13,14 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Info, StateDict
+from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.images import shrink, shrunk_space
+from sb3_ndqn.common.masks import Masks, require_legal_action
 from sb3_ndqn.common.spaces import Observation, by_key, from_keys
 from sb3_ndqn.common.values import Flag, check
+from sb3_ndqn.replay import added
 from sb3_ndqn.replay.observations import make_store
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler, checked_cells
@@ -24,7 +28,13 @@ from sb3_ndqn.replay.table import Table
 from sb3_ndqn.replay.windows import Windows, discounted_returns, find_windows
 
 Arrays = tuple[Observation, ...]  # the fields of SB3's samples
+MASK_NOTES = ("illegal", "next_illegal")
 _MAX_DECOMPRESSED_BYTES = 2 * 10**9
+
+
+def mask_notes(actions: Actions) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:
+    """A bit for each action that was illegal, before and after a step."""
+    return dict.fromkeys(MASK_NOTES, (((actions.count + 7) // 8,), np.uint8))
 
 
 def _column(name: str) -> Any:
@@ -72,6 +82,8 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.sampler = sampler or Sampler()
         self.shaping = shaping or RewardShaping()
         self._notes = notes or {}
+        self._actions = Actions(action_space)
+        self.masks = Masks(self._actions, observation_space)  # a model puts its own here, which knows the env
         self.rng = np.random.default_rng(np.random.randint(2**31))
         self._traced: list[np.ndarray] | None = None
         self.reset()
@@ -104,6 +116,34 @@ class CompressedReplayBuffer(ReplayBuffer):
         done: np.ndarray,
         infos: list[Info],
     ) -> None:
+        """Store one step of every env, with SB3's arguments. Masks under the key `action_mask` are kept with it.
+
+        :raises ValueError: For a NaN, an action outside the space or a wrong shape. Nothing is stored then.
+        """
+        space, n_envs = self.observation_space, self.n_envs
+        obs = added.checked_observations("obs", obs, space, n_envs)
+        next_obs = added.checked_observations("next_obs", next_obs, space, n_envs)
+        action, reward = added.checked_actions(action, self._actions, n_envs), added.checked_rewards(reward, n_envs)
+        dones, timeouts = added.checked_dones(done, n_envs), added.checked_timeouts(infos, n_envs)
+        masks = None
+        if self.masks.has_key and not self.masks.has_method:
+            masks = self.masks.in_observations(obs, n_envs), self.masks.in_observations(next_obs, n_envs)
+            require_legal_action(masks[1] | dones[:, None])
+            self.keep_notes(mask_notes(self._actions))
+        self.add_unchecked(obs, next_obs, action, reward, dones, [{"TimeLimit.truncated": each} for each in timeouts])
+        if masks is not None:
+            self.annotate_masks(*masks, dones, timeouts)
+
+    def add_unchecked(
+        self,
+        obs: Observation,
+        next_obs: Observation,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[Info],
+    ) -> None:
+        """For the steps of training, which were checked as the env gave them."""
         table, before, after = self._table, by_key(obs), by_key(next_obs)
         for key, store in self._stores.items():
             jumps = store.write(self.pos, self._to_stored(before[key]), self._to_stored(after[key]))
@@ -128,6 +168,16 @@ class CompressedReplayBuffer(ReplayBuffer):
     def annotate(self, **notes: np.ndarray) -> None:
         """Set notes of the newest row."""
         self._table.write((self.pos - 1) % self.buffer_size, **notes)
+
+    def annotate_masks(
+        self, masks: np.ndarray, next_masks: np.ndarray, dones: np.ndarray, timeouts: np.ndarray
+    ) -> None:
+        """Note which actions were legal before and after the newest row."""
+        # A terminal state is worth nothing whatever its mask. So is one at a time limit with no action left.
+        is_stuck = dones & ~next_masks.any(axis=1)
+        self.timeouts[self.pos - 1, is_stuck] = 0
+        legal = next_masks | (is_stuck | (dones & ~timeouts))[:, None]
+        self.annotate(illegal=np.packbits(~masks, 1), next_illegal=np.packbits(~legal, 1))
 
     def notes(self, cells: np.ndarray) -> dict[str, np.ndarray]:
         """Those of the n-step transitions that start at the cells. One named next_* is from the last step."""
@@ -270,8 +320,4 @@ class CompressedReplayBuffer(ReplayBuffer):
     def _to_device(self, data: Observation) -> Any:
         if isinstance(data, dict):
             return {key: self._to_device(array) for key, array in data.items()}
-        tensor = th.from_numpy(data)
-        if self.device.type == "cuda":
-            # From pinned memory the copy is queued, and the next batch is decoded while the GPU works on this one.
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+        return upload(data, self.device)

@@ -4,18 +4,19 @@ from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch as th
-from numpy.typing import DTypeLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.transition import Cells, Sample, Transition
-from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.buffer import MASK_NOTES, CompressedReplayBuffer, mask_notes
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import Sampler
 
 _STOCK_METHODS = {name: getattr(CompressedReplayBuffer, name) for name in ("sample", "gather", "choose")}
+_STOCK_ADD = CompressedReplayBuffer.add
 
 
 class Returns(NamedTuple):
@@ -82,17 +83,15 @@ class OwnReplay:
 
     def add(self, transition: Transition) -> None:
         buffer = self.buffer
-        _add(buffer, transition, self._actions)
+        obs, taken, rewards, next_obs, dones, infos = transition[:6]
+        add = buffer.add_unchecked if getattr(buffer.add, "__func__", None) is _STOCK_ADD else buffer.add
+        add(obs, next_obs, self._actions.from_index(taken), rewards, dones, infos)
         if transition.bonuses is not None:
             buffer.annotate(bonuses=transition.bonuses)
         if transition.left_out is not None:
             buffer.annotate(left_out=transition.left_out)
         if transition.masks is not None and transition.next_masks is not None:
-            # A terminal state is worth nothing whatever its mask. So is one at a time limit with no action left.
-            is_stuck = transition.dones & ~transition.next_masks.any(axis=1)
-            buffer.timeouts[buffer.pos - 1, is_stuck] = 0
-            legal = transition.next_masks | (is_stuck | (transition.dones & ~transition.timeouts))[:, None]
-            buffer.annotate(illegal=np.packbits(~transition.masks, 1), next_illegal=np.packbits(~legal, 1))
+            buffer.annotate_masks(transition.masks, transition.next_masks, dones, transition.timeouts)
 
     def end_episodes(self) -> None:
         self.buffer.end_episodes()
@@ -130,8 +129,8 @@ class OwnReplay:
         weights = None if weights is None else np.asarray(weights, np.float32)[:, None]
         if "left_out" in notes:
             weights = ~notes["left_out"] * (np.float32(1) if weights is None else weights)
-        masks = (np.unpackbits(notes[name], 1, count).view(bool) if name in notes else None for name in _MASK_NOTES)
-        extras = (None if array is None else th.from_numpy(array).to(buffer.device) for array in (weights, *masks))
+        masks = (np.unpackbits(notes[name], 1, count).view(bool) if name in notes else None for name in MASK_NOTES)
+        extras = (None if array is None else upload(array, buffer.device) for array in (weights, *masks))
         return Sample._make((*_as_sample(fields, self._actions, buffer.gamma)[:6], *extras, self.place_of(cells)))
 
 
@@ -167,7 +166,8 @@ class ForeignReplay:
         self._gamma = 1.0
 
     def add(self, transition: Transition) -> None:
-        _add(self.buffer, transition, self._actions)
+        obs, taken, rewards, next_obs, dones, infos = transition[:6]
+        self.buffer.add(obs, next_obs, self._actions.from_index(taken), rewards, dones, infos)  # type: ignore[arg-type]
 
     def end_episodes(self) -> None:
         pass
@@ -185,21 +185,8 @@ class ForeignReplay:
         pass
 
 
-_MASK_NOTES = ("illegal", "next_illegal")
-
-
-def mask_notes(actions: Actions) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:
-    """A bit for each action that was illegal, before and after a step."""
-    return dict.fromkeys(_MASK_NOTES, (((actions.count + 7) // 8,), np.uint8))
-
-
 def refuse_foreign(buffer_class: type, what: str) -> NoReturn:
     raise ValueError(f"{buffer_class.__name__} cannot apply {what}. Drop replay_buffer_class, or train without them.")
-
-
-def _add(buffer: ReplayBuffer, transition: Transition, actions: Actions) -> None:
-    obs, taken, rewards, next_obs, dones, infos = transition[:6]
-    buffer.add(obs, next_obs, actions.from_index(taken), rewards, dones, infos)  # type: ignore[arg-type]
 
 
 def _as_sample(fields: ReplayBufferSamples, actions: Actions, gamma: float) -> Sample:

@@ -21,7 +21,7 @@ class Sampler:
         """Note that these cells have new transitions. The newest comes last."""
 
     def anneal(self, progress: float) -> None:
-        """Follow the run, from 0 to 1."""
+        """Called before updates, with the share of the run that is done, from 0 to 1."""
 
     def draw(self, rng: np.random.Generator, filled: int, count: int) -> np.ndarray:
         """`count` cells below `filled`. Draw with `rng` alone, so that a seed repeats and a resume is exact."""
@@ -32,12 +32,13 @@ class Sampler:
         return None
 
     def reprioritise(self, cells: np.ndarray, errors: np.ndarray) -> None:
-        """Hear how much these cells surprised an update: the absolute TD error, or a distributional head's loss."""
+        """Called after an update, with each cell's absolute TD error, or its loss under a distributional head."""
 
     def state_dict(self) -> StateDict | None:
         """What replay files and snapshots keep: numbers, text and arrays, also in lists and dicts.
 
-        Here that is all attributes but those named after an argument of the class, which stay the loading model's.
+        By default that is every attribute, except those named after an argument of the class. Those are settings, so
+        a model that loads the file keeps its own.
         """
         arguments = inspect.signature(type(self)).parameters
         return {name: value for name, value in vars(self).items() if name.lstrip("_") not in arguments} or None

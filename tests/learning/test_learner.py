@@ -152,6 +152,22 @@ def test_a_compiled_model_learns_the_same_and_loads_anywhere(monkeypatch, tmp_pa
     assert th.equal(weights(NDQN.load(tmp_path / "model", compile=False)), weights(compiled))
 
 
+def test_each_network_of_a_process_is_compiled_or_a_warning_says_that_it_is_not(monkeypatch):
+    graphs, real_compile = [], th.compile
+
+    def counting(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(th, "compile", lambda f, mode: real_compile(f, backend=counting))
+    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 1)  # so that the second network stands for the ninth
+    for count, net_arch in enumerate(([], [2]), 1):
+        model = small_model(compile=True, dueling=False, double=False, policy_kwargs={"net_arch": net_arch}).learn(12)
+        assert len(graphs) == count
+    with pytest.warns(UserWarning, match="compile=True has no effect"):
+        model.train(1, batch_size=3)
+
+
 def test_the_bf16_copy_sees_a_write_through_data():
     layer = nn.Linear(1, 1)
     copy = Bf16Copy(layer)

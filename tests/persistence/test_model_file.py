@@ -1,15 +1,24 @@
 import json
+import random
+import sys
 import tracemalloc
 import zipfile
+from collections import OrderedDict
+from contextlib import contextmanager
+from types import ModuleType
 
 import numpy as np
 import pytest
+import torch as th
+from gymnasium import spaces
 from sb3_contrib import QRDQN
 from stable_baselines3 import A2C, DQN
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_file
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, small_model
+from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, small_model, weights
 
 
 @pytest.fixture
@@ -73,3 +82,138 @@ def test_a_zip_from_a_newer_version_asks_for_an_upgrade(tmp_path):
         archive.writestr("data", json.dumps({"_ndqn_format": 99}))
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         NDQN.load(tmp_path / "new.zip")
+
+
+def test_a_small_zip_is_called_cut_short_wherever_it_is_cut(tmp_path):
+    model, path = small_model(policy_kwargs={"net_arch": []}).learn(12), tmp_path / "model.zip"
+    model.save(path)
+    whole = path.read_bytes()
+    for length in [*range(0, len(whole), 499), len(whole) - 1]:
+        path.write_bytes(whole[:length])
+        for read in (NDQN.load, lambda path: model.set_parameters(path, exact_match=False)):
+            with pytest.raises(ValueError, match=r"model\.zip is cut short or damaged"):
+                read(path)
+
+
+def test_another_kind_of_zip_is_not_called_damaged(tmp_path):
+    np.savez(tmp_path / "arrays.npz", np.zeros(1))
+    for read in (NDQN.load, lambda path: small_model().set_parameters(path, exact_match=False)):
+        with pytest.raises(ValueError, match=r"is a zip, but .* Check the path"):
+            read(tmp_path / "arrays.npz")
+
+
+def test_custom_objects_set_options_that_a_dqn_zip_implies_or_lacks(tmp_path):
+    small_model(algorithm=DQN).save(path := tmp_path / "dqn")
+    objects = {"n_steps": 5, "double": True, "loss": "mse", "gamma": 0.5, "clip_range": 0}
+    model = NDQN.load(path, custom_objects=objects, gamma=0.25)
+    assert (model.n_steps, model.double, model.loss, model.gamma) == (5, True, "mse", 0.25)
+    assert not hasattr(model, "clip_range")
+    with pytest.raises(ValueError, match="network with dueling=False"):
+        NDQN.load(path, custom_objects={"dueling": True})
+
+
+def draws():
+    return random.random(), np.random.random(), th.rand(1).item()
+
+
+@pytest.mark.parametrize("seed", [7, None])
+def test_loading_an_opponent_does_not_disturb_a_run(seed, tmp_path):
+    small_model(seed=seed).save(tmp_path / "opponent")
+
+    def run(between_steps):
+        seen = []
+        small_model().learn(4, ConvertCallback(lambda *_: seen.append((between_steps(), draws())[1]) or True))
+        return seen
+
+    assert run(lambda: NDQN.load(tmp_path / "opponent")) == run(lambda: None)
+
+
+@pytest.mark.parametrize("kwargs", [{"env": NoiseEnv()}, {"seed": 3}], ids=["env", "seed"])
+def test_a_load_with_an_env_or_a_seed_seeds_as_sb3_does(saved, kwargs):
+    first, second = ((NDQN.load(saved, **kwargs), draws())[1] for _ in range(2))
+    assert first == second
+
+
+@contextmanager
+def installed(module_name):
+    """Yields a function that makes an object of a new class in that module. The module is gone afterwards."""
+    module = ModuleType(module_name)
+    module.__version__ = "0"  # SB3 records Gym's
+
+    def make(name, **attributes):
+        kind = vars(module).setdefault(name, type(name, (), {"__module__": module_name}))
+        vars(made := kind()).update(attributes)
+        return made
+
+    with pytest.MonkeyPatch.context() as patch:
+        for end in range(1, len(parts := module_name.split(".")) + 1):
+            patch.setitem(sys.modules, ".".join(parts[:end]), module)
+        yield make
+
+
+def as_in_gym(space, make):
+    """With the attributes of Gym 0.17's spaces."""
+    if isinstance(space, spaces.Dict):
+        own = {"spaces": OrderedDict((key, as_in_gym(part, make)) for key, part in space.items())}
+    else:
+        own = {name: getattr(space, name) for name in ("low", "high", "n", "nvec") if hasattr(space, name)}
+    return make(type(space).__name__, shape=space.shape, dtype=space.dtype, np_random=np.random.RandomState(0), **own)
+
+
+def resave(path, params=None, **changes):
+    data, own, variables = load_from_zip_file(path)
+    save_to_zip_file(path, data | changes, own | (params or {}), variables)
+
+
+@pytest.mark.parametrize(
+    "space", [VECTOR, spaces.Dict({"flags": spaces.MultiBinary(2), "parts": spaces.MultiDiscrete([2, 3])})], ids=str
+)
+def test_a_zip_from_sb3_1_opens_without_gym(space, tmp_path):
+    theirs, obs = small_model(space, DQN), space.sample()
+    theirs.save(path := tmp_path / "old.zip")
+    optimizer = {"policy.optimizer": th.optim.Adam(theirs.policy.parameters()).state_dict()}  # with the target's too
+    with installed("gym.spaces.all") as make:
+        old_spaces = {key: as_in_gym(getattr(theirs, key), make) for key in ("observation_space", "action_space")}
+        resave(path, optimizer, exploration_schedule=make("BytecodeOfAnotherPython"), **old_spaces)
+    with pytest.warns(UserWarning, match="truncated the optimizer state"):
+        ours = NDQN.load(path)
+        wider = NDQN.load(path, NoiseEnv(spaces.Box(-9, 9, (3,)) if space is VECTOR else space))
+    assert (ours.observation_space, ours.action_space) == (space, theirs.action_space)
+    expected = theirs.q_net(theirs.policy.obs_to_tensor(obs)[0])[0].detach()
+    np.testing.assert_allclose(ours.q_values(obs), expected, atol=1e-6)
+    assert wider.learn(12)._n_updates == 1
+
+
+def test_a_missing_module_is_named_with_the_object_that_needs_it(saved):
+    with installed("left_behind") as make:
+        resave(saved, learning_rate=make("Schedule"))
+    with pytest.raises(ModuleNotFoundError, match=r"'left_behind'.*custom_objects=\{'learning_rate'"):
+        NDQN.load(saved)
+    assert NDQN.load(saved, custom_objects={"learning_rate": 0.5}).learning_rate == 0.5
+
+
+@pytest.mark.parametrize("exact_match", [True, False])
+def test_dqns_weights_need_a_model_without_dueling(exact_match, tmp_path):
+    (theirs := small_model(algorithm=DQN, seed=1)).save(tmp_path / "dqn")
+    dueling, plain = small_model(), small_model(dueling=False)
+    for given in (tmp_path / "dqn", {"policy": theirs.policy.state_dict()}, {"q_net": theirs.q_net.state_dict()}):
+        with pytest.raises(RuntimeError, match="dueling=False"):
+            dueling.set_parameters(given, exact_match)
+    with pytest.raises(ValueError, match="dueling=True"):
+        plain.set_parameters(dueling.get_parameters(), exact_match)
+    plain.set_parameters(tmp_path / "dqn", exact_match)
+    assert th.equal(weights(plain), weights(theirs))
+
+
+def test_weights_of_which_none_fits_are_refused():
+    model = small_model()
+    with pytest.raises(ValueError, match="nothing would be loaded"):
+        model.set_parameters({"policy": model.q_net.state_dict()}, exact_match=False)
+
+
+def test_dqns_convolutions_load_into_a_dueling_model_with_a_warning():
+    settings = {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}}
+    theirs, ours = small_model(IMAGE, DQN, seed=1, **settings), small_model(IMAGE, **settings)
+    with pytest.warns(UserWarning, match="Only the layers before the streams.*dueling=False"):
+        ours.set_parameters({"policy": theirs.policy.state_dict()}, exact_match=False)
+    assert th.equal(*(model.q_net.features_extractor.cnn[0].weight for model in (theirs, ours)))

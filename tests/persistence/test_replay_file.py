@@ -67,3 +67,24 @@ def test_a_file_from_a_newer_version_or_of_another_kind_is_refused(tmp_path, mon
         model.load_replay_buffer(tmp_path / "replay")
     with pytest.raises(ValueError, match="not an sb3-ndqn replay file"):
         model.load_replay_buffer(tmp_path / "model.zip")
+
+
+def test_a_loaded_replay_follows_the_models_device_and_extends_with_sb3s_arrays(tmp_path):
+    model, theirs = small_model().learn(8), small_model(algorithm=DQN, buffer_size=4).learn(4).replay_buffer
+    model.save_replay_buffer(tmp_path / "replay")
+    model.device = th.device("cuda")
+    model.load_replay_buffer(tmp_path / "replay")
+    assert model.replay_buffer.device == model.device
+    theirs.timeouts[2] = 1
+    columns = theirs.observations, theirs.next_observations, theirs.actions, theirs.rewards, theirs.dones
+    model.replay_buffer.extend(*columns, [[{"TimeLimit.truncated": row}] for row in theirs.timeouts])
+    assert model.replay_buffer.timeouts[8:].ravel().tolist() == [0, 0, 1, 0]
+    assert np.array_equal(model.replay_buffer.observations[8:], theirs.observations)
+
+
+def test_a_nan_in_dqns_replay_is_refused(tmp_path):
+    theirs = small_model(algorithm=DQN).learn(8)
+    theirs.replay_buffer.rewards[5] = np.nan
+    theirs.save_replay_buffer(tmp_path / "replay.pkl")
+    with pytest.raises(ValueError, match=r"replay\.pkl has a bad transition in row 5.*NaN"):
+        small_model().load_replay_buffer(tmp_path / "replay.pkl")

@@ -154,7 +154,7 @@ def test_memory_follows_use_and_stops_at_the_capacity():
         tracemalloc.start()
         buffer = CompressedReplayBuffer(capacity, space, ACTIONS)
         for i in range(steps):
-            buffer.add(frames[:, i : i + 4], frames[:, i + 1 : i + 5], np.zeros(1), np.zeros(1), np.zeros(1), [{}])
+            buffer.add_unchecked(frames[:, i : i + 4], frames[:, i + 1 : i + 5], 0, 0, False, [{}])
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return size

@@ -1,0 +1,62 @@
+"""The weights that `set_parameters` is given: read from a zip, and compared with the networks that they are for."""
+
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from typing import IO
+
+import torch as th
+from stable_baselines3.common.save_util import load_from_zip_file
+from torch import nn
+
+from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.persistence.archive import open_zip
+
+_PLAIN_STREAM = re.compile(r"(^|\.)q_net\.\d+\.\w+$")
+_DUELING_STREAM = re.compile(r"(^|\.)q_net\.(value|advantage)\.\d+\.\w+$")
+
+
+class OtherNetworkError(ValueError, RuntimeError):
+    """Also a RuntimeError, because that is what code written for SB3 catches."""
+
+
+def read_parameters(file: IO[bytes], name: object, device: th.device | str) -> StateDict:
+    with open_zip(file, name, "policy.pth", verify=True) as archive:
+        if not any(member.endswith(".pth") for member in archive.namelist()):
+            raise ValueError(f"{name} is a zip, but holds no weights of a Stable-Baselines3 model. Check the path.")
+    return load_from_zip_file(file, load_data=False, device=device)[1]  # type: ignore[arg-type]
+
+
+def check_parameters(parameters: StateDict, networks: Mapping[str, nn.Module], exact_match: bool) -> None:
+    """Name the cause where torch would list keys, or would load nothing without a word."""
+    for name, network in networks.items():
+        if not isinstance(given := parameters.get(name), Mapping) or not given:
+            continue
+        own = network.state_dict().keys()
+        fitting = own & given.keys()
+        if (advice := _dueling_advice(given.keys() - own, own)) is not None:
+            # An optimiser's state goes by the order of the weights, so it cannot be loaded in part.
+            if exact_match or not fitting or "policy.optimizer" in parameters:
+                raise OtherNetworkError(advice)
+            warnings.warn(f"Only the layers before the streams were loaded. {advice}", stacklevel=3)
+        elif not fitting and not exact_match:
+            raise OtherNetworkError(
+                f"None of the weights given for {name!r} has a name in this model, so nothing would be loaded. They "
+                f"begin with {next(iter(given))!r}, and the model's with {next(iter(own), None)!r}. Rename them, or "
+                "build the model with the settings that they were trained with."
+            )
+
+
+def _dueling_advice(unknown: Collection[str], own: Collection[str]) -> str | None:
+    if _has(unknown, _PLAIN_STREAM) and _has(own, _DUELING_STREAM):
+        return (
+            "These weights are of a network with one stream, as DQN's are, and this model has two, as dueling is on "
+            "by default. Build it with dueling=False, or open their zip with NDQN.load."
+        )
+    if _has(unknown, _DUELING_STREAM) and _has(own, _PLAIN_STREAM):
+        return "These weights are of a dueling network, and this model has one stream. Build it with dueling=True."
+    return None
+
+
+def _has(keys: Collection[str], pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(str(key)) for key in keys)
