@@ -20,7 +20,7 @@ from sb3_ndqn.common.values import (
 )
 from sb3_ndqn.use.atari_scores import human_normalized
 from sb3_ndqn.use.models import open_model
-from sb3_ndqn.use.scoring import Player, interval, play_games
+from sb3_ndqn.use.scoring import Player, count_distinct, interval, play_games
 
 _EPISODES, _ENVS = 30, 10
 
@@ -64,7 +64,8 @@ def evaluate(
         env = env_to_play(model, n_envs, seed, sticky, max_frames, SubprocVecEnv if subproc else None, env_kwargs)
         with closing(env), tqdm(total=frames or wanted, unit="frame" if frames else "game", disable=None) as bar:
             game_name = env.get_attr("_game", 0)[0] if model.parts.record.is_atari else None
-            for game in play_games(env, player.act, wanted, frames or math.inf, frames_per_step(model, env_kwargs)):
+            skip = frames_per_step(model, env_kwargs)
+            for game in play_games(env, player.act, wanted, frames or math.inf, skip, with_checksums=True):
                 games.append(game)
                 bar.update(game.frames if frames else 1)
     scores = [game.score for game in games]
@@ -76,17 +77,21 @@ def evaluate(
         "scores": scores,
         "frames": [game.frames for game in games],
         "truncated": sum(game.is_cut for game in games),
+        "distinct": count_distinct(games),
         **{"epsilon": player.epsilon, "sticky": sticky, "max_frames": max_frames, "seed": seed},
     }
-    click.echo(json.dumps(result) if as_json else _in_words(result))
+    click.echo(json.dumps(result) if as_json else _in_words(result, is_atari=game_name is not None))
 
 
-def _in_words(result: dict[str, Any]) -> str:
+def _in_words(result: dict[str, Any], is_atari: bool) -> str:
     scores = result["scores"]
     lines = [f"{result['env']}: mean {result['mean']:.2f} over {len(scores)} games, at epsilon {result['epsilon']:g}"]
     if result["interval"] is not None:
         low, high = result["interval"]
         lines.append(f"95% interval {low:.2f} to {high:.2f}; lowest {min(scores):g}, highest {max(scores):g}")
+    if result["distinct"] < len(scores):
+        advice = " Add --sticky 0.25 to vary them." if is_atari and not result["sticky"] else ""
+        lines.append(f"Distinct games: {result['distinct']} of {len(scores)}. The rest are exact repeats.{advice}")
     if result["human_normalized"] is not None:
         lines.append(f"Human-normalised: {result['human_normalized']:.1%}")
     if result["truncated"]:

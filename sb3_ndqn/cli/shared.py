@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 import gymnasium as gym
-import yaml
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.common.aliases import Settings
@@ -16,6 +16,7 @@ from sb3_ndqn.common.values import (
     Fraction,
     check,
 )
+from sb3_ndqn.common.yaml_text import parse_yaml
 from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.use.scoring import MAX_FRAMES
@@ -38,8 +39,8 @@ class Checked(click.ParamType):
 
 def key_values(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Settings:
     try:
-        return {key: yaml.safe_load(value) for key, value in (text.split("=", 1) for text in given)}
-    except (ValueError, yaml.YAMLError) as error:
+        return {key: parse_yaml(value, key) for key, value in (text.split("=", 1) for text in given)}
+    except ValueError as error:
         raise click.BadParameter("Write each as KEY=VALUE, with the value in YAML.") from error
 
 
@@ -91,6 +92,7 @@ def env_to_play(
             raise ValueError("--sticky is for Atari games. Leave it out.")
         env_kwargs = env_kwargs | {"repeat_action_probability": sticky}
     cap: dict[str, float] = {"steps": max(max_frames // frames_per_step(model, env_kwargs), 1)}
+    set_random_seed(seed)  # for an env that draws from the global generators
     try:
         with redirect_stdout(sys.stderr):  # whatever an env prints must not spoil --json
             return model.parts.record.make_env(n_envs, seed, vec_env_cls, cap, **env_kwargs)

@@ -10,6 +10,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_ndqn.common.masks import METHOD
+from sb3_ndqn.envs.whole_games import real_reset
 
 FINAL_KEY = "final_action_mask"
 
@@ -20,7 +21,11 @@ def has_mask_method(env: VecEnv) -> bool:
 
 
 class ReportFinalMask(gym.Wrapper):
-    """A vector env resets before anyone can ask for the mask at a time limit, so this puts it in the step's info."""
+    """Adds the action mask to the info of a step that ends at a time limit, as `info["final_action_mask"]`.
+
+    Wrap each env of a `SubprocVecEnv` in it if they have an `action_masks` method. Otherwise an env is reset before
+    NDQN can ask which actions were legal in its last state.
+    """
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -67,7 +72,7 @@ def attach_masks(env: VecEnv) -> Callable[[], None]:
 
 
 def _reset(env: VecEnv) -> object:
-    return _with_masks(env, type(env).reset(env))
+    return _with_masks(env, real_reset(env))
 
 
 def _step_wait(env: VecEnv) -> object:

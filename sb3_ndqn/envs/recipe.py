@@ -30,6 +30,7 @@ from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.envs.bonus_wrappers import switch_bonuses_off
 from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.masks import attach_masks
+from sb3_ndqn.envs.whole_games import attach_real_resets
 
 Recipe = Settings
 VecEnvClass = type[DummyVecEnv | SubprocVecEnv]
@@ -56,6 +57,23 @@ def recipe_of(env: VecEnv) -> Recipe | None:
     kwargs.pop("render_mode", None)
     frames = {"frame_stack": stack.stacked_obs.n_stack} if isinstance(stack, VecFrameStack) else {}
     return {"env_id": spec.id, "env_kwargs": kwargs} | frames
+
+
+def with_packages_of(earlier: Recipe | None, recipe: Recipe) -> Recipe:
+    """An env cannot tell which import registered it. The earlier ones stay, unless the env is from elsewhere now."""
+    if earlier is None or not (packages := list(earlier.get("gym_packages", ()))):
+        return recipe
+    if recipe["env_id"] != earlier["env_id"]:
+        sources = {_package_of(earlier["env_id"]), *(package.partition(".")[0] for package in packages)}
+        if _package_of(recipe["env_id"]) not in sources:
+            return recipe
+    return recipe | {"gym_packages": list(dict.fromkeys([*packages, *recipe.get("gym_packages", ())]))}
+
+
+def _package_of(env_id: str) -> str:
+    entry_point = gym.registry.get(env_id, EnvSpec(env_id)).entry_point
+    module = entry_point if isinstance(entry_point, str) else getattr(entry_point, "__module__", "")
+    return module.partition(":")[0].partition(".")[0]
 
 
 def keeping_types(recipe: Recipe | None) -> Any:
@@ -143,6 +161,7 @@ def build_env(
     if recipe.get("frame_stack"):
         env = VecFrameStack(env, recipe["frame_stack"])
     attach_masks(env)
+    attach_real_resets(env)
     return env
 
 

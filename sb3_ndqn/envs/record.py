@@ -16,7 +16,8 @@ class EnvRecord:
     def update(self, env: VecEnv | None) -> None:
         """A loaded model keeps its recipe if it trains on under wrappers that cannot be told from outside."""
         if env is not None:
-            self.recipe = recipes.keeping_types(recipes.recipe_of(env)) or self.recipe
+            if recipe := recipes.recipe_of(env):
+                self.recipe = recipes.keeping_types(recipes.with_packages_of(self.recipe, recipe))
             self.normalization = recipes.normalization_of(unwrap_vec_normalize(env))
 
     @property

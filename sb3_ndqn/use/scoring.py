@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from sb3_ndqn.acting.epsilon import epsilon_greedy
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.masks import METHOD
-from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.envs.steps import has_monitor
+from sb3_ndqn.envs.whole_games import abandon_games
 from sb3_ndqn.ndqn import NDQN
 
 ATARI_EPSILON = 0.001  # with none, a greedy agent can wait for ever
@@ -28,6 +30,7 @@ class Game(NamedTuple):
     frames: int
     is_cut: bool  # by a time limit or the frame cap
     is_success: bool | None = None  # if the env says so
+    checksum: int = 0  # of all its observations, if asked for
 
 
 class Player:
@@ -75,7 +78,12 @@ def acting_for(model: BaseAlgorithm, epsilon: float, seed: int | list[int]) -> A
 
 
 def play_games(
-    env: VecEnv, act: Act, episodes: float = math.inf, frames: float = math.inf, frames_per_step: int = 1
+    env: VecEnv,
+    act: Act,
+    episodes: float = math.inf,
+    frames: float = math.inf,
+    frames_per_step: int = 1,
+    with_checksums: bool = False,
 ) -> Iterator[Game]:
     """Start games until there are `episodes`, or the finished ones have used `frames`. Each is played to its end.
 
@@ -83,10 +91,14 @@ def play_games(
     and the whole game. Without one, a game is an episode as the wrappers show it.
     """
     counts, is_monitored = np.arange(env.num_envs) < episodes, has_monitor(env)
-    started, used, obs = int(counts.sum()), 0, env.reset()
+    abandon_games(env)
+    obs: Any = env.reset()
+    started, used, checksums = int(counts.sum()), 0, [0] * env.num_envs
     dones, scores, steps = np.ones(env.num_envs, bool), np.zeros(env.num_envs), np.zeros(env.num_envs, int)
     while counts.any():
         scores[dones] = steps[dones] = 0
+        for part in by_key(obs).values() if with_checksums else ():
+            checksums = [zlib.crc32(row.tobytes(), so_far) for row, so_far in zip(part, checksums, strict=True)]
         obs, rewards, dones, infos = env.step(act(obs, dones))
         scores, steps = scores + rewards, steps + 1
         for index in np.flatnonzero(dones & counts):
@@ -94,9 +106,16 @@ def play_games(
             if (game := info.get("episode") if is_monitored else {"r": scores[index], "l": steps[index]}) is not None:
                 length = int(game["l"]) * frames_per_step
                 used += length
-                yield Game(float(game["r"]), length, bool(info.get("TimeLimit.truncated")), info.get("is_success"))
+                is_cut = bool(info.get("TimeLimit.truncated"))
+                yield Game(float(game["r"]), length, is_cut, info.get("is_success"), checksums[index])
+                checksums[index] = 0
                 counts[index] = started < episodes and used < frames
                 started += int(counts[index])
+
+
+def count_distinct(games: list[Game]) -> int:
+    """Games are the same if the model saw the same and scored the same. They need their checksums."""
+    return len({(game.checksum, game.score) for game in games})
 
 
 def interval(scores: list[float]) -> list[float] | None:

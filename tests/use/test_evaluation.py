@@ -1,12 +1,16 @@
 import json
+import re
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3 import DQN
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from sb3_ndqn import NDQN
 from sb3_ndqn.use.atari_scores import human_normalized, reference_scores
 from sb3_ndqn.use.scoring import acting_for, interval, play_games
 from tests.helpers import ScriptedEnv, ndqn
@@ -52,10 +56,31 @@ def test_the_zip_alone_is_scored_on_pong(pong_zip):
     assert result["human_normalized"] == pytest.approx((result["mean"] + 20.7) / 35.3)
 
 
+def test_repeats_of_a_game_are_counted(tmp_path):
+    NDQN("MlpPolicy", gym.make("ALE/Pong-v5", obs_type="ram"), seed=0).save(path := tmp_path / "ram.zip")
+    short = [path, "--episodes", 3, "--envs", 1, "--max-frames", 200]
+    repeated = ndqn("eval", *short, "--epsilon", 0, "--env-kwarg", "repeat_action_probability=0")
+    assert re.search(r"Distinct games: [12] of 3.*--sticky 0.25", repeated)
+    varied = json.loads(ndqn("eval", *short, "--epsilon", 1, "--json"))
+    assert (varied["distinct"], len(set(varied["scores"])), len(set(varied["frames"]))) == (3, 1, 1)
+
+
 def test_a_run_folder_is_scored_the_same_each_time(zoo):
     run = zoo("-n", 64, "-params", "learning_starts:0") / "CartPole-v1_1"
     first, second = (ndqn("eval", run, "--frames", "2e2", "--epsilon", 0.5) for _ in range(2))
     assert first == second and "95% interval" in first
+
+
+def test_the_seed_reaches_an_env_that_draws_from_numpy_and_its_arguments_read_as_in_python(tmp_path, monkeypatch):
+    def make(between=(0, 1)):
+        assert isinstance(between, tuple)
+        return ScriptedEnv([0, (0, np.random.uniform(*between), True, False)])
+
+    monkeypatch.setitem(gym.registry, "Dice-v0", EnvSpec("Dice-v0", make, disable_env_checker=True))
+    NDQN("MlpPolicy", gym.make("Dice-v0")).save(path := tmp_path / "dice.zip")
+    flags = ["--episodes", 1, "--env-kwarg", "between=(5, 6)", "--json"]
+    first, again, other = (json.loads(ndqn("eval", path, *flags, "--seed", seed))["mean"] for seed in (1, 1, 2))
+    assert 5 < first == again != other
 
 
 def test_a_masked_env_is_scored_and_played(lone_zip):

@@ -1,14 +1,19 @@
+import json
 import shutil
+import sys
+from zipfile import ZipFile
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from ale_py import roms
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_ndqn import NDQN, Agent
 from sb3_ndqn.use.models import open_model
+from tests import lives_env
 from tests.helpers import PONG, NoiseEnv, small_model
 
 
@@ -155,3 +160,14 @@ def test_statistics_that_no_model_keeps_are_warned_of(lone_zip):
 def test_an_empty_env_kwargs_entry_takes_the_flags(lone_zip):
     path = lone_zip("--env-kwargs", "sutton_barto_reward:True", "-params", "env_kwargs:{}", "learning_starts:0")
     assert NDQN.load(path).parts.record.recipe["env_kwargs"] == {"sutton_barto_reward": True}
+
+
+def test_the_packages_that_register_an_env_outlast_a_load_with_a_plain_env(lone_zip, tmp_path, monkeypatch):
+    path = lone_zip("--gym-packages", "tests.lives_env", "-params", "learning_starts:0", env="Lives-v0", steps=4)
+    for name, module in [("Sibling-v0", "tests.lives_env"), ("Stranger-v0", "elsewhere")]:
+        monkeypatch.setitem(sys.modules, module, lives_env)
+        monkeypatch.setitem(gym.registry, name, EnvSpec(name, f"{module}:LivesEnv"))
+    for env_id, kept in [("Lives-v0", ["tests.lives_env"]), ("Sibling-v0", ["tests.lives_env"]), ("Stranger-v0", None)]:
+        NDQN.load(path, env=gym.make(env_id)).save(tmp_path / "again")
+        recipe = json.loads(ZipFile(tmp_path / "again.zip").read("data"))["_env_recipe"]
+        assert (recipe["env_id"], recipe.get("gym_packages")) == (env_id, kept)

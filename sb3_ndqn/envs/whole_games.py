@@ -1,0 +1,37 @@
+"""Making `reset` start new games.
+
+Under SB3's `EpisodicLifeEnv`, which `AtariWrapper` adds even to games without lives, a reset in mid-game plays on.
+An evaluation leaves its envs in mid-game, so the next would score games that older weights had begun.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
+from stable_baselines3.common.vec_env import VecEnv
+
+
+def abandon_games(env: VecEnv) -> None:
+    """Call it just before `reset`."""
+    if indices := _playing_on(env):
+        env.env_method("set_wrapper_attr", "was_real_done", True, indices=indices)
+
+
+def real_reset(env: VecEnv) -> Any:
+    """The `reset` of the env's class, into new games."""
+    abandon_games(env)
+    return type(env).reset(env)
+
+
+def attach_real_resets(env: VecEnv) -> Callable[[], None]:
+    """Change the env in place, for loops that are not ours, such as `evaluate_policy`. Returns the undoing."""
+    base = env.unwrapped
+    if "reset" in vars(base) or not _playing_on(base):
+        return lambda: None
+    vars(base)["reset"] = partial(real_reset, base)
+    return partial(delattr, base, "reset")
+
+
+def _playing_on(env: VecEnv) -> list[int]:
+    return [index for index, is_wrapped in enumerate(env.env_is_wrapped(EpisodicLifeEnv)) if is_wrapped]
