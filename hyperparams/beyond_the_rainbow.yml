@@ -1,9 +1,11 @@
 # "Beyond The Rainbow: High Performance Deep Reinforcement Learning on a Desktop PC" (Clark and others, 2025).
 # Not reproduced here. It needs a GPU.
-# Departures:
-# - Epsilon falls in a line and then stays at 0.01. The paper switches it off half-way.
+# Departures from the authors' code:
+# - Epsilon follows their exponential decay in straight pieces, which stay within 0.02 of it.
+# - The log-policy that Munchausen adds to a reward comes from the target network. Theirs comes from the online one.
 # - Acting averages 8 evenly spaced quantiles, and not 8 random ones.
-# - Priorities are the quantile loss, and importance weights are divided by the batch's largest.
+# - Priorities are the quantile loss, and not the absolute TD errors.
+# - Importance weights are divided by the batch's largest.
 # - FIRE is pressed at each reset, as SB3's wrappers do.
 
 atari:
@@ -29,6 +31,18 @@ atari:
   noisy: true
   munchausen: true
   prioritized: {alpha: 0.2, beta: 0.2, final_beta: 0.2}
-  exploration_fraction: 0.04
-  exploration_final_eps: 0.01
+  epsilon:  # 0.01 + 0.99 exp(-step / 2,000,000), and none in the second half
+    0: 1
+    500_000: 0.781
+    1_000_000: 0.61
+    2_000_000: 0.374
+    3_000_000: 0.231
+    4_000_000: 0.144
+    6_000_000: 0.059
+    8_000_000: 0.028
+    12_000_000: 0.012
+    16_000_000: 0.01
+    24_999_999: 0.01
+    25_000_000: 0
+  precision: fp32
   policy_kwargs: {optimizer_kwargs: {eps: 0.0000195}}

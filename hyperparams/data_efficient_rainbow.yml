@@ -1,4 +1,5 @@
 # "When to use parametric models in reinforcement learning?" (van Hasselt, Hessel and Aslanides, 2019).
+# Dopamine's agent of the same name is tuned differently, and its scores do not apply.
 # Departures: those of rainbow.yml.
 
 atari:
@@ -19,4 +20,5 @@ atari:
   prioritized: {alpha: 0.5, beta: 0.4}
   exploration_initial_eps: 0
   exploration_final_eps: 0
+  precision: fp32
   policy_kwargs: {optimizer_kwargs: {eps: 0.00015}}

@@ -1,8 +1,8 @@
 # DrQ, from "Image Augmentation Is All You Need" (Kostrikov, Yarats and Fergus, 2021), with the lower epsilon of
 # "Deep Reinforcement Learning at the Edge of the Statistical Precipice" (Agarwal and others, 2021). Not reproduced here.
+# The settings and the network are those of Dopamine's DrQ_eps.gin.
 # Departures:
 # - Images are shifted, but their intensity is not scaled at random.
-# - Epsilon starts to fall at step 0, and reaches its floor 5,000 steps after the warm-up.
 # - FIRE is pressed at each reset, as SB3's wrappers do.
 
 atari:
@@ -17,8 +17,9 @@ atari:
   train_freq: 1
   target_update_interval: 1
   n_steps: 10
-  torso: nature
+  torso: padded
   augment: {shift: 4}
-  exploration_fraction: 0.066
-  exploration_final_eps: 0.01
+  max_grad_norm: .inf
+  epsilon: {1600: 1, 6600: 0.01}
+  precision: fp32
   policy_kwargs: {optimizer_kwargs: {eps: 0.00015}}

@@ -1,7 +1,10 @@
 # "Rainbow: Combining Improvements in Deep Reinforcement Learning" (Hessel and others, 2018). Not reproduced here.
+# Sigma is the paper's 0.5. A footnote there suggests 0.1 for noise drawn on a CPU, as ours is, and DeepMind's DQN Zoo
+# has 0.1. To try that, add `-params "noisy:{'sigma': 0.1}"`.
 # Departures:
 # - Priorities are the cross-entropy, which is the paper's KL divergence plus the target's entropy.
 # - Importance weights are divided by the batch's largest.
+# - `ndqn eval` plays without noise, at an epsilon of 0.001. DQN Zoo evaluates with noise, and no epsilon.
 # - FIRE is pressed at each reset, as SB3's wrappers do.
 
 atari:
@@ -22,4 +25,5 @@ atari:
   prioritized: {alpha: 0.5, beta: 0.4}
   exploration_initial_eps: 0
   exploration_final_eps: 0
+  precision: fp32
   policy_kwargs: {optimizer_kwargs: {eps: 0.00015}}

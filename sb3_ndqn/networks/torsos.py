@@ -15,10 +15,11 @@ _IMPALA_CHANNELS = (16, 32, 32)
 
 
 class Torso(BaseFeaturesExtractor):
-    """Convolutions, then flattening."""
+    """The base of the built-in torsos: convolutions, then flattening."""
 
     hidden: ClassVar[list[int]] = [512]  # the layers of each stream that follows, unless `net_arch` is given
     output_gain: ClassVar[float] = 1.0
+    initialises_outputs: ClassVar[bool] = False  # whether `init` reaches the last layer of each stream
 
     def __init__(self, space: spaces.Box, layers: list[nn.Module], features_dim: int, init: str) -> None:
         super().__init__(space, features_dim)
@@ -31,9 +32,17 @@ class Torso(BaseFeaturesExtractor):
 
 
 class ConvTorso(Torso):
-    """The Nature network's convolutions, or others, each given as (channels, kernel, stride)."""
+    """`torso="nature"`: the convolutions of the Nature DQN, or others of your choice.
+
+    :param observation_space: Images, with their channels first
+    :param convs: The layers, each as (channels, kernel, stride)
+    :param norm: "none", "layer" or "spectral"
+    :param activation: "relu" or "prelu"
+    :param init: The initial weights: "default" for torch's, "kaiming", "orthogonal" or "xavier"
+    """
 
     default_convs: ClassVar[Convs] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    is_padded: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -47,6 +56,10 @@ class ConvTorso(Torso):
         channels, height, width = _image_shape(observation_space)
         layers: list[nn.Module] = []
         for out_channels, kernel, stride in convs:
+            if self.is_padded:
+                rows, columns = _margins(height, kernel, stride), _margins(width, kernel, stride)
+                layers.append(nn.ZeroPad2d((*columns, *rows)))
+                height, width = height + sum(rows), width + sum(columns)
             layers += [*conv(norm, channels, out_channels, kernel, stride), ACTIVATIONS[activation]()]
             channels, height, width = out_channels, (height - kernel) // stride + 1, (width - kernel) // stride + 1
             if min(height, width) < 1:
@@ -59,14 +72,18 @@ class ConvTorso(Torso):
 
 
 class DataEfficientTorso(ConvTorso):
-    """From "When to use parametric models in reinforcement learning?" (2019)."""
+    """`torso="data_efficient"`: the two convolutions of data-efficient Rainbow. It takes `ConvTorso`'s settings."""
 
     default_convs = ((32, 5, 5), (64, 5, 5))
     hidden: ClassVar[list[int]] = [256]
 
 
 class CompactTorso(ConvTorso):
-    """A small network for small images, normalised and initialised to learn at a high rate."""
+    """`torso="compact"`: a small network for small images, normalised and initialised to learn at a high rate.
+
+    :param features_dim: The width of the layer after the convolutions, which the streams share
+    :param settings: `ConvTorso`'s other settings
+    """
 
     default_convs = ((16, 6, 3), (32, 3, 2))
     hidden: ClassVar[list[int]] = []
@@ -90,13 +107,45 @@ class CompactTorso(ConvTorso):
         return self.linear(super().forward(images))
 
 
+class PaddedTorso(ConvTorso):
+    """`torso="padded"`: the Nature network as Dopamine builds it, with padded convolutions and Xavier weights.
+
+    :param features_dim: The width of the layer after the convolutions, which the streams share
+    :param settings: `ConvTorso`'s other settings
+    """
+
+    hidden: ClassVar[list[int]] = []
+    is_padded = True
+    initialises_outputs = True
+
+    def __init__(
+        self,
+        observation_space: spaces.Box,
+        features_dim: int = 512,
+        activation: str = "relu",
+        init: str = "xavier",
+        **settings: Any,
+    ) -> None:
+        super().__init__(observation_space, activation=activation, init=init, **settings)
+        self.linear = nn.Sequential(nn.Linear(self.features_dim, features_dim), ACTIVATIONS[activation]())
+        self._features_dim = features_dim
+        initialise(self.linear, init)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.linear(super().forward(images))
+
+
 class _Residual(nn.Sequential):
     def forward(self, images: Tensor) -> Tensor:
         return images + super().forward(images)
 
 
 class ImpalaTorso(Torso):
-    """The deep network of "IMPALA" (2018), with `width` times its channels, and pooled to `pool` x `pool` if given."""
+    """`torso="impala"`: the deep residual network of "IMPALA" (2018). Its other settings are as in `ConvTorso`.
+
+    :param width: Multiplies the channels of every layer
+    :param pool: If given, a last max pooling shrinks the image to `pool` x `pool`
+    """
 
     def __init__(
         self,
@@ -130,8 +179,15 @@ TORSOS: dict[str, type[Torso]] = {
     "nature": ConvTorso,
     "data_efficient": DataEfficientTorso,
     "compact": CompactTorso,
+    "padded": PaddedTorso,
     "impala": ImpalaTorso,
 }
+
+
+def _margins(side: int, kernel: int, stride: int) -> tuple[int, int]:
+    """The zeros before and after, so that a convolution leaves `side / stride`, rounded up. An odd one goes after."""
+    total = max((math.ceil(side / stride) - 1) * stride + kernel - side, 0)
+    return total // 2, total - total // 2
 
 
 def _image_shape(space: spaces.Box) -> tuple[int, ...]:

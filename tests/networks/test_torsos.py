@@ -57,3 +57,23 @@ def test_initial_weights():
     assert last_conv("kaiming").std().item() == pytest.approx((2 / 576) ** 0.5, rel=0.02)
     rows = last_conv("orthogonal").flatten(1)
     th.testing.assert_close(rows @ rows.T, 2 * th.eye(64), atol=1e-4, rtol=0)
+
+
+def test_the_padded_torso_is_dopamines_network():
+    network = small_model(ATARI, torso="padded").q_net
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    assert [tuple(layer.weight.shape) for layer in layers[3:]] == [(512, 11 * 11 * 64), (1, 512), (3, 512)]
+    pads = [layer.padding for layer in network.modules() if isinstance(layer, nn.ZeroPad2d)]
+    assert pads == [(2, 2, 2, 2), (1, 2, 1, 2), (1, 1, 1, 1)]
+    for layer in layers:
+        fans = sum(layer.weight.shape[:2]) * layer.weight[0, 0].numel()
+        assert layer.weight.abs().max().item() == pytest.approx((6 / fans) ** 0.5, rel=0.02) and not layer.bias.any()
+
+
+def test_the_padded_torso_trains_and_loads_on_oblong_images(tmp_path):
+    space = spaces.Box(0, 255, (1, 9, 22), np.uint8)
+    model = small_model(space, torso={"kind": "padded", "features_dim": 8})
+    before, obs = weights(model), space.sample()
+    model.learn(16).save(tmp_path / "model")
+    assert not th.equal(weights(model), before)
+    assert np.array_equal(NDQN.load(tmp_path / "model").q_values(obs), model.q_values(obs))
