@@ -48,14 +48,16 @@ def verdict(scores: list[float], training_scores: list[float], target: float, mo
 class StopWhenSolved(Evaluation):
     """An EvalCallback that stops training once an evaluation reaches `score` and further games confirm it.
 
+    :param eval_env: The env to evaluate on, with the same wrappers as in training
+    :param score: The mean score of whole games that counts as solved
     :param start_at: Evaluate only while the last 4 training games average at least this
     :param every: Env steps between those evaluations
-    :param games: Games to confirm with. They are played as further evaluations, until their mean falls short.
+    :param games: How many further games must confirm a success. They stop early once their mean is below `score`.
     :param epsilon: Chance of a random action in all evaluation games
-    :param eval_freq: Also evaluate every so many calls, however training goes. Off by default.
+    :param eval_freq: Also evaluate every so many steps of the vector env, however training goes. Off by default.
     :param confirm_env: Where to play the games that confirm, if `eval_env` is only a faster stand-in for it
-    :param sequential: Play one game per env at a time, and stop as soon as the answer is clear. `games` is then the
-        most in all. Only whole sets of `n_eval_episodes` games are logged as evaluations.
+    :param sequential: Play one game on each env at a time, and decide as soon as the answer is clear. `games` is then
+        the most that one test plays. Only whole sets of `n_eval_episodes` games are logged as evaluations.
     :param kwargs: EvalCallback's other arguments
     """
 

@@ -42,7 +42,13 @@ class VecBonus(VecEnvWrapper):
 
 
 class VecCountBonus(VecBonus):
-    """Takes the settings of NDQN's `bonus="counts"`, and its `reward_scale` and `reward_clip`."""
+    """Adds a bonus for seldom seen states to each reward, for any algorithm. `info["bonus"]` reports it.
+
+    :param venv: The env to wrap. Its Monitors must be inside, so that scores leave the bonus out.
+    :param reward_scale: Multiplies each reward, with its bonus
+    :param reward_clip: If given, limits the size of each reward
+    :param settings: Those of NDQN's `bonus="counts"`: `beta` and `bins`
+    """
 
     def __init__(self, venv: VecEnv, reward_scale: float = 1.0, reward_clip: float | None = None, **settings: object):
         bonus = CountBonus(venv.observation_space, **_checked("counts", settings))
@@ -50,7 +56,13 @@ class VecCountBonus(VecBonus):
 
 
 class VecEValueBonus(VecBonus):
-    """Takes those of `bonus="e_values"`. Its E-values are of states, so it suits any kind of action."""
+    """Adds a bonus for states that lead somewhere new to each reward, for any algorithm and any kind of action.
+
+    :param venv: The env to wrap. Its Monitors must be inside, so that scores leave the bonus out.
+    :param reward_scale: Multiplies each reward, with its bonus
+    :param reward_clip: If given, limits the size of each reward
+    :param settings: Those of NDQN's `bonus="e_values"`: `beta`, `bins`, `gamma` and `learning_rate`
+    """
 
     def __init__(self, venv: VecEnv, reward_scale: float = 1.0, reward_clip: float | None = None, **settings: object):
         bonus = EValueBonus(venv.observation_space, None, **_checked("e_values", settings))

@@ -19,7 +19,12 @@ class Cap(TypedDict, total=False):
 
 
 class EpisodeCap(gym.Wrapper):
-    """Truncates an episode once it reaches `score` or has lasted `steps`. It belongs inside the Monitor."""
+    """Truncates an episode that has gone well enough, or on for long enough. Apply it before `Monitor`.
+
+    :param env: The env to wrap
+    :param score: End the episode once its rewards add up to this
+    :param steps: End the episode after this many steps
+    """
 
     def __init__(self, env: gym.Env, score: float = math.inf, steps: float = math.inf) -> None:
         super().__init__(env)

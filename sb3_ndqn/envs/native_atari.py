@@ -41,7 +41,9 @@ _GAME_DEFAULTS: Settings = {  # those of ale-py's AtariEnv
 
 
 class NativeAtariVecEnv(VecEnv):
-    """A faster `make_atari_env`. It cannot render, and `reset` always starts whole new games.
+    """A faster stand-in for SB3's `make_atari_env`. It cannot render, and `reset` always starts new games.
+
+    The arguments that are not listed here are those of `make_atari_env` and `AtariWrapper`.
 
     :param env_id: Any of ale-py's ids. Its own frame skip is ignored, so an action lasts `frame_skip` frames.
     :param frame_stack: Stack this many frames, channel-first. Without it, frames are [height, width, 1].
@@ -49,8 +51,6 @@ class NativeAtariVecEnv(VecEnv):
     :param episode_cap: The arguments of `EpisodeCap`, whose steps are frames here
     :param frames: "sb3" plays as `make_atari_env` does, bit for bit. "ale" plays on ale-py's C++ env, whose frames and
         no-op starts differ, and which cannot save its state.
-
-    The other arguments are those of `make_atari_env` and `AtariWrapper`.
     """
 
     def __init__(

@@ -28,11 +28,14 @@ _STARTING_ACTIONS = (1, 2)  # those of SB3's FireResetEnv
 
 
 class Agent:
-    """Takes what the bare env returns, one observation per call, and keeps the frames that the model needs.
+    """A trained model with its preprocessing, for a loop of your own on the env without any wrappers.
+
+    Give `act` each observation as the env returns it. The agent resizes, normalises and stacks it as in training.
 
     :param model: A model, or its zip or run folder
     :param epsilon: Chance of a random action: by default 0.001 for Atari, and otherwise 0
     :param frame_skip: Calls for which an action is held, by default as in training. Pass 1 if your env skips frames.
+    :param seed: Seeds the random actions
     """
 
     def __init__(
@@ -58,6 +61,12 @@ class Agent:
         self._scripted = list(_STARTING_ACTIONS) if self._presses_fire else []
 
     def act(self, observation: Any, action_masks: ArrayLike | None = None) -> Any:
+        """Choose the action for the env's next step.
+
+        :param observation: One observation, as the env returned it
+        :param action_masks: Which actions are legal, if the env has an `action_masks` method
+        :return: An action to pass to `env.step`
+        """
         frame = self._checked(observation)
         if self._calls % self._skip == 0:
             pooled = np.maximum(frame, self._previous) if self._pools and self._calls else frame
