@@ -13,12 +13,14 @@ import yaml
 
 from sb3_ndqn.cli.shared import Checked, stacked
 from sb3_ndqn.cluster.engine import Resources, connected, require_ray
+from sb3_ndqn.cluster.jobs import Job
 from sb3_ndqn.cluster.sweep import plan
 from sb3_ndqn.cluster.zoo_arguments import ZooArguments
 from sb3_ndqn.common.values import (
     Finite,
     Fraction,
 )
+from sb3_ndqn.common.yaml_text import parse_yaml
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.zoo.config import with_numbers
 
@@ -74,6 +76,7 @@ def _only_driver_of(folder: Path) -> Iterator[None]:
 @contextmanager
 def _running(
     folder: Path,
+    jobs: list[Job],
     address: str | None,
     shared_storage: bool,
     workers: int | None,
@@ -81,12 +84,15 @@ def _running(
     gpus: float,
     threads: int | None,
 ) -> Iterator[tuple[Any, int]]:
-    """Yields a runner, and how many jobs fit at a time."""
+    """Yields a runner, and how many jobs fit at a time. Every node of a cluster must be able to start `jobs`."""
     resources = Resources(cpus, gpus, threads or cpus)
     with connected(address, workers, resources) as slots:
-        from sb3_ndqn.cluster.progress import showing  # these import Ray
+        from sb3_ndqn.cluster.node_check import require_ready_nodes  # these import Ray
+        from sb3_ndqn.cluster.progress import showing
         from sb3_ndqn.cluster.runner import Runner
 
+        if address is not None:
+            require_ready_nodes(jobs, resources)
         runner = Runner(resources, in_place=address is None or shared_storage)
         try:
             with showing(runner.statuses, folder):
@@ -118,12 +124,14 @@ def _require_done(statuses: dict[Any, Any]) -> None:
 
 
 def _varied(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[object]]:
+    form = "Write each as KEY=A,B,C, with the values in YAML."
+    if not all("=" in text for text in given):
+        raise click.BadParameter(form)
     try:
-        varied = {
-            key: with_numbers(yaml.safe_load(f"[{values}]")) for key, values in (text.split("=", 1) for text in given)
-        }
-    except (ValueError, yaml.YAMLError) as error:
-        raise click.BadParameter("Write each as KEY=A,B,C, with the values in YAML.") from error
+        pairs = (text.split("=", 1) for text in given)
+        varied = {key: with_numbers(parse_yaml(f"[{values}]", key)) for key, values in pairs}
+    except ValueError as error:
+        raise click.BadParameter(f"{form} {error}") from error
     if len(varied) < len(given) or not all(varied.values()):
         raise click.BadParameter("Give each key once, with at least one value.")
     return varied
@@ -162,7 +170,7 @@ def sweep(
     jobs = plan(folder, algos, envs, range(first_seed, first_seed + seeds), vary, zoo, episodes)
     if all(job.result() is not None for job in jobs):
         return click.echo(f"All {len(jobs)} jobs are done already.")
-    with _only_driver_of(folder), _running(folder, **cluster) as (runner, _):
+    with _only_driver_of(folder), _running(folder, jobs, **cluster) as (runner, _):
         runner.run(jobs)
     _require_done(runner.statuses)
 
@@ -214,7 +222,7 @@ def tune(
     )
     with _only_driver_of(folder):
         search = Search(folder, setup, prune)
-        with _running(folder, **cluster) as (runner, slots):
+        with _running(folder, search.fresh_jobs("base", search.base, 1), **cluster) as (runner, slots):
             search.run(runner, n_trials, _trials_at_once(slots, seeds, cluster["address"], cluster["workers"]))
             winner = search.winner()
             with atomic_write(folder / "best.yml") as file:
@@ -224,6 +232,8 @@ def tune(
             runner.run([job for jobs in fresh.values() for job in jobs])
     states = [trial.state.name.lower() for trial in search.study.trials]
     click.echo("Trials: " + ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states)))
+    for reason, numbers in search.failures().items():
+        click.echo(f"Trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))} failed: {reason}")
     click.echo(f"Trial {winner.number} won with {winner.value:.2f}. Train it with -conf {folder / 'best.yml'}")
     _require_done({job: runner.statuses[job] for jobs in fresh.values() for job in jobs})
     for name, jobs in fresh.items():

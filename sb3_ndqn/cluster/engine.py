@@ -41,7 +41,7 @@ def connected(address: str | None, workers: int | None, resources: Resources) ->
         ray.init(address, logging_level=ERROR, log_to_driver=False)
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        slots = sum(_slots(node, resources) for node in nodes)
+        slots = sum(slots_on(node, resources) for node in nodes)
         if not slots:
             problem = f"No node has {resources.cpus} CPUs and {resources.gpus:g} GPUs for a job."
             if address is None:
@@ -52,6 +52,6 @@ def connected(address: str | None, workers: int | None, resources: Resources) ->
         ray.shutdown()
 
 
-def _slots(node: dict[str, float], resources: Resources) -> int:
+def slots_on(node: dict[str, float], resources: Resources) -> int:
     by_cpu = int(node.get("CPU", 0) // resources.cpus)
     return min(by_cpu, int(node.get("GPU", 0) / resources.gpus + 1e-9)) if resources.gpus else by_cpu

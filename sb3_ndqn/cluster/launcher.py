@@ -9,14 +9,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import gymnasium as gym
 import yaml
+from gymnasium.envs.registration import load_env_creator
 from rl_zoo3 import exp_manager, train, utils
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3_ndqn
-from sb3_ndqn.cluster.worker import TRY_LATER
+from sb3_ndqn.cluster.worker import CHECK_ONLY, TRY_LATER
+from sb3_ndqn.cluster.zoo_arguments import ZooArguments
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.persistence.snapshot_folder import FolderInUseError
 from sb3_ndqn.use.scoring import ATARI_EPSILON, MAX_FRAMES, acting_for, play_games
@@ -47,6 +50,10 @@ def _train_afresh(folder: Path, arguments: list[str], number: int) -> None:
     NDQNManager.claims_folder = False
     sys.argv = ["rl_zoo3.train", *arguments, "-f", str(folder.parents[1])]
     train.train()
+    # SB3 takes the end of an id such as Pole0.5-v0 for a suffix, finds a folder of that name, and adds _2 to it.
+    for misnamed in folder.glob("*.*_2"):
+        if Path(name := str(misnamed).removesuffix("_2")).is_dir():
+            misnamed.rename(f"{name}.zip")
 
 
 def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int) -> dict[str, object]:
@@ -71,12 +78,26 @@ def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int) -> di
     return {"mean": fmean(scores), "scores": scores, "seconds": seconds} | training
 
 
+def check(jobs: list[tuple[str, str, list[str]]]) -> str | None:
+    """Import what these jobs need, each an algorithm, an env and the Zoo's arguments. Returns the error as a line."""
+    try:
+        for algo, env_id, arguments in jobs:
+            ZooArguments.parse(tuple(arguments)).entry(algo, env_id)
+            if isinstance(entry_point := gym.spec(env_id).entry_point, str):
+                load_env_creator(entry_point)  # an id can be registered without its package, as LunarLander's is
+    except Exception as error:
+        return " ".join(f"{type(error).__name__}: {error}".split())
+    return None
+
+
 def _end_with_the_worker(pipe: int) -> None:
     os.read(pipe, 1)
     os._exit(1)
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == [CHECK_ONLY]:
+        sys.exit(check(json.load(sys.stdin)))
     threading.Thread(target=_end_with_the_worker, args=(0,), daemon=True).start()
     path, algorithm, env_name, job_seed, games_to_score, *zoo_arguments = sys.argv[1:]
     try:

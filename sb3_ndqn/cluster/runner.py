@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import Any
 
 import ray
 
+from sb3_ndqn.callbacks.signals import STOP_SIGNALS
 from sb3_ndqn.cluster import worker
 from sb3_ndqn.cluster.engine import Resources
 from sb3_ndqn.cluster.jobs import Job
@@ -20,8 +20,10 @@ from sb3_ndqn.persistence.atomic import atomic_write, remove_partial_files
 
 _ATTEMPTS = 5
 _MESSAGES_IN_FLIGHT = 8
-_SIGNALLED = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # how a run exits once it has written its snapshot
+_SIGNALLED = tuple(128 + number for number in STOP_SIGNALS)  # how a run exits once it has written its snapshot
 _SECONDS_FOR_A_LOCK = 30
+# A node that joined late was never asked whether it has the packages.
+_MACHINE_FAULTS = (os.strerror(errno.ENOSPC), "No module named", "not found in gym registry", "DependencyNotInstalled")
 
 
 @dataclass
@@ -83,7 +85,7 @@ class Runner:
                 status.state, status.note = "waiting", f"ended by signal {abs(code) % 128}"
                 continue
             status.note = _last_line((job.folder / "output.log").read_text(errors="replace"))
-            status.is_machine_fault = os.strerror(errno.ENOSPC) in status.note
+            status.is_machine_fault = any(fault in status.note for fault in _MACHINE_FAULTS)
             if code != worker.TRY_LATER:
                 break
             self.stopping.wait(_SECONDS_FOR_A_LOCK)

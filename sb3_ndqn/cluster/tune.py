@@ -16,6 +16,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sb3_ndqn.cluster.jobs import Job
 from sb3_ndqn.cluster.space import Space
 from sb3_ndqn.cluster.zoo_arguments import ZooArguments
+from sb3_ndqn.common.yaml_text import dump_yaml
 from sb3_ndqn.report.runs import read_evaluations
 from sb3_ndqn.zoo import config, search_space
 from sb3_ndqn.zoo.config import Entry
@@ -50,6 +51,9 @@ class Search:
         self._pinned = config.with_numbers(setup.zoo.pinned())
         self.base = self._as_trial(setup.zoo.entry("ndqn", setup.env), {})
         as_yaml(setup.env, self.base)
+        if setup.space is not None:
+            setup.space.check(self._entry_with, self._pinned)
+            config.warn_of_replaced_decay(self.base, setup.space.settings)
         self._lock = threading.Lock()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         storage = f"sqlite:///{str(root / 'study.db').replace('%', '%25').replace('?', '%3F')}"
@@ -81,6 +85,13 @@ class Search:
             raise ValueError(f"No trial reached {self._setup.target:g}. Lower --target, or raise the steps with -- -n.")
         return self.study.best_trial
 
+    def failures(self) -> dict[str, list[int]]:
+        """The numbers of the trials that failed, by their reason."""
+        numbers: dict[str, list[int]] = {}
+        for trial in self.study.get_trials(states=[TrialState.FAIL]):
+            numbers.setdefault(trial.user_attrs.get("error", "No reason was recorded."), []).append(trial.number)
+        return numbers
+
     def fresh_jobs(self, name: str, entry: Entry, seeds: int) -> list[Job]:
         return self._jobs(self._root / "confirm" / name, entry, _FRESH_SEEDS + self._setup.first_seed, seeds)
 
@@ -100,8 +111,7 @@ class Search:
         with self._lock:
             trial = self.study.ask() if begun is None else optuna.Trial(self.study, begun._trial_id)
             try:
-                drawn = self._draw(trial)
-                entry = config.clean(self._as_trial(config.overlay(self.base, drawn), drawn))
+                entry = self._entry_with(self._draw(trial))
                 trial.set_user_attr("entry", as_yaml(self._setup.env, entry))
             except (ValueError, TypeError) as error:  # left running, it would stop each later command too
                 return self._fail(trial, str(error))
@@ -126,6 +136,9 @@ class Search:
         if self._setup.space is not None:
             return self._setup.space.sample(trial, self._pinned)
         return search_space.sample(trial, 0, self.base.get("n_envs", 1), {"entry": self.base, "pinned": self._pinned})
+
+    def _entry_with(self, drawn: Entry) -> Entry:
+        return self._as_trial(config.clean(config.overlay(self.base, drawn)), drawn)
 
     def _fail(self, trial: optuna.Trial, reason: str) -> None:
         trial.set_user_attr("error", reason)
@@ -192,7 +205,7 @@ class _Watch:
 
 def as_yaml(env: str, entry: Entry) -> str:
     try:
-        return yaml.safe_dump({env: entry}, sort_keys=False, default_flow_style=False)
+        return dump_yaml({env: entry})
     except yaml.YAMLError as error:
         raise ValueError(
             f"A search writes its entries as YAML, which cannot hold {error.args[-1]}. Name it as text."

@@ -1,5 +1,6 @@
-"""The Ray task that runs a job. It is sent by value and imports nothing of ours, so a worker starts at once."""
+"""The tasks that Ray runs. They are sent by value and import nothing of ours, so a worker starts at once."""
 
+import json
 import os
 import socket
 import subprocess
@@ -13,9 +14,13 @@ from typing import Any
 
 CHUNK_BYTES = 2**24
 TRY_LATER = 75  # a job's exit code
+CHECK_ONLY = "--check"  # the launcher's flag
+_LAUNCHER = ("-u", "-m", "sb3_ndqn.cluster.launcher")
+_SECONDS_FOR_A_CHECK = 600
 _SECONDS_BETWEEN_LOOKS = 2
 _WAITING_PER_SENDING = 20
 Message = tuple[Any, ...]
+ConfigFile = tuple[str, bytes] | None  # its suffix and content
 
 
 def run_job(spec: dict[str, Any], upload: dict[str, list[Any]] | None) -> Iterator[Message]:
@@ -48,12 +53,39 @@ def run_job(spec: dict[str, Any], upload: dict[str, list[Any]] | None) -> Iterat
             process.wait()
 
 
+def find_obstacle(jobs: list[tuple[str, str, tuple[str, ...], ConfigFile]], cwd: str) -> str | None:
+    """Why this node could not start one of the jobs, each an algorithm, an env, arguments and a -conf file."""
+    with tempfile.TemporaryDirectory(prefix="ndqn-check-") as scratch:
+        commands = [
+            (algo, env, [*arguments, *_config_flag(config, Path(scratch, f"config{number}"))])
+            for number, (algo, env, arguments, config) in enumerate(jobs)
+        ]
+        check = subprocess.run(
+            [sys.executable, *_LAUNCHER, CHECK_ONLY],
+            input=json.dumps(commands).encode(),
+            capture_output=True,
+            cwd=cwd if os.path.isdir(cwd) else None,
+            timeout=_SECONDS_FOR_A_CHECK,
+        )
+    last_line = check.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return (last_line or f"exit code {check.returncode}") if check.returncode else None
+
+
+def _config_flag(config: ConfigFile, stem: Path) -> list[str]:
+    if config is None:
+        return []
+    (path := Path(f"{stem}{config[0]}")).write_bytes(config[1])
+    return ["-conf", str(path)]
+
+
 def _start(spec: dict[str, Any], folder: Path, scratch: Path) -> subprocess.Popen:
-    arguments = [*spec["arguments"], "--num-threads", spec["threads"]]
-    if spec["config"] is not None:
-        (config := scratch / f"config{spec['config'][0]}").write_bytes(spec["config"][1])
-        arguments += ["-conf", config]
-    launcher = [sys.executable, "-u", "-m", "sb3_ndqn.cluster.launcher"]
+    arguments = [
+        *spec["arguments"],
+        "--num-threads",
+        spec["threads"],
+        *_config_flag(spec["config"], scratch / "config"),
+    ]
+    launcher = [sys.executable, *_LAUNCHER]
     command = [*launcher, folder, spec["algo"], spec["env"], spec["seed"], spec["episodes"], *arguments]
     variables = (
         os.environ | {"OMP_NUM_THREADS": str(spec["threads"])} | ({} if spec["gpus"] else {"CUDA_VISIBLE_DEVICES": ""})

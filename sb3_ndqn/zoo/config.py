@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,12 +22,14 @@ from sb3_ndqn.common.values import (
     Handler,
     Range,
     StepBudget,
+    Whole,
     broken,
     check,
     reject_unknown,
 )
 from sb3_ndqn.envs.episode_cap import Cap
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.zoo.python_values import check_names, with_objects
 
 Entry = Settings  # the settings of a run, as in one of the Zoo's YAML files
 _PACKAGE = Path(__file__).parents[1]
@@ -52,20 +55,23 @@ def _score_or_settings(required: Entry) -> BeforeValidator:
 
 
 def _name_or_flag(value: object, flag: Handler) -> object:
-    return value if isinstance(value, str) and value.lower() not in ("true", "false") else flag(value)
+    is_name = isinstance(value, str) and value.lower() not in ("true", "false")
+    return value if is_name else value is not None and flag(value)
 
 
 def _ale_or_flag(value: object, _: Handler) -> object:
     if isinstance(value, str) and value == "ale":
         return value
-    if not isinstance(value, int) or value not in (0, 1):
+    if not isinstance(value, int | None) or value not in (0, 1, None):
         raise broken("true or false, without quotes, or ale")
     return bool(value)
 
 
 class _RunKeys(TypedDict):
-    """Those that are not arguments of NDQN, and that we check."""
+    """The keys that we check, besides NDQN's options."""
 
+    stats_window_size: Whole | None
+    optimize_memory_usage: Flag | None
     n_timesteps: StepBudget
     n_envs: Annotated[int, Range(1, 4096)]
     frame_stack: Annotated[int, Range(1, 1024)]
@@ -76,6 +82,9 @@ class _RunKeys(TypedDict):
     episode_log: Annotated[Flag, WrapValidator(_name_or_flag)]
     control_file: Annotated[Flag, WrapValidator(_name_or_flag)]
     snapshots: Annotated[SnapshotRule, Group(switch=True)]
+
+
+KEYS = {*_ZOO_KEYS, *_RunKeys.__annotations__, *inspect.signature(NDQN).parameters} - {"_init_setup_model"}
 
 
 def find_config(name: str | None) -> str:
@@ -92,8 +101,14 @@ def clean(entry: Entry) -> Entry:
     # The Zoo's `enjoy` fails on a null frame_stack or vec_env_wrapper.
     entry = {key: with_numbers(value) for key, value in entry.items() if not (value is None and key in _ZOO_KEYS)}
     for key in ("policy", "n_timesteps"):
-        if key not in entry:
-            raise ValueError(f"The hyperparameters lack {key}. Add it to the entry for this env.")
+        if entry.get(key) is None:
+            raise ValueError(f"The hyperparameters lack {key}. Give it a value in the entry for this env.")
+    check_names(entry)
+    objects = with_objects(entry)
+    if isinstance(objects.get("normalize"), bool):  # the Zoo's `enjoy` would take "False" for true
+        entry["normalize"] = objects["normalize"]
+    if "head" in objects:
+        entry["head"] = objects["head"]
 
     rate = entry.get("learning_rate")
     is_linear = isinstance(rate, str) and rate.startswith("lin_")
@@ -114,19 +129,30 @@ def reject_unknown_keys(entry: Entry) -> None:
     for key, flag in _SET_BY_FLAGS.items():
         if key in entry:
             raise ValueError(f"The Zoo sets {key} itself. Remove it from the hyperparameters, and use {flag}.")
-    known = (
-        _ZOO_KEYS | _RunKeys.__annotations__.keys() | inspect.signature(NDQN).parameters.keys()
-    ) - _SET_BY_FLAGS.keys()
-    reject_unknown(entry, known - {"_init_setup_model"}, "ndqn")
+    reject_unknown(entry, KEYS - _SET_BY_FLAGS.keys(), "ndqn")
+
+
+def warn_of_replaced_decay(entry: Entry, given: Entry) -> None:
+    """`given` is laid over a checked entry, whose `epsilon` would prevail over DQN's own settings of the decay."""
+    if entry.get("epsilon") is None or entry["epsilon"] is False or "epsilon" in given:
+        return
+    is_lll = settings.checked({"exploration": entry.get("exploration", "epsilon")})["exploration"]["kind"] == "lll"
+    keys = {"exploration_initial_eps", "exploration_final_eps"} | (set() if is_lll else {"exploration_fraction"})
+    if idle := sorted(keys & given.keys()):
+        warnings.warn(
+            f"The entry's epsilon replaces {' and '.join(idle)}. Change epsilon instead, "
+            "or add epsilon:None to -params.",
+            stacklevel=2,
+        )
 
 
 def overlay(entry: Entry, trial: Entry) -> Entry:
     """The entry with a trial's settings on top. Those `policy_kwargs` that the trial did not draw stay."""
     merged = entry | trial
-    own = entry.get("policy_kwargs")
-    if own and (drawn := trial.get("policy_kwargs")):
+    own, drawn = entry.get("policy_kwargs"), trial.get("policy_kwargs")
+    if own and drawn and isinstance(own, str | dict) and isinstance(drawn, str | dict):
         is_text = isinstance(own, str) or isinstance(drawn, str)  # which the Zoo evaluates
-        merged["policy_kwargs"] = f"({own}) | {drawn}" if is_text else own | drawn
+        merged["policy_kwargs"] = f"({own}) | {drawn}" if is_text else own | drawn  # type: ignore[operator]
     return merged
 
 

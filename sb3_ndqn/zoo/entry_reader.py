@@ -1,12 +1,14 @@
 """The part of the manager that reads a run's hyperparameters."""
 
-import io
 import warnings
-from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
 
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_ndqn.zoo import config
+from sb3_ndqn.zoo.config_file import read_entry
+from sb3_ndqn.zoo.python_values import with_objects
 from sb3_ndqn.zoo.trials import short_warm_up
 
 
@@ -14,14 +16,23 @@ class EntryReader(ExperimentManager):
     def _resolve_entry(self) -> config.Entry:
         """The checked entry for this env, under the trial's settings and the command line's."""
         print(f"Loading hyperparameters from: {self.config}")
-        entry = self._read_entry()
+        name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari)
+        print(f"Using its entry {name!r}")
+        pinned = self.custom_hyperparams or {}
         if self.trial_id is not None:
-            entry = config.overlay(entry, self._read_trial()) | (self.custom_hyperparams or {})
-        if self.n_timesteps > 0:
-            entry["n_timesteps"] = self.n_timesteps
-        entry = config.clean(entry)
+            entry = config.overlay(entry, self._read_trial())
+        entry = config.clean(entry | pinned | ({"n_timesteps": self.n_timesteps} if self.n_timesteps > 0 else {}))
+        if "env_kwargs" in entry:  # the Zoo would let one --env-kwargs drop all of the entry's
+            entry["env_kwargs"] = {**entry["env_kwargs"], **self.env_kwargs}
+        config.warn_of_replaced_decay(entry, pinned)
+        if Path(self.config).stem == "qrdqn" and "head" not in entry:
+            warnings.warn(
+                f"The entry {name!r} of {self.config} has no n_quantiles, so it trains the scalar head. "
+                "For QR-DQN, add -params \"head:'qr'\".",
+                stacklevel=2,
+            )
         if self.optimize_hyperparameters or self.trial_id is not None:
-            entry |= short_warm_up(entry, self.custom_hyperparams or {})
+            entry |= short_warm_up(entry, pinned)
         elif entry.get("learning_starts", 0) >= entry["n_timesteps"] and not self.continue_training:
             warnings.warn(
                 f"This run ends after {entry['n_timesteps']} steps, before learning_starts={entry['learning_starts']}, "
@@ -30,28 +41,18 @@ class EntryReader(ExperimentManager):
             )
         return entry
 
+    def _preprocess_hyperparams(self, hyperparams: config.Entry) -> Any:
+        entry = with_objects(hyperparams)
+        # The Zoo takes a policy only as text.
+        policy = {"policy": entry.pop("policy")} if isinstance(entry.get("policy"), type) else {}
+        arguments, *wrappers_and_callbacks = super()._preprocess_hyperparams(entry)
+        return arguments | policy, *wrappers_and_callbacks
+
     @staticmethod
     def _preprocess_schedules(hyperparams: config.Entry) -> config.Entry:
         """The Zoo refuses a learning rate that is given as points."""
         is_points = isinstance(hyperparams.get("learning_rate"), dict | list | tuple)
         return hyperparams if is_points else ExperimentManager._preprocess_schedules(hyperparams)
-
-    def _read_entry(self) -> config.Entry:
-        trial_id, self.trial_id = self.trial_id, None  # the Zoo would skip trial 0, and drop the entry's policy_kwargs
-        given, self.env_kwargs = self.env_kwargs, {}  # and let one --env-kwargs drop all of the entry's
-        try:
-            with redirect_stdout(io.StringIO()):  # it prints the entry before we have finished it
-                entry = dict(ExperimentManager.read_hyperparameters(self)[0])
-            return entry | {"env_kwargs": (entry["env_kwargs"] or {}) | given} if "env_kwargs" in entry else entry
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{self.config} is not UTF-8 text. Save it as UTF-8.") from error
-        except (AttributeError, KeyError, TypeError) as error:
-            raise ValueError(
-                f"{self.config} has no usable entry for {self.env_name.gym_id}. It needs the env's id, or "
-                f"{'atari' if self._is_atari else 'default'}, as a key with the settings indented below it."
-            ) from error
-        finally:
-            self.trial_id, self.env_kwargs = trial_id, given
 
     def _read_trial(self) -> config.Entry:
         if not (self.storage and self.study_name):

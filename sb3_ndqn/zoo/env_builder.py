@@ -12,6 +12,7 @@ import gymnasium as gym
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
+from sb3_ndqn.callbacks.signals import STOP_SIGNALS
 from sb3_ndqn.common.masks import METHOD
 from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
 from sb3_ndqn.envs.episode_cap import cap_inside
@@ -34,7 +35,7 @@ def _wrap(
     if not resumable:
         return env
     # Terminals and schedulers signal the workers too, which must live on until the snapshot is written.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     return ResumableEnv(env)
 

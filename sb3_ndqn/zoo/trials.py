@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import threading
 import warnings
 from contextlib import closing
 
@@ -19,6 +20,13 @@ from sb3_ndqn.zoo.config import Entry, overlay
 
 _EVALUATION_EPSILON = 0.005  # for Atari. At each trial's own, the lowest would simply win.
 _DEFAULT_WARM_UP = inspect.signature(NDQN).parameters["learning_starts"].default
+# A new model seeds the global generators, then draws its weights and its own generators' seeds from them.
+_GLOBAL_GENERATORS = threading.Lock()
+_THREADS_WARNING = (
+    "With --n-jobs, trials are threads, so the search is not repeatable: which settings are drawn and pruned depends "
+    "on timing. A trial repeats from its recorded seed only if its env, wrappers and network draw nothing from the "
+    "global generators while it trains, as dropout does. For trials in processes of their own, use `ndqn tune`."
+)
 
 
 class _TrialEvaluation(Evaluation):
@@ -48,7 +56,8 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
     context = {"entry": manager._hyperparams, "pinned": manager.custom_hyperparams or {}}
     drawn = HYPERPARAMS_SAMPLER[manager.algo](trial, manager.n_actions, manager.n_envs, context)
     if manager.n_jobs != 1:
-        drawn["parallel"] = False  # the trials are threads, and would fight over torch's thread count
+        warnings.warn(_THREADS_WARNING, stacklevel=1)
+        drawn["parallel"] = False  # the trials would fight over torch's thread count
     seed = (manager.seed + trial.number) % 2**32
     trial.set_user_attr("seed", seed)
     folder = manager.optimization_log_path and os.path.join(manager.optimization_log_path, f"trial_{trial.number}")
@@ -56,13 +65,14 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
         closing(manager.create_envs(manager.n_envs, no_log=True)) as env,
         closing(manager.create_envs(manager.n_eval_envs, eval_env=True)) as eval_env,
     ):
-        model = ALGOS[manager.algo](
-            env=env,
-            seed=seed,
-            verbose=manager.verbose if manager.verbose >= 2 else 0,
-            device=manager.device,
-            **overlay(manager._hyperparams, drawn),
-        )
+        with _GLOBAL_GENERATORS:
+            model = ALGOS[manager.algo](
+                env=env,
+                seed=seed,
+                verbose=manager.verbose if manager.verbose >= 2 else 0,
+                device=manager.device,
+                **overlay(manager._hyperparams, drawn),
+            )
         evaluation = _TrialEvaluation(
             trial,
             eval_env,

@@ -22,9 +22,9 @@ from tests.startup import warm_python
 ENTRY = {"policy": "MlpPolicy", "n_timesteps": 400, "learning_starts": 20, "policy_kwargs": {"net_arch": [8]}}
 
 
-def start(*arguments):
+def start(*arguments, env=None):
     command = [Path(sys.executable).with_name("ndqn"), *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env)
 
 
 def finish(process, code=0):
@@ -117,6 +117,14 @@ def losses_on_two_nodes():
     assert all("ndqn-job-" in ending for ending in endings[:4]), endings  # not in the driver's folder
 
 
+def _refuses_nodes_that_lack_the_env(cluster):
+    Path("own_envs.py").write_text(ONLY_ON_THE_DRIVER)
+    command = ("tune", "--env", "Own-v0", "--n-trials", 1, "--address", cluster.address, "-f", "refused")
+    output = finish(start(*command, "--", "--gym-packages", "own_envs", env=os.environ | {"IS_DRIVER": "1"}), 1)
+    assert "2 of 2 nodes cannot start" in output and "No module named 'simulator'" in output, output
+    assert not Path("refused/trials").exists()
+
+
 def _survive(cluster):
     def add_node(name):
         (scratch := Path(name).resolve()).mkdir()
@@ -138,6 +146,7 @@ def _survive(cluster):
 
     cluster.add_node(num_cpus=2, include_dashboard=False, object_store_memory=10**8)
     doomed = add_node("first")
+    _refuses_nodes_that_lack_the_env(cluster)
     Path("limit").write_text("150")
     running = drivers()
     wait_for(reached(100), *running)
@@ -174,6 +183,16 @@ def assert_equals_plain_run(folder, seed, conf):
     assert th.equal(*(weights(NDQN.load(own / "CartPole-v1")) for own in (folder, plain)))
     assert load_results(folder)["r"].tolist() == load_results(plain)["r"].tolist()
 
+
+ONLY_ON_THE_DRIVER = """
+import os
+
+import gymnasium as gym
+
+if "IS_DRIVER" not in os.environ:
+    import simulator
+gym.register("Own-v0", "gymnasium.envs.classic_control:CartPoleEnv")
+"""
 
 GATE = '''
 import time

@@ -52,6 +52,8 @@ def test_a_folder_with_other_work_in_it_is_refused(tmp_path):
         (["--vary", "gamma=0.9,2"], "gamma must be"),
         (["--vary", "gamma=0.9,9e-1"], "are the same"),
         (["--vary", "gamma"], "KEY=A,B"),
+        (["--vary", "learning_starts=1,000,5,000"], "1,000, which YAML reads as two numbers"),
+        (["--vary", "callback=nowhere.Own"], "callback names 'nowhere.Own'"),
         (["--seeds", 10**9], "up to 2,000 jobs"),
         (["--", "--seed", 3], "--first-seed"),
         (["--", "--see", 3], "no argument --see"),

@@ -70,7 +70,8 @@ def test_the_zoos_own_dqn_file(zoo):
 
 @pytest.mark.parametrize(
     "data",
-    [TYPED.encode(), TYPED.replace("\n", "\r\n").encode("utf-8-sig"), TYPED.replace("1e-4", "'0.0001'").encode()],
+    [TYPED.replace("\n", "\r\n").encode("utf-8-sig"), TYPED.replace("1e-4", "'0.0001'").encode("utf-16")],
+    ids=["windows", "quoted"],
 )
 def test_yaml_as_people_type_and_save_it(zoo, data):
     Path("own.yml").write_bytes(data)
@@ -85,9 +86,9 @@ def test_yaml_as_people_type_and_save_it(zoo, data):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (TYPED.encode("utf-16"), "not UTF-8"),
+        (f"# r\xe9glages\n{TYPED}".encode("latin-1"), "not UTF-8"),
         (b"", "no usable entry"),
-        (b"CartPole-v1:\npolicy: MlpPolicy", "no usable entry"),
+        (b"CartPole-v1:", "no usable entry"),
         (b"CartPole-v1: {policy: MlpPolicy}", "lack n_timesteps"),
         (TYPED.replace("buffer_size", "bufer_size").encode(), "Did you mean 'buffer_size'"),
         (TYPED.replace("1e-4", "lin_fast").encode(), "learning_rate must"),

@@ -1,12 +1,17 @@
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import optuna
 import pytest
+import torch as th
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_ndqn import NDQN, settings
 from sb3_ndqn.zoo import search_space
+from tests.helpers import PONG, weights
 
 SEARCH = ["-optimize", "--no-optim-plots"]
 SQLITE = ["--storage", "sqlite:///study.db", "--study-name", "study"]
@@ -76,6 +81,33 @@ def test_a_short_atari_trial_trains(zoo):
     short = ["--env-kwargs", "max_num_frames_per_episode:100", "-params", "batch_size:4"]
     zoo(*SEARCH, *SQLITE, "--n-trials", 1, "-n", 40, *short, env="BreakoutNoFrameskip-v4")
     assert trials()[0].user_attrs["updates"] == 9
+
+
+def test_a_search_draws_over_the_pong_entrys_schedule(zoo):
+    short = ["--env-kwargs", "max_num_frames_per_episode:100", "-params", "batch_size:4", "n_envs:2", "head:'scalar'"]
+    zoo(*SEARCH, *SQLITE, "--n-trials", 1, "-n", 20, *short, env=PONG)
+    (trial,) = trials()
+    assert (trial.user_attrs["updates"], "learning_rate" in trial.params) == (9, True)
+
+
+def test_trials_on_threads_follow_their_recorded_seeds(zoo, monkeypatch):
+    seed_globals, both_have_seeded, models = OffPolicyAlgorithm.set_random_seed, threading.Barrier(2, timeout=0.5), []
+
+    def seed_and_give_way(model, seed):
+        models.append(model)
+        seed_globals(model, seed)
+        with suppress(threading.BrokenBarrierError):
+            both_have_seeded.wait()
+
+    monkeypatch.setattr(OffPolicyAlgorithm, "set_random_seed", seed_and_give_way)
+    study = [*SQLITE, "-n", 64, "-params", "batch_size:8", "n_envs:2", "train_freq:1", "gradient_steps:1"]
+    with pytest.warns(UserWarning, match="the search is not repeatable"):
+        zoo(*SEARCH, "--n-trials", 2, "--n-jobs", 2, "--pruner", "none", *study)
+    trained = {model.seed: weights(model) for model in models}
+    for trial in trials():
+        logs = zoo("--trial-id", trial.number, "--seed", trial.user_attrs["seed"], *study)
+        alone = NDQN.load(logs / f"CartPole-v1_{trial.number + 1}/CartPole-v1")
+        assert alone._n_updates > 0 and th.equal(weights(alone), trained[alone.seed])
 
 
 def test_weak_trials_are_pruned_early(zoo):
