@@ -5,12 +5,13 @@ import runpy
 import shlex
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_ndqn.cli import main
 
@@ -62,15 +63,23 @@ def _without_numbers(line):
     return " ".join(re.sub(r"(?<![\w.])-?\d[\d.]*(e[-+]\d+)?|-{3,}", "#", line).split())
 
 
+@contextmanager
 def _short_training(steps_per_env):
-    setup = BaseAlgorithm._setup_learn
+    setup, learn = BaseAlgorithm._setup_learn, OffPolicyAlgorithm.learn
 
     def setup_briefly(model, total_timesteps, *args):
         model.learning_starts = model.n_envs * 4  # so that there are updates
         model.batch_size = 8
         return setup(model, min(total_timesteps, model.n_envs * steps_per_env), *args)
 
-    return patch.object(BaseAlgorithm, "_setup_learn", setup_briefly)
+    def learn_and_log(model, total_timesteps, callback=None, log_interval=4, *args, **kwargs):
+        return learn(model, total_timesteps, callback, model.n_envs, *args, **kwargs)
+
+    with (
+        patch.object(BaseAlgorithm, "_setup_learn", setup_briefly),
+        patch.object(OffPolicyAlgorithm, "learn", learn_and_log),
+    ):
+        yield
 
 
 def _run_command(command, shows_output):
@@ -83,7 +92,7 @@ def _run_command(command, shows_output):
             with patch("sb3_ndqn.cli.cluster.connected", side_effect=RayWouldStart), suppress(RayWouldStart):
                 main([name, *words], "ndqn", standalone_mode=False)
         case ["ndqn", name, *words]:
-            short = {"eval": ["--episodes", "2", "--max-frames", "20"], "play": ["--max-frames", "8", "--delay", "20"]}
+            short = {"eval": ["--episodes", "2", "--max-frames", "7"], "play": ["--max-frames", "8", "--delay", "20"]}
             main([name, *words, *short.get(name, [])], "ndqn", standalone_mode=False)
         case ["mkdocs", *words]:
             _run_module("mkdocs", [*words, "--config-file", ROOT / "mkdocs.yml", "--site-dir", Path.cwd() / "site"])
@@ -96,7 +105,7 @@ def _run_command(command, shows_output):
 def _short_zoo_run(words, shows_output):
     words = [*words, "--eval-episodes", "1", "--n-trials", "1", "--num-threads", "1", "--seed", "1"]
     if shows_output:
-        words += ["--log-interval", "8", "--eval-freq", "400"]
+        words += ["--eval-freq", "400"]
     if re.search("NoFrameskip|ALE/|AtariRom", words[words.index("--env") + 1]):
         words = _with_value(words, "--env-kwargs", "max_num_frames_per_episode:200")
         words = _with_value(words, "-params", "n_envs:1")
