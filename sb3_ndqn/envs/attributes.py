@@ -3,6 +3,7 @@
 import io
 import pickle
 import time
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -83,6 +84,14 @@ def load_monitors(layers: list[Any], states: list[StateDict]) -> None:
             writer.file_handler.truncate()
             writer.file_handler.write(state["text"].rstrip("\r\n") + "\r\n")
             writer.file_handler.flush()
+        elif state["text"]:
+            _set_aside(writer.file_handler.name, state["text"])
+
+
+def _set_aside(path: str, text: str) -> None:
+    with open(f"{path}.old", "a", newline="", encoding="utf-8") as file:
+        file.write(text)
+    warnings.warn(f"{path} was saved in a form that SB3 cannot read. Its rows are kept in {file.name}.", stacklevel=1)
 
 
 def _monitors(layers: list[Any]) -> list[tuple[Any, Any]]:

@@ -212,7 +212,9 @@ def logged(folder, until, *others):
     callbacks = [SnapshotCallback(folder, steps=8, resume=True), *others, EpisodeLog(folder / "log.csv")]
     NDQN("MlpPolicy", Counting()).learn(until, callbacks)
     with (folder / "log.csv").open(encoding="utf-8-sig") as file:
-        return [(int(row["step"]), float(row["score"])) for row in csv.DictReader(file)]
+        rows = list(csv.DictReader(file))
+    assert not any(None in row for row in rows), "two rows were spliced"
+    return [(int(row["step"]), float(row["score"])) for row in rows]
 
 
 def reversed_rows(data):

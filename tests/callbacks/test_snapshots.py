@@ -308,7 +308,7 @@ def test_a_resume_on_another_device_says_so(tmp_path):
 
 def test_another_version_of_ale_matters_only_to_atari(tmp_path, monkeypatch):
     def run(name):
-        env = cartpole() if name == "pole" else NativeAtariVecEnv(PONG, screen_size=8)
+        env = cartpole() if name == "pole" else make_vec_env(PONG, env_kwargs={"obs_type": "ram"})
         small_model(env=env).learn(4, SnapshotCallback(tmp_path / name, resume=True))
 
     run("pole"), run("pong")
@@ -344,7 +344,7 @@ def test_a_game_that_scored_nan_does_not_end_the_resumed_run(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", None])
-def test_a_monitor_file_that_was_resaved_or_deleted_stays_readable(encoding, tmp_path):
+def test_a_monitor_file_that_was_resaved_or_deleted_stays_readable(encoding, tmp_path, recwarn):
     def resave():
         path = tmp_path / "0.monitor.csv"
         text = path.read_text()
@@ -358,3 +358,5 @@ def test_a_monitor_file_that_was_resaved_or_deleted_stays_readable(encoding, tmp
     run(at_step(15, resave))
     run()
     assert load_results(tmp_path)["l"].tolist() == [7] * (4 if encoding == "utf-8-sig" else 2)
+    is_told = any("0.monitor.csv.old" in str(warning.message) for warning in recwarn)
+    assert is_told == (tmp_path / "0.monitor.csv.old").exists() == (encoding == "utf-16")
