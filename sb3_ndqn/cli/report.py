@@ -28,4 +28,6 @@ def report(folders: tuple[Path, ...], out: Path) -> None:
     with atomic_write(out) as file:
         runs = [read_run(folder, name) for folder, name in tqdm(find_runs(folders).items(), unit="run", disable=None)]
         file.write(render(runs).encode(errors="replace"))
+    for note in (note for run in runs for note in run.notes):
+        click.echo(f"Warning: {note}", err=True)
     click.echo(f"Wrote {out}, with {len(runs)} run{'s' * (len(runs) > 1)}.")

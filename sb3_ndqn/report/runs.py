@@ -1,6 +1,5 @@
 """Reading run folders, which may be half written. Nothing in them is unpickled or evaluated."""
 
-import io
 import json
 import os
 import re
@@ -13,9 +12,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from sb3_ndqn.report.tables import read_table
+
 MAX_RUNS = 2000
 LAST_GAMES = 100
 _MONITORS = "*monitor.csv"
+_CURVES = ("loss", "mean_max_q")
+_DETAILS = re.compile("|".join([*_CURVES, "action_.+", ".+_seconds"]))
+# A spreadsheet splits Monitor's line of JSON into cells and doubles its quotes, after which it is no JSON.
+_START, _ENV_ID = re.compile(r't_start"*: *(\d+(?:\.\d+)?)'), re.compile(r'env_id"*: *"+((?:[^"\\]|\\u\w{4})+)"')
 _TAIL_BYTES = 512
 _TENSORBOARD_DELAY = 120  # the most seconds from building the envs to opening the log
 
@@ -29,6 +34,7 @@ class Run:
     games: pd.DataFrame  # step, minutes and score
     details: pd.DataFrame  # step, and such of EpisodeLog's columns as the run has
     evaluation: float | None  # the mean of its last
+    notes: list[str]  # on what could not be read from its files
 
     @property
     def training_mean(self) -> float | None:
@@ -52,21 +58,29 @@ def find_runs(roots: Iterable[Path]) -> dict[Path, str]:
 
 
 def read_run(folder: Path, name: str) -> Run:
-    headers, games = zip(*map(_read_monitor, sorted(folder.glob(_MONITORS))), strict=True)
-    started = min((header["t_start"] for header in headers if "t_start" in header), default=0.0)
+    monitors = [read_table(path, ["r", "l", "t"]) for path in sorted(folder.glob(_MONITORS))]
+    starts = [float(given[1]) if (given := _START.search(monitor.preamble)) else None for monitor in monitors]
+    started = min((start for start in starts if start is not None), default=0.0)
     settings = next(folder.glob("*/config.yml"), None)
-    env = next((header["env_id"] for header in headers if header.get("env_id") not in (None, "None")), None)
+    ids = [json.loads(f'"{given}"') for monitor in monitors for given in _ENV_ID.findall(monitor.preamble)]
+    env = next((given for given in ids if given != "None"), None)
     env = env or (settings.parent.name if settings else "Unknown env")
     method = Path(name).parent.as_posix() if "/" in name else folder.parent.name
     is_finished = settings is None or settings.parent.with_name(f"{settings.parent.name}.zip").exists()
     if (folder / "snapshots").is_dir():
         is_finished = (folder / "snapshots" / "finished").exists()
 
-    table = pd.concat(games).sort_values("time", kind="stable")
+    table = pd.concat(
+        monitor.numbers.assign(time=monitor.numbers["t"] + (started if start is None else start))
+        for monitor, start in zip(monitors, starts, strict=True)
+    ).sort_values("time", kind="stable")
     frames_per_step = _frame_skip(settings.read_text(errors="replace")) if settings else 1
     steps, minutes = table["l"].cumsum() / frames_per_step, (table["time"] - started) / 60
     table = pd.DataFrame({"step": steps, "minutes": minutes, "score": table["r"]}).reset_index(drop=True)
-    return Run(name, str(env), method, is_finished, table, _read_details(folder, started), _read_evaluation(folder))
+    details, notes = _read_episode_log(folder / "episodes.csv")
+    details = _read_tensorboard(folder, started) if details is None else details
+    notes += [note for monitor in monitors for note in monitor.notes]
+    return Run(name, env, method, is_finished, table, details, _read_evaluation(folder), notes)
 
 
 def recent_games(folder: Path) -> tuple[float, float | None]:
@@ -85,32 +99,21 @@ def _frame_skip(settings: str) -> int:
     return max(int(given[1]), 1) if given else 4 if "AtariWrapper" in settings else 1
 
 
-def _whole_lines(path: Path) -> str:
-    return path.read_text("utf-8-sig", errors="replace").rpartition("\n")[0]
-
-
-def _numbers(text: str) -> pd.DataFrame:
-    if not text.strip():
-        return pd.DataFrame()
-    return pd.read_csv(io.StringIO(text), on_bad_lines="skip", index_col=False).apply(pd.to_numeric, errors="coerce")
-
-
-def _read_monitor(path: Path) -> tuple[dict, pd.DataFrame]:
-    first, _, rest = _whole_lines(path).partition("\n")
+def _read_episode_log(path: Path) -> tuple[pd.DataFrame | None, list[str]]:
+    """The scores do not depend on it, so what is wrong with it is only noted."""
+    if not path.is_file():
+        return None, []
     try:
-        header = json.loads(first.removeprefix("#")) if first else {}
-        games = _numbers(rest)
-        games = games[["r", "l", "t"]] if len(games) else pd.DataFrame({"r": [], "l": [], "t": []})
-        return header, games[np.isfinite(games).all(axis=1)].assign(
-            time=lambda own: own["t"] + header.get("t_start", 0)
-        )
-    except (ValueError, KeyError, AttributeError) as error:
-        raise ValueError(f"{path} is not as SB3's Monitor wrote it. Restore it, or move it away.") from error
+        _, table, notes = read_table(path, ["step"], _DETAILS.fullmatch)
+    except ValueError as error:
+        return None, [str(error)]
+    if table.empty:
+        return None, notes
+    notes += [f"{path} has no column {name}, so that curve is left out." for name in _CURVES if name not in table]
+    return table.sort_values("step", kind="stable", ignore_index=True), notes
 
 
-def _read_details(folder: Path, started: float) -> pd.DataFrame:
-    if (log := folder / "episodes.csv").is_file() and "step" in (table := _numbers(_whole_lines(log))):
-        return table
+def _read_tensorboard(folder: Path, started: float) -> pd.DataFrame:
     events = [*folder.rglob("events.out.tfevents.*")] or _tensorboard_files(folder, started)
     if not events:
         return pd.DataFrame({"step": []})
