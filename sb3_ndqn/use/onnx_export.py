@@ -19,6 +19,7 @@ from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.persistence.atomic import atomic_write
+from sb3_ndqn.use.onnx_layers import exportable
 
 _OUTPUTS = ["q_values", "action"]
 _CHECKED_BATCHES = (1, 7)
@@ -103,7 +104,7 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
     with atomic_write(path, ".onnx") as file, warnings.catch_warnings(action="ignore"):
         try:
             program: Any = th.onnx.export(
-                graph,
+                exportable(graph),
                 (graph.examples(3),),
                 input_names=names,
                 output_names=_OUTPUTS,

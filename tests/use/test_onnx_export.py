@@ -1,13 +1,18 @@
 import numpy as np
 import onnxruntime
 import pytest
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.use import onnx_export
-from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ndqn, small_model
-from tests.masked_envs import KeyMaskEnv, MethodMaskEnv
+from tests.helpers import IMAGE, MIXED, NoiseEnv, ndqn, small_model
+from tests.masked_envs import KeyMaskEnv
+
+# An export takes seconds, so each checks several things.
+POOLED = {"kind": "impala", "width": 0.1, "pool": 6}
+OBLONG = spaces.Box(0, 255, (1, 84, 36), np.uint8)  # the pooling gets 11 rows and 5 columns, and makes 6 of each
 
 
 def exported(model, tmp_path):
@@ -22,10 +27,10 @@ def exported(model, tmp_path):
     [
         (IMAGE, spaces.Discrete(3, start=-1), {"torso": "compact", "downscale": 2, "center_frames": True}),
         (MIXED, spaces.Discrete(3), {"head": "c51", "noisy": True}),
-        (VECTOR, spaces.MultiDiscrete([2, 3]), {"head": "qr", "dueling": False}),
+        (OBLONG, spaces.MultiDiscrete([2, 3]), {"head": "qr", "dueling": False, "torso": POOLED}),
         (spaces.Discrete(5), spaces.Discrete(4), {"head": "iqn", "ensemble": {"shared": False, "prior_scale": 1}}),
     ],
-    ids=["scalar", "c51", "qr", "iqn"],
+    ids=["scalar", "c51", "qr and adaptive pooling", "iqn"],
 )
 def test_the_file_gives_the_models_answers(space, actions, options, tmp_path):
     model = small_model(space, env=make_vec_env(lambda: NoiseEnv(space, actions), 5), **options)
@@ -37,27 +42,32 @@ def test_the_file_gives_the_models_answers(space, actions, options, tmp_path):
     assert np.array_equal(chosen, model.predict(obs, deterministic=True)[0])
 
 
-def test_normalisation_is_inside(lone_zip, tmp_path):
-    model = NDQN.load(lone_zip("-params", "normalize:True", "frame_stack:2", "learning_starts:0"))
-    env = model.make_env(seed=0)
-    env.reset()
-    first, (obs, *_) = env.get_original_obs(), env.step(np.zeros(1, int))
-    raw = np.concatenate([first, env.get_original_obs()], axis=1)
-    assert exported(model, tmp_path)(raw)[0] == pytest.approx(model.q_values(obs), abs=1e-4)
+def test_normalisation_is_inside_and_the_mask_of_a_method_is_an_input(lone_zip, tmp_path):
+    settings = ("-params", "normalize:True", "frame_stack:2", "learning_starts:0")
+    model = NDQN.load(lone_zip(*settings, env="MethodMask-v0", steps=16))
+    env = model.make_env(20, seed=0)
+    obs = env.reset()
+    first = env.get_original_obs()
+    obs, _, dones, _ = env.step(model.predict(obs)[0])
+    raw, masks = np.concatenate([first, env.get_original_obs()], axis=1), np.array(env.get_attr("mask"))
+    q_values, chosen = exported(model, tmp_path)({"obs": raw[~dones], "action_mask": masks[~dones]})
+    assert q_values == pytest.approx(model.q_values(obs)[~dones], abs=1e-4)
+    assert np.array_equal(chosen, model.predict(obs, deterministic=True, action_masks=masks)[0][~dones])
 
 
-@pytest.mark.parametrize("env_class", [MethodMaskEnv, KeyMaskEnv])
-def test_the_action_obeys_a_mask(env_class, tmp_path):
-    env = make_vec_env(env_class, 20)
+def test_the_action_obeys_an_observed_mask_and_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
+    programs, export = [], th.onnx.export
+
+    def export_once(*args, **kwargs):
+        programs.append(programs[0] if programs else export(*args, **kwargs))
+        return programs[0]
+
+    monkeypatch.setattr(th.onnx, "export", export_once)
+    env = make_vec_env(KeyMaskEnv, 16)
     model, obs = small_model(env.observation_space, env=env), env.reset()
-    masks = np.array(env.get_attr("mask"))
-    _, chosen = exported(model, tmp_path)(obs if env_class is KeyMaskEnv else {"obs": obs, "action_mask": masks})
-    assert np.array_equal(chosen, model.predict(obs, deterministic=True, action_masks=masks)[0])
+    assert np.array_equal(exported(model, tmp_path)(obs)[1], model.predict(obs, deterministic=True)[0])
 
-
-def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
-    run = onnxruntime.InferenceSession.run
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *args: [part + 1 for part in run(*args)])
+    (folder := tmp_path / "other").mkdir()
     with pytest.raises(ValueError, match="disagrees"):
-        onnx_export.export_onnx(small_model(), tmp_path / "model.onnx")
-    assert not any(tmp_path.iterdir())
+        onnx_export.export_onnx(small_model(env.observation_space, env=env, seed=1), folder / "model.onnx")
+    assert not any(folder.iterdir())
