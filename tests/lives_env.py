@@ -18,7 +18,7 @@ class Clock(BaseCallback):
 
 
 class LivesEnv(gym.Env):
-    """Each step earns the Clock's time. A game lasts 5 steps, or 8 after an odd seed."""
+    """Each step earns the Clock's time. A game lasts 5 steps, or 7 after an odd seed."""
 
     observation_space, action_space = VECTOR, gym.spaces.Discrete(2)
 
@@ -31,7 +31,7 @@ class LivesEnv(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.length = self.length if seed is None else 5 + 3 * (seed % 2)
+        self.length = self.length if seed is None else 5 + 2 * (seed % 2)
         self.left = self.length
         return np.zeros(3, np.float32), {}
 
