@@ -49,7 +49,7 @@ class Search:
     def __init__(self, root: Path, setup: Setup, prunes: bool) -> None:
         self._root, self._setup = root, setup
         self._pinned = config.with_numbers(setup.zoo.pinned())
-        self.base = self._as_trial(setup.zoo.entry("ndqn", setup.env), {})
+        self.base = self._as_trial(setup.zoo.entry("ndqn", setup.env, for_trials=True), {})
         as_yaml(setup.env, self.base)
         if setup.space is not None:
             setup.space.check(self._entry_with, self._pinned)

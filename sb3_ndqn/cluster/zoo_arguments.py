@@ -78,7 +78,7 @@ class ZooArguments:
             ) from error
         return parsed.params
 
-    def entry(self, algo: str, env_id: str) -> Settings:
+    def entry(self, algo: str, env_id: str, for_trials: bool = False) -> Settings:
         """The settings that the Zoo would train with. Raises ValueError if it could not start."""
         register()
         from rl_zoo3.exp_manager import ALGOS, ExperimentManager
@@ -87,6 +87,7 @@ class ZooArguments:
         if algo not in ALGOS:
             raise ValueError(f"The Zoo has no algorithm {algo!r}. The choices are: {', '.join(ALGOS)}.")
         settings: Settings = {"n_timesteps": self.steps, "hyperparams": self.pinned(), "config": self.conf}
+        settings["optimize_hyperparameters"] = for_trials  # which get a shorter warm-up
         manager: Any = ExperimentManager(argparse.Namespace(), algo, env_id, "", **settings)
         with redirect_stdout(io.StringIO()):
             entry = manager._resolve_entry() if algo == "ndqn" else manager.read_hyperparameters()[0]

@@ -114,6 +114,8 @@ def clean(entry: Entry) -> Entry:
     is_linear = isinstance(rate, str) and rate.startswith("lin_")
     checked = settings.checked(entry | {"learning_rate": str(rate).removeprefix("lin_")} if is_linear else entry)
     entry |= {key: value for key, value in checked.items() if type(value) is int}
+    if isinstance(entry.get("gamma"), str):  # the Zoo hands it to VecNormalize too, which takes no quoted number
+        entry["gamma"] = checked["gamma"]
     if isinstance(rate, str) and not is_linear:  # the Zoo would take a quoted number for a schedule
         entry["learning_rate"] = checked["learning_rate"]
     entry |= {key: check(kind, key, entry[key]) for key, kind in _RunKeys.__annotations__.items() if key in entry}

@@ -159,6 +159,11 @@ def test_a_bad_space_is_refused_before_ray_starts(tmp_path, monkeypatch, space, 
     assert not (tmp_path / "study.db").exists()
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_short_search_cuts_the_warm_up_and_does_not_say_that_it_will_not_train(tmp_path):
+    assert search(tmp_path, "-n", "500").base["learning_starts"] == 50
+
+
 def test_none_is_a_choice_in_a_space(tmp_path):
     own = search(tmp_path, space="bonus: [None, counts]")
     own.study.enqueue_trial({"bonus": None})

@@ -1,5 +1,6 @@
 """The files that `-conf` names, as people write them."""
 
+import pickle
 import traceback
 from pathlib import Path
 
@@ -123,6 +124,12 @@ def test_python_habits_in_yaml_train_and_are_watched(zoo):
     assert tuple(policy.optimizer.param_groups[0]["betas"]) == (0.5, 0.75)
     assert not list(Path().rglob("vecnormalize.pkl"))
     assert "Episode Reward" in enjoy("--algo", "ndqn", "--env", "CartPole-v1", "-f", "logs", "-n", 200)
+
+
+def test_a_quoted_gamma_reaches_the_normalizer_as_a_number(zoo):
+    Path("own.yml").write_text(ENTRY + "  normalize: true\n  gamma: '0.5'")
+    statistics = zoo("-conf", "own.yml") / MODEL / "vecnormalize.pkl"
+    assert pickle.loads(statistics.read_bytes()).gamma == 0.5
 
 
 def test_the_zoos_qrdqn_file_trains_a_quantile_head(zoo):
