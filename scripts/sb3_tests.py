@@ -20,7 +20,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ndqn import NDQN
 
 # The tests that ask for one of SB3's class names, each with that name. They must fail, and all others pass.
-PINNED: dict[str, str] = {}
+PINNED = {
+    ("test_callbacks.py", "test_eval_callback_logs_are_written_with_the_correct_timestep"): "the folder DQN_1",
+    ("test_n_step_replay.py", "test_run"): "NStepReplayBuffer",
+}
 
 
 class OnlyDQN:
@@ -30,8 +33,8 @@ class OnlyDQN:
         config.hook.pytest_deselected(items=[item for item in items if not _is_of_dqn(item)])
         items[:] = filter(_is_of_dqn, items)
         for item in items:
-            if (reason := PINNED.get(item.originalname)) is not None:
-                item.add_marker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+            if (name := PINNED.get((item.path.name, item.originalname))) is not None:
+                item.add_marker(pytest.mark.xfail(reason=f"it asks for {name}", strict=True))
 
 
 def _is_of_dqn(item: pytest.Function) -> bool:

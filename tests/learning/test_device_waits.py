@@ -48,6 +48,7 @@ def test_an_update_reads_nothing_back(monkeypatch):
     model = small_model(env=MethodMaskEnv(), device="meta", learning_starts=99, **EVERYTHING)
     model.replay_buffer = small_model(env=MethodMaskEnv(), learning_starts=99, ensemble=2).learn(12).replay_buffer
     model.replay_buffer.device = model.device
+    model.policy.optimizer = th.optim.Adam(model.q_net.parameters())  # the move to meta replaced the parameters
     model.set_logger(small_model().learn(0).logger)
     model.train(2, 8)
     assert len(model.parts.metrics) == 2
