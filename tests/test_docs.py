@@ -33,6 +33,7 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
     shutil.copy(roms.get_rom_path("pong"), "game.bin")
+    (tmp_path / "scripts").symlink_to(ROOT / "scripts")
     yield
     gym.registry.pop("Catch-v0", None)
     for file in tmp_path.glob("*.py"):
