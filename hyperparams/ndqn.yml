@@ -33,20 +33,18 @@ PongNoFrameskip-v4:
   downscale: 2
   center_frames: true
   parallel: true
-  n_timesteps: 500_000  # a limit: stop_when_solved ends the run
-  stop_when_solved: {score: 19.5, start_at: 12, every: 6000, sequential: true}
-  learning_rate: {0: 0.001, 170_000: 0.0002, 500_000: 0.0001}
-  batch_size: 96
+  n_timesteps: 550_000  # a limit: stop_when_solved ends the run
+  stop_when_solved: {score: 19.5, start_at: 14, every: 6000, sequential: true}
+  learning_rate: {0: 0.001, 250_000: 0.0004, 550_000: 0.0001}
+  batch_size: 64
   buffer_size: 100_000
   replay_buffer_kwargs: {keep_decoded: true}
-  prioritized: true
-  double: false
   learning_starts: 2000
   train_freq: 1
-  gamma: 0.97
-  n_steps: 3
+  gamma: 0.98
+  n_steps: 5
   target_update_interval: 1000
-  exploration_fraction: 0.016
+  exploration_fraction: 0.03
   exploration_final_eps: 0.005
   stats_window_size: 10
   policy_kwargs: {optimizer_kwargs: {eps: 0.000015}}

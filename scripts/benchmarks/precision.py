@@ -11,7 +11,7 @@ from sb3_ndqn import NDQN
 
 PRECISIONS = ("fp32", "bf16")
 # The entry's own schedule, which would otherwise shrink with the run. Only torch has bf16.
-SETTINGS = ["epsilon:{0:1,8000:0.005}", "backend:'torch'"]
+SETTINGS = ["epsilon:{0:1,16500:0.005}", "backend:'torch'"]
 
 
 def run(precision: str, seed: int, steps: int) -> dict[str, float]:
