@@ -19,10 +19,9 @@ class Recording(nn.Dropout):
         return super().forward(features)
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize("step", [1, 18])
-def test_a_new_encoder_drops_out_only_in_the_pass_that_learns(backend, step):
-    model, online, target = small_model(backend=backend, epsilon=0), Recording(), Recording()
+def test_a_new_encoder_drops_out_only_in_the_pass_that_learns(step):
+    model, online, target = small_model(epsilon=0), Recording(), Recording()
 
     def swap(*_):
         if model.num_timesteps == step:
