@@ -75,7 +75,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to the Zoo.")
     parser.add_argument("--seeds", nargs="+", type=int, default=[41, 42, 43, 44, 45])
     parser.add_argument("--games", type=int, default=100, help="with epsilon 0.001")
-    parser.add_argument("--other-games", type=int, default=10, help="with epsilon 0.01, and with sticky actions")
+    parser.add_argument("--other-games", type=int, default=5, help="with epsilon 0.01, and with sticky actions")
     parser.add_argument("--train-only", action="store_true", help="leave the scoring to a later call")
     args, zoo_arguments = parser.parse_known_args()
 

@@ -87,7 +87,7 @@ def replay_sizes() -> list[dict[str, Any]]:
 if __name__ == "__main__":
     results = latencies() + replay_sizes()
     recipes = {f"{count} envs": pong_recipe(count) for count in (1, 8, 64)}
-    recipes["8 envs, all threads to torch"] = pong_recipe(8, parallel=False)
+    recipes["8 envs, without parallel"] = pong_recipe(8, parallel=False)
     results += rates("Pong recipe, steps per second", recipes, 640)
     clock = PhaseClock()
     laps = timeit.repeat(lambda: clock.lap("env"), number=100_000, repeat=ROUNDS)
