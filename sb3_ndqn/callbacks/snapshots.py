@@ -119,13 +119,13 @@ class SnapshotCallback(BaseCallback):
             print(f"Resuming at step {self.model.num_timesteps} from {path}")
         callbacks, random = content["callbacks"], capture_random(self.model)
         train_freq = cast(TrainFreq, self.model.train_freq)
-        if was_in_rollout := "restart" in content["training"]["env"]:
-            self.model.train_freq = self._rest_of_rollout(train_freq)  # so that the run still ends on its budget
+        if was_in_rollout := "restart" in content["training"]["env"]:  # the run must still end on its budget
+            self.model.train_freq = self._rest_of_rollout(train_freq)  # type: ignore[assignment]
 
         def restore_callbacks_once_started() -> None:
             self._restore_callbacks = None
-            if was_in_rollout:
-                self.model.train_freq = train_freq  # `learn` has passed the shorter one on by now
+            if was_in_rollout:  # `learn` has passed the shorter one on by now
+                self.model.train_freq = train_freq  # type: ignore[assignment]
             restore_callbacks(self._root, callbacks, exact=obstacle is None, episodes_restarted=has_reset_env)
             self._capture_env()
             restore_random(self.model, random)

@@ -11,8 +11,7 @@ from sb3_ndqn.common.spaces import all_finite, by_key, describe
 
 def check_observation(observation: object, space: spaces.Space, is_normalized: bool = False) -> None:
     """SB3 itself names a Gymnasium tuple, a dict in the wrong place, and a wrong shape of vector."""
-    is_floats = type(observation) is np.ndarray and observation.dtype.kind == "f"
-    if is_floats and type(space) is spaces.Box and space.dtype == observation.dtype and all_finite(observation):
+    if type(space) is spaces.Box and type(observation) is np.ndarray and _is_finite_floats(observation, space):
         return  # the usual case, in which the rest would find nothing
     if isinstance(observation, tuple) or isinstance(observation, dict) != isinstance(space, spaces.Dict):
         return
@@ -23,6 +22,10 @@ def check_observation(observation: object, space: spaces.Space, is_normalized: b
         if (problem := _problem(np.asarray(given[key]), part, is_normalized)) is not None:
             where = f" under the key {key!r}" if isinstance(observation, dict) else ""
             raise ValueError(f"The model takes {describe(part)}{where}, but {problem}")
+
+
+def _is_finite_floats(values: np.ndarray, space: spaces.Space) -> bool:
+    return values.dtype.kind == "f" and values.dtype == space.dtype and all_finite(values)
 
 
 def _problem(values: np.ndarray, space: Any, is_normalized: bool) -> str | None:

@@ -24,7 +24,7 @@ class AleGame:
             use_fire_reset=False,
             repeat_action_probability=1 - (1 - rules.repeat_action_probability) * (1 - rules.action_repeat_probability),
             full_action_space=rules.full_action_space,
-            max_num_frames_per_episode=rules.max_num_frames_per_episode,
+            max_num_frames_per_episode=rules.max_num_frames_per_episode,  # type: ignore[arg-type]
             noop_max=rules.noop_max,
             frameskip=rules.frame_skip,
             img_height=rules.screen_size,

@@ -28,7 +28,7 @@ class Emulator:
         self._moves = bytearray()
 
     def load(self) -> None:
-        self.ale.loadROM(roms.get_rom_path(self._rules.game))
+        self.ale.loadROM(roms.get_rom_path(self._rules.game))  # type: ignore[arg-type]
         self.actions = self.ale.getLegalActionSet() if self._rules.full_action_space else self.ale.getMinimalActionSet()
         self.has_played = False
 

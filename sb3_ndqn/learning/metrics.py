@@ -19,6 +19,11 @@ class Metrics:
         self.last: dict[str, float] = {}  # the newest means that were taken
         self.clear()
 
+    def clear(self) -> None:
+        self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._totals = [0.0, 0.0, 0.0]
+        self._updates = 0
+
     def __len__(self) -> int:
         return len(self._pending)
 
@@ -28,11 +33,6 @@ class Metrics:
     def add_totals(self, totals: list[float], updates: int) -> None:
         """For updates whose means are on the CPU already, and have been added up."""
         self._totals, self._updates = list(map(add, self._totals, totals)), self._updates + updates
-
-    def clear(self) -> None:
-        self._pending: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._totals = [0.0, 0.0, 0.0]
-        self._updates = 0
 
     def take(self) -> dict[str, float]:
         """The means since the last call, by their names in the log. This waits for the device.

@@ -100,8 +100,8 @@ class NativeLearner:
 
     def _current_stepper(self) -> Stepper:
         known = self._stepper
-        online = compiled(q_net_of(self._policy), known and known.online)
-        target = compiled(target_of(self._policy), known and known.target)
+        online = compiled(q_net_of(self._policy), known.online if known else None)
+        target = compiled(target_of(self._policy), known.target if known else None)
         if known is None or online is not known.online or target is not known.target:
             known = self._stepper = Stepper(online, target)
         return known

@@ -95,7 +95,7 @@ def is_plain(tensor: object) -> bool:
 def _require_stock_modules(network: nn.Module) -> None:
     _require(type(network) is QNetwork, f"the network {type(network).__name__}")
     _require(type(network.head) is Head, f"the head {type(network.head).__name__}")
-    _require(network.heads == 1, "ensemble")
+    _require(bool(network.heads == 1), "ensemble")
     _require(not network.noise_width, "noisy")
     _require(not any(torch_private.GLOBAL_HOOKS), "global hooks")
     for name, module in network.named_modules(prefix="q_net"):

@@ -66,7 +66,7 @@ class Workspace:
         return _Rows(width, self._new(size), self._new_gradient(size) if has_gradient else _NOTHING)
 
     def _weights(self, module: nn.Module) -> dict[str, Span]:
-        spans = {}
+        spans: dict[str, Span] = {}
         for name, parameter in module.named_parameters():
             self._alive.append(parameter.detach())
             spans |= {name: span(parameter)}

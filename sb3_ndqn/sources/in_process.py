@@ -21,7 +21,7 @@ def is_stock_dummy(env: VecEnv) -> bool:
 
 
 def step_dummy(env: DummyVecEnv, actions: np.ndarray) -> Outcome:
-    observations, infos = env.buf_obs[None], []
+    observations, infos = env.buf_obs[None], []  # type: ignore[index]
     env.actions = actions
     for index, member in enumerate(env.envs):
         obs, env.buf_rews[index], terminated, truncated, info = member.step(actions[index])

@@ -24,7 +24,7 @@ def measure(game: str) -> dict[str, Any]:
     env, play = record_play(f"{game}NoFrameskip-v4", 1200)
     row: dict[str, Any] = {"game": game}
     for name, settings in NETWORKS.items():
-        updates = {}
+        updates: dict[str, Any] = {}
         for backend in ("torch", "native"):
             model: Any = atari_model(env, backend=backend, precision="fp32", **settings)
             model.set_logger(Logger(None, []))

@@ -4,11 +4,13 @@ import argparse
 import resource
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from common import PONG, atari_model, fill_replay, record_play, report, seconds, standard_atari
 
 from sb3_ndqn.callbacks import SnapshotCallback
+from sb3_ndqn.common.aliases import StateDict
 
 
 class TimedSnapshots(SnapshotCallback):
@@ -18,8 +20,8 @@ class TimedSnapshots(SnapshotCallback):
         super().__init__(folder)
         self.times: list[float] = []
 
-    def _write(self) -> None:
-        self.times.append(seconds(super()._write))
+    def _write(self, env: StateDict) -> None:
+        self.times.append(seconds(partial(super()._write, env)))
 
 
 def peak_megabytes() -> float:

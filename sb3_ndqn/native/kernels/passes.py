@@ -18,7 +18,9 @@ from sb3_ndqn.native.kernels.tasks import claim, task
 from sb3_ndqn.native.kernels.values import dueling_backward, dueling_forward, loss_gradient
 from sb3_ndqn.native.records import LINEAR, NORM, TILE, AdamSettings, Batch, Member, Rule
 
-Table = Rows = Image = np.ndarray
+Table = np.ndarray
+Rows = np.ndarray
+Image = np.ndarray
 
 
 @entry_point

@@ -71,8 +71,8 @@ def convolve_pixels(
     else:
         for channel in range(channels):
             for site in range(conv.in_sites):
-                at = np.uint64(channel * conv.in_sites + site)
-                x[at] = (np.float32(image[at]) - centre[np.uint64(site * channels + channel)]) * scale
+                place = np.uint64(channel * conv.in_sites + site)
+                x[place] = (np.float32(image[place]) - centre[np.uint64(site * channels + channel)]) * scale
     corners, offsets, touched = integers(conv.corners), integers(conv.offsets), touched_by(conv, row)
     width, pitch = padded(conv.out_channels), packed_pitch(conv)
     sums = slice(row * conv.out_sites * width, None)

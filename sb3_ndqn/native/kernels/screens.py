@@ -12,10 +12,10 @@ _WIDTH = 160  # of every Atari screen
 
 
 @intrinsic
-def _add_product(_, total, first, second):
+def _add_product(_, total, first, second):  # type: ignore[no-untyped-def]
     """Rounds twice, as OpenCV does. Numba would fuse and reorder operations that have no flag of their own."""
 
-    def build(context, builder, signature, values):
+    def build(context, builder, signature, values):  # type: ignore[no-untyped-def]
         return builder.fadd(values[0], builder.fmul(values[1], values[2], flags=["nsz"]), flags=["nsz"])
 
     return types.float32(types.float32, types.float32, types.float32), build
@@ -82,7 +82,7 @@ def update_frame(
 
 
 @kernel
-def _area_mean(grey: np.ndarray, top: int, row_weights: np.ndarray, left: int, column_weights: np.ndarray) -> int:
+def _area_mean(grey: np.ndarray, top: int, row_weights: np.ndarray, left: int, column_weights: np.ndarray) -> np.uint8:
     """One pixel of OpenCV's INTER_AREA, summed in its order."""
     total = np.float32(0)
     for down in range(len(row_weights)):
