@@ -1,6 +1,7 @@
 """The algorithm: SB3's contract and the arguments. The work is done by its parts, as docs/architecture.md shows."""
 
 import inspect
+import secrets
 import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -698,7 +699,10 @@ class NDQN(OffPolicyAlgorithm):
             overrides = saved.settings(kwargs, custom_objects or {}, known)
             with saved.naming_missing_modules():
                 objects = saved.stand_ins(custom_objects or {}, env)
-                return super().load(file, env, device, objects, print_system_info, force_reset, **overrides)
+                model = super().load(file, env, device, objects, print_system_info, force_reset, **overrides)
+        if is_bystander and model.seed is None:  # its seed came from a generator that was put back, and would repeat
+            model.parts.seed(secrets.randbits(31), model.replay_buffer)
+        return model
 
     def save_weights(self, path: str | Path) -> None:
         """Write the Q-network alone as safetensors, which holds no pickle and so is safe to take from a stranger."""

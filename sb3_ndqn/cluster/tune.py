@@ -175,7 +175,7 @@ class Search:
         if changed and any(trial.state != TrialState.FAIL for trial in self.study.get_trials(states=_BEGUN)):
             raise ValueError(
                 f"The study in {self._root} differs in {', '.join(changed)}, so its trials would not compare. "
-                "Repeat its command, or choose another folder with -f."
+                "Repeat its command, with the same files and version of sb3-ndqn, or choose another folder with -f."
             )
         self.study.set_user_attr("setup", record)
 

@@ -54,7 +54,7 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_mapping_node(anchor)  # before `<<` is merged, whose keys may be given again
         if node.flow_style:
             _refuse_split_values([part for pair in node.value for part in pair])
-        _refuse_repeated_keys([key for key, _ in node.value])
+        _refuse_repeated_keys(node.value)
         return node
 
 
@@ -76,13 +76,13 @@ for _kind in (_Loader, _Dumper):
 _Loader.add_constructor(_TUPLE, _tuple_or_text)
 
 
-def _refuse_repeated_keys(keys: list[yaml.Node]) -> None:
-    lines: dict[tuple[str, str], int] = {}
-    for key in keys:
+def _refuse_repeated_keys(pairs: list[tuple[yaml.Node, yaml.Node]]) -> None:
+    earlier: dict[tuple[str, str], tuple[int, object]] = {}
+    for key, value in pairs:
         if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-            if (name := (key.tag, key.value)) in lines:
-                raise ValueError(f"{_place(key)} gives {key.value} again, after line {lines[name]}. Keep one of them.")
-            lines[name] = key.start_mark.line + 1
+            line, first = earlier.setdefault((key.tag, key.value), (key.start_mark.line + 1, value.value))
+            if first != value.value:
+                raise ValueError(f"{_place(key)} gives {key.value} again, after line {line}. Keep one of them.")
 
 
 def _refuse_split_values(parts: list[yaml.Node]) -> None:

@@ -34,4 +34,7 @@ def attach_real_resets(env: VecEnv) -> Callable[[], None]:
 
 
 def _playing_on(env: VecEnv) -> list[int]:
-    return [index for index, is_wrapped in enumerate(env.env_is_wrapped(EpisodicLifeEnv)) if is_wrapped]
+    try:
+        return [index for index, is_wrapped in enumerate(env.env_is_wrapped(EpisodicLifeEnv)) if is_wrapped]
+    except NotImplementedError:  # an adapter of another library's vector env, which has no wrappers of SB3's
+        return []

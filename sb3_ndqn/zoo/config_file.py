@@ -79,9 +79,9 @@ def _refuse_near_miss(source: str, keys: Collection[str], env_id: str) -> None:
             continue
         is_close = difflib.SequenceMatcher(None, _plain(key), _plain(env_id)).ratio() >= _LIKENESS_OF_A_TYPO
         problem = f"{source} has no entry for {env_id}, but it has one for {key!r}, which is no env's id."
-        if _plain(key) in shortened or (is_close and re.findall(r"\d+", key) == re.findall(r"\d+", env_id)):
+        if _plain(key) in shortened:
             raise ValueError(f"{problem} Spell that key {env_id}, or add an entry of that name.")
-        if is_close:  # another size or version of the env, which this program may not have registered
+        if is_close:  # a typo, or a sibling of the env, which this program may not have registered
             warnings.warn(f"{problem} That entry is not used.", stacklevel=1)
 
 

@@ -4,6 +4,7 @@ from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
 from sb3_ndqn.callbacks import StopWhenSolved
 from sb3_ndqn.use.models import open_model
@@ -74,3 +75,13 @@ def test_a_reset_of_a_models_own_atari_env_starts_a_new_game(tmp_path):
         env.step(np.zeros(1, int))
     env.reset()
     assert env.get_attr("ale")[0].getEpisodeFrameNumber() <= 30 + 8  # the no-ops, and the two steps that fire
+
+
+def test_a_vector_env_that_cannot_list_its_wrappers_is_still_evaluated():
+    class Adapter(DummyVecEnv):
+        def env_is_wrapped(self, wrapper_class, indices=None):
+            raise NotImplementedError
+
+    evaluation = EvalCallback(VecMonitor(Adapter([NoiseEnv])), eval_freq=4, n_eval_episodes=1)
+    small_model().learn(4, evaluation)
+    assert evaluation.last_mean_reward > 0

@@ -217,3 +217,9 @@ def test_dqns_convolutions_load_into_a_dueling_model_with_a_warning():
     with pytest.warns(UserWarning, match="Only the layers before the streams.*dueling=False"):
         ours.set_parameters({"policy": theirs.policy.state_dict()}, exact_match=False)
     assert th.equal(*(model.q_net.features_extractor.cnn[0].weight for model in (theirs, ours)))
+
+
+def test_two_loads_of_an_unseeded_model_explore_differently(tmp_path):
+    small_model(seed=None).save(tmp_path / "model")
+    first, second = (NDQN.load(tmp_path / "model").parts.actor.rng.random() for _ in range(2))
+    assert first != second

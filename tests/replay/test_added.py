@@ -111,3 +111,9 @@ def test_prioritized_does_not_replace_a_users_sampler_nor_give_way_to_it():
     for own in ({"replay_buffer_kwargs": {"sampler": UniformSampler()}}, {"replay_buffer_class": Choosy}):
         with pytest.raises(ValueError, match=r"sampler.*prioritized.*Drop one"):
             small_model(prioritized=True, **own)
+
+
+def test_no_infos_means_no_time_limit():
+    buffer = CompressedReplayBuffer(4, VECTOR, spaces.Discrete(2))
+    buffer.add(**STEP | {"infos": []})
+    assert buffer.timeouts.tolist() == [[0]]

@@ -70,7 +70,7 @@ def test_a_bad_policy_is_named(read, policy, cause):
         read(ENTRY.replace("MlpPolicy", policy))
 
 
-@pytest.mark.parametrize("key", ["cartpole-v1", "CartPole_v1", "CartPole", "CartPol-v1"])
+@pytest.mark.parametrize("key", ["cartpole-v1", "CartPole_v1", "CartPole"])
 def test_a_near_miss_of_the_envs_id_is_refused(read, key):
     with pytest.raises(ValueError, match=f"no entry for CartPole-v1, but it has one for '{key}'"):
         read(ENTRY + ENTRY.replace("default", key))
@@ -79,6 +79,7 @@ def test_a_near_miss_of_the_envs_id_is_refused(read, key):
 @pytest.mark.parametrize(
     ("lines", "doubt"),
     [
+        ("CartPol-v1: {}", "'CartPol-v1'.* not used"),
         ("CartPole-v7: {}", "'CartPole-v7'.* not used"),
         ("  policy_kwargs: {net_arch: [500, 1,500]}", "1,500, which is read as two numbers"),
     ],
@@ -93,6 +94,10 @@ def test_anchors_merges_and_other_envs_entries_are_no_slips(read):
     text = f"gamma: &gamma 0.5\n{ENTRY.replace('default:', 'CartPole-v0: &base')}Maze-v0: {{}}\n"
     entry = read(text + "default: {<<: *base, n_timesteps: 30, gamma: *gamma, policy_kwargs: {net_arch: [64,128]}}")
     assert (entry["n_timesteps"], entry["gamma"], entry["policy_kwargs"]) == (30, 0.5, {"net_arch": [64, 128]})
+
+
+def test_a_line_that_is_only_repeated_is_no_slip(read):
+    assert read(ENTRY + "  gamma: 0.5\n" * 2)["gamma"] == 0.5
 
 
 def test_none_means_what_it_does_in_params(read):
