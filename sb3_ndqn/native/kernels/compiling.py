@@ -16,8 +16,9 @@ F = TypeVar("F", bound=Callable[..., object])
 # Numba notices a change only in the file of the cached function itself, and not one of bounds checking.
 _SOURCES = b"".join(map(Path.read_bytes, [*sorted(Path(__file__).parent.glob("*.py")), Path(records.__file__)]))
 _EDITION = f"{zlib.crc32(_SOURCES):08x}{'c' * bool(numba.config.BOUNDSCHECK)}"
-# Kernels allocate nothing, so they need no reference counts. They keep NaN and infinity, which must reach the loss.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz", "arcp"}, "_nrt": False}
+# Kernels allocate nothing, so they need no reference counts. LLVM may not reorder their arithmetic: it would do so
+# differently in freshly compiled and in cached code, and a seed would not repeat.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
 def kernel(function: F) -> F:

@@ -1,24 +1,12 @@
 """Keeping a shrunk, grey Atari frame up to date. A screen is flat, and holds palette indices."""
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
 from sb3_ndqn.native.kernels.simd import differing_bytes, lowest_bit
 
 _BLOCK = 64
 _WIDTH = 160  # of every Atari screen
-
-
-@intrinsic
-def _add_product(_, total, first, second):  # type: ignore[no-untyped-def]
-    """Rounds twice, as OpenCV does. Numba would fuse and reorder operations that have no flag of their own."""
-
-    def build(context, builder, signature, values):  # type: ignore[no-untyped-def]
-        return builder.fadd(values[0], builder.fmul(values[1], values[2], flags=["nsz"]), flags=["nsz"])
-
-    return types.float32(types.float32, types.float32, types.float32), build
 
 
 @entry_point
@@ -89,6 +77,6 @@ def _area_mean(grey: np.ndarray, top: int, row_weights: np.ndarray, left: int, c
         line = np.float32(0)
         for across in range(len(column_weights)):
             value = grey[np.uint64(top + down), np.uint64(left + across)]
-            line = _add_product(line, np.float32(value), column_weights[across])
-        total = _add_product(total, line, row_weights[down])
+            line = line + np.float32(value) * column_weights[across]
+        total = total + line * row_weights[down]
     return np.uint8(np.rint(total))
