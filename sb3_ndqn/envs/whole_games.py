@@ -36,5 +36,5 @@ def attach_real_resets(env: VecEnv) -> Callable[[], None]:
 def _playing_on(env: VecEnv) -> list[int]:
     try:
         return [index for index, is_wrapped in enumerate(env.env_is_wrapped(EpisodicLifeEnv)) if is_wrapped]
-    except NotImplementedError:  # an adapter of another library's vector env, which has no wrappers of SB3's
+    except (AttributeError, NotImplementedError):  # another library's vector env, which has no wrappers of SB3's
         return []

@@ -80,7 +80,7 @@ def test_a_reset_of_a_models_own_atari_env_starts_a_new_game(tmp_path):
 def test_a_vector_env_that_cannot_list_its_wrappers_is_still_evaluated():
     class Adapter(DummyVecEnv):
         def env_is_wrapped(self, wrapper_class, indices=None):
-            raise NotImplementedError
+            raise AttributeError
 
     evaluation = EvalCallback(VecMonitor(Adapter([NoiseEnv])), eval_freq=4, n_eval_episodes=1)
     small_model().learn(4, evaluation)
