@@ -65,7 +65,7 @@ def checked_timeouts(infos: list[Info], n_envs: int) -> np.ndarray:
     if isinstance(infos, dict):
         raise ValueError(f"The replay takes infos as a list, with a dict for each of its {n_envs} envs. Got a dict.")
     # Code that copies from one of SB3's buffers gives each flag as an array.
-    flags = [np.any(info.get("TimeLimit.truncated", False)) for info in infos]
+    flags = [bool(np.any(info.get("TimeLimit.truncated", False))) for info in infos]
     return _per_env("info", np.array(flags or [False], bool), n_envs)
 
 
