@@ -1,13 +1,8 @@
 # RL Zoo's entries for `--algo ndqn`. docs/performance.md has their measured scores.
 
 default:
-  policy: MlpPolicy
+  policy: auto
   n_timesteps: 1_000_000
-  learning_rate: 0.0005
-  batch_size: 128
-  learning_starts: 1000
-  target_update_interval: 500
-  policy_kwargs: {net_arch: [128, 128]}
 
 atari:
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]

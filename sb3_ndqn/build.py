@@ -151,7 +151,8 @@ def make_rule(options: Options, policy: DQNPolicy) -> UpdateRule:
     network, loss = as_network(q_net_of(policy)), options["loss"]
     td_loss = TDLoss(imported("loss", loss) if is_own(loss) else loss, options["huber_delta"])
     extra_loss = imported("extra_loss", options["extra_loss"])
-    objective = Objective(network.head, network.heads, options["double"], td_loss, options["munchausen"], extra_loss)
+    terms = options["munchausen"], extra_loss, options["conservative"], options["imitation"]
+    objective = Objective(network.head, network.heads, options["double"], td_loss, *terms, network.units)
     return UpdateRule(objective, options["max_grad_norm"], options["augment"])
 
 

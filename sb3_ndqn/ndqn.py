@@ -26,11 +26,12 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, should
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import build, settings
+from sb3_ndqn import auto, build, settings
 from sb3_ndqn.acting.actor import Exploring
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
 from sb3_ndqn.common.aliases import Settings, StateDict
+from sb3_ndqn.common.arguments import noting_given
 from sb3_ndqn.common.generators import global_generators_kept
 from sb3_ndqn.common.masks import KEY, Masks, has_mask_key
 from sb3_ndqn.common.observation_checks import check_observation
@@ -42,6 +43,7 @@ from sb3_ndqn.common.values import StepBudget, check
 from sb3_ndqn.envs.masks import attach_masks, has_mask_method
 from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.whole_games import attach_real_resets
+from sb3_ndqn.learning.autoscale import UPDATES_PER_FIT, fit_scales, updates_until_fit
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.learning.objective import ExtraLoss
@@ -88,6 +90,8 @@ class NDQN(OffPolicyAlgorithm):
     also takes them as a dict, as in `prioritized={"alpha": 0.5}` or `head={"kind": "c51", "atoms": 21}`. A class or a
     function can be given by its import path.
 
+    :param policy: A name or a class, as in DQN. Or "auto", which chooses the policy and every setting that you do not
+        give, from the spaces and the budget.
     :param n_steps: How many rewards are summed before the target network's value is added. DQN's default is 1.
     :param double: Whether the online network chooses the next action, for the target network to value
     :param dueling: Whether Q-values come from separate value and advantage streams
@@ -98,8 +102,8 @@ class NDQN(OffPolicyAlgorithm):
     :param exploration_repeat: The most steps for which training holds a random action
     :param parallel: Whether updates run on a thread of their own, beside acting and sampling
     :param compile: Whether to run the update through `torch.compile`, with CUDA graphs on a GPU
-    :param torso: The convolutions for images: "nature", "data_efficient", "compact", "padded", "impala", or the class
-        of a features extractor
+    :param torso: The convolutions for images: "nature", "data_efficient", "compact", "padded" or "impala". Or
+        "mlp" for other observations, or the class of a features extractor.
     :param downscale: Shrinks images by this factor inside the model, which still takes them at full size
     :param center_frames: Whether to subtract from each image the mean of those seen before `learning_starts`
     :param head: What the network learns: "scalar" for mean returns, "c51", "qr" or "iqn" for their distribution, or a
@@ -116,15 +120,21 @@ class NDQN(OffPolicyAlgorithm):
     :param reward_clip: Keeps the scaled rewards within this distance of 0
     :param extra_loss: A function from the batch and its Q-values to a further loss for each row
     :param sampler: A subclass of `Sampler`, which chooses the transitions of each batch
+    :param autoscale: Whether to learn the scale of each input and of the values, so that the env's units do not matter
+    :param cell_codes: Whether the numbers in small grids name things, as MiniGrid's do, and so get a flag each
+    :param conservative: The weight of CQL's penalty on actions that the data did not take, for `learn_offline`
+    :param imitation: The weight of the loss that makes a demonstrated action the best one
     """
 
     policy: DQNPolicy
+    _given: list[str]
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
 
+    @noting_given
     def __init__(
         self,
         policy: str | type[DQNPolicy],
@@ -179,12 +189,19 @@ class NDQN(OffPolicyAlgorithm):
         extra_loss: str | ExtraLoss | None = None,
         sampler: str | type | Settings | None = None,
         backend: str = "auto",
+        autoscale: bool = False,
+        cell_codes: bool = False,
+        conservative: float = 0.0,
+        imitation: float = 1.0,
     ) -> None:
         if env is not None:
             env = maybe_make_env(env, verbose)
             Actions(env.action_space)  # before SB3 trips over a space that it cannot store
+        is_auto = isinstance(policy, str) and policy == auto.NAME
+        if is_auto and env is None:
+            raise ValueError('The policy "auto" goes by the spaces. Pass an env, or use NDQN.from_spaces.')
         super().__init__(
-            policy,
+            auto.policy_for(env.observation_space) if is_auto else policy,  # type: ignore[union-attr]
             env,  # type: ignore[arg-type]
             learning_rate,  # type: ignore[arg-type]
             buffer_size,
@@ -237,7 +254,16 @@ class NDQN(OffPolicyAlgorithm):
         self.extra_loss = extra_loss
         self.sampler = sampler
         self.backend = backend
+        self.autoscale = autoscale
+        self.cell_codes = cell_codes
+        self.conservative = conservative
+        self.imitation = imitation
         self.exploration_rate = 0.0
+        self._chosen: Settings | None = None  # by "auto"
+        self._is_pretrained = False
+        if is_auto:
+            self._chosen = {}
+            self._adopt(auto.for_spaces(self.observation_space, self._given_settings()))
         self._ndqn_format = model_file.VERSION
         if _init_setup_model:
             self._setup_model()
@@ -292,6 +318,28 @@ class NDQN(OffPolicyAlgorithm):
                 f"({self.n_envs} > {self.target_update_interval}), so it is updated every {self.n_envs} steps.",
                 stacklevel=2,
             )
+
+    def _given_settings(self) -> Settings:
+        """What the user has passed, or has set since "auto" chose it."""
+        self._given = sorted({*self._given, *auto.changed_by_user(self._chosen or {}, vars(self))})
+        return {name: vars(self).get(name) for name in self._given}
+
+    def _adopt(self, chosen: Settings) -> None:
+        vars(self).update(settings.checked(chosen))
+        self._chosen = {name: value for name, value in (self._chosen or {}).items() if name not in self._given} | chosen
+
+    def _choose_for(self, budget: float, offline: bool = False, start: int = 0) -> None:
+        """Under "auto", settle what depends on the budget of a run that begins at step `start`."""
+        if self._chosen is None:
+            return
+        if start == 0:
+            self._is_pretrained = self._n_updates > 0
+        run = auto.Run(budget, self.n_envs, start, self._is_pretrained, offline)
+        self._adopt(auto.for_run(self.observation_space, run, self._given_settings()))
+        self._convert_train_freq()
+        self._setup_lr_schedule()
+        if start == 0:
+            print(auto.in_words({"policy": auto.policy_for(self.observation_space)} | self._chosen))
 
     def _check_env_count(self) -> None:
         """Kept apart from the other checks, as a model that is loaded only to predict need not pass it."""
@@ -393,6 +441,8 @@ class NDQN(OffPolicyAlgorithm):
         parts, planned, step = self.parts, self._total_timesteps, self.num_timesteps
         self._check_env_count()
         budget = check(StepBudget, "total_timesteps", total_timesteps)
+        if reset_num_timesteps or step >= planned:  # a run that was cut short keeps its plan
+            self._choose_for(budget, start=0 if reset_num_timesteps else step)
         self._source = None  # the env may have been wrapped in place
         self._source_for(self.env)
         if reset_num_timesteps or self._last_obs is None:
@@ -538,13 +588,24 @@ class NDQN(OffPolicyAlgorithm):
         if not self._background_checked:
             fit_background(self.policy, replay.buffer)
             self._background_checked = True
-        parts.trainer.train(replay, gradient_steps, batch_size, self._current_rule(), self._begin_updates)
-        self._n_updates += gradient_steps
+        last = self._n_updates + gradient_steps
+        while (count := last - self._n_updates) > 0:
+            if self.autoscale:
+                count = min(count, self._follow_scales(replay))
+            parts.trainer.train(replay, count, batch_size, self._current_rule(), self._begin_updates)
+            self._n_updates += count
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self.num_timesteps >= parts.pacer.final_step:
             parts.trainer.runner.wait()
         if self.device.type == "cpu" and not parts.trainer.runner.is_busy:  # here, reading them waits for nothing
             self._record_metrics()
+
+    def _follow_scales(self, replay: Replay) -> int:
+        """Returns how many updates may follow before it is called again."""
+        if not (count := updates_until_fit(self._n_updates)):
+            self._record_metrics()  # in the units that they have
+            fit_scales(self.policy, replay)
+        return count or UPDATES_PER_FIT
 
     def _begin_updates(self) -> None:
         if len(self.parts.metrics) >= _UPDATES_PER_DEVICE_READ:
@@ -559,8 +620,9 @@ class NDQN(OffPolicyAlgorithm):
 
     def _record_metrics(self) -> None:
         self.parts.trainer.runner.wait()
-        if means := self.parts.metrics.take():
-            as_network(q_net_of(self.policy)).head.check_range(means["train/mean_max_q"])
+        network = as_network(q_net_of(self.policy))
+        if means := self.parts.metrics.take(network.units):
+            network.head.check_range(means["train/mean_max_q"])
         for key, value in means.items():
             self.logger.record(key, value)
 

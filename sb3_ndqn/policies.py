@@ -16,16 +16,15 @@ from torch import nn
 
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
-from sb3_ndqn.common.images import shrunk_space
 from sb3_ndqn.common.torch_private import q_net_of
-from sb3_ndqn.networks.inputs import blank_batch
+from sb3_ndqn.networks.inputs import blank_batch, extractor_space
 from sb3_ndqn.networks.network import has_stock_forward
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.torsos import TORSOS
 from sb3_ndqn.networks.watch import LayerWatch
 from sb3_ndqn.settings import NETWORK_OPTIONS, Ensemble, Noisy
 
-_NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
+NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
 
 
 class NDQNPolicy(dqn.DQNPolicy):
@@ -53,22 +52,25 @@ class NDQNPolicy(dqn.DQNPolicy):
         head: Kind | None = None,
         noisy: Noisy | Literal[False] = False,
         ensemble: Ensemble | Literal[1] = 1,
+        cell_codes: bool = False,
+        autoscale: bool = False,
         **kwargs: Any,
     ) -> None:
         self._extras: Settings = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
         self._extras |= {"head": head, "noisy": noisy, "ensemble": ensemble}
+        self._extras |= {"cell_codes": cell_codes, "autoscale": autoscale}
         is_plain = not dueling and not noisy and ensemble == 1 and head in (None, NETWORK_OPTIONS["head"])
-        if torso is None and not is_plain and self.default_extractor is NatureCNN and not _NETWORK_KEYS & kwargs.keys():
+        if torso is None and not is_plain and self.default_extractor is NatureCNN and not NETWORK_KEYS & kwargs.keys():
             # As in the papers, the layer of 512 belongs to each stream, where SB3 has it in the extractor.
             torso = {"kind": "nature"}
         if torso is not None:
-            kwargs = _with_torso(kwargs, torso, shrunk_space(observation_space, downscale))
+            kwargs = _with_torso(kwargs, torso, extractor_space(observation_space, downscale, cell_codes))
         kwargs.setdefault("features_extractor_class", self.default_extractor)
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         self._layers = LayerWatch(self)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        space = shrunk_space(self.observation_space, self._extras["downscale"])
+        space = extractor_space(self.observation_space, self._extras["downscale"], self._extras["cell_codes"])
         return self.features_extractor_class(space, **self.features_extractor_kwargs)
 
     def make_q_net(self) -> QNetwork:
@@ -151,7 +153,7 @@ def make_policy(
     extras: Kind = {name: options[name] for name in NETWORK_OPTIONS}
     if misplaced := sorted(extras.keys() & policy_kwargs.keys()):
         raise ValueError(f"Pass {misplaced[0]} as an argument of NDQN itself, not in policy_kwargs.")
-    if options["torso"] is not None and policy_kwargs.keys() & (_NETWORK_KEYS - {"net_arch"}):
+    if options["torso"] is not None and policy_kwargs.keys() & (NETWORK_KEYS - {"net_arch"}):
         raise ValueError("torso and the features extractor in policy_kwargs both set the network. Drop one of them.")
     if not issubclass(policy_class, NDQNPolicy):
         ignored = [name for name, value in extras.items() if value != NETWORK_OPTIONS[name]]
@@ -166,7 +168,7 @@ def make_policy(
         extras = {}
     policy = cast(dqn.DQNPolicy, policy_class(observation_space, action_space, lr_schedule, **policy_kwargs, **extras))
     built = cast(QNetwork, policy.q_net).options if has_stock_forward(policy.q_net) else {}
-    for name in ("head", "noisy", "ensemble"):
+    for name in ("head", "noisy", "ensemble", "autoscale"):
         if options[name] not in (NETWORK_OPTIONS[name], built.get(name, NETWORK_OPTIONS[name])):
             raise ValueError(
                 f"{policy_class.__name__} has a Q-network of its own, which leaves out {name}. "

@@ -38,6 +38,7 @@ _Atoms = Annotated[int, Range(1, 1000)]
 _Return = Annotated[float, Range(-1e30, 1e30)]
 _Size = Annotated[int, Range(1, 4096)]
 _Norm = Literal["none", "layer", "spectral"]
+_MlpNorm = Literal["layer", "none"]
 _Activation = Literal["relu", "prelu"]
 _Init = Literal["default", "kaiming", "orthogonal", "xavier"]
 _Unit = Literal["step", "episode"]
@@ -72,6 +73,11 @@ class _Compact(_Convs, total=False):
 class _Impala(_Layers, total=False):
     width: Annotated[float, Range(0, 16, above_low=True)]
     pool: Annotated[int, Range(1, 64)]
+
+
+class _Mlp(TypedDict, total=False):
+    layers: Annotated[list[_Size], Field(min_length=1, max_length=16), MustBe("a list of widths, each from 1 to 4,096")]
+    norm: Annotated[_MlpNorm, choice(_MlpNorm)]
 
 
 class _C51(TypedDict):
@@ -208,7 +214,7 @@ class Options(TypedDict):
     compile: Flag
     torso: Annotated[
         Kind,
-        Kinds(nature=_Convs, data_efficient=_Convs, compact=_Compact, padded=_Compact, impala=_Impala),
+        Kinds(nature=_Convs, data_efficient=_Convs, compact=_Compact, padded=_Compact, impala=_Impala, mlp=_Mlp),
         _OR_OWN_CLASS,
         OR_OFF,
     ]
@@ -226,6 +232,10 @@ class Options(TypedDict):
     epsilon: Annotated[Points, PlainValidator(partial(as_points, Fraction, "epsilon")), OR_OFF]
     reward_scale: Positive
     reward_clip: Annotated[Positive, OR_OFF]
+    autoscale: Flag
+    cell_codes: Flag
+    conservative: NotNegative
+    imitation: NotNegative
 
 
 OPTIONS: dict[str, object] = Options.__annotations__
@@ -238,6 +248,8 @@ NETWORK_OPTIONS: dict[str, object] = {
     "head": {"kind": "scalar"},
     "noisy": False,
     "ensemble": 1,
+    "cell_codes": False,
+    "autoscale": False,
 }
 
 
@@ -258,6 +270,12 @@ def checked(arguments: Mapping[str, object]) -> Settings:
         raise ValueError("exploration_repeat holds random actions, and exploration='lll' takes none. Drop one of them.")
     if options.get("prioritized") and options.get("sampler"):
         raise ValueError("prioritized and sampler both choose what is replayed. Drop one of them.")
+    if options.get("cell_codes") and (
+        options.get("downscale", 1) > 1 or options.get("center_frames") or options.get("augment")
+    ):
+        raise ValueError(
+            "cell_codes is for grids, and downscale, center_frames and augment for pictures. Drop one kind."
+        )
     return options
 
 

@@ -17,7 +17,20 @@ PACKAGE = Path(sb3_ndqn.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Each may import those after it.
 ORDER = [
-    *("cli", "cluster", "__init__", "zoo", "report", "callbacks", "use", "ndqn", "build", "persistence", "policies"),
+    *(
+        "cli",
+        "cluster",
+        "__init__",
+        "zoo",
+        "report",
+        "callbacks",
+        "use",
+        "ndqn",
+        "build",
+        "auto",
+        "persistence",
+        "policies",
+    ),
     *("sources", "envs", "native", "learning", "acting", "replay", "networks", "settings", "common"),
 ]
 

@@ -1,6 +1,6 @@
-"""Changing another library's names for a while."""
+"""Names that stand in for others: a user's overrides, and our own changes to another library."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -13,3 +13,8 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, own)
+
+
+def is_stock(owner: object, methods: Mapping[str, object]) -> bool:
+    """Whether the methods of these names are still those functions, on the class and on the object."""
+    return all(getattr(getattr(owner, name), "__func__", None) is function for name, function in methods.items())

@@ -55,3 +55,4 @@ class Sample(NamedTuple):
     illegal: Tensor | None = None  # [B, A], if the env has action masks
     next_illegal: Tensor | None = None
     cells: Cells | None = None  # if the sampler wants to hear of the errors
+    demonstrated: Tensor | None = None  # [B], true for an expert's transitions, if the replay has any

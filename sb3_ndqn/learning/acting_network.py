@@ -14,14 +14,18 @@ from sb3_ndqn.common import torch_private
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.images import shrink
 from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.networks.cell_codes import CellCodes
 from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import QNetwork
+from sb3_ndqn.networks.scales import InputScale, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, Stream
+from sb3_ndqn.networks.torsos import MlpTorso
 from sb3_ndqn.networks.watch import LayerWatch, Watch
 
 # The parts of a plain MLP, whose steps are so short that switching modes would take a noticeable share.
 _SAME_IN_BOTH_MODES = {QNetwork, InputLayer, FlattenExtractor, DuelingStreams, Stream, nn.Flatten, nn.Linear, nn.ReLU}
+_SAME_IN_BOTH_MODES |= {CellCodes, InputScale, ValueScale, MlpTorso, nn.Sequential, nn.LayerNorm}
 
 
 class ActingNetwork:

@@ -8,6 +8,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.networks.scales import RAW, Units
 
 
 class DivergenceError(ValueError):
@@ -34,9 +35,10 @@ class Metrics:
         """For updates whose means are on the CPU already, and have been added up."""
         self._totals, self._updates = list(map(add, self._totals, totals)), self._updates + updates
 
-    def take(self) -> dict[str, float]:
+    def take(self, units: Units = RAW) -> dict[str, float]:
         """The means since the last call, by their names in the log. This waits for the device.
 
+        `units` are those of the updates. The loss stays in them.
         After a divergence, it raises at every call until `clear`.
         """
         if self._pending:
@@ -44,6 +46,7 @@ class Metrics:
         if not self._updates:
             return {}
         loss, max_q, td_error = [total / self._updates for total in self._totals]
+        max_q, td_error = units.values(max_q), td_error * units.deviation
         if not math.isfinite(loss):
             raise DivergenceError(
                 f"Training diverged: the loss is {loss} (mean max Q {max_q:.3g}, TD error {td_error:.3g}). "

@@ -7,9 +7,18 @@ import torch as th
 from torch import Tensor
 
 from sb3_ndqn.common.transition import Sample
-from sb3_ndqn.learning.targets import greedy_backup, munchausen_bonus, only_legal, pick, soft_backup
+from sb3_ndqn.learning.targets import (
+    conservative_penalty,
+    greedy_backup,
+    margin_penalty,
+    munchausen_bonus,
+    only_legal,
+    pick,
+    soft_backup,
+)
 from sb3_ndqn.networks.heads import Head, Target
 from sb3_ndqn.networks.losses import TDLoss
+from sb3_ndqn.networks.scales import RAW, Units
 from sb3_ndqn.settings import Munchausen
 
 ExtraLoss = Callable[[Sample, Tensor], Tensor]
@@ -26,6 +35,8 @@ class Lesson(NamedTuple):
     weights: Tensor | None  # [B]
     next_illegal: Tensor | None  # [B, A]
     sample: Sample | None  # for `extra_loss`
+    illegal: Tensor | None = None  # [B, A]
+    demonstrated: Tensor | None = None  # [B]
 
 
 class Objective(NamedTuple):
@@ -35,14 +46,20 @@ class Objective(NamedTuple):
     td_loss: TDLoss = TDLoss()
     munchausen: Munchausen | Literal[False] = False
     extra_loss: ExtraLoss | None = None
+    conservative: float = 0.0
+    imitation: float = 0.0
+    units: Units = RAW  # of the outputs, in which all losses are
 
     def lesson(
         self, sample: Sample, target_next: Tensor, target_now: Tensor | None, fractions: Tensor | None
     ) -> Lesson:
         """From the target network's outputs for the next observations, and with `munchausen` for the present ones."""
+        if self.units != RAW:
+            sample = sample._replace(rewards=self.units.rewards(sample.rewards, (1 - sample.dones) * sample.discounts))
         actions, rewards = self._per_head(sample.actions), self._per_head(sample.rewards.flatten())
-        illegal, next_illegal, fractions = (
-            None if rows is None else self._per_head(rows) for rows in (sample.illegal, sample.next_illegal, fractions)
+        illegal, next_illegal, demonstrated, fractions = (
+            None if rows is None else self._per_head(rows)
+            for rows in (sample.illegal, sample.next_illegal, sample.demonstrated, fractions)
         )
         if self.munchausen and target_now is not None:
             q_values = only_legal(self.head.q_values(target_now), illegal)
@@ -50,7 +67,9 @@ class Objective(NamedTuple):
         discounts = self._per_head(((1 - sample.dones) * sample.discounts).flatten())
         weights = None if sample.weights is None else sample.weights.expand(-1, self.heads).flatten()
         kept = None if self.extra_loss is None else sample
-        return Lesson(actions, rewards, discounts, target_next, fractions, weights, next_illegal, kept)
+        return Lesson(
+            actions, rewards, discounts, target_next, fractions, weights, next_illegal, kept, illegal, demonstrated
+        )
 
     def loss(self, lesson: Lesson, outputs: Tensor, chooser: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's weighted loss, its TD error and its priority. `chooser` is the outputs that pick next actions."""
@@ -58,6 +77,12 @@ class Objective(NamedTuple):
         losses, errors = self.head.loss(pick(outputs, lesson.actions), target, self.td_loss)
         errors = errors.detach()
         priorities = self.head.priorities(losses.detach(), errors)
+        if self.conservative:
+            q_values = only_legal(self.head.q_values(outputs), lesson.illegal)
+            losses = losses + self.conservative * conservative_penalty(q_values, lesson.actions)
+        if self.imitation and lesson.demonstrated is not None:
+            q_values = only_legal(self.head.q_values(outputs), lesson.illegal)
+            losses = losses + self.imitation * lesson.demonstrated * margin_penalty(q_values, lesson.actions)
         if self.extra_loss is not None and lesson.sample is not None:
             by_head = self.head.q_values(outputs).unflatten(0, (-1, self.heads)).unbind(dim=1)
             losses = losses + th.stack([self.extra_loss(lesson.sample, own) for own in by_head], dim=1).flatten()

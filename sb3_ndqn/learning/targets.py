@@ -1,10 +1,12 @@
-"""Next-state backups, as pure functions of tensors.
+"""Next-state backups and penalties on Q-values, as pure functions of tensors.
 
 B is the batch, A the actions, and N the atoms or quantiles. A scalar head has no N axis.
 """
 
 import torch as th
 from torch import Tensor
+
+MARGIN = 0.8
 
 
 def pick(outputs: Tensor, actions: Tensor) -> Tensor:
@@ -33,6 +35,17 @@ def soft_backup(chooser_q: Tensor, target_next: Tensor, tau: float) -> tuple[Ten
 def munchausen_bonus(q_values: Tensor, actions: Tensor, tau: float, alpha: float, clip: float) -> Tensor:
     """`alpha` times the scaled log-policy of the action taken, which stops at `clip`. [B, A], [B, 1] -> [B]."""
     return alpha * (tau * pick(_log_policy(q_values, tau), actions)).clamp(min=clip)
+
+
+def conservative_penalty(q_values: Tensor, actions: Tensor) -> Tensor:
+    """How far the soft maximum lies above the action taken: "Conservative Q-Learning" (2020). [B, A], [B, 1] -> [B]."""
+    return q_values.logsumexp(dim=1) - pick(q_values, actions)
+
+
+def margin_penalty(q_values: Tensor, actions: Tensor) -> Tensor:
+    """What the action taken lacks to lead all others by MARGIN: "Deep Q-learning from Demonstrations" (2018)."""
+    margins = th.full_like(q_values, MARGIN).scatter(1, actions, 0.0)
+    return (q_values + margins).max(dim=1).values - pick(q_values, actions)
 
 
 def _log_policy(q_values: Tensor, tau: float) -> Tensor:

@@ -18,7 +18,7 @@ from sb3_ndqn.native.plan import Plan
 from sb3_ndqn.native.records import Batch
 from sb3_ndqn.replay.replay import OwnReplay, Replay
 
-_NO_WEIGHTS, _NO_MASKS = np.zeros(0, np.float32), np.zeros((0, 0), bool)
+_NO_WEIGHTS, _NO_MASKS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros((0, 0), bool), np.zeros(0, bool)
 
 
 class Drawn(NamedTuple):
@@ -43,7 +43,7 @@ def _draw_plain(replay: OwnReplay, count: int, plan: Plan) -> Drawn:
     kernels("returns").build_returns(cells, *buffer.columns(), rule, whole, reals)
     obs, next_obs = buffer.read(whole[0], whole[1], whole[2], planar=True)
     weights = _NO_WEIGHTS if (given := buffer.sampler.weights(cells)) is None else np.array(given, np.float32).ravel()
-    batch = _batch(plan, obs, next_obs, whole[3], reals[0], reals[1], weights, _NO_MASKS)
+    batch = _batch(plan, obs, next_obs, whole[3], reals[0], reals[1], weights, _NO_MASKS, _NO_MASKS, _NO_FLAGS)
     return Drawn(batch, replay.place_of(cells), partial(replay.sample_at, cells))
 
 
@@ -54,11 +54,12 @@ def _from_sample(sample: Sample, count: int, plan: Plan) -> Batch | None:
         for tensor in (sample.rewards, sample.discounts, sample.dones)
     )
     weights = _NO_WEIGHTS if sample.weights is None else sample.weights.numpy().ravel()
-    illegal = _NO_MASKS if sample.next_illegal is None else sample.next_illegal.numpy()
+    masks = (_NO_MASKS if each is None else each.numpy() for each in (sample.next_illegal, sample.illegal))
+    demonstrated = _NO_FLAGS if sample.demonstrated is None else sample.demonstrated.numpy()
     if not len(rewards) == len(discounts) == len(dones) == len(actions) == count:
         return None
     obs, next_obs = _arrays(sample.observations), _arrays(sample.next_observations)
-    return _batch(plan, obs, next_obs, actions, rewards, discounts * (1 - dones), weights, illegal)
+    return _batch(plan, obs, next_obs, actions, rewards, discounts * (1 - dones), weights, *masks, demonstrated)
 
 
 def _batch(plan: Plan, obs: Observation, next_obs: Observation, actions: np.ndarray, *rest: np.ndarray) -> Batch | None:

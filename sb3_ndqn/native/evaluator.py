@@ -50,4 +50,5 @@ def _q_values(network: Compiled, batch: Observation) -> np.ndarray | None:
     workspace = network.workspace(len(rows))
     arguments = workspace.layers, workspace.convs, background, rows, workspace.scratches
     team.run(kernels("passes").forward, network.weights * len(rows), *arguments)
-    return workspace.q_values[: len(rows)].copy()
+    outputs, units = workspace.q_values[: len(rows)], network.plan.value_units
+    return outputs.copy() if units is None else outputs * units[1] + units[0]

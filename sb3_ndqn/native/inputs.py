@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.native.plan import Plan
+from sb3_ndqn.networks.scales import INPUT_LIMIT
 
 
 def flat_rows(plan: Plan, batch: Observation) -> np.ndarray | None:
@@ -14,8 +15,14 @@ def flat_rows(plan: Plan, batch: Observation) -> np.ndarray | None:
     if plan.is_one_box and type(batch) is np.ndarray:
         rows = batch.reshape(len(batch), -1).astype(np.float32, copy=False)
     else:
-        rows = np.concatenate([_floats(by_key(batch)[key], space) for key, space in plan.spaces.items()], axis=1)
-    return _writable(rows) if rows.shape[1] == plan.inputs.flat_width else None
+        rows = np.concatenate([_floats(plan, key, by_key(batch)[key]) for key in plan.spaces], axis=1)
+    if rows.shape[1] != plan.inputs.flat_width:
+        return None
+    if plan.input_units is not None:
+        rows = rows - plan.input_units[0]
+        rows *= plan.input_units[1]
+        np.maximum(np.minimum(rows, INPUT_LIMIT, out=rows), -INPUT_LIMIT, out=rows)
+    return _writable(rows)
 
 
 def as_batch(plan: Plan, obs: Observation) -> tuple[Observation, bool] | None:
@@ -25,7 +32,7 @@ def as_batch(plan: Plan, obs: Observation) -> tuple[Observation, bool] | None:
         if key not in plan.spaces or (shape := plan.spaces[key].shape) is None:
             return None
         part = np.asarray(part)
-        if plan.convs and part.ndim >= 3 and part.shape[-3:] != shape:
+        if key in plan.images and part.ndim >= 3 and part.shape[-3:] != shape:
             part = np.moveaxis(part, -1, -3)
         if shape not in (part.shape, part.shape[1:]):
             return None
@@ -36,8 +43,10 @@ def as_batch(plan: Plan, obs: Observation) -> tuple[Observation, bool] | None:
     return parts if isinstance(obs, dict) else parts[key], is_batch
 
 
-def _floats(part: np.ndarray, space: spaces.Space) -> np.ndarray:
-    rows = part.reshape(len(part), -1)
+def _floats(plan: Plan, key: str, part: np.ndarray) -> np.ndarray:
+    rows, space = part.reshape(len(part), -1), plan.spaces[key]
+    if key in plan.inputs.grids:
+        return plan.inputs.grids[key].in_numpy(rows)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return rows.astype(np.float32, copy=False)
     sizes = np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else getattr(space, "n", 0))

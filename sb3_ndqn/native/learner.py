@@ -15,6 +15,7 @@ from sb3_ndqn.common.torch_private import q_net_of, target_of
 from sb3_ndqn.common.transition import Cells
 from sb3_ndqn.learning.learner import Report, Update, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
+from sb3_ndqn.learning.targets import MARGIN
 from sb3_ndqn.learning.torch_learner import TorchLearner
 from sb3_ndqn.native.batches import draw
 from sb3_ndqn.native.evaluator import Evaluator
@@ -126,6 +127,7 @@ def _lacking(rule: UpdateRule) -> str | None:
 
 
 def _plain(rule: UpdateRule) -> Rule:
-    loss = rule.objective.td_loss
-    delta = 0.0 if loss.kind == "mse" else float(loss.huber_delta)
-    return Rule(bool(rule.objective.double), delta, float(rule.max_grad_norm))
+    objective, loss = rule.objective, rule.objective.td_loss
+    delta = 0.0 if loss.kind == "mse" else loss.huber_delta
+    numbers = delta, rule.max_grad_norm, objective.conservative, objective.imitation, MARGIN, *objective.units
+    return Rule(bool(objective.double), *map(float, numbers))

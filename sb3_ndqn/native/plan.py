@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
@@ -12,11 +13,13 @@ from torch import nn
 from sb3_ndqn.common import torch_private
 from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.native.records import TILE
+from sb3_ndqn.networks.cell_codes import CellCodes
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.inputs import Centering, InputLayer
 from sb3_ndqn.networks.q_network import QNetwork
+from sb3_ndqn.networks.scales import InputScale, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, Stream
-from sb3_ndqn.networks.torsos import CompactTorso, ConvTorso, DataEfficientTorso
+from sb3_ndqn.networks.torsos import CompactTorso, ConvTorso, DataEfficientTorso, MlpTorso
 
 _TORSOS = (ConvTorso, DataEfficientTorso, CompactTorso)
 _KNOWN: set[type[nn.Module]] = {
@@ -29,6 +32,7 @@ _KNOWN: set[type[nn.Module]] = {
     CombinedExtractor,
     NatureCNN,
 }
+_KNOWN |= {CellCodes, InputScale, ValueScale, MlpTorso}
 _KNOWN |= {*_TORSOS, nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU}
 _FORWARDS = {kind: kind.forward for kind in _KNOWN}
 
@@ -51,6 +55,9 @@ class Plan(NamedTuple):
     streams: list[list[Dense]]  # that of the actions, and then that of the value if there is one
     actions: int
     is_one_box: bool  # or another space whose numbers go in as they are
+    images: list[str]  # the parts that users may give with their channels last
+    input_units: tuple[np.ndarray, np.ndarray] | None  # the mean and gain of a flat row, where the network keeps them
+    value_units: np.ndarray | None
 
 
 def read_plan(network: nn.Module) -> Plan:
@@ -64,12 +71,14 @@ def read_plan(network: nn.Module) -> Plan:
         _require(bool(convs) and type(convs.pop()) is nn.Flatten, "convolutions that are not flattened")
     elif isinstance(extractor, _TORSOS):
         convs, shared = [*extractor.convs], [*extractor.linear] if isinstance(extractor, CompactTorso) else []
+    elif isinstance(extractor, MlpTorso):
+        shared = [*extractor.linear]
     elif isinstance(extractor, CombinedExtractor):
         _require(all(type(part) is nn.Flatten for part in extractor.extractors.values()), "images within a Dict")
-        parts = {key: parts[key] for key in extractor.extractors}
+        _require(list(parts) == list(extractor.extractors), "a features extractor that leaves out or reorders keys")
     else:
         _require(type(getattr(extractor, "flatten", None)) is nn.Flatten, "this features extractor")
-    has_images = any(map(is_image_space, parts.values()))
+    inputs, has_images = network.inputs, bool(network.inputs.image_keys)
     _require(has_images or not convs, "convolutions of other inputs than uint8 images")
     _require(bool(convs) or not has_images, "images without convolutions")
     _require(not convs or network.inputs.flat_width >= TILE, f"images of under {TILE} bytes")
@@ -78,8 +87,13 @@ def read_plan(network: nn.Module) -> Plan:
     _require(all(type(stream) is Stream for stream in streams), "this q_net")
     dense = [_dense(stream, is_last=True) for stream in streams]
     is_channels_last, actions = not isinstance(extractor, NatureCNN), int(network.action_space.n)
-    is_one_box = isinstance(network.observation_space, spaces.Box | spaces.MultiBinary)
-    plan = Plan(network.inputs, parts, _convs(convs), is_channels_last, _dense(shared), dense, actions, is_one_box)
+    is_one_box = isinstance(network.observation_space, spaces.Box | spaces.MultiBinary) and not inputs.grids
+    images = [key for key, part in parts.items() if is_image_space(part)]
+    _require(all(each.is_cpu for each in network.buffers()), "buffers that are not on the CPU")
+    input_units = None if inputs.scale is None else (inputs.scale.mean.numpy(), inputs.scale.gain.numpy())
+    value_units = None if network.value_scale is None else network.value_scale.moments.numpy()
+    layers = _convs(convs), is_channels_last, _dense(shared), dense
+    plan = Plan(inputs, parts, *layers, actions, is_one_box, images, input_units, value_units)
     modules = [*plan.convs, *(layer.module for layers in (plan.shared, *dense) for layer in layers)]
     used = [parameter for module in modules for parameter in (module.weight, module.bias)]
     _require(all(parameter is not None for parameter in used), "layers without a bias")

@@ -67,6 +67,8 @@ class Batch(NamedTuple):
     discounts: np.ndarray  # 0 after a terminal state
     weights: np.ndarray  # or empty
     next_illegal: np.ndarray  # [rows, actions], or empty
+    illegal: np.ndarray
+    demonstrated: np.ndarray  # a flag for each row, or empty
     priorities: np.ndarray  # to be filled
     totals: np.ndarray  # to be added to: each update's loss, mean max Q and mean absolute TD error
 
@@ -75,3 +77,8 @@ class Rule(NamedTuple):
     double: bool
     huber_delta: float  # 0 for the squared error
     max_norm: float
+    conservative: float = 0.0
+    imitation: float = 0.0
+    margin: float = 0.0
+    mean: float = 0.0  # with `deviation`, the units of the outputs
+    deviation: float = 1.0

@@ -152,6 +152,11 @@ class ImplicitQuantileHead(QuantileHead):
 HEADS: dict[str, type[Head]] = {"scalar": Head, "c51": CategoricalHead, "qr": QuantileHead, "iqn": ImplicitQuantileHead}
 
 
+def is_in_value_units(head: Head) -> bool:
+    """Whether its outputs are values, so that scaling and shifting them does the same to the Q-values."""
+    return type(head) in (Head, QuantileHead, ImplicitQuantileHead)
+
+
 def make_head(option: Kind) -> Head:
     head_class, settings = class_of("head", option, Head, HEADS), settings_of(option)
     require_callable("head", head_class, "Head(**settings)", **settings)

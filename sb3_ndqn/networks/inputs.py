@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ndqn.common.images import shrunk_space
+from sb3_ndqn.common.masks import KEY as MASK_KEY
 from sb3_ndqn.common.spaces import by_key, from_keys
+from sb3_ndqn.networks.cell_codes import coded_space, grids_of
+from sb3_ndqn.networks.scales import InputScale
 
 _CENTERED_SCALE = 64.0  # grey levels per unit: about the contrast of a small sprite
 _BACKGROUND_SAMPLES = 1024
@@ -40,17 +43,33 @@ class Centering(nn.Module):
 class InputLayer(nn.Module):
     """SB3's preprocessing, with images in the layout that convolutions run fastest on."""
 
-    def __init__(self, space: spaces.Space, normalize_images: bool, downscale: int, center_frames: bool) -> None:
+    def __init__(
+        self,
+        space: spaces.Space,
+        normalize_images: bool,
+        downscale: int,
+        center_frames: bool,
+        cell_codes: bool = False,
+        autoscale: bool = False,
+    ) -> None:
         super().__init__()
         self.memory_format = th.channels_last
         self._spaces = by_key(space)
-        self._image_keys = {key for key, part in self._spaces.items() if is_image_space(part)}
+        self.grids = grids_of(space) if cell_codes else {}
+        for index, codes in enumerate(self.grids.values()):  # a key may not be a valid name
+            self.add_module(f"grid_{index}", codes)
+        small = extractor_space(space, downscale, cell_codes)
+        self.image_keys = {key for key, part in by_key(small).items() if is_image_space(part)}
         self._normalize_images = normalize_images
         self.downscale = downscale
         self._full_shape = space.shape
-        small = shrunk_space(space, downscale)
         self.image_shape, self.flat_width = small.shape or (), spaces.flatdim(small)
         self.centering = Centering(self.image_shape) if center_frames else None
+        rest = {key: part for key, part in by_key(small).items() if key not in self.image_keys}
+        scaled = [
+            key for key, part in rest.items() if isinstance(part, spaces.Box) and key not in {*self.grids, MASK_KEY}
+        ]
+        self.scale = InputScale(rest, scaled) if autoscale and scaled else None
 
     def forward(self, obs: PyTorchObs) -> PyTorchObs:
         return from_keys({key: self._convert(key, part) for key, part in by_key(obs).items()})
@@ -69,12 +88,20 @@ class InputLayer(nn.Module):
         return None, 1 / 255 if self._normalize_images else 1.0
 
     def _convert(self, key: str, obs: Tensor) -> Any:
-        if key not in self._image_keys:
-            return preprocess_obs(obs, self._spaces[key], normalize_images=False)
+        if key in self.grids:
+            return self.grids[key](obs)
+        if key not in self.image_keys:
+            values: Any = preprocess_obs(obs, self._spaces[key], normalize_images=False)
+            return self.scale(values, key) if self.scale is not None and key in self.scale.places else values
         pixels = self.pixels(obs)
         if self.centering is not None:
             return self.centering(pixels)
         return pixels.div_(255.0) if self._normalize_images else pixels
+
+
+def extractor_space(space: spaces.Space, downscale: int, cell_codes: bool) -> spaces.Space:
+    """The space for which a features extractor is built."""
+    return coded_space(space) if cell_codes else shrunk_space(space, downscale)
 
 
 def blank_batch(space: spaces.Space, rows: int, device: th.device) -> PyTorchObs:

@@ -8,6 +8,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_ndqn.networks.heads import Head
+from sb3_ndqn.networks.scales import RAW, Units
 
 Random = np.random.Generator | ModuleType  # or `numpy.random` itself
 
@@ -26,6 +27,10 @@ class Network(Protocol):
     head: Head
     heads: int  # K, of an ensemble
 
+    @property
+    def units(self) -> Units:
+        """Of the Q-values that the head finds in `outputs`. Those of `by_head` are in the env's."""
+
     def inputs(self, obs: PyTorchObs) -> PyTorchObs:
         """The part of the work that has no weights, so that two networks can share it."""
 
@@ -42,7 +47,7 @@ class Network(Protocol):
 class _ForwardOnly:
     """A user's network with a `forward` of its own is used through that alone, as a scalar head."""
 
-    head, heads = Head(), 1
+    head, heads, units = Head(), 1, RAW
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module

@@ -14,12 +14,14 @@ from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.extensions import Kind
 from sb3_ndqn.common.spaces import by_key, from_keys, image_keys
+from sb3_ndqn.common.transition import Sample
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
-from sb3_ndqn.networks.heads import ImplicitQuantileHead, make_head, midpoints
+from sb3_ndqn.networks.heads import ImplicitQuantileHead, is_in_value_units, make_head, midpoints
 from sb3_ndqn.networks.inputs import InputLayer, blank_batch
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random
 from sb3_ndqn.networks.noisy import draw_noise, make_noisy
+from sb3_ndqn.networks.scales import RAW, Units, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, FractionEmbedding, Stream, make_stream
 from sb3_ndqn.networks.torsos import Torso
 from sb3_ndqn.settings import Ensemble, Noisy
@@ -43,14 +45,18 @@ class QNetwork(dqn.QNetwork):
         head: Kind | None = None,
         noisy: Noisy | Literal[False] = False,
         ensemble: Ensemble | Literal[1] = 1,
+        cell_codes: bool = False,
+        autoscale: bool = False,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor, features_dim, net_arch, activation_fn, normalize_images
         )
         self.options: dict[str, object] = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
         self.options |= {"head": head, "noisy": noisy, "ensemble": ensemble}
-        self.inputs = InputLayer(observation_space, normalize_images, downscale, center_frames)
+        self.options |= {"cell_codes": cell_codes, "autoscale": autoscale}
+        self.inputs = InputLayer(observation_space, normalize_images, downscale, center_frames, cell_codes, autoscale)
         self.head = make_head(head or {"kind": "scalar"})
+        self.value_scale = ValueScale() if autoscale and is_in_value_units(self.head) else None
         self.embedding: FractionEmbedding | None = None
         self._ensemble = None if ensemble == 1 else ensemble
         self.heads = 1 if ensemble == 1 else ensemble["heads"]
@@ -68,17 +74,37 @@ class QNetwork(dqn.QNetwork):
 
     def forward(self, obs: PyTorchObs) -> Tensor:
         """The Q-values, without noise. Those of an ensemble are the mean of its heads'."""
-        q_values = self.head.q_values(self.outputs(self.inputs(obs)))
+        q_values = self._q_values(self.outputs(self.inputs(obs)))
         return q_values if self.heads == 1 else q_values.unflatten(0, (-1, self.heads)).mean(dim=1)
 
     stock_forward = forward  # by which `as_network` tells that a subclass has its own
+
+    @property
+    def units(self) -> Units:
+        return RAW if self.value_scale is None else self.value_scale.units
+
+    def next_values(self, sample: Sample) -> Tensor:
+        """The Q-values of a sample's next observations."""
+        return self(sample.next_observations)
+
+    @th.no_grad()
+    def convert_outputs(self, old: Units, new: Units) -> None:
+        """Change the last layers so that they give the same Q-values in the new units."""
+        last: Any = self.q_net
+        layers = [
+            stream[-1] for stream in ((last.value, last.advantage) if isinstance(last, DuelingStreams) else [last])
+        ]
+        for layer in layers:
+            for parameter in layer.parameters():
+                parameter.mul_(old.deviation / new.deviation)
+        layers[0].bias.add_((old.mean - new.mean) / new.deviation)
 
     def by_head(self, obs: PyTorchObs, rng: Random | None = None) -> Tensor:
         """Each head's Q-values, [B, K, A]. Given a generator, each row has noise of its own."""
         draws = NO_DRAWS
         if rng is not None and self.noise_width:
             draws = Draws(self._noise(len(next(iter(by_key(obs).values()))), rng))
-        return self.head.q_values(self.outputs(self.inputs(obs), draws)).unflatten(0, (-1, self.heads))
+        return self._q_values(self.outputs(self.inputs(obs), draws)).unflatten(0, (-1, self.heads))
 
     def outputs(self, inputs: PyTorchObs, draws: Draws = NO_DRAWS) -> Tensor:
         """The head's outputs for what `self.inputs` returned, so that two networks can share that work."""
@@ -110,6 +136,11 @@ class QNetwork(dqn.QNetwork):
         else:
             actions = self.by_head(observation, rng)[:, 0].argmax(dim=1)
         return actions + int(self.action_space.start)
+
+    def _q_values(self, outputs: Tensor) -> Tensor:
+        """In the env's units."""
+        q_values = self.head.q_values(outputs)
+        return q_values if self.value_scale is None else self.value_scale(q_values)
 
     def _noise(self, rows: int, rng: Random) -> Tensor:
         return upload(draw_noise(rng, rows, self.noise_width), self.device)

@@ -1,13 +1,16 @@
-"""Convolutional features extractors."""
+"""The built-in features extractors."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.networks.layers import ACTIVATIONS, conv, initialise
 
 Convs = Sequence[Sequence[int]]
@@ -175,7 +178,32 @@ class ImpalaTorso(Torso):
         initialise(self.modules(), init)
 
 
-TORSOS: dict[str, type[Torso]] = {
+class MlpTorso(BaseFeaturesExtractor):
+    """`torso="mlp"`: fully connected layers on all parts of an observation, which the streams share.
+
+    :param observation_space: Any that the model takes
+    :param layers: The width of each layer
+    :param norm: "layer" for a LayerNorm before each ReLU, or "none"
+    """
+
+    hidden: ClassVar[list[int]] = []
+
+    def __init__(
+        self, observation_space: spaces.Space, layers: Sequence[int] = (128, 128), norm: str = "layer"
+    ) -> None:
+        super().__init__(observation_space, layers[-1])
+        self.keys, self.linear = list(by_key(observation_space)), nn.Sequential()
+        for width, next_width in zip([spaces.flatdim(observation_space), *layers], layers, strict=False):
+            norms = [nn.LayerNorm(next_width)] if norm == "layer" else []
+            self.linear += nn.Sequential(nn.Linear(width, next_width), *norms, nn.ReLU())
+
+    def forward(self, observations: PyTorchObs) -> Tensor:
+        parts = [by_key(observations)[key] for key in self.keys]
+        return self.linear(th.cat([part.reshape(part.shape[0], -1) for part in parts], dim=1))
+
+
+TORSOS: dict[str, type[BaseFeaturesExtractor]] = {
+    "mlp": MlpTorso,
     "nature": ConvTorso,
     "data_efficient": DataEfficientTorso,
     "compact": CompactTorso,

@@ -29,6 +29,7 @@ from sb3_ndqn.replay.windows import Windows, discounted_returns, find_windows
 
 Arrays = tuple[Observation, ...]  # the fields of SB3's samples
 MASK_NOTES = ("illegal", "next_illegal")
+MAX_DEMONSTRATIONS = 10**8  # transitions
 _MAX_DECOMPRESSED_BYTES = 2 * 10**9
 
 
@@ -69,6 +70,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         sampler: Sampler | None = None,
         shaping: RewardShaping | None = None,
         notes: dict[str, tuple[tuple[int, ...], DTypeLike]] | None = None,
+        rng: np.random.Generator | None = None,
     ) -> None:
         """`notes` has the shape and type of each further value that a transition keeps. They start as zeros."""
         # ReplayBuffer's own constructor would allocate every row.
@@ -84,12 +86,13 @@ class CompressedReplayBuffer(ReplayBuffer):
         self._notes = notes or {}
         self._actions = Actions(action_space)
         self.masks = Masks(self._actions, observation_space)  # a model puts its own here, which knows the env
-        self.rng = np.random.default_rng(np.random.randint(2**31))
+        self.rng = rng or np.random.default_rng(np.random.randint(2**31))
         self._traced: list[np.ndarray] | None = None
         self.reset()
 
     def reset(self) -> None:
         super().reset()
+        self.demonstrations: CompressedReplayBuffer | None = None
         self.written = 0  # cells, counted so that the next to be written is this modulo the capacity
         self.sampler.reset(self.buffer_size * self.n_envs)
         self._table = Table(
@@ -159,6 +162,22 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.written += self.n_envs
         self.pos = (self.pos + 1) % self.buffer_size
         self.full |= self.pos == 0
+
+    def for_demonstrations(self) -> "CompressedReplayBuffer":
+        """The part of the replay that is never overwritten. It has one env."""
+        if self.demonstrations is None:
+            self.demonstrations = CompressedReplayBuffer(
+                MAX_DEMONSTRATIONS,
+                self.observation_space,
+                self.action_space,
+                self.device,
+                handle_timeout_termination=self.handle_timeout_termination,
+                downscale=self.downscale,
+                notes=mask_notes(self._actions) if self.masks.apply else None,
+                rng=np.random.default_rng(0),  # it is drawn from with ours
+            )
+            self.demonstrations.masks = self.masks
+        return self.demonstrations
 
     def keep_notes(self, notes: dict[str, tuple[tuple[int, ...], DTypeLike]]) -> None:
         self._notes = self._notes | notes
@@ -280,6 +299,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             "stores": {key: store.state_dict() for key, store in self._stores.items()},
             "sampler": type(self.sampler).__name__,
             "priorities": self.sampler.state_dict(),
+            "demonstrations": None if self.demonstrations is None else self.demonstrations.state_dict(),
         }
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -287,9 +307,13 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.reset()
         self.pos, self.full = state["pos"], state["full"]
         self.rng.bit_generator.state = state["rng"]
+        if MASK_NOTES[0] in state["table"]:  # logged data may have brought masks that the env does not have
+            self.keep_notes(mask_notes(self._actions))
         self._table.load_state_dict(state["table"])
         for key, store in self._stores.items():
             store.load_state_dict(state["stores"][key])
+        if state.get("demonstrations") is not None:
+            self.for_demonstrations().load_state_dict(state["demonstrations"])
         self.written = state.get("written", self.pos * self.n_envs)
         if filled := self.size() * self.n_envs:
             self.sampler.add(np.roll(np.arange(filled), -self.pos * self.n_envs))

@@ -10,13 +10,15 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.devices import upload
+from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.transition import Cells, Sample, Transition
 from sb3_ndqn.replay.buffer import MASK_NOTES, CompressedReplayBuffer, mask_notes
+from sb3_ndqn.replay.demonstrations import NO_CELL, demonstrated_rows, mixed
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import Sampler
 
 _STOCK_METHODS = {name: getattr(CompressedReplayBuffer, name) for name in ("sample", "gather", "choose")}
-_STOCK_ADD = CompressedReplayBuffer.add
+_STOCK_ADD, _STOCK_SAMPLE = {"add": CompressedReplayBuffer.add}, {"sample": CompressedReplayBuffer.sample}
 
 
 class Returns(NamedTuple):
@@ -59,8 +61,10 @@ class Replay(Protocol):
 def as_replay(buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
     if not isinstance(buffer, CompressedReplayBuffer):
         return ForeignReplay(buffer, actions, normalizer)
-    is_stock = all(getattr(getattr(buffer, name), "__func__", None) is own for name, own in _STOCK_METHODS.items())
-    return (OwnReplay if is_stock else ResampledReplay)(buffer, actions, normalizer)
+    own = (OwnReplay if is_stock(buffer, _STOCK_METHODS) else ResampledReplay)(buffer, actions, normalizer)
+    if buffer.demonstrations is None or not buffer.demonstrations.size():
+        return own
+    return DemonstratedReplay(own, OwnReplay(buffer.demonstrations, actions, normalizer))
 
 
 class OwnReplay:
@@ -84,7 +88,7 @@ class OwnReplay:
     def add(self, transition: Transition) -> None:
         buffer = self.buffer
         obs, taken, rewards, next_obs, dones, infos = transition[:6]
-        add = buffer.add_unchecked if getattr(buffer.add, "__func__", None) is _STOCK_ADD else buffer.add
+        add = buffer.add_unchecked if is_stock(buffer, _STOCK_ADD) else buffer.add
         add(obs, next_obs, self._actions.from_index(taken), rewards, dones, infos)
         if transition.bonuses is not None:
             buffer.annotate(bonuses=transition.bonuses)
@@ -131,7 +135,7 @@ class OwnReplay:
             weights = ~notes["left_out"] * (np.float32(1) if weights is None else weights)
         masks = (np.unpackbits(notes[name], 1, count).view(bool) if name in notes else None for name in MASK_NOTES)
         extras = (None if array is None else upload(array, buffer.device) for array in (weights, *masks))
-        return Sample._make((*_as_sample(fields, self._actions, buffer.gamma)[:6], *extras, self.place_of(cells)))
+        return Sample(*_as_sample(fields, self._actions, buffer.gamma)[:6], *extras, cells=self.place_of(cells))  # type: ignore[misc]
 
 
 class ResampledReplay(OwnReplay):
@@ -139,7 +143,7 @@ class ResampledReplay(OwnReplay):
 
     @property
     def draws_alike(self) -> bool:
-        return super().draws_alike and getattr(self.buffer.sample, "__func__", None) is CompressedReplayBuffer.sample
+        return super().draws_alike and is_stock(self.buffer, _STOCK_SAMPLE)
 
     def draw(self, count: int, planar: bool = False) -> Sample:
         with self.buffer.tracing() as gathered:
@@ -153,6 +157,32 @@ class ResampledReplay(OwnReplay):
                 "masks and priorities cannot be matched to them. Choose transitions in a sampler instead."
             )
         return _as_sample(fields, self._actions, self.buffer.gamma)
+
+
+class DemonstratedReplay:
+    """Fills a share of each batch from the demonstrations, or all of it while there is nothing else."""
+
+    def __init__(self, own: OwnReplay, shown: OwnReplay) -> None:
+        self.buffer, self.draws_alike = own.buffer, own.draws_alike
+        self.add, self.end_episodes, self.keep_masks = own.add, own.end_episodes, own.keep_masks
+        self._own, self._shown = own, shown
+
+    def follow(self, returns: Returns, progress: float) -> None:
+        self._own.follow(returns, progress)
+        self._shown.follow(returns, progress)
+
+    def draw(self, count: int, planar: bool = False) -> Sample:
+        is_shown = demonstrated_rows(count) if self.buffer.size() else np.ones(count, bool)
+        if not (wanted := int(is_shown.sum())):
+            return self._own.draw(count, planar)
+        shown = self._shown.sample_at(self.buffer.rng.integers(self._shown.buffer.size(), size=wanted), planar)
+        if wanted == count:
+            return shown._replace(demonstrated=upload(is_shown, self.buffer.device))
+        return mixed(self._own.draw(count - wanted, planar), shown, is_shown)
+
+    def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
+        is_own = cells.indices != NO_CELL
+        self._own.reprioritise(cells._replace(indices=cells.indices[is_own]), errors[is_own])
 
 
 class ForeignReplay:

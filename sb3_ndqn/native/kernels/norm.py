@@ -3,8 +3,9 @@
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import kernel
-from sb3_ndqn.native.kernels.rows import padded
-from sb3_ndqn.native.kernels.simd import floats
+from sb3_ndqn.native.kernels.rows import Floats, padded
+from sb3_ndqn.native.kernels.simd import floats, load, total, zeros
+from sb3_ndqn.native.records import LANES
 
 
 @kernel
@@ -13,15 +14,13 @@ def norm_forward(layer: np.record, end: int) -> None:
     for row in range(1, end):
         at = row * width
         x, y, normal = floats(layer.x)[at:], floats(layer.y)[at:], floats(layer.other)[at:]
-        mean = variance = np.float32(0)
+        mean = _sum(x, width) / np.float32(size)
         for k in range(size):
-            mean += x[k]
-        mean /= np.float32(size)
+            normal[k] = x[k] - mean
+        inverse = floats(layer.d_other)[row] = np.float32(1 / np.sqrt(_dot(normal, normal, width) / size + layer.eps))
         for k in range(size):
-            variance += (x[k] - mean) * (x[k] - mean)
-        inverse = floats(layer.d_other)[row] = np.float32(1 / np.sqrt(variance / size + layer.eps))
+            normal[k] *= inverse
         for k in range(size):
-            normal[k] = (x[k] - mean) * inverse
             value = normal[k] * gain[k] + bias[k]
             y[k] = np.float32(0) if value <= 0 else value
 
@@ -32,15 +31,32 @@ def norm_backward(layer: np.record, end: int) -> None:
     for k in range(size):
         d_gain[k] = d_bias[k] = 0
     for row in range(1, end):
-        at = row * padded(size)
+        at, width = row * padded(size), padded(size)
         dx, dy, normal = floats(layer.dx)[at:], floats(layer.dy)[at:], floats(layer.other)[at:]
-        mean = along = np.float32(0)
         for k in range(size):
             d_gain[k] += dy[k] * normal[k]
+        for k in range(size):
             d_bias[k] += dy[k]
         for k in range(size):
-            mean += dy[k] * gain[k]
-            along += dy[k] * gain[k] * normal[k]
-        mean, along, inverse = mean / np.float32(size), along / np.float32(size), floats(layer.d_other)[row]
+            dx[k] = dy[k] * gain[k]
+        mean, along = _sum(dx, width) / np.float32(size), _dot(dx, normal, width) / np.float32(size)
+        inverse = floats(layer.d_other)[row]
         for k in range(size):
-            dx[k] = (dy[k] * gain[k] - mean - normal[k] * along) * inverse
+            dx[k] = (dx[k] - mean - normal[k] * along) * inverse
+
+
+@kernel
+def _sum(row: Floats, width: int) -> np.float32:
+    """Over its padding too, which is 0."""
+    sums = zeros(LANES)
+    for at in range(0, width, LANES):
+        sums = sums + load(row, at, sums)
+    return total(sums)
+
+
+@kernel
+def _dot(row: Floats, other: Floats, width: int) -> np.float32:
+    sums = zeros(LANES)
+    for at in range(0, width, LANES):
+        sums = sums + load(row, at, sums) * load(other, at, sums)
+    return total(sums)

@@ -53,6 +53,36 @@ def td_loss(error: float, huber_delta: float) -> tuple[float, float]:
 
 
 @kernel
+def conservative_penalty(layer: np.record, at: int, batch: Batch, row: int, weight: float) -> float:
+    """It also adds `weight` times its gradient."""
+    q_values, d_q, illegal = floats(layer.y), floats(layer.dy), batch.illegal
+    highest, summed = q_values[at + best_action(q_values, at, layer.outputs, illegal, row)], 0.0
+    for action in range(layer.outputs):
+        if not (len(illegal) and illegal[row, action]):
+            summed += np.exp(q_values[at + action] - highest)
+    for action in range(layer.outputs):
+        if not (len(illegal) and illegal[row, action]):
+            d_q[at + action] += weight * np.exp(q_values[at + action] - highest) / summed
+    d_q[at + batch.actions[row]] -= weight
+    return highest + np.log(summed) - q_values[at + batch.actions[row]]
+
+
+@kernel
+def margin_penalty(layer: np.record, at: int, batch: Batch, row: int, margin: float, weight: float) -> float:
+    """It also adds `weight` times its gradient."""
+    q_values, d_q, shown = floats(layer.y), floats(layer.dy), batch.actions[row]
+    rival, penalty = shown, 0.0
+    for action in range(layer.outputs):
+        lead = q_values[at + action] + margin - q_values[at + shown]
+        if action != shown and lead > penalty and not (len(batch.illegal) and batch.illegal[row, action]):
+            rival, penalty = action, lead
+    if rival != shown:
+        d_q[at + rival] += weight
+        d_q[at + shown] -= weight
+    return penalty
+
+
+@kernel
 def loss_gradient(online: np.record, target: np.record, batch: Batch, rule: Rule, start: int, size: int) -> None:
     """From the last layers' Q-values for `size` rows of the batch, to the gradient of their mean loss."""
     q_values, d_q, target_q = floats(online.y), floats(online.dy), floats(target.y)
@@ -62,10 +92,15 @@ def loss_gradient(online: np.record, target: np.record, batch: Batch, rule: Rule
         at = (1 + row - start) * pitch
         chooser, chooser_at = (q_values, at + size * pitch) if rule.double else (target_q, at)
         backup = target_q[at + best_action(chooser, chooser_at, actions, batch.next_illegal, row)]
-        error = q_values[at + batch.actions[row]] - (batch.rewards[row] + batch.discounts[row] * backup)
+        reward = np.float32((batch.rewards[row] - (1 - batch.discounts[row]) * rule.mean) / rule.deviation)
+        error = q_values[at + batch.actions[row]] - (reward + batch.discounts[row] * backup)
         loss, slope = td_loss(float(error), rule.huber_delta)
         weight = (batch.weights[row] if len(batch.weights) else 1) / size
         d_q[at + batch.actions[row]], batch.priorities[row] = slope * weight, abs(error)
+        if rule.conservative:
+            loss += rule.conservative * conservative_penalty(online, at, batch, row, rule.conservative * weight)
+        if len(batch.demonstrated) and batch.demonstrated[row]:
+            loss += rule.imitation * margin_penalty(online, at, batch, row, rule.margin, rule.imitation * weight)
         batch.totals[0] += loss * weight
         batch.totals[1] += q_values[at + best_action(q_values, at, actions, batch.next_illegal[:0], row)] / size
         batch.totals[2] += abs(error) / size

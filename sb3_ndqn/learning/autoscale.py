@@ -1,0 +1,53 @@
+"""Keeping the networks' units in step with what the replay holds."""
+
+import numpy as np
+import torch as th
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.common.transition import Sample
+from sb3_ndqn.learning.targets import only_legal
+from sb3_ndqn.networks.q_network import QNetwork
+from sb3_ndqn.networks.scales import ValueScale
+from sb3_ndqn.replay.replay import Replay
+
+UPDATES_PER_FIT = 200
+_FIRST_ROWS, _ROWS = 2048, 512
+
+
+def updates_until_fit(done: int) -> int:
+    """Fits come before update 0, and then at even intervals."""
+    return -done % UPDATES_PER_FIT
+
+
+@th.no_grad()
+def fit_scales(policy: DQNPolicy, replay: Replay) -> None:
+    """No update may be running."""
+    networks = online, target = policy.q_net, policy.q_net_target
+    assert isinstance(online, QNetwork) and isinstance(target, QNetwork)
+    scale = online.value_scale
+    sample = replay.draw(_FIRST_ROWS if scale is not None and not scale.is_fitted else _ROWS)
+    if scale is not None:
+        before, was_fitted = scale.units, scale.is_fitted
+        _fit_values(scale, sample, target)
+        for network in networks if was_fitted else ():
+            network.convert_outputs(before, scale.units)
+        target.value_scale.load_state_dict(scale.state_dict())  # type: ignore[union-attr]
+    if online.inputs.scale is not None and target.inputs.scale is not None:
+        batch = by_key(sample.observations)
+        online.inputs.scale.fit({key: batch[key].numpy(force=True) for key in online.inputs.scale.places})
+        target.inputs.scale.load_state_dict(online.inputs.scale.state_dict())
+
+
+def _fit_values(scale: ValueScale, sample: Sample, target: QNetwork) -> None:
+    rewards, discounts = _flat(sample.rewards), _flat(sample.discounts * (1 - sample.dones))
+    if not scale.is_fitted:
+        scale.start(rewards, discounts)
+        return
+    following = _flat(only_legal(target.next_values(sample), sample.next_illegal).amax(dim=1))
+    if np.isfinite(following).all():  # a divergence is reported where the loss is read
+        scale.follow(rewards, rewards + discounts * following)
+
+
+def _flat(column: th.Tensor) -> np.ndarray:
+    return column.numpy(force=True).astype(np.float64).ravel()
