@@ -39,6 +39,10 @@ T = dict(
     eps=0.02,
     explore=0.2,
     repeat=1,
+    rw=64,
+    rb=128,
+    rr=4,
+    rlr=2e-3,
 )
 
 
@@ -95,6 +99,8 @@ def for_spaces(space: spaces.Space, given: Mapping[str, object]) -> Settings:
         sides = space.shape[1:]
         factor = max(each for each in range(1, 17) if each == 1 or all(s % each == 0 and s >= 36 * each for s in sides))
         chosen |= {"torso": "compact", "downscale": factor, "center_frames": True}
+    if given.get("recurrent") and "torso" in chosen and not _has_pictures(space):
+        chosen |= {"torso": {"kind": "mlp", "layers": [T["rw"]], "norm": T["norm"]}}
     if T["repeat"] > 1:
         chosen["exploration_repeat"] = T["repeat"]
     return _not_given(chosen, given)
@@ -104,12 +110,16 @@ def for_run(space: spaces.Space, run: Run, given: Mapping[str, object]) -> Setti
     """What depends on the budget."""
     has_pictures = _has_pictures(space)
     rate, batch_size = T["lr"], 32 if has_pictures else T["batch"]
+    if given.get("recurrent"):
+        rate, batch_size = T["rlr"], T["rb"]
     if run.is_offline:
         chosen: Settings = {"gamma": 0.99, "target_update_interval": T["sync"], "conservative": 1.0}
         return _not_given(chosen | {"learning_rate": Decay(rate, rate * T["floor"]), "batch_size": batch_size}, given)
     total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
     # A short run is taken to mean a slow env, whose steps are worth more updates.
     updates_per_step = float(np.clip(T["updates"] / total, 1 / 8, 1))
+    if given.get("recurrent"):
+        updates_per_step /= T["rr"]
     train_freq = max(_STEPS_PER_ROLLOUT // run.n_envs, 1)
     left = run.budget / (run.start + run.budget) if 0 < run.budget < math.inf else 1.0
     first_epsilon = 0.1 if run.is_pretrained else 1.0

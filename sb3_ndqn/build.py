@@ -13,12 +13,13 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.acting.actor import Actor
 from sb3_ndqn.acting.guides import LLL, Bootstrap, CountBonus, EValueBonus, Guide
 from sb3_ndqn.acting.predictor import Predictor
+from sb3_ndqn.acting.recurrent import RecurrentActor
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.extensions import imported, is_own, settings_of
@@ -33,19 +34,22 @@ from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.learning.optimizer import fuse
 from sb3_ndqn.learning.pacer import Pacer
 from sb3_ndqn.learning.probes import probe_objective
+from sb3_ndqn.learning.recurrent_learner import RecurrentLearner
 from sb3_ndqn.learning.runners import InlineRunner, LaggingRunner, ParallelRunner
 from sb3_ndqn.learning.torch_learner import TorchLearner, TorchSettings
 from sb3_ndqn.learning.trainer import Trainer
 from sb3_ndqn.native.learner import NativeLearner
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.networks.q_network import state_width
 from sb3_ndqn.persistence.archive import read_archive, write_archive
 from sb3_ndqn.persistence.training_state import Stateful
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer, mask_notes
 from sb3_ndqn.replay.own_sampler import own_sampler, probe_sampler
-from sb3_ndqn.replay.replay import refuse_foreign
+from sb3_ndqn.replay.replay import Replay, as_replay, refuse_foreign
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler
+from sb3_ndqn.replay.sequences import STATE_NOTE, in_sequences
 from sb3_ndqn.settings import Options
 
 # The zip's keys for what the parts keep, each with its part and attribute.
@@ -117,7 +121,11 @@ def make_parts(
     record = EnvRecord(policy.observation_space, actions.space)
     learner = _make_learner(options, policy, metrics, clock)
     trainer = Trainer(learner, _make_runner(options, learner, policy.device), clock)
-    actor = Actor(learner.acting_values, actions, n_envs, options["exploration_repeat"], guides)
+    exploring = actions, n_envs, options["exploration_repeat"], guides
+    if isinstance(learner, RecurrentLearner):
+        actor: Actor = RecurrentActor(learner.acting.step, state_width(policy.q_net), *exploring)
+    else:
+        actor = Actor(learner.acting_values, *exploring)
     return Parts(
         actions, masks, actor, Predictor(actions, masks, learner.quick_values), trainer, metrics, clock, record
     )
@@ -135,12 +143,13 @@ def _make_learner(options: Options, policy: DQNPolicy, metrics: Metrics, clock: 
         f"the device is {policy.device}": policy.device.type != "cpu",
         "precision is 'bf16'": options["precision"] == "bf16",
         "compile is on": options["compile"],
+        "the kernels lack recurrent": options["recurrent"],
     }
     reason = next((reason for reason, holds in against.items() if holds), "")
     settings = TorchSettings(
         options["precision"], options["compile"], options["parallel"], options["downscale"], reason
     )
-    on_torch = TorchLearner(policy, settings, metrics, clock)
+    on_torch = (RecurrentLearner if options["recurrent"] else TorchLearner)(policy, settings, metrics, clock)
     learner = on_torch if reason else NativeLearner(policy, on_torch, metrics, clock)
     if (why_torch := learner.why_torch(make_rule(options, policy))) is not None and options["backend"] == "native":
         raise ValueError(f"backend='native' cannot be used, as {why_torch}. Change that, or set backend='auto'.")
@@ -190,6 +199,8 @@ def make_buffer(
     returns = {"n_steps": options["n_steps"], "gamma": options["gamma"]}
     notes = {name: column for guide in guides for name, column in guide.columns().items()}
     notes |= mask_notes(actions) if masks.apply else {}
+    if recurrent := options["recurrent"]:
+        notes[STATE_NOTE] = (2 * recurrent["size"],), np.float16
     shaping, sampler = RewardShaping(options["reward_scale"], options["reward_clip"]), _make_sampler(options)
     if issubclass(buffer_class, CompressedReplayBuffer):
         if sampler is not None and "sampler" in kwargs:
@@ -204,7 +215,7 @@ def make_buffer(
             f"{'prioritized' if options['prioritized'] else 'sampler'}."
         )
     elif notes or shaping != RewardShaping():
-        refuse_foreign(buffer_class, "bonus, reward_scale, reward_clip, action masks or an ensemble's masks")
+        refuse_foreign(buffer_class, "bonus, reward_scale, reward_clip, recurrent, action masks or an ensemble's masks")
     elif any(returns.keys() <= inspect.signature(base).parameters.keys() for base in buffer_class.__mro__[:-1]):
         kwargs = returns | kwargs
     elif options["n_steps"] > 1:
@@ -233,6 +244,11 @@ def make_buffer(
                 "Drop one."
             )
     return buffer
+
+
+def make_replay(options: Options, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
+    steps = as_replay(buffer, actions, normalizer)
+    return in_sequences(steps, options["recurrent"]) if options["recurrent"] else steps
 
 
 def _make_sampler(options: Options) -> Sampler | None:

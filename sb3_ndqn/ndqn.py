@@ -60,7 +60,7 @@ from sb3_ndqn.persistence.replay_file import read_replay, write_replay
 from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
 from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, chooses_own_actions, make_policy
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.replay.replay import Replay, Returns, as_replay
+from sb3_ndqn.replay.replay import Replay, Returns
 from sb3_ndqn.sources.source import Outcome
 from sb3_ndqn.sources.vec_env import VecEnvSource, require_finite
 
@@ -124,6 +124,7 @@ class NDQN(OffPolicyAlgorithm):
     :param cell_codes: Whether the numbers in small grids name things, as MiniGrid's do, and so get a flag each
     :param conservative: The weight of CQL's penalty on actions that the data did not take, for `learn_offline`
     :param imitation: The weight of the loss that makes a demonstrated action the best one
+    :param recurrent: Whether the network has a memory of the episode so far, which is an LSTM
     """
 
     policy: DQNPolicy
@@ -193,6 +194,7 @@ class NDQN(OffPolicyAlgorithm):
         cell_codes: bool = False,
         conservative: float = 0.0,
         imitation: float = 1.0,
+        recurrent: bool | Settings = False,
     ) -> None:
         if env is not None:
             env = maybe_make_env(env, verbose)
@@ -258,6 +260,7 @@ class NDQN(OffPolicyAlgorithm):
         self.cell_codes = cell_codes
         self.conservative = conservative
         self.imitation = imitation
+        self.recurrent = recurrent
         self.exploration_rate = 0.0
         self._chosen: Settings | None = None  # by "auto"
         self._is_pretrained = False
@@ -365,7 +368,7 @@ class NDQN(OffPolicyAlgorithm):
     def _replay(self, buffer: ReplayBuffer | None = None) -> Replay:
         buffer = self.replay_buffer if buffer is None else buffer
         assert buffer is not None
-        return as_replay(buffer, self.parts.actions, self._vec_normalize_env)
+        return build.make_replay(self._options, buffer, self.parts.actions, self._vec_normalize_env)
 
     def _source_for(self, env: VecEnv | None) -> VecEnvSource:
         assert env is not None
@@ -533,7 +536,7 @@ class NDQN(OffPolicyAlgorithm):
         if is_custom and (self.parts.masks.apply or self.parts.actor.steers):
             raise ValueError(
                 "Training would choose actions through your own predict or sample, which knows nothing of action "
-                "masks, ensemble or exploration='lll'. Drop the override, or those."
+                "masks, ensemble, recurrent or exploration='lll'. Drop the override, or those."
             )
         return is_custom
 
@@ -645,8 +648,9 @@ class NDQN(OffPolicyAlgorithm):
         """Choose a legal action for one observation, or for each of a batch.
 
         :param observation: As the model's env gives it
-        :param state: What the last call returned. With `ensemble`, it keeps each env on one head for an episode.
-        :param episode_start: Whether each env has just begun an episode, and so draws a new head
+        :param state: What the last call returned. It is the memory of a `recurrent` model. With `ensemble`, it keeps
+            each env on one head for an episode.
+        :param episode_start: Whether each env has just begun an episode, and so starts with a new state
         :param deterministic: Whether to take the best action, or the one that most heads of an ensemble vote for.
             If not, `noisy` layers add their noise, and an action is random with the chance `exploration_rate`.
         :param action_masks: A flag for each action, true where it is legal
@@ -659,10 +663,15 @@ class NDQN(OffPolicyAlgorithm):
             self.policy, observation, state, episode_start, action_masks, epsilon, is_stock
         )
 
-    def q_values(self, observation: Observation) -> np.ndarray:
-        """Float32 Q-values: [actions] for one observation, [batch, actions] for a batch."""
+    def q_values(
+        self, observation: Observation, state: State = None, episode_start: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Float32 Q-values: [actions] for one observation, [batch, actions] for a batch.
+
+        For a `recurrent` model, pass the `state` and `episode_start` that `predict` gets with this observation.
+        """
         self._get_ready_for(observation)
-        return self.parts.predictor.q_values(self.policy, observation)
+        return self.parts.predictor.q_values(self.policy, observation, state, episode_start)
 
     def value_and_advantages(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
         """The mean of the Q-values, and how far each lies above it. In a dueling network, these are its two streams."""

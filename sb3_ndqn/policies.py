@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, Literal, cast
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
@@ -14,15 +15,17 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as dqn
 from torch import nn
 
+from sb3_ndqn.acting.predictor import values_by_head
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
+from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.networks.inputs import blank_batch, extractor_space
 from sb3_ndqn.networks.network import has_stock_forward
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.torsos import TORSOS
 from sb3_ndqn.networks.watch import LayerWatch
-from sb3_ndqn.settings import NETWORK_OPTIONS, Ensemble, Noisy
+from sb3_ndqn.settings import NETWORK_OPTIONS, Ensemble, Noisy, Recurrent
 
 NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
 
@@ -54,17 +57,18 @@ class NDQNPolicy(dqn.DQNPolicy):
         ensemble: Ensemble | Literal[1] = 1,
         cell_codes: bool = False,
         autoscale: bool = False,
+        recurrent: Recurrent | Literal[False] = False,
         **kwargs: Any,
     ) -> None:
         self._extras: Settings = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
         self._extras |= {"head": head, "noisy": noisy, "ensemble": ensemble}
-        self._extras |= {"cell_codes": cell_codes, "autoscale": autoscale}
+        self._extras |= {"cell_codes": cell_codes, "autoscale": autoscale, "recurrent": recurrent}
         is_plain = not dueling and not noisy and ensemble == 1 and head in (None, NETWORK_OPTIONS["head"])
         if torso is None and not is_plain and self.default_extractor is NatureCNN and not NETWORK_KEYS & kwargs.keys():
             # As in the papers, the layer of 512 belongs to each stream, where SB3 has it in the extractor.
             torso = {"kind": "nature"}
         if torso is not None:
-            kwargs = _with_torso(kwargs, torso, extractor_space(observation_space, downscale, cell_codes))
+            kwargs = _with_torso(kwargs, torso, extractor_space(observation_space, downscale, cell_codes), recurrent)
         kwargs.setdefault("features_extractor_class", self.default_extractor)
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         self._layers = LayerWatch(self)
@@ -76,6 +80,20 @@ class NDQNPolicy(dqn.DQNPolicy):
     def make_q_net(self) -> QNetwork:
         net_args = self._update_features_extractor(self.net_args, features_extractor=None)
         return QNetwork(**net_args, **self._extras).to(self.device)
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As SB3's, but a recurrent network takes and returns its state."""
+        if not self._extras["recurrent"]:
+            return super().predict(observation, state, episode_start, deterministic)
+        q_values, is_batch, state = values_by_head(self, observation, state, episode_start, deterministic)
+        actions = q_values[:, 0].argmax(dim=1).numpy() + cast(spaces.Discrete, self.action_space).start
+        return actions if is_batch else actions.squeeze(0), state
 
     def set_training_mode(self, mode: bool) -> None:
         if not mode and (self._layers is None or self._layers.sees_change()):
@@ -96,11 +114,13 @@ class NDQNPolicy(dqn.DQNPolicy):
         return super()._get_constructor_parameters() | self._extras
 
 
-def _with_torso(policy_kwargs: Kind, torso: Kind, space: spaces.Space) -> Kind:
+def _with_torso(policy_kwargs: Kind, torso: Kind, space: spaces.Space, recurrent: Recurrent | Literal[False]) -> Kind:
     extractor, settings = class_of("torso", torso, BaseFeaturesExtractor, TORSOS), settings_of(torso)
     if is_own(torso["kind"]):
         _probe_torso(extractor, settings, space)
     hidden = {"net_arch": list(extractor.hidden)} if hasattr(extractor, "hidden") else {}
+    if recurrent and not hidden.get("net_arch"):  # what is remembered must meet what is seen in a hidden layer
+        hidden = {"net_arch": [recurrent["size"]]}
     defaults = hidden | {"activation_fn": nn.PReLU if torso.get("activation") == "prelu" else nn.ReLU}
     return defaults | policy_kwargs | {"features_extractor_class": extractor, "features_extractor_kwargs": settings}
 
@@ -168,7 +188,7 @@ def make_policy(
         extras = {}
     policy = cast(dqn.DQNPolicy, policy_class(observation_space, action_space, lr_schedule, **policy_kwargs, **extras))
     built = cast(QNetwork, policy.q_net).options if has_stock_forward(policy.q_net) else {}
-    for name in ("head", "noisy", "ensemble", "autoscale"):
+    for name in ("head", "noisy", "ensemble", "autoscale", "recurrent"):
         if options[name] not in (NETWORK_OPTIONS[name], built.get(name, NETWORK_OPTIONS[name])):
             raise ValueError(
                 f"{policy_class.__name__} has a Q-network of its own, which leaves out {name}. "
@@ -177,7 +197,13 @@ def make_policy(
     return policy
 
 
-_STOCK_CHOOSERS = {dqn.DQNPolicy.predict, dqn.DQNPolicy._predict, QNetwork._predict, dqn.QNetwork._predict}
+_STOCK_CHOOSERS = {
+    NDQNPolicy.predict,
+    dqn.DQNPolicy.predict,
+    dqn.DQNPolicy._predict,
+    QNetwork._predict,
+    dqn.QNetwork._predict,
+}
 _function_of = attrgetter("__func__")
 
 

@@ -124,6 +124,12 @@ class Ensemble(TypedDict):
     shared: Annotated[Flag, Field(True)]
 
 
+class Recurrent(TypedDict):
+    size: Annotated[_Size, Field(64)]
+    length: Annotated[int, Range(1, 1000), Field(16)]
+    burn_in: Annotated[int, Range(0, 1000), Field(24)]
+
+
 class _Binned(TypedDict):
     bins: Annotated[int, Range(1, 10**6), Field(16)]
 
@@ -236,6 +242,7 @@ class Options(TypedDict):
     cell_codes: Flag
     conservative: NotNegative
     imitation: NotNegative
+    recurrent: Annotated[Recurrent, _SWITCH]
 
 
 OPTIONS: dict[str, object] = Options.__annotations__
@@ -250,6 +257,7 @@ NETWORK_OPTIONS: dict[str, object] = {
     "ensemble": 1,
     "cell_codes": False,
     "autoscale": False,
+    "recurrent": False,
 }
 
 
@@ -270,6 +278,8 @@ def checked(arguments: Mapping[str, object]) -> Settings:
         raise ValueError("exploration_repeat holds random actions, and exploration='lll' takes none. Drop one of them.")
     if options.get("prioritized") and options.get("sampler"):
         raise ValueError("prioritized and sampler both choose what is replayed. Drop one of them.")
+    if options.get("recurrent") and (options.get("ensemble", 1) != 1 or options.get("compile")):
+        raise ValueError("recurrent does not combine with ensemble or with compile. Drop one of them.")
     if options.get("cell_codes") and (
         options.get("downscale", 1) > 1 or options.get("center_frames") or options.get("augment")
     ):

@@ -1,6 +1,7 @@
 """Choosing actions for observations that a user shows the model."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch as th
@@ -9,12 +10,15 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from sb3_ndqn.acting.epsilon import epsilon_greedy
+from sb3_ndqn.acting.recurrent import joined, parted
 from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.masks import Masks
-from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.networks.q_network import QNetwork, state_width
 
 State = tuple[np.ndarray, ...] | None
 QuickValues = Callable[[nn.Module, Observation], tuple[np.ndarray, bool] | None]
@@ -51,7 +55,7 @@ class Predictor:
         elif given_masks is None and not self._masks.apply and (deterministic or as_network(policy.q_net).heads == 1):
             actions, state = policy.predict(obs, state, episode_start, deterministic)
         else:
-            q_values, is_batch = _by_head(policy, obs, deterministic)
+            q_values, is_batch, state = values_by_head(policy, obs, state, episode_start, deterministic)
             if (masks := self._masks.to_obey(obs, given_masks, len(q_values))) is not None:
                 q_values = q_values.masked_fill(th.from_numpy(~masks)[:, None], -th.inf)
             if deterministic or q_values.shape[1] == 1:
@@ -65,18 +69,31 @@ class Predictor:
         return self._actions.decode(np.asarray(actions)), state
 
     @th.no_grad()
-    def q_values(self, policy: DQNPolicy, obs: Observation) -> np.ndarray:
-        policy.set_training_mode(False)
-        tensor, is_batch = policy.obs_to_tensor(obs)
-        values = policy.q_net(tensor).float().numpy(force=True)
+    def q_values(
+        self, policy: DQNPolicy, obs: Observation, state: State = None, episode_start: np.ndarray | None = None
+    ) -> np.ndarray:
+        if state_width(q_net_of(policy)):
+            by_head, is_batch, _ = values_by_head(policy, obs, state, episode_start, deterministic=True)
+            values = by_head[:, 0].numpy()
+        else:
+            policy.set_training_mode(False)
+            tensor, is_batch = policy.obs_to_tensor(obs)
+            values = policy.q_net(tensor).float().numpy(force=True)
         return values if is_batch else values[0]
 
 
 @th.no_grad()
-def _by_head(policy: DQNPolicy, obs: Observation, deterministic: bool) -> tuple[th.Tensor, bool]:
+def values_by_head(
+    policy: DQNPolicy, obs: Observation, state: State, episode_start: np.ndarray | None, deterministic: bool
+) -> tuple[th.Tensor, bool, State]:
+    """The Q-values as [B, K, A], whether `obs` was a batch, and the state, which a recurrent network moves on."""
     policy.set_training_mode(False)
-    tensor, is_batch = policy.obs_to_tensor(obs)
-    return as_network(policy.q_net).by_head(tensor, None if deterministic else np.random).cpu(), is_batch
+    (tensor, is_batch), rng = policy.obs_to_tensor(obs), None if deterministic else np.random
+    if not (width := state_width(network := q_net_of(policy))):
+        return as_network(network).by_head(tensor, rng).cpu(), is_batch, state
+    states = joined(state, episode_start, len(next(iter(by_key(tensor).values()))), width)
+    q_values, following = cast(QNetwork, network).step(tensor, upload(states, policy.device), rng)
+    return q_values.cpu(), is_batch, parted(following.numpy(force=True))
 
 
 def _follow_heads(q_values: np.ndarray, state: State, episode_start: np.ndarray | None) -> tuple[np.ndarray, State]:

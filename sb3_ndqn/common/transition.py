@@ -29,6 +29,7 @@ class Transition(NamedTuple):
     next_masks: np.ndarray | None = None
     bonuses: np.ndarray | None = None
     left_out: np.ndarray | None = None  # [envs, K], true for each head of an ensemble that skips this step
+    states: np.ndarray | None = None  # of a recurrent network, before it saw `obs`
 
     @property
     def timeouts(self) -> np.ndarray:
@@ -40,6 +41,17 @@ class Cells(NamedTuple):
 
     indices: np.ndarray
     written: int  # how many cells the replay had written by then
+
+
+class Sequences(NamedTuple):
+    """The N observations, in runs of consecutive steps, that a recurrent network reads for a sample of B steps."""
+
+    observations: PyTorchObs
+    longest: int  # of the runs
+    states: Tensor  # [runs, width], from before each one's first observation
+    places: Tensor  # [N], of the observations in a table of [longest, runs]
+    now: Tensor  # [B], which of the observations is each row's
+    after: Tensor  # [B], and which its next observation
 
 
 class Sample(NamedTuple):
@@ -56,3 +68,4 @@ class Sample(NamedTuple):
     next_illegal: Tensor | None = None
     cells: Cells | None = None  # if the sampler wants to hear of the errors
     demonstrated: Tensor | None = None  # [B], true for an expert's transitions, if the replay has any
+    sequences: Sequences | None = None  # for a recurrent network

@@ -12,10 +12,12 @@ from torch import nn
 
 from sb3_ndqn.common import torch_private
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.images import shrink
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.networks.cell_codes import CellCodes
 from sb3_ndqn.networks.inputs import InputLayer
+from sb3_ndqn.networks.memory import Memory
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.scales import InputScale, ValueScale
@@ -25,7 +27,7 @@ from sb3_ndqn.networks.watch import LayerWatch, Watch
 
 # The parts of a plain MLP, whose steps are so short that switching modes would take a noticeable share.
 _SAME_IN_BOTH_MODES = {QNetwork, InputLayer, FlattenExtractor, DuelingStreams, Stream, nn.Flatten, nn.Linear, nn.ReLU}
-_SAME_IN_BOTH_MODES |= {CellCodes, InputScale, ValueScale, MlpTorso, nn.Sequential, nn.LayerNorm}
+_SAME_IN_BOTH_MODES |= {CellCodes, InputScale, ValueScale, MlpTorso, nn.Sequential, nn.LayerNorm, Memory, nn.LSTM}
 
 
 class ActingNetwork:
@@ -56,11 +58,21 @@ class ActingNetwork:
         self._copy = self._watch = None
 
     def values(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
+        with th.no_grad():
+            values = as_network(self._ready()).by_head(obs_as_tensor(self.shrunk(obs), self._device), rng)
+        return values.numpy(force=True)
+
+    def step(self, obs: Observation, states: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """A recurrent network's `values`, and its next states."""
+        network, tensor = cast(QNetwork, self._ready()), obs_as_tensor(self.shrunk(obs), self._device)
+        with th.no_grad():
+            values, following = network.step(tensor, upload(states, self._device), rng)
+        return values.numpy(force=True), following.numpy(force=True)
+
+    def _ready(self) -> nn.Module:
         if self._copy is None and (self._has_modes or self._layers.sees_change()):
             self._policy.set_training_mode(False)
-        with th.no_grad():
-            values = as_network(self.network).by_head(obs_as_tensor(self.shrunk(obs), self._device), rng)
-        return values.numpy(force=True)
+        return self.network
 
     def shrunk(self, obs: Observation) -> Observation:
         """As the replay stores it."""

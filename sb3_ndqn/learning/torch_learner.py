@@ -21,7 +21,7 @@ from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.devices import download
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.common.spaces import Observation, image_keys
-from sb3_ndqn.common.transition import Cells, Sample
+from sb3_ndqn.common.transition import Cells, Sample, Sequences
 from sb3_ndqn.learning.acting_network import ActingNetwork
 from sb3_ndqn.learning.allocator import keep_freed_memory
 from sb3_ndqn.learning.augment import random_shifts
@@ -55,6 +55,7 @@ class Batch(NamedTuple):
     next_draws: Draws
     target_chooser: Tensor  # the outputs that choose the next action, unless `double`
     lesson: Lesson
+    sequences: Sequences | None = None
 
 
 class TorchLearner:
@@ -159,10 +160,14 @@ class TorchLearner:
                 stacklevel=1,
             )
         with self._autocast():  # one context, so that both online passes share their bf16 weights
-            outputs = _outputs(self._policy.q_net, batch.inputs, batch.draws)
-            chooser = self._online_next(batch) if objective.double else batch.target_chooser
+            outputs, chooser = self._online_passes(batch, objective.double)
         losses, errors, priorities = objective.loss(batch.lesson, outputs, chooser)
         return losses.mean(), objective.head.q_values(outputs.detach()), errors, priorities
+
+    def _online_passes(self, batch: Batch, double: bool) -> tuple[Tensor, Tensor]:
+        """The outputs that learn, and those that choose the next actions."""
+        outputs = _outputs(self._policy.q_net, batch.inputs, batch.draws)
+        return outputs, self._online_next(batch) if double else batch.target_chooser
 
     @th.no_grad()
     def sync_target(self, tau: float) -> None:

@@ -10,21 +10,23 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn
 from torch import Tensor, nn
 
+from sb3_ndqn.common import torch_private
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.extensions import Kind
 from sb3_ndqn.common.spaces import by_key, from_keys, image_keys
-from sb3_ndqn.common.transition import Sample
+from sb3_ndqn.common.transition import Sample, Sequences
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
 from sb3_ndqn.networks.heads import ImplicitQuantileHead, is_in_value_units, make_head, midpoints
 from sb3_ndqn.networks.inputs import InputLayer, blank_batch
 from sb3_ndqn.networks.layers import initialise
+from sb3_ndqn.networks.memory import Memory
 from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random
 from sb3_ndqn.networks.noisy import draw_noise, make_noisy
 from sb3_ndqn.networks.scales import RAW, Units, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, FractionEmbedding, Stream, make_stream
 from sb3_ndqn.networks.torsos import Torso
-from sb3_ndqn.settings import Ensemble, Noisy
+from sb3_ndqn.settings import Ensemble, Noisy, Recurrent
 
 
 class QNetwork(dqn.QNetwork):
@@ -47,16 +49,18 @@ class QNetwork(dqn.QNetwork):
         ensemble: Ensemble | Literal[1] = 1,
         cell_codes: bool = False,
         autoscale: bool = False,
+        recurrent: Recurrent | Literal[False] = False,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor, features_dim, net_arch, activation_fn, normalize_images
         )
         self.options: dict[str, object] = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
         self.options |= {"head": head, "noisy": noisy, "ensemble": ensemble}
-        self.options |= {"cell_codes": cell_codes, "autoscale": autoscale}
+        self.options |= {"cell_codes": cell_codes, "autoscale": autoscale, "recurrent": recurrent}
         self.inputs = InputLayer(observation_space, normalize_images, downscale, center_frames, cell_codes, autoscale)
         self.head = make_head(head or {"kind": "scalar"})
         self.value_scale = ValueScale() if autoscale and is_in_value_units(self.head) else None
+        self.memory = Memory(features_dim, recurrent["size"]) if recurrent else None
         self.embedding: FractionEmbedding | None = None
         self._ensemble = None if ensemble == 1 else ensemble
         self.heads = 1 if ensemble == 1 else ensemble["heads"]
@@ -85,7 +89,10 @@ class QNetwork(dqn.QNetwork):
 
     def next_values(self, sample: Sample) -> Tensor:
         """The Q-values of a sample's next observations."""
-        return self(sample.next_observations)
+        if (sequences := sample.sequences) is None:
+            return self(sample.next_observations)
+        features = self.remembering(self.inputs(sequences.observations), sequences)
+        return self._q_values(self.from_features(features[sequences.after]))
 
     @th.no_grad()
     def convert_outputs(self, old: Units, new: Units) -> None:
@@ -101,21 +108,36 @@ class QNetwork(dqn.QNetwork):
 
     def by_head(self, obs: PyTorchObs, rng: Random | None = None) -> Tensor:
         """Each head's Q-values, [B, K, A]. Given a generator, each row has noise of its own."""
-        draws = NO_DRAWS
-        if rng is not None and self.noise_width:
-            draws = Draws(self._noise(len(next(iter(by_key(obs).values()))), rng))
-        return self._q_values(self.outputs(self.inputs(obs), draws)).unflatten(0, (-1, self.heads))
+        return self._q_values(self.outputs(self.inputs(obs), self._own_noise(obs, rng))).unflatten(0, (-1, self.heads))
+
+    def step(self, obs: PyTorchObs, state: Tensor, rng: Random | None = None) -> tuple[Tensor, Tensor]:
+        """`by_head` for a recurrent network, with the state that follows."""
+        assert self.memory is not None
+        features, state = self.memory(self._features(self.inputs(obs)), state)
+        return self._q_values(self.from_features(features, self._own_noise(obs, rng)))[:, None], state
 
     def outputs(self, inputs: PyTorchObs, draws: Draws = NO_DRAWS) -> Tensor:
-        """The head's outputs for what `self.inputs` returned, so that two networks can share that work."""
-        extractor = self.features_extractor
-        features, fractions = extractor(_unshared(inputs, extractor)), draws.fractions
+        """The head's outputs for what `self.inputs` returned, so that two networks can share that work.
+
+        A recurrent network takes each as the first of an episode.
+        """
+        features = self._features(inputs)
+        outputs = self.from_features(features if self.memory is None else self.memory(features, None)[0], draws)
+        if self.prior is None:
+            return outputs
+        return self.head.raised(outputs, self.prior(_unshared(inputs, self.features_extractor)))
+
+    def remembering(self, inputs: PyTorchObs, sequences: Sequences) -> Tensor:
+        """A recurrent network's features, for the inputs that the observations of the sequences gave."""
+        assert self.memory is not None
+        return self.memory.unroll(self._features(inputs), sequences)
+
+    def from_features(self, features: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
         if self.embedding is not None:
-            if fractions is None:
+            if (fractions := draws.fractions) is None:
                 fractions = midpoints(self.head.acting_quantiles, features.device)  # type: ignore[attr-defined]
             features = self.embedding(features, fractions)
-        outputs = self.q_net(features) if draws.noise is None else self.q_net(features, draws.noise)
-        return outputs if self.prior is None else self.head.raised(outputs, self.prior(_unshared(inputs, extractor)))
+        return self.q_net(features) if draws.noise is None else self.q_net(features, draws.noise)
 
     def draw(self, rows: int, rng: np.random.Generator) -> Draws:
         """For a pass of an update. Its rows share their noise."""
@@ -137,6 +159,15 @@ class QNetwork(dqn.QNetwork):
             actions = self.by_head(observation, rng)[:, 0].argmax(dim=1)
         return actions + int(self.action_space.start)
 
+    def _features(self, inputs: PyTorchObs) -> Tensor:
+        extractor = self.features_extractor
+        return extractor(_unshared(inputs, extractor))
+
+    def _own_noise(self, obs: PyTorchObs, rng: Random | None) -> Draws:
+        if rng is None or not self.noise_width:
+            return NO_DRAWS
+        return Draws(self._noise(len(next(iter(by_key(obs).values()))), rng))
+
     def _q_values(self, outputs: Tensor) -> Tensor:
         """In the env's units."""
         q_values = self.head.q_values(outputs)
@@ -147,13 +178,17 @@ class QNetwork(dqn.QNetwork):
 
     def _make_streams(self, dueling: bool) -> list[Stream]:
         """The value stream if there is one, then the stream of actions."""
-        width, hidden, atoms = self.features_dim, self.net_arch, self.head.size
+        width, hidden, atoms = (
+            self.features_dim if self.memory is None else self.memory.width,
+            self.net_arch,
+            self.head.size,
+        )
         if isinstance(self.head, ImplicitQuantileHead):
             # Fractions multiply the input of the last hidden layer, but never a raw observation, which may be zero.
             shared = max(len(hidden) - 1, int(isinstance(self.features_extractor, FlattenExtractor)))
             self.embedding = FractionEmbedding(width, hidden[:shared], self.head.cosines, self.activation_fn)
             width, hidden = self.embedding.width, hidden[shared:]
-        if atoms is None and self.embedding is None and self._ensemble is None:
+        if atoms is None and self.embedding is None and self._ensemble is None and self.memory is None:
             actions = Stream(*self.q_net)  # as SB3 built it, so that a seed gives DQN's weights
         else:
             actions = self._make_stream(width, hidden, int(self.action_space.n), atoms)
@@ -197,3 +232,9 @@ def _follow_torso(streams: list[Stream], torso: Torso) -> None:
         initialise([*hidden, output] if torso.initialises_outputs else hidden, torso.init)
         for parameter in (output.weight, output.bias):  # and not the sigmas of noise
             parameter.mul_(torso.output_gain)
+
+
+def state_width(network: nn.Module) -> int:
+    """Of a recurrent network's state. Any other has 0."""
+    memory = torch_private.members(network)[0].get("memory") if isinstance(network, QNetwork) else None
+    return 0 if memory is None else memory.state_width

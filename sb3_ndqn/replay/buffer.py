@@ -200,11 +200,18 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def notes(self, cells: np.ndarray) -> dict[str, np.ndarray]:
         """Those of the n-step transitions that start at the cells. One named next_* is from the last step."""
-        if not self._notes.keys() - {"bonuses"}:  # which are in the rewards already
+        if not self._notes.keys() - {"bonuses", "states"}:  # which reach a sample in other ways
             return {}
         rows, envs = np.divmod(cells, self.n_envs)
         last_rows = self._windows(rows, envs).last_rows
         return {name: self._table[name][last_rows if name.startswith("next_") else rows, envs] for name in self._notes}
+
+    def note(self, name: str, cells: np.ndarray) -> np.ndarray:
+        return self._table.at(name, *np.divmod(cells, self.n_envs))
+
+    def stops(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        """Whether the row after each of these is of another episode, or is not there yet."""
+        return self._table["ends"][rows, envs] | (rows == (self.pos - 1) % self.buffer_size)
 
     @contextmanager
     def tracing(self) -> Iterator[list[np.ndarray]]:
@@ -247,9 +254,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             rewards = rewards + table["bonuses"][windows.rows, envs[:, None]]
         returns, discounts = discounted_returns(self.shaping(rewards), windows.lengths, self.gamma)
         dones = table["dones"][last_rows, envs] * (1 - table["timeouts"][last_rows, envs])
-        obs, next_obs = self.read(rows, last_rows, envs, planar)
-        if env is not None and env.norm_obs and env.observation_space == self.observation_space:
-            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+        obs, next_obs = self.normalized(self.read(rows, last_rows, envs, planar), env)
         columns = (column[:, None].astype(np.float32) for column in (dones, returns, discounts))
         return obs, table["actions"][rows, envs], next_obs, *columns
 
@@ -261,6 +266,13 @@ class CompressedReplayBuffer(ReplayBuffer):
         for key, store in self._stores.items():
             obs[key], next_obs[key] = store.read(rows, next_rows, envs, planar)
         return from_keys(obs), from_keys(next_obs)
+
+    def normalized(
+        self, pair: tuple[Observation, Observation], env: VecNormalize | None
+    ) -> tuple[Observation, Observation]:
+        if env is not None and env.norm_obs and env.observation_space == self.observation_space:
+            return env.normalize_obs(pair[0]), env.normalize_obs(pair[1])
+        return pair
 
     def columns(self) -> list[np.ndarray]:
         """All that returns are built from, unless there are notes."""

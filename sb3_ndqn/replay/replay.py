@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.overrides import is_stock
+from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.transition import Cells, Sample, Transition
 from sb3_ndqn.replay.buffer import MASK_NOTES, CompressedReplayBuffer, mask_notes
 from sb3_ndqn.replay.demonstrations import NO_CELL, demonstrated_rows, mixed
@@ -94,6 +95,8 @@ class OwnReplay:
             buffer.annotate(bonuses=transition.bonuses)
         if transition.left_out is not None:
             buffer.annotate(left_out=transition.left_out)
+        if transition.states is not None:
+            buffer.annotate(states=transition.states)
         if transition.masks is not None and transition.next_masks is not None:
             buffer.annotate_masks(transition.masks, transition.next_masks, dones, transition.timeouts)
 
@@ -115,6 +118,10 @@ class OwnReplay:
         buffer = self.buffer
         arrays = buffer.gather_arrays(*np.divmod(cells, buffer.n_envs), self._normalizer, planar)
         return self._sample(buffer.as_tensors(arrays), cells)
+
+    def observations_at(self, rows: np.ndarray, envs: np.ndarray) -> tuple[Observation, Observation]:
+        """Those before and after single steps."""
+        return self.buffer.normalized(self.buffer.read(rows, rows, envs, planar=False), self._normalizer)
 
     def place_of(self, cells: np.ndarray) -> Cells | None:
         """None if the sampler has no use for their errors."""

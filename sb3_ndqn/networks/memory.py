@@ -1,0 +1,39 @@
+"""The LSTM of a recurrent network. A state is its two vectors side by side, [B, 2 * size]."""
+
+import torch as th
+from torch import Tensor, nn
+
+from sb3_ndqn.common.transition import Sequences
+
+
+class Memory(nn.Module):
+    """It passes the features on beside its own outputs, so what needs no memory is learnt as quickly as without."""
+
+    def __init__(self, features: int, size: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(features, size)
+        self.width, self.state_width = features + size, 2 * size
+        with th.no_grad():  # spans of memory from 2 to 100 steps: "Can Recurrent Neural Networks Warp Time?" (2018)
+            keeping = th.empty(size).uniform_(1, 100).log()
+            self.lstm.get_parameter("bias_ih_l0")[: 2 * size] = th.cat([-keeping, keeping])
+
+    def forward(self, features: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """One step, from the start of an episode if there is no state. -> [B, width], [B, 2 * size]."""
+        state = features.new_zeros(features.shape[0], self.state_width) if state is None else state
+        hidden, cell = state.chunk(2, dim=1)
+        weights, own_weights, bias, own_bias = self.lstm.all_weights[0]
+        gates = nn.functional.linear(features, weights, bias) + nn.functional.linear(hidden, own_weights, own_bias)
+        taken, kept, news, shown = gates.chunk(4, dim=1)
+        cell = kept.sigmoid() * cell + taken.sigmoid() * news.tanh()
+        hidden = shown.sigmoid() * cell.tanh()
+        return th.cat([features, hidden], dim=1), th.cat([hidden, cell], dim=1)
+
+    def unroll(self, features: Tensor, sequences: Sequences) -> Tensor:
+        """For each of the sequences' observations. [N, F] -> [N, width]."""
+        runs, steps = len(sequences.states), sequences.longest
+        with th.autocast(features.device.type, enabled=False):
+            features = features.float()
+            padded = features.new_zeros(steps * runs, features.shape[1]).index_copy(0, sequences.places, features)
+            first = tuple(part.contiguous() for part in sequences.states[None].chunk(2, dim=2))
+            outputs, _ = self.lstm(padded.view(steps, runs, -1), first)
+        return th.cat([features, outputs.flatten(0, 1).index_select(0, sequences.places)], dim=1)
