@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from sb3_ndqn import settings
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.spaces import by_key
-from sb3_ndqn.networks.cell_codes import is_grid
+from sb3_ndqn.networks.cell_codes import coded_space, is_grid
 from sb3_ndqn.policies import NETWORK_KEYS
 
 NAME = "auto"
@@ -39,6 +39,7 @@ T = dict(
     eps=0.02,
     explore=0.2,
     repeat=1,
+    wait=8,
     rw=64,
     rb=128,
     rr=4,
@@ -69,6 +70,7 @@ class Run(NamedTuple):
     start: int = 0  # the steps taken before it
     is_pretrained: bool = False  # whether the model had learnt before its step 0
     is_offline: bool = False
+    has_data: bool = False  # whether the replay held any before step 0
 
 
 def choose(
@@ -94,7 +96,9 @@ def for_spaces(space: spaces.Space, given: Mapping[str, object]) -> Settings:
     if any(map(is_grid, by_key(space).values())) and not has_own_extractor and not given.get("augment"):
         chosen |= {"cell_codes": True}
     if not own_layers and not _has_pictures(space):
-        chosen |= {"torso": {"kind": "mlp", "layers": [T["width"]] * 2, "norm": T["norm"]}}
+        chosen |= {
+            "torso": {"kind": "mlp", "layers": [64 if _is_wide(space) else T["width"], T["width"]], "norm": T["norm"]}
+        }
     elif not own_layers and isinstance(space, spaces.Box):
         sides = space.shape[1:]
         factor = max(each for each in range(1, 17) if each == 1 or all(s % each == 0 and s >= 36 * each for s in sides))
@@ -109,7 +113,7 @@ def for_spaces(space: spaces.Space, given: Mapping[str, object]) -> Settings:
 def for_run(space: spaces.Space, run: Run, given: Mapping[str, object]) -> Settings:
     """What depends on the budget."""
     has_pictures = _has_pictures(space)
-    rate, batch_size = T["lr"], 32 if has_pictures else T["batch"]
+    rate, batch_size = T["lr"], 32 if has_pictures else 64 if _is_wide(space) else T["batch"]
     if given.get("recurrent"):
         rate, batch_size = T["rlr"], T["rb"]
     if run.is_offline:
@@ -117,21 +121,26 @@ def for_run(space: spaces.Space, run: Run, given: Mapping[str, object]) -> Setti
         return _not_given(chosen | {"learning_rate": Decay(rate, rate * T["floor"]), "batch_size": batch_size}, given)
     total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
     # A short run is taken to mean a slow env, whose steps are worth more updates.
-    updates_per_step = float(np.clip(T["updates"] / total, 1 / 8, 1))
+    updates_per_step = float(np.clip(T["updates"] / (2 if _is_wide(space) else 1) / total, 1 / 8, 1))
     if given.get("recurrent"):
         updates_per_step /= T["rr"]
     train_freq = max(_STEPS_PER_ROLLOUT // run.n_envs, 1)
     left = run.budget / (run.start + run.budget) if 0 < run.budget < math.inf else 1.0
+    warm_up = int(np.clip(total // 50, 100, 2000))
     first_epsilon = 0.1 if run.is_pretrained else 1.0
     chosen = {
         "learning_rate": Decay(rate, rate * T["floor"], left),
         "batch_size": batch_size,
         "gamma": round(1 - 1 / float(np.clip(T["horizon"] * total**0.5, 10, 200)), 3),
-        "learning_starts": int(np.clip(total // 50, 100, 2000)),
+        "learning_starts": warm_up,
+        "wait_for_rewards": 0 if run.has_data or run.is_pretrained or "learning_starts" in given else T["wait"],
         "train_freq": train_freq,
         "gradient_steps": math.ceil(updates_per_step * train_freq * run.n_envs),
         "target_update_interval": max(round(T["sync"] / updates_per_step), run.n_envs),
-        "epsilon": {0: first_epsilon, max(round(total * T["explore"]), 1000): T["eps"]},
+        "epsilon": {
+            warm_up: first_epsilon,
+            warm_up + max(round(min(total * T["explore"], 100 * total**0.5)), 1000): T["eps"],
+        },
         "conservative": 0.0,
     }
     return _not_given(chosen, given)
@@ -149,6 +158,11 @@ def in_words(chosen: Settings) -> str:
 
 def _has_pictures(space: spaces.Space) -> bool:
     return any(is_image_space(part) and not is_grid(part) for part in by_key(space).values())
+
+
+def _is_wide(space: spaces.Space) -> bool:
+    """Whether the first layer would take most of an update's time."""
+    return spaces.flatdim(coded_space(space)) > 1000
 
 
 def _not_given(chosen: Settings, given: Mapping[str, object]) -> Settings:

@@ -59,6 +59,8 @@ _FLAT_KEYS = {
     "_exploration_horizon": ("pacer", "horizon"),
     "_keeps_schedules": ("pacer", "keeps_schedules"),
     "_final_step": ("pacer", "final_step"),
+    "_rewards_seen": ("pacer", "rewards_seen"),
+    "_steps_waited": ("pacer", "waited"),
     "_has_mask_method": ("masks", "has_method"),
     "_mask_width": ("masks", "width"),
     "_last_metrics": ("metrics", "last"),
@@ -249,6 +251,10 @@ def make_buffer(
 def make_replay(options: Options, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
     steps = as_replay(buffer, actions, normalizer)
     return in_sequences(steps, options["recurrent"]) if options["recurrent"] else steps
+
+
+def holds_data(buffer: ReplayBuffer) -> bool:
+    return bool(buffer.size()) or getattr(buffer, "demonstrations", None) is not None
 
 
 def _make_sampler(options: Options) -> Sampler | None:

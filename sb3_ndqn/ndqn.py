@@ -43,7 +43,7 @@ from sb3_ndqn.common.values import StepBudget, check
 from sb3_ndqn.envs.masks import attach_masks, has_mask_method
 from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.whole_games import attach_real_resets
-from sb3_ndqn.learning.autoscale import UPDATES_PER_FIT, fit_scales, updates_until_fit
+from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.learning.objective import ExtraLoss
@@ -124,6 +124,7 @@ class NDQN(OffPolicyAlgorithm):
     :param cell_codes: Whether the numbers in small grids name things, as MiniGrid's do, and so get a flag each
     :param conservative: The weight of CQL's penalty on actions that the data did not take, for `learn_offline`
     :param imitation: The weight of the loss that makes a demonstrated action the best one
+    :param wait_for_rewards: The warm-up goes on until this many rewards other than 0 have come, or half the run is over
     :param recurrent: Whether the network has a memory of the episode so far, which is an LSTM
     """
 
@@ -194,6 +195,7 @@ class NDQN(OffPolicyAlgorithm):
         cell_codes: bool = False,
         conservative: float = 0.0,
         imitation: float = 1.0,
+        wait_for_rewards: int = 0,
         recurrent: bool | Settings = False,
     ) -> None:
         if env is not None:
@@ -260,10 +262,11 @@ class NDQN(OffPolicyAlgorithm):
         self.cell_codes = cell_codes
         self.conservative = conservative
         self.imitation = imitation
+        self.wait_for_rewards = wait_for_rewards
         self.recurrent = recurrent
         self.exploration_rate = 0.0
         self._chosen: Settings | None = None  # by "auto"
-        self._is_pretrained = False
+        self._is_pretrained = self._has_data = False
         if is_auto:
             self._chosen = {}
             self._adopt(auto.for_spaces(self.observation_space, self._given_settings()))
@@ -337,7 +340,8 @@ class NDQN(OffPolicyAlgorithm):
             return
         if start == 0:
             self._is_pretrained = self._n_updates > 0
-        run = auto.Run(budget, self.n_envs, start, self._is_pretrained, offline)
+            self._has_data = build.holds_data(self._replay().buffer)
+        run = auto.Run(budget, self.n_envs, start, self._is_pretrained, offline, self._has_data)
         self._adopt(auto.for_run(self.observation_space, run, self._given_settings()))
         self._convert_train_freq()
         self._setup_lr_schedule()
@@ -556,6 +560,9 @@ class NDQN(OffPolicyAlgorithm):
         if self._storing is None or self._storing.buffer is not replay_buffer:
             self._storing = self._replay(replay_buffer)
         self._storing.add(transition)
+        parts.pacer.wait_for_rewards(
+            self.wait_for_rewards, transition.rewards, self.num_timesteps, self.learning_starts
+        )
         self._last_obs, self._last_original_obs = new_obs, arrived
         for guide in parts.actor.guides:
             guide.log(self.logger, transition, self._exploration_progress())
@@ -594,7 +601,10 @@ class NDQN(OffPolicyAlgorithm):
         last = self._n_updates + gradient_steps
         while (count := last - self._n_updates) > 0:
             if self.autoscale:
-                count = min(count, self._follow_scales(replay))
+                count = min(count, updates_to_next_fit(self._n_updates))
+                if is_fit_due(self._n_updates):
+                    self._record_metrics()  # in the units that they have
+                    fit_scales(self.policy, replay)
             parts.trainer.train(replay, count, batch_size, self._current_rule(), self._begin_updates)
             self._n_updates += count
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -602,13 +612,6 @@ class NDQN(OffPolicyAlgorithm):
             parts.trainer.runner.wait()
         if self.device.type == "cpu" and not parts.trainer.runner.is_busy:  # here, reading them waits for nothing
             self._record_metrics()
-
-    def _follow_scales(self, replay: Replay) -> int:
-        """Returns how many updates may follow before it is called again."""
-        if not (count := updates_until_fit(self._n_updates)):
-            self._record_metrics()  # in the units that they have
-            fit_scales(self.policy, replay)
-        return count or UPDATES_PER_FIT
 
     def _begin_updates(self) -> None:
         if len(self.parts.metrics) >= _UPDATES_PER_DEVICE_READ:

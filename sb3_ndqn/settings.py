@@ -242,6 +242,7 @@ class Options(TypedDict):
     cell_codes: Flag
     conservative: NotNegative
     imitation: NotNegative
+    wait_for_rewards: Whole
     recurrent: Annotated[Recurrent, _SWITCH]
 
 

@@ -15,9 +15,13 @@ UPDATES_PER_FIT = 200
 _FIRST_ROWS, _ROWS = 2048, 512
 
 
-def updates_until_fit(done: int) -> int:
+def is_fit_due(updates: int) -> bool:
     """Fits come before update 0, and then at even intervals."""
-    return -done % UPDATES_PER_FIT
+    return updates % UPDATES_PER_FIT == 0
+
+
+def updates_to_next_fit(updates: int) -> int:
+    return UPDATES_PER_FIT - updates % UPDATES_PER_FIT
 
 
 @th.no_grad()

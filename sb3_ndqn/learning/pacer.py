@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ndqn.common.schedules import Points, value_at
+
+_LONGEST_WAIT = 0.5  # of the run
 
 
 class Pace(NamedTuple):
@@ -23,6 +26,8 @@ class Pacer:
         self.horizon: int | None = None  # the run length of which `exploration_fraction` is a share
         self.keeps_schedules = False  # whether the next run goes on along them, even if the last one was finished
         self.final_step = 0
+        self.rewards_seen = 0  # other than 0. The count stops once there are enough.
+        self.waited = 0  # the steps by which waiting for them has lengthened the warm-up
 
     def plan(self, step: int, planned: int, total: int, is_new: bool) -> int:
         """Begin a run from `step` to `total`, after one `planned` to end there. Returns where the schedules end.
@@ -33,7 +38,7 @@ class Pacer:
         self.horizon = (self.horizon or planned) if continues else total
         self.keeps_schedules, self.final_step = False, total
         if is_new:
-            self.paused_until = 0
+            self.paused_until = self.waited = 0
         return max(planned, total) if continues else total
 
     def tick(self, pace: Pace) -> bool:
@@ -41,17 +46,25 @@ class Pacer:
         self.calls += 1
         return self.calls % max(pace.target_update_interval // pace.n_envs, 1) == 0
 
+    def wait_for_rewards(self, wanted: int, rewards: np.ndarray, step: int, learning_starts: int) -> None:
+        """Hold back the updates and the fall of epsilon, while there is nothing to learn from."""
+        if self.rewards_seen < wanted:
+            self.rewards_seen += int(np.count_nonzero(rewards))
+            if self.rewards_seen < wanted and learning_starts < step < _LONGEST_WAIT * self.final_step:
+                self.waited, self.paused_until = self.waited + len(rewards), max(self.paused_until, step + 1)
+
     def epsilon(self, pace: Pace, step: int) -> float:
+        step -= self.waited
         if pace.epsilon is not None:
             return value_at(pace.epsilon, step)
         return pace.exploration_schedule(1.0 - step / (self.horizon or 1))
 
     def exploration_progress(self, fraction: float, step: int) -> float:
-        return step / max((self.horizon or 0) * fraction, 1)
+        return (step - self.waited) / max((self.horizon or 0) * fraction, 1)
 
     def state_dict(self) -> dict[str, int]:
         """The plan is left out, as a resumed run makes it again."""
-        return {"calls": self.calls, "paused_until": self.paused_until}
+        return {name: getattr(self, name) for name in ("calls", "paused_until", "rewards_seen", "waited")}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.calls, self.paused_until = state["calls"], state["paused_until"]
+        vars(self).update(state)

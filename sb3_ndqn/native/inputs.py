@@ -50,12 +50,14 @@ def _floats(plan: Plan, key: str, part: np.ndarray) -> np.ndarray:
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return rows.astype(np.float32, copy=False)
     sizes = np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else getattr(space, "n", 0))
-    if not ((rows >= 0) & (rows < sizes)).all():
+    codes = rows.astype(np.int64)
+    if np.count_nonzero(codes.view(np.uint64) >= sizes.astype(np.uint64)):
         raise ValueError(
             f"Observations must be whole numbers from 0, within {space}. Got {rows.min()} to {rows.max()}."
         )
-    one_hot = np.zeros((len(rows), sizes.sum()), np.float32)
-    np.put_along_axis(one_hot, rows.astype(np.int64) + (sizes.cumsum() - sizes), 1, axis=1)
+    ends = np.add.accumulate(sizes)
+    one_hot = np.zeros((len(rows), ends[-1]), np.float32)
+    one_hot[np.arange(len(rows))[:, None], codes + (ends - sizes)] = 1
     return one_hot
 
 

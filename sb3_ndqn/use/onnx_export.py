@@ -18,10 +18,11 @@ from sb3_ndqn.common.spaces import by_key, from_keys
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.networks.q_network import state_width
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.use.onnx_layers import exportable
 
-_OUTPUTS = ["q_values", "action"]
+_OUTPUTS, _STATE, _NEXT_STATE = ["q_values", "action"], "state", "next_state"
 _CHECKED_BATCHES = (1, 7)
 _TOLERANCE = 1e-3  # as a share of the largest Q-value
 
@@ -42,7 +43,7 @@ class _Normalize(nn.Module):
 class _Graph(nn.Module):
     def __init__(self, model: NDQN) -> None:
         super().__init__()
-        self.network = deepcopy(model.q_net).cpu().eval()
+        self.network: Any = deepcopy(model.q_net).cpu().eval()
         self.spaces = dict(by_key(model.observation_space))
         self.dtypes: dict[str, Any] = {key: space.dtype for key, space in self.spaces.items()}
         self.normalizers: dict[str, _Normalize] = {}
@@ -51,7 +52,7 @@ class _Graph(nn.Module):
             shape: Any = self.spaces[key].shape
             self.normalizers[key] = _Normalize(shape, part["mean"], part["var"], record["epsilon"], record["clip"])
             self.dtypes[key] = np.dtype(part["dtype"])
-        self.observed = list(self.spaces)
+        self.observed, self.state_width = list(self.spaces), state_width(self.network)
         actions = model.parts.actions
         self.mask_width = model.parts.masks.width or actions.count
         self.mask_columns = th.from_numpy(actions.mask_columns(self.mask_width)) if MASK_KEY in self.spaces else None
@@ -60,17 +61,21 @@ class _Graph(nn.Module):
             self.mask_columns = th.arange(actions.count)[:, None]
         self.actions = th.from_numpy(actions.decode(np.arange(actions.count) + actions.first).astype(np.int64))
 
-    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
-        parts = dict(zip(self.spaces, inputs, strict=True))
-        obs = {
-            key: self.normalizers[key](parts[key]) if key in self.normalizers else parts[key] for key in self.observed
-        }
-        by_head = as_network(self.network).by_head(from_keys(obs))
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        """A recurrent network's state comes last, among the inputs and among the outputs."""
+        parts = dict(zip(self.spaces, inputs, strict=False))
+        obs = from_keys(
+            {key: self.normalizers[key](parts[key]) if key in self.normalizers else parts[key] for key in self.observed}
+        )
+        by_head, *state = (
+            self.network.step(obs, inputs[-1]) if self.state_width else [as_network(self.network).by_head(obs)]
+        )
         allowed = by_head
         if self.mask_columns is not None:
             flags = (parts[MASK_KEY].flatten(1)[:, -self.mask_width :] != 0).float()
             allowed = by_head.masked_fill(flags[:, self.mask_columns].amin(dim=2)[:, None] == 0, -th.inf)
-        return by_head.mean(dim=1), self.actions[vote(allowed) if by_head.shape[1] > 1 else allowed[:, 0].argmax(dim=1)]
+        choices = vote(allowed) if by_head.shape[1] > 1 else allowed[:, 0].argmax(dim=1)
+        return by_head.mean(dim=1), self.actions[choices], *state
 
     def examples(self, rows: int) -> list[Tensor]:
         rng, batches = np.random.default_rng(rows), []
@@ -84,12 +89,22 @@ class _Graph(nn.Module):
                     + self.normalizers[key].mean.numpy()
                 )
             elif dtype.kind == "f" and key != MASK_KEY:
-                values = rng.standard_normal(shape).clip(space.low, space.high)  # type: ignore[attr-defined]
+                values = self._in_units(key, rng.standard_normal(shape)).clip(space.low, space.high)  # type: ignore[attr-defined]
             else:
                 space.seed(rows)
                 values = np.stack([space.sample() for _ in range(rows)])
             batches.append(th.from_numpy(values.astype(dtype)))
+        if self.state_width:
+            batches.append(th.from_numpy(rng.uniform(-1, 1, (rows, self.state_width)).astype(np.float32)))
         return batches
+
+    def _in_units(self, key: str, normal: np.ndarray) -> np.ndarray:
+        """Under `autoscale`, any others might all be cut off at its limit, and the check would see nothing."""
+        scale = getattr(getattr(self.network, "inputs", None), "scale", None)
+        if scale is None or key not in scale.places:
+            return normal
+        mean, gain = (each[scale.places[key]].view(normal.shape[1:]).numpy() for each in (scale.mean, scale.gain))
+        return mean + normal / gain
 
 
 def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
@@ -98,7 +113,8 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
     names = [
         key if isinstance(model.observation_space, spaces.Dict) or key == MASK_KEY else "obs" for key in graph.spaces
     ]
-    names = [f"obs_{name}" if name in _OUTPUTS else name for name in names]
+    own_inputs, outputs = ([_STATE], [*_OUTPUTS, _NEXT_STATE]) if graph.state_width else ([], _OUTPUTS)
+    names = [f"obs_{name}" if name in (*own_inputs, *outputs) else name for name in names] + own_inputs
     batch = th.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the libraries that it did not find
     with atomic_write(path, ".onnx") as file, warnings.catch_warnings(action="ignore"):
@@ -107,7 +123,7 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
                 exportable(graph),
                 (graph.examples(3),),
                 input_names=names,
-                output_names=_OUTPUTS,
+                output_names=outputs,
                 dynamic_shapes=([{0: batch}] * len(names),),
                 dynamo=True,
                 verbose=False,
@@ -128,10 +144,16 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
 @th.no_grad()
 def _check(session: onnxruntime.InferenceSession, graph: _Graph, names: list[str], rows: int) -> float:
     inputs = graph.examples(rows)
-    q_values, actions = session.run(_OUTPUTS, {name: part.numpy() for name, part in zip(names, inputs, strict=True)})
-    own_q, own_actions = (output.numpy() for output in graph(inputs))
+    q_values, actions, *state = session.run(
+        None, {name: part.numpy() for name, part in zip(names, inputs, strict=True)}
+    )
+    own_q, own_actions, *own_state = (output.numpy() for output in graph(inputs))
     error, allowed = float(np.abs(q_values - own_q).max()), _TOLERANCE * float(np.abs(own_q).max())
     is_close_call = (np.diff(np.sort(own_q), axis=1) <= 2 * error).any(axis=1)
-    if not error <= allowed or not (is_close_call | (actions == own_actions).reshape(rows, -1).all(axis=1)).all():
+    states_agree = np.allclose(state, own_state, atol=_TOLERANCE)
+    if (
+        not (error <= allowed and states_agree)
+        or not (is_close_call | (actions == own_actions).reshape(rows, -1).all(axis=1)).all()
+    ):
         raise ValueError(f"onnxruntime disagrees with the model (Q-values by {error:.3g}), so nothing was written.")
     return error

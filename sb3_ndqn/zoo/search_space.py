@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from optuna import Trial
 
+from sb3_ndqn import auto
 from sb3_ndqn.common.extensions import is_own_option
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.settings import checked
@@ -51,7 +52,7 @@ def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) ->
         trial.suggest_int("subsample_steps", 1, 8, log=True)
 
     # A policy or a buffer of the user's own may refuse these.
-    stock_policy = entry.get("policy", "MlpPolicy") in NDQN.policy_aliases
+    stock_policy = entry.get("policy", "MlpPolicy") in (auto.NAME, *NDQN.policy_aliases)
     takes_noise = stock_policy and (given.get("ensemble", 1) == 1 or given["ensemble"]["shared"])
     applies = {
         "prioritized": not (entry.get("replay_buffer_class") or (entry | pinned).get("sampler")),

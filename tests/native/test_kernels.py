@@ -17,6 +17,7 @@ from sb3_ndqn.native.inputs import flat_rows
 from sb3_ndqn.native.network import find_background
 from sb3_ndqn.native.plan import read_plan
 from tests.helpers import NoiseEnv, policy_for, small_model, weights
+from tests.learning.test_logged_losses import show
 
 SIZES = [1, 3, 15, 16, 17, 31, 48, 64, 65, 100, 130]  # around the widths of vectors and tiles
 WIDE = {"policy_kwargs": {"net_arch": [200, 150]}}
@@ -126,6 +127,17 @@ def test_mlps_agree_with_torch(seed):
     space = [box, spaces.Discrete(pick(rng, SIZES) + 1), mixed, spaces.Box(-9, 9, (3, 5), np.int16)][seed % 4]
     wrap = pick(rng, [gym.Wrapper, Masked])
     assert_twins_agree(*twins(lambda: wrap(NoiseEnv(space, actions)), random_options(rng)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_scales_grids_and_the_losses_for_logged_data_agree_with_torch(seed):
+    rng = np.random.default_rng(seed)
+    grid, far = spaces.Box(0, 255, (3, 4, 4), np.uint8), spaces.Box(900, 1000, (3,))
+    space = [far, spaces.Dict(a=spaces.Discrete(4), b=far, c=grid), grid, spaces.Box(-1, 1, (2, 3), np.int8)][seed % 4]
+    options = random_options(rng) | {"autoscale": True, "cell_codes": True, "conservative": 0.5 * (seed % 3)}
+    options["torso"] = {"kind": "mlp", "layers": [pick(rng, SIZES[2:]), 20], "norm": ["layer", "none"][seed % 2]}
+    models = twins(lambda: [Masked, gym.Wrapper][seed // 4](NoiseEnv(space)), options | {"imitation": 0.7})
+    assert_twins_agree(*(map(show, models) if seed % 2 else models))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -42,6 +42,18 @@ def test_the_file_gives_the_models_answers(space, actions, options, tmp_path):
     assert np.array_equal(chosen, model.predict(obs, deterministic=True)[0])
 
 
+def test_scales_and_grids_are_inside_and_a_memory_is_passed_along(tmp_path):
+    space = spaces.Dict(state=spaces.Box(900, 1000, (2,)), grid=spaces.Box(0, 3, (2, 2), np.int8))
+    model = NDQN("auto", make_vec_env(lambda: NoiseEnv(space), 2), recurrent={"size": 4}, learning_starts=8).learn(32)
+    exported(model, tmp_path)
+    session, obs = onnxruntime.InferenceSession(tmp_path / "model.onnx"), model.env.reset()
+    inputs, own_state = {"obs_state": obs["state"], "grid": obs["grid"], "state": np.zeros((2, 8), np.float32)}, None
+    for _ in range(2):
+        q_values, inputs["state"] = session.run(["q_values", "next_state"], inputs)
+        assert q_values == pytest.approx(model.q_values(obs, own_state), abs=1e-3)
+        _, own_state = model.predict(obs, own_state)
+
+
 def test_normalisation_is_inside_and_the_mask_of_a_method_is_an_input(lone_zip, tmp_path):
     settings = ("-params", "normalize:True", "frame_stack:2", "learning_starts:0")
     model = NDQN.load(lone_zip(*settings, env="MethodMask-v0", steps=16))
