@@ -13,8 +13,8 @@ class Memory(nn.Module):
         super().__init__()
         self.lstm = nn.LSTM(features, size)
         self.width, self.state_width = features + size, 2 * size
-        with th.no_grad():  # spans of memory from 2 to 100 steps: "Can Recurrent Neural Networks Warp Time?" (2018)
-            keeping = th.empty(size).uniform_(1, 100).log()
+        with th.no_grad():  # from units that keep nothing to those that keep it for 50 steps, and take in as little
+            keeping = th.linspace(-3, 4, size)
             self.lstm.get_parameter("bias_ih_l0")[: 2 * size] = th.cat([-keeping, keeping])
 
     def forward(self, features: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """What the benchmarks share: reporting, Zoo runs, and SB3's standard Atari env."""
 
 import json
+import math
 import multiprocessing
 import statistics
 import subprocess
@@ -21,7 +22,8 @@ import torch as th
 from pytablewriter import MarkdownTableWriter
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
@@ -29,6 +31,7 @@ from sb3_ndqn import NDQN
 from sb3_ndqn.envs import NativeAtariVecEnv
 from sb3_ndqn.learning.precision import has_fast_bf16
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.use.scoring import acting_for, play_games
 
 gym.register_envs(ale_py)
 
@@ -162,10 +165,26 @@ def zoo_train(folder: Path, algo: str, env_id: str, seed: int, *arguments: str) 
     return max((folder / algo).glob("*_*"), key=lambda run: run.stat().st_mtime), wall
 
 
+def timed_learning(model: BaseAlgorithm, steps: int, limit: float = math.inf) -> dict[str, Any]:
+    """Train, and stop after `limit` seconds of CPU time. On one thread, that is the wall time of an idle machine."""
+    start, wall = time.process_time(), time.perf_counter()
+    model.learn(steps, None if limit == math.inf else ConvertCallback(lambda *_: time.process_time() - start < limit))
+    cpu, wall = time.process_time() - start, time.perf_counter() - wall
+    return {"steps": model.num_timesteps, "CPU seconds": round(cpu), "wall seconds": round(wall)}
+
+
+def mean_score(model: BaseAlgorithm, make_env: Callable[[], gym.Env], games: int) -> float:
+    """Of whole games with the best action at each step, from the seeds 10,000 and up."""
+    env = make_vec_env(make_env, games, seed=10_000)
+    if isinstance(model, NDQN):
+        env = model.parts.record.prepared(env)
+    return statistics.fmean(game.score for game in play_games(env, acting_for(model, 0, 0), games))
+
+
 def fill_replay(buffer: CompressedReplayBuffer, play: list[tuple[Any, ...]], transitions: int) -> None:
     """Add recorded play over and over. Frames compress only against near neighbours, so repeats save nothing."""
     for step in range(transitions // buffer.n_envs):
-        buffer.add(*play[step % len(play)])
+        buffer.add_unchecked(*play[step % len(play)])
 
 
 def record_play(env_id: str, steps: int, n_envs: int = 1) -> tuple[VecEnv, list[tuple[Any, ...]]]:

@@ -29,6 +29,47 @@ class Cue(gym.Env):
         return np.array([sign, self.steps == self.DELAY, self.np_random.uniform(-1, 1)], np.float32)
 
 
+class Reservoir(gym.Env):
+    """Sell the water behind a dam as power, over 3 days of hours. Prices swing by the day, and a full lake spills.
+
+    Action n runs n turbines, and is legal only if there is water for them.
+    """
+
+    CAPACITY, TURBINE, HOURS = 400_000, 10_000, 72
+
+    def __init__(self, mask_in: str = "observation") -> None:
+        self.mask_in, self.illegal_actions, self.action_space = mask_in, 0, spaces.Discrete(5)
+        parts: dict[str, spaces.Space] = {
+            "water": spaces.Box(0, self.CAPACITY, (1,)),
+            "price": spaces.Box(0, 1, (1,)),
+            "hour": spaces.Discrete(24),
+        }
+        self.observation_space = spaces.Dict(
+            parts | ({} if mask_in == "info" else {"action_mask": spaces.MultiBinary(5)})
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.water, self.hour = self.CAPACITY / 4, 0
+        return self._next_hour()
+
+    def step(self, action: int) -> Any:
+        flow = int(action) * self.TURBINE
+        if flow > self.water:
+            self.illegal_actions, flow = self.illegal_actions + 1, 0
+        income = flow * self.price
+        self.water = min(self.water - flow + self.np_random.uniform(0, 2 * self.TURBINE), self.CAPACITY)
+        self.hour += 1
+        obs, info = self._next_hour()
+        return obs, income, False, self.hour == self.HOURS, info
+
+    def _next_hour(self) -> Any:
+        self.price = 0.05 * np.exp(0.6 * np.sin(np.pi * self.hour / 12) + 0.2 * self.np_random.uniform(-2, 2))
+        obs = {"water": np.float32([self.water]), "price": np.float32([self.price]), "hour": self.hour % 24}
+        mask = {"action_mask": (np.arange(5) * self.TURBINE <= self.water).astype(np.int8)}
+        return (obs, mask) if self.mask_in == "info" else (obs | mask, {})
+
+
 def cartpole_without_velocities() -> gym.Env:
     env: Any = gym.make("CartPole-v1")
     space = spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
@@ -46,3 +87,4 @@ def in_units(env: gym.Env, factor: float) -> gym.Env:
 
 gym.register("Cue-v0", f"{__name__}:Cue")
 gym.register("CartPoleWithoutVelocities-v0", f"{__name__}:cartpole_without_velocities")
+gym.register("Reservoir-v0", f"{__name__}:Reservoir")
