@@ -1,5 +1,6 @@
 """Evaluating during training, as `ndqn eval` does afterwards."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -8,15 +9,23 @@ import numpy as np
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
+from sb3_ndqn.envs.adapting import AnyEnv, as_vec_env
+from sb3_ndqn.envs.masks import attach_masks
+from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.callback_state import write_evaluations
 from sb3_ndqn.use.scoring import Game, acting_for, play_games
+
+
+def for_evaluation(env: AnyEnv) -> VecEnv:
+    """A `VecEnv` stays as it is, as `predict` takes its observations in any form."""
+    return env if isinstance(env, VecEnv) else as_vec_env(env)
 
 
 class Evaluation(EvalCallback):
     """Keeps EvalCallback's log, files and events. It plays at its own `epsilon`, whatever training has got to."""
 
-    def __init__(self, eval_env: VecEnv, epsilon: float, **kwargs: Any) -> None:
-        super().__init__(eval_env, **kwargs)
+    def __init__(self, eval_env: AnyEnv, epsilon: float, **kwargs: Any) -> None:
+        super().__init__(for_evaluation(eval_env), **kwargs)
         self.epsilon = epsilon
         self.evaluations = 0
 
@@ -34,7 +43,10 @@ class Evaluation(EvalCallback):
             env.render()
             return act(obs, starts)
 
-        return list(play_games(env, act_and_show if self.render else act, count))
+        with ExitStack() as stack:
+            if isinstance(self.model, NDQN):
+                stack.callback(attach_masks(env))
+            return list(play_games(env, act_and_show if self.render else act, count))
 
     def record(self, games: list[Game]) -> bool:
         self.last_mean_reward = fmean(game.score for game in games)

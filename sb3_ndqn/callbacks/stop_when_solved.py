@@ -5,11 +5,9 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import Annotated, Any
 
-import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from typing_extensions import TypedDict
 
-from sb3_ndqn.callbacks.evaluation import Evaluation
+from sb3_ndqn.callbacks.evaluation import Evaluation, for_evaluation
 from sb3_ndqn.common.values import (
     Count,
     Finite,
@@ -18,6 +16,7 @@ from sb3_ndqn.common.values import (
     Range,
     check_each,
 )
+from sb3_ndqn.envs.adapting import AnyEnv
 from sb3_ndqn.use.scoring import Game, interval
 
 _RECENT_GAMES = 4
@@ -63,14 +62,14 @@ class StopWhenSolved(Evaluation):
 
     def __init__(
         self,
-        eval_env: VecEnv,
+        eval_env: AnyEnv,
         score: float,
         start_at: float = -math.inf,
         every: int = 10_000,
         games: int = 20,
         epsilon: float = 0.001,
         eval_freq: int = 0,
-        confirm_env: VecEnv | gym.Env | None = None,
+        confirm_env: AnyEnv | None = None,
         sequential: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -79,7 +78,7 @@ class StopWhenSolved(Evaluation):
             StopRule, score=score, start_at=start_at, every=every, games=games, epsilon=epsilon, sequential=sequential
         )
         self.period = eval_freq
-        self.confirm_env = DummyVecEnv([lambda: confirm_env]) if isinstance(confirm_env, gym.Env) else confirm_env
+        self.confirm_env = None if confirm_env is None else for_evaluation(confirm_env)
         self.last_check = 0
         self.solved = False
 

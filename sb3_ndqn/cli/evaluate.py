@@ -47,6 +47,7 @@ def evaluate(
     seed: int,
     env_id: str | None,
     env_kwargs: Settings,
+    wrappers: list[str | Settings],
     gym_packages: tuple[str, ...],
     as_json: bool,
 ) -> None:
@@ -58,7 +59,7 @@ def evaluate(
         raise click.UsageError("Give --episodes or --frames, not both.")
     wanted = math.inf if frames else episodes or _EPISODES
     with redirect_stdout(sys.stderr):
-        model = open_model(model_path, env_id, gym_packages)
+        model = open_model(model_path, env_id, gym_packages, wrappers)
         player, games = Player(model, epsilon, seed), []
         n_envs = int(min(envs or (_ENVS if frames is None else 4), wanted))
         env = env_to_play(model, n_envs, seed, sticky, max_frames, SubprocVecEnv if subproc else None, env_kwargs)

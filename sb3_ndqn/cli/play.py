@@ -51,6 +51,7 @@ def play(
     seed: int,
     env_id: str | None,
     env_kwargs: Settings,
+    wrappers: list[str | Settings],
     gym_packages: tuple[str, ...],
 ) -> None:
     """Watch a model in a window, or record it.
@@ -59,7 +60,7 @@ def play(
     """
     if dump is not None and dump.suffix not in ("", ".npz"):
         raise ValueError(f"--dump writes an .npz, and would overwrite or misname {dump}. Give it that suffix.")
-    model = open_model(model_path, env_id, gym_packages)
+    model = open_model(model_path, env_id, gym_packages, wrappers)
     env = env_to_play(model, 1, seed, sticky, max_frames, None, env_kwargs | {"render_mode": "rgb_array"})
     if delay is None:
         delay = (

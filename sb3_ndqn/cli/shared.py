@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.common.aliases import Settings
+from sb3_ndqn.common.extensions import imported
 from sb3_ndqn.common.values import (
     Fraction,
     check,
@@ -44,6 +45,23 @@ def key_values(_: click.Context, option: click.Parameter, given: tuple[str, ...]
         raise click.BadParameter("Write each as KEY=VALUE, with the value in YAML.") from error
 
 
+def wrapper_paths(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[str | Settings]:
+    """Each is an import path, or as in an entry's `env_wrapper`, `PATH: {KEY: VALUE}`."""
+    wrappers: list[str | Settings] = []
+    for text in given:
+        match parse_yaml(text, "--wrapper"):
+            case str(path):
+                arguments = {}
+            case dict(entry) if len(entry) == 1 and all(isinstance(value, dict) for value in entry.values()):
+                ((path, arguments),) = entry.items()
+            case _:
+                raise click.BadParameter("Write each as module.Name, or as 'module.Name: {KEY: VALUE}'.")
+        if not callable(imported("--wrapper", path)):
+            raise click.BadParameter(f"{path} must be a wrapper's class, or a function from an env to an env.")
+        wrappers.append({path.replace(":", "."): arguments})
+    return wrappers
+
+
 def stacked(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
         for option in reversed(options):
@@ -64,6 +82,14 @@ playing_options = stacked(
     click.option("--env", "env_id", help="The env's id, if the model does not record it, or to try another."),
     click.option(
         "--env-kwarg", "env_kwargs", multiple=True, callback=key_values, metavar="KEY=VALUE", help="For the env."
+    ),
+    click.option(
+        "--wrapper",
+        "wrappers",
+        multiple=True,
+        callback=wrapper_paths,
+        metavar="MODULE.NAME",
+        help="Wrap the env in this, as in training. Repeat it for more, innermost first.",
     ),
     click.option("--gym-packages", multiple=True, metavar="MODULE", help="Import this first, to register an env."),
 )
@@ -97,6 +123,6 @@ def env_to_play(
         with redirect_stdout(sys.stderr):  # whatever an env prints must not spoil --json
             return model.parts.record.make_env(n_envs, seed, vec_env_cls, cap, **env_kwargs)
     except TypeError as error:
-        raise ValueError(f"The env does not take these arguments: {error}") from error
+        raise ValueError(f"The env does not take these arguments, or a wrapper needs others: {error}") from error
     except (RuntimeError, LookupError, AttributeError, AssertionError) as error:
         raise ValueError(f"The env could not be built, so check its arguments and wrappers: {error}") from error

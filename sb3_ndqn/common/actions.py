@@ -1,6 +1,8 @@
 """An env's actions as the single number that a Q-network chooses."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -21,22 +23,21 @@ class Actions:
         self.space = space
         self._sizes: list[int] | None = None
         self.table: np.ndarray | None = None  # the env's action for each number
-        if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
-            is_binary = isinstance(space, spaces.MultiBinary)
-            self._sizes = [2] * math.prod(space.shape) if is_binary else space.nvec.ravel().tolist()  # type: ignore
+        if not isinstance(space, spaces.Discrete):
+            ranges = list(_ranges(space, space))
+            self._sizes, self._starts = [size for size, _ in ranges], np.array([start for _, start in ranges])
             if math.prod(self._sizes) > MAX_JOINT_ACTIONS:
                 raise UnsupportedEnvError(
                     f"NDQN learns a value for each combination of actions, up to {MAX_JOINT_ACTIONS:,}, and {space} "
                     "has more. Use PPO or A2C, or drop combinations with an ActionWrapper."
                 )
             self._parts = np.indices(self._sizes).reshape(len(self._sizes), -1).T
-            self.table = (self._parts.reshape(-1, *space.shape) + getattr(space, "start", 0)).astype(space.dtype)
+            rows = self._parts + self._starts
+            if space.shape is None:  # a Tuple or Dict, whose batches are arrays of objects
+                self.table = np.fromiter((_assembled(space, iter(row)) for row in rows), object, len(rows))
+            else:
+                self.table = rows.reshape(-1, *space.shape).astype(space.dtype)
             space = spaces.Discrete(len(self.table))
-        elif not isinstance(space, spaces.Discrete):
-            advice = "Use SAC or TD3 for continuous actions." if isinstance(space, spaces.Box) else "Flatten it."
-            raise UnsupportedEnvError(
-                f"NDQN only supports Discrete, MultiDiscrete and MultiBinary as action spaces, not {space}. " + advice
-            )
         self.flat: spaces.Discrete = space
         self.count, self.first = int(space.n), int(space.start)
 
@@ -54,7 +55,16 @@ class Actions:
         """The inverse of `decode`, for a batch."""
         if self.table is None or self._sizes is None:
             return actions
-        return np.ravel_multi_index((actions - self.table[0]).reshape(len(actions), -1).T.astype(int), self._sizes)
+        if self.table.dtype == object:
+            actions = np.array([list(_numbers(self.space, action)) for action in actions])
+        choices = np.reshape(actions, (len(actions), -1)) - self._starts
+        return np.ravel_multi_index(choices.T.astype(int), self._sizes)
+
+    def as_numbers(self) -> np.ndarray:
+        """Each of the env's actions, by index. The parts of a Tuple or Dict are laid out in one row."""
+        if self.table is not None and self.table.dtype == object:
+            return self._parts + self._starts
+        return self.decode(np.arange(self.count) + self.first)
 
     def masks(self, given: ArrayLike, rows: int) -> np.ndarray:
         """Which actions are legal, [rows, count]. Takes a flag for each, or sb3-contrib's for each part's choices."""
@@ -79,3 +89,42 @@ class Actions:
         meanings = getattr(env.unwrapped, "action_meanings", meanings)
         values = self.decode(np.arange(self.count) + self.first).tolist()
         return [str(name) for name in (meanings if len(meanings) == self.count else values)]
+
+
+def _ranges(space: spaces.Space, whole: spaces.Space) -> Iterator[tuple[int, int]]:
+    """The number of choices, and the first one, of each part of a joint action."""
+    if isinstance(space, spaces.Discrete):
+        yield int(space.n), int(space.start)
+    elif isinstance(space, spaces.MultiDiscrete):
+        yield from zip(space.nvec.ravel().tolist(), space.start.ravel().tolist(), strict=True)
+    elif isinstance(space, spaces.MultiBinary):
+        yield from [(2, 0)] * math.prod(space.shape)
+    elif isinstance(space, spaces.Tuple | spaces.Dict) and len(space):
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            yield from _ranges(part, whole)
+    else:
+        is_continuous = isinstance(space, spaces.Box)
+        advice = "Use SAC or TD3 for continuous actions." if is_continuous else "Convert it with an ActionWrapper."
+        raise UnsupportedEnvError(
+            "NDQN only supports Discrete, MultiDiscrete and MultiBinary as action spaces, and a Tuple or Dict of "
+            f"those, not {whole}. {advice}"
+        )
+
+
+def _assembled(space: Any, numbers: Iterator[int]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _assembled(part, numbers) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_assembled(part, numbers) for part in space)
+    if isinstance(space, spaces.Discrete):
+        return int(next(numbers))
+    return np.fromiter(numbers, space.dtype, math.prod(space.shape)).reshape(space.shape)
+
+
+def _numbers(space: spaces.Space, action: Any) -> Iterator[int]:
+    """The inverse of `_assembled`."""
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _numbers(part, action[key])
+    else:
+        yield from np.ravel(action).tolist()

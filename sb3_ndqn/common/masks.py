@@ -1,6 +1,7 @@
-"""Where a model finds its action masks: in the env's `action_masks()` method, or under a key of its observations."""
+"""Where a model finds its action masks: the env's `action_masks()` method, or a key of its infos or observations."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -10,6 +11,36 @@ from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.spaces import Observation, by_key
 
 METHOD, KEY = "action_masks", "action_mask"
+FINAL_KEY = "final_action_mask"  # in the info of a step that ends at a time limit
+
+
+class ArrayWithMasks(np.ndarray):
+    action_masks: object = None
+
+
+class DictWithMasks(dict):
+    action_masks: object = None
+
+
+class TupleWithMasks(tuple):
+    action_masks: object = None
+
+
+def with_masks(obs: Any, masks: object) -> Any:
+    """The same observations, which bring their masks to `predict`."""
+    if isinstance(obs, dict | tuple):
+        carrier: Any = DictWithMasks(obs) if isinstance(obs, dict) else TupleWithMasks(obs)
+    else:
+        carrier = obs.view(ArrayWithMasks)
+    carrier.action_masks = masks
+    return carrier
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """A new row of flags, also from the tuple with a mask for each part that Gymnasium's `sample` takes."""
+    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
+        return np.concatenate([flat_mask(part) for part in mask])
+    return np.array(mask, bool).ravel()
 
 
 def has_mask_key(space: spaces.Space) -> bool:
@@ -28,7 +59,8 @@ def require_legal_action(masks: np.ndarray) -> np.ndarray:
 class Masks:
     def __init__(self, actions: Actions, space: spaces.Space) -> None:
         self.has_key = has_mask_key(space)
-        self.has_method = False
+        self.has_method = False  # whether masks come beside the observations: from the method, or from infos
+        self.in_info = False
         self.width = 0  # of the key's flags in one frame, or 0 for all of them
         self._actions = actions
 
@@ -44,13 +76,16 @@ class Masks:
         """For a user's observations: the masks that were `given`, or else those that came with them."""
         given = getattr(obs, METHOD, None) if given is None else given
         if given is not None:
-            return require_legal_action(self._actions.masks(given, rows))
+            return require_legal_action(
+                self._actions.masks(flat_mask(given) if isinstance(given, tuple) else given, rows)
+            )
         if self.has_key:
             return require_legal_action(self.in_observations(obs, rows))
         if self.has_method:
+            source = f"info[{KEY!r}]" if self.in_info else f"env.{METHOD}()"
             warnings.warn(
                 "This model was trained with action masks, and without them it may choose an illegal action. "
-                "Pass action_masks to predict, or play on model.make_env().",
+                f"Pass action_masks={source} to predict, or play on model.make_env() or model.get_env().",
                 stacklevel=4,
             )
         return None

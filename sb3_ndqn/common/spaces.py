@@ -32,6 +32,8 @@ def describe(space: spaces.Space) -> str:
     """Shapes and types, in words that do not depend on the version of Gymnasium."""
     if isinstance(space, spaces.Dict):
         return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in sorted(space.spaces.items())) + "}"
+    if isinstance(space, spaces.Tuple):
+        return "(" + ", ".join(map(describe, space.spaces)) + ")"
     if isinstance(space, spaces.Discrete):
         return f"Discrete({space.n}, start={space.start})"
     if isinstance(space, spaces.MultiDiscrete):

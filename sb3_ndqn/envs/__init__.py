@@ -1,10 +1,21 @@
 """Envs and wrappers."""
 
 from sb3_ndqn.envs import rom, sparse  # noqa: F401 (they register their envs)
+from sb3_ndqn.envs.adapting import as_vec_env
 from sb3_ndqn.envs.bonus_wrappers import VecCountBonus, VecEValueBonus
 from sb3_ndqn.envs.episode_cap import EpisodeCap
 from sb3_ndqn.envs.masks import ReportFinalMask
 from sb3_ndqn.envs.native_atari import NativeAtariVecEnv
+from sb3_ndqn.envs.plain_spaces import PlainSpaces
 from sb3_ndqn.envs.resumable import ResumableEnv
 
-__all__ = ["EpisodeCap", "NativeAtariVecEnv", "ReportFinalMask", "ResumableEnv", "VecCountBonus", "VecEValueBonus"]
+__all__ = [
+    "EpisodeCap",
+    "NativeAtariVecEnv",
+    "PlainSpaces",
+    "ReportFinalMask",
+    "ResumableEnv",
+    "VecCountBonus",
+    "VecEValueBonus",
+    "as_vec_env",
+]

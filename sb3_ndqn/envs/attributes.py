@@ -16,7 +16,8 @@ from sb3_ndqn.common.log_failures import forgive
 # Links, open files and windows belong to the process. Observation spaces and specs are large, and constant.
 _NOT_STATE = {
     *("env", "venv", "envs", "ale", "class_attributes", "results_writer", "t_start"),
-    *("observation_space", "_observation_space", "spec", "_cached_spec"),
+    *("observation_space", "_observation_space", "spec", "_cached_spec", "ndqn_layout"),
+    *("reset", "step_wait"),  # as `attach_masks` sets them
 }
 _GYMNASIUM_DISPLAY = {"screen", "clock", "surf", "window", "window_surface"}
 

@@ -2,10 +2,11 @@
 
 import copy
 import importlib
+import inspect
 import json
 import warnings
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -26,37 +27,85 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_ndqn.common.aliases import Settings, StateDict
+from sb3_ndqn.common.extensions import path_of
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.envs.bonus_wrappers import switch_bonuses_off
 from sb3_ndqn.envs.episode_cap import cap_inside
+from sb3_ndqn.envs.gym_vector import GymVecEnv
 from sb3_ndqn.envs.masks import attach_masks
+from sb3_ndqn.envs.plain_spaces import VecPlainSpaces, plain, plain_vector
 from sb3_ndqn.envs.whole_games import attach_real_resets
 
 Recipe = Settings
 VecEnvClass = type[DummyVecEnv | SubprocVecEnv]
 _ATARI_WRAPPER = f"{AtariWrapper.__module__}.{AtariWrapper.__name__}"
+_NEUTRAL_WRAPPERS = ("Monitor", "RecordEpisodeStatistics", "PlainSpaces", "ReportFinalMask", "ResumableEnv")
+_VECTOR_ARGUMENTS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "autoreset_mode")
 
 
 def recipe_of(env: VecEnv) -> Recipe | None:
     """The one that the Zoo left on the env. Failing that, a registered env with no wrapper to repeat has one."""
-    base: Any = env.unwrapped
-    if (recipe := vars(base).get("ndqn_recipe")) is not None or not isinstance(base, DummyVecEnv):
+    if (recipe := vars(env.unwrapped).get("ndqn_recipe")) is not None:
         return recipe
+    origin = origin_of(env)
+    return origin if origin is not None and "env_id" in origin and "wrappers" not in origin else None
+
+
+def origin_of(env: VecEnv) -> Recipe | None:
+    """As much of a recipe as can be told from an env that was built in Python.
+
+    It has an id only if the env is registered. Of `wrappers`, it has the import paths but not the arguments.
+    """
     layer: Any = env
     stack = layer.venv if isinstance(layer, VecTransposeImage) else layer
     layer = stack.venv if isinstance(stack, VecFrameStack) else stack
     layer = layer.venv if isinstance(layer, VecNormalize) else layer
-    spec = base.envs[0].spec
-    if layer is not base or spec is None or any(wrapper.name != "Monitor" for wrapper in spec.additional_wrappers):
-        return None
+    layer = layer.venv if isinstance(layer, VecPlainSpaces) else layer
+    origin: Recipe = {"frame_stack": stack.stacked_obs.n_stack} if isinstance(stack, VecFrameStack) else {}
+    if isinstance(layer, DummyVecEnv):
+        spec, settings = layer.envs[0].spec, _configured(layer.envs[0].unwrapped)
+        wrappers = [] if spec is None else [each.entry_point.replace(":", ".") for each in spec.additional_wrappers]
+    elif isinstance(layer, GymVecEnv) and (spec := layer.vector_env.spec) is not None:
+        if not spec.entry_point or not _has_neutral_wrappers(layer.vector_env):
+            return origin
+        settings, wrappers = {}, [path_of(wrapper) for wrapper in spec.kwargs.get("wrappers", ())]
+    else:
+        return origin if isinstance(layer, SubprocVecEnv) else None
+    if spec is None:
+        return origin
     # What the id implies is left out, so that another id can take its place.
     registered = gym.registry.get(spec.id, EnvSpec(spec.id))
     implied = registered.kwargs | {"max_episode_steps": registered.max_episode_steps}
-    given = spec.kwargs | {"max_episode_steps": spec.max_episode_steps}
+    given = {"max_episode_steps": spec.max_episode_steps} | spec.kwargs | settings
     kwargs = {key: value for key, value in given.items() if key not in implied or repr(value) != repr(implied[key])}
-    kwargs.pop("render_mode", None)
-    frames = {"frame_stack": stack.stacked_obs.n_stack} if isinstance(stack, VecFrameStack) else {}
-    return {"env_id": spec.id, "env_kwargs": kwargs} | frames
+    for key in ("render_mode", *(_VECTOR_ARGUMENTS if isinstance(layer, GymVecEnv) else ())):
+        kwargs.pop(key, None)
+    wrappers = [path for path in wrappers if path.rpartition(".")[2] not in _NEUTRAL_WRAPPERS]
+    return {"env_id": spec.id, "env_kwargs": kwargs} | origin | ({"wrappers": wrappers} if wrappers else {})
+
+
+def _has_neutral_wrappers(env: Any) -> bool:
+    return env is env.unwrapped or (type(env).__name__ in _NEUTRAL_WRAPPERS and _has_neutral_wrappers(env.env))
+
+
+def _configured(env: Any) -> Settings:
+    """What `configure` has changed in an env of highway-env's kind, as the argument that does the same."""
+    if not all(hasattr(env, name) for name in ("config", "configure", "default_config")):
+        return {}
+    if not isinstance(env.config, dict) or "config" not in inspect.signature(type(env)).parameters:
+        return {}
+    usual = env.default_config() | {"offscreen_rendering": env.config.get("offscreen_rendering")}  # by render_mode
+    changed = {key: value for key, value in env.config.items() if key not in usual or repr(value) != repr(usual[key])}
+    return {"config": copy.deepcopy(changed)} if changed else {}
+
+
+def with_wrappers(recipe: Recipe, wrappers: Sequence[str | Settings]) -> Recipe:
+    """They go on after the recipe's own. One that it has already is not applied twice."""
+    own = recipe.get("env_wrapper") or []
+    own = own if isinstance(own, list) else [own]
+    known = {path_of(next(iter(wrapper)) if isinstance(wrapper, dict) else wrapper) for wrapper in own}
+    added = [each for each in wrappers if path_of(next(iter(each)) if isinstance(each, dict) else each) not in known]
+    return recipe | {"env_wrapper": [*own, *added]} if added else recipe
 
 
 def with_packages_of(earlier: Recipe | None, recipe: Recipe) -> Recipe:
@@ -151,26 +200,38 @@ def build_env(
     warn_of_lost_statistics(recipe)
     from rl_zoo3.utils import get_wrapper_class
 
-    make, wrap = gym.spec(recipe["env_id"]).make, partial(_wrap, cap, get_wrapper_class(recipe))
+    wrap_vector = get_wrapper_class(recipe, "vec_env_wrapper")
+    make, wrap = gym.spec(recipe["env_id"]).make, partial(_wrap, cap, get_wrapper_class(recipe), bool(wrap_vector))
     env_kwargs = recipe["env_kwargs"] | env_kwargs
     env = make_vec_env(make, n_envs, seed, wrapper_class=wrap, env_kwargs=env_kwargs, vec_env_cls=vec_env_cls)
-    if (wrap_vector := get_wrapper_class(recipe, "vec_env_wrapper")) is not None:
+    if wrap_vector is not None:
         env = switch_bonuses_off(wrap_vector(env))  # type: ignore[arg-type]
-    if normalization is not None:
-        env = _normalized(env, **normalization)
-    if recipe.get("frame_stack"):
-        env = VecFrameStack(env, recipe["frame_stack"])
+    env = plain_vector(normalized_and_stacked(env, normalization, recipe.get("frame_stack")))
     attach_masks(env)
     attach_real_resets(env)
     return env
 
 
-def _wrap(cap: dict[str, float] | None, wrap: Callable[[gym.Env], gym.Env] | None, env: gym.Env) -> gym.Env:
+def normalized_and_stacked(env: VecEnv, normalization: StateDict | None, frames: int | None) -> VecEnv:
+    if normalization is not None:
+        env = _normalized(env, **normalization)
+    return VecFrameStack(env, frames) if frames else env
+
+
+def _wrap(
+    cap: dict[str, float] | None, wrap: Callable[[gym.Env], gym.Env] | None, has_vector_wrapper: bool, env: gym.Env
+) -> gym.Env:
     env = cap_inside(env, cap)
-    return env if wrap is None else wrap(env)
+    return plain(env if wrap is None else wrap(env), has_vector_wrapper)
 
 
 def _normalized(env: VecEnv, clip: float, epsilon: float, parts: StateDict) -> VecNormalize:
+    seen = by_key(env.observation_space)
+    if any(key not in seen or seen[key].shape != part["mean"].shape for key, part in parts.items()):
+        raise ValueError(
+            f"The model's normalisation does not fit {describe(env.observation_space)}, which this env gives. "
+            "Use the env, and the wrappers, that it was trained with."
+        )
     keys = list(parts) if from_keys(parts) is parts else None
     normalizer = VecNormalize(env, False, norm_reward=False, clip_obs=clip, epsilon=epsilon, norm_obs_keys=keys)
     restore_statistics(normalizer, parts)
@@ -182,15 +243,22 @@ def restore_statistics(normalizer: VecNormalize, parts: StateDict) -> None:
         vars(statistic).update({name: copy.copy(parts[key][name]) for name in ("mean", "var", "count")})
 
 
-def require_fit(env: VecEnv, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-    seen: Any = env.observation_space
-    for key, wanted in by_key(observation_space).items():
-        part = by_key(seen).get(key)
-        transposed = part is not None and is_image_space(part) and wanted.shape == (part.shape[2], *part.shape[:2])
-        if part is None or (describe(part) != describe(wanted) and not transposed):
-            raise ValueError(
-                f"The model takes {describe(observation_space)}, but this env gives {describe(seen)}. "
-                "Use the env, and the wrappers, that it was trained with."
-            )
+def require_fit(
+    env: VecEnv,
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    advice: str = "Use the env, and the wrappers, that it was trained with.",
+) -> None:
+    seen, wanted = by_key(env.observation_space), by_key(observation_space)
+    if seen.keys() != wanted.keys() or not all(_fits(seen[key], part) for key, part in wanted.items()):
+        raise ValueError(
+            f"The model takes {describe(observation_space)}, but this env gives {describe(env.observation_space)}. "
+            + advice
+        )
     if env.action_space != action_space:
-        raise ValueError(f"The model acts in {action_space}, but this env in {env.action_space}. Check its id.")
+        raise ValueError(f"The model acts in {action_space}, but this env in {env.action_space}. {advice}")
+
+
+def _fits(seen: Any, wanted: spaces.Space) -> bool:
+    is_transposed = is_image_space(seen) and wanted.shape == (seen.shape[2], *seen.shape[:2])
+    return is_transposed or describe(seen) == describe(wanted)

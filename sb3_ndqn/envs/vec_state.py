@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.masks import flat_mask
 from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.envs.attributes import (
     dump_attributes,
@@ -22,6 +23,7 @@ from sb3_ndqn.envs.attributes import (
     load_monitors,
     reread_monitors,
 )
+from sb3_ndqn.envs.masks import has_info_masks, has_mask_method, info_masks, set_info_masks, why_unfit
 from sb3_ndqn.envs.native_atari import NativeAtariVecEnv
 from sb3_ndqn.envs.resumable import ResumableEnv
 
@@ -53,6 +55,7 @@ def capture_vec_env(env: VecEnv) -> StateDict:
         "native": native,
         "wrappers": wrappers,
         "seeds": list(base._seeds),
+        "info_masks": _dump_info_masks(env),
         "monitors": dump_monitors(layers),
         "statistics": dump_statistics(unwrap_vec_normalize(env)),
     }
@@ -100,7 +103,7 @@ def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     base = layers[-1]
     load_monitors(layers, state["monitors"])
     obstacle = _restore_native(base, state) if isinstance(base, NativeAtariVecEnv) else _restore_members(base, state)
-    obstacle = obstacle or _restore_wrappers(layers, state)
+    obstacle = obstacle or _restore_wrappers(layers, state) or _restore_info_masks(env, state)
     load_statistics(unwrap_vec_normalize(env), state["statistics"])  # last, as they may be newer than the wrappers
     return state.get("restart", obstacle)
 
@@ -111,6 +114,20 @@ def _restore_wrappers(layers: list[VecEnv], state: StateDict) -> str | None:
     except Exception as error:
         return f"a VecEnv wrapper cannot restore its state ({error})"
     layers[-1]._seeds = state["seeds"]
+    return None
+
+
+def _dump_info_masks(env: VecEnv) -> list[Any] | None:
+    if not has_info_masks(env) or why_unfit(env) is not None:
+        return None
+    return [None if mask is None else flat_mask(mask) for mask in info_masks(env)]
+
+
+def _restore_info_masks(env: VecEnv, state: StateDict) -> str | None:
+    if "info_masks" not in state and has_info_masks(env) and not has_mask_method(env):
+        return "the snapshot lacks the action masks of the env's infos"
+    if state.get("info_masks") is not None:
+        set_info_masks(env, state["info_masks"])
     return None
 
 

@@ -7,15 +7,14 @@ from functools import partial
 from typing import cast
 
 import numpy as np
-from gymnasium.spaces import flatdim
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Info, StateDict
-from sb3_ndqn.common.masks import KEY, METHOD, Masks, has_mask_key, require_legal_action
+from sb3_ndqn.common.masks import FINAL_KEY, KEY, Masks, flat_mask, require_legal_action
 from sb3_ndqn.common.spaces import Observation, all_finite, by_key
 from sb3_ndqn.common.transition import Transition
-from sb3_ndqn.envs.masks import FINAL_KEY, has_mask_method, reporting_final_masks
+from sb3_ndqn.envs.masks import current_masks, find_masks, follow_infos, reporting_final_masks, why_unfit
 from sb3_ndqn.envs.steps import final_observations
 from sb3_ndqn.envs.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.sources.in_process import is_stock_dummy, step_dummy
@@ -23,7 +22,12 @@ from sb3_ndqn.sources.source import Outcome
 
 
 class VecEnvSource:
-    def __init__(self, env: VecEnv, actions: Actions, masks: Masks) -> None:
+    """Make it once the env has been reset, as only then do masks in its infos show.
+
+    `against_masks` names what would keep training from obeying masks. Those in infos are then ignored, with a warning.
+    """
+
+    def __init__(self, env: VecEnv, actions: Actions, masks: Masks, against_masks: str | None = None) -> None:
         self.env = env
         self._actions, self._masks = actions, masks
         self._normalizer = normalizer = unwrap_vec_normalize(env)
@@ -34,9 +38,11 @@ class VecEnvSource:
         self._step: Callable[[np.ndarray], Outcome] = (
             partial(step_dummy, cast(DummyVecEnv, env)) if is_stock_dummy(env) else self._step_as_usual
         )
-        masks.has_method = has_mask_method(env)
-        if has_mask_key(space := env.unwrapped.observation_space):
-            masks.width = flatdim(by_key(space)[KEY])
+        find_masks(masks, env)
+        self._expects_no_masks = not masks.apply
+        if masks.in_info and (reason := against_masks or why_unfit(env)) is not None:
+            masks.in_info = masks.has_method = False
+            _warn_of_ignored_masks(reason)
         if masks.apply and normalizer is not None and normalizer.norm_obs and KEY in (normalizer.norm_obs_keys or ()):
             raise ValueError(f"VecNormalize would turn {KEY} into nonsense. List the other keys in norm_obs_keys.")
 
@@ -52,13 +58,19 @@ class VecEnvSource:
     def step(self, actions: np.ndarray) -> Outcome:
         if not self._masks.has_method:
             return self._step(actions)
-        with reporting_final_masks(self.env):
-            return self._step_as_usual(actions)
+        with reporting_final_masks(self.env, self._masks.in_info):
+            outcome = self._step(actions)
+        if self._masks.in_info:
+            follow_infos(self.env, outcome.dones, outcome.infos)
+        return outcome
 
     def collect(
         self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
     ) -> tuple[Transition, Observation]:
         arrived, rewards, dones, infos = outcome
+        if self._expects_no_masks and KEY in infos[0]:
+            self._expects_no_masks = False
+            _warn_of_ignored_masks("`step` gives one and `reset` does not")
         unnormalize = None
         if (normalizer := self._normalizer) is not None:
             rewards = normalizer.get_original_reward()
@@ -86,7 +98,7 @@ class VecEnvSource:
 
     def _current_masks(self, obs: Observation) -> np.ndarray:
         if self._masks.has_method:
-            return self._actions.masks(self.env.env_method(METHOD), self.env.num_envs)
+            return self._actions.masks(current_masks(self.env, self._masks.in_info), self.env.num_envs)
         return self._masks.in_observations(obs, self.env.num_envs)
 
     def _masks_after(self, transition: Transition) -> np.ndarray:
@@ -97,14 +109,21 @@ class VecEnvSource:
         return masks
 
     def _final_mask(self, info: Info) -> np.ndarray | bool:
-        if FINAL_KEY in info:
-            return self._actions.masks(info[FINAL_KEY], 1)[0]
+        if (mask := info.get(FINAL_KEY, info.get(KEY) if self._masks.in_info else None)) is not None:
+            return self._actions.masks(flat_mask(mask), 1)[0]
+        advice = "Wrap each env in sb3_ndqn.envs.ReportFinalMask."
         warnings.warn(
             "The action mask at a time limit is unknown, so the target there takes all actions as legal. "
-            "Wrap each env in sb3_ndqn.envs.ReportFinalMask.",
+            + ("Give it in the info of an episode's last step too." if self._masks.in_info else advice),
             stacklevel=1,
         )
         return True
+
+
+def _warn_of_ignored_masks(reason: str) -> None:
+    warnings.warn(
+        f"The env's info[{KEY!r}] is ignored, as {reason}. So training may take illegal actions.", stacklevel=1
+    )
 
 
 def came_from_env(error: BaseException | None) -> bool:

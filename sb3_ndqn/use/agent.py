@@ -1,6 +1,6 @@
 """A model with its preprocessing, for a loop that has no wrappers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +12,7 @@ from stable_baselines3.common.atari_wrappers import FireResetEnv, MaxAndSkipEnv
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
+from sb3_ndqn.common.masks import METHOD
 from sb3_ndqn.common.observation_checks import check_observation
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.common.values import (
@@ -36,6 +37,8 @@ class Agent:
     :param epsilon: Chance of a random action: by default 0.001 for Atari, and otherwise 0
     :param frame_skip: Calls for which an action is held, by default as in training. Pass 1 if your env skips frames.
     :param seed: Seeds the random actions
+    :param env: The env that you will step, if you wrap or configure it yourself as in training. `act` then takes its
+        observations, and asks its `action_masks` method if it has one. An env that does not fit the model is refused.
     """
 
     def __init__(
@@ -44,12 +47,18 @@ class Agent:
         epsilon: float | None = None,
         frame_skip: int | None = None,
         seed: int | None = None,
+        env: gym.Env | None = None,
     ) -> None:
         self.model = model if isinstance(model, NDQN) else open_model(model)
         self._player = Player(self.model, check(Annotated[Fraction, OR_OFF], "epsilon", epsilon), seed)
-        with closing(self.model.make_env()) as env:
-            self._read_vector_layers(env)
-            self._read_layers(env.unwrapped.envs[0])  # type: ignore[attr-defined]
+        self._ask_for_masks: Callable[[], ArrayLike] | None = None
+        if env is None:
+            with closing(self.model.make_env()) as rebuilt:
+                self._read_vector_layers(rebuilt)
+                member = rebuilt.unwrapped.envs[0]  # type: ignore[attr-defined]
+                self._read_layers(member, member.unwrapped)
+        else:
+            self._read_users_env(env)
         trained_skip = self._skip
         self._skip: int = check(Annotated[Count, OR_OFF], "frame_skip", frame_skip) or trained_skip
         self._pools = trained_skip > 1 and self._skip > 1
@@ -64,7 +73,7 @@ class Agent:
         """Choose the action for the env's next step.
 
         :param observation: One observation, as the env returned it
-        :param action_masks: Which actions are legal, if the env has an `action_masks` method
+        :param action_masks: Which actions are legal, from the env's `action_masks()` or `info["action_mask"]`
         :return: An action to pass to `env.step`
         """
         frame = self._checked(observation)
@@ -83,9 +92,11 @@ class Agent:
             obs = self._normalizer.normalize_obs(obs)
         if self._stack is not None:
             obs = self._stack.reset(obs) if self._is_first else self._stack.update(obs, np.zeros(1, bool), [{}])[0]
+        if action_masks is None and self._ask_for_masks is not None:
+            action_masks = self._ask_for_masks()
+        action = self._player.act(obs, np.array([self._is_first]), action_masks)[0]
         self._is_first = False
-        action = self._player.act(obs, action_masks=action_masks)[0]
-        action = action.item() if action.ndim == 0 else action
+        action = action.item() if isinstance(action, np.generic) else action
         for translator in reversed(self._translators):
             action = translator.action(action)
         return action
@@ -101,6 +112,19 @@ class Agent:
             return np.asarray(observation, space.dtype)
         return observation
 
+    def _read_users_env(self, env: gym.Env) -> None:
+        if not isinstance(env, gym.Env):
+            raise ValueError(
+                f"An Agent acts in one Gymnasium env, and env is a {type(env).__name__}. Pass gym.make(...) with your "
+                "wrappers, or for a vector env use model.predict."
+            )
+        self.model.parts.record.update(self.model.env)
+        vector: Any = self.model.parts.record.around(env)
+        self._read_vector_layers(vector)
+        self._read_layers(vector.unwrapped.envs[0], env)
+        if env.has_wrapper_attr(METHOD):
+            self._ask_for_masks = env.get_wrapper_attr(METHOD)
+
     def _read_vector_layers(self, env: VecEnv) -> None:
         self._stack: StackedObservations | None = None
         self._normalizer: VecNormalize | None = None
@@ -114,9 +138,10 @@ class Agent:
                 _require_same_spaces(layer, layer.venv)
             layer = layer.venv
 
-    def _read_layers(self, env: gym.Env) -> None:
-        self._raw_space = env.unwrapped.observation_space
-        wrappers = list(_innermost_first(env))
+    def _read_layers(self, env: gym.Env, stepped: gym.Env) -> None:
+        """The agent does the work of the wrappers between the env that the user steps and `env`."""
+        self._raw_space = stepped.observation_space
+        wrappers = list(_innermost_first(env, stepped))
         self._observers = [wrapper for wrapper in wrappers if isinstance(wrapper, gym.ObservationWrapper)]
         self._translators = [wrapper for wrapper in wrappers if isinstance(wrapper, gym.ActionWrapper)]
         self._presses_fire = any(isinstance(wrapper, FireResetEnv) for wrapper in wrappers)
@@ -127,12 +152,15 @@ class Agent:
                 _require_same_spaces(wrapper, wrapper.env)
 
 
-def _innermost_first(env: gym.Env) -> Iterator[gym.Wrapper]:
-    if isinstance(env, gym.Wrapper):
-        yield from _innermost_first(env.env)
+def _innermost_first(env: gym.Env, down_to: gym.Env) -> Iterator[gym.Wrapper]:
+    if env is not down_to and isinstance(env, gym.Wrapper):
+        yield from _innermost_first(env.env, down_to)
         yield env
 
 
 def _require_same_spaces(outer: gym.Env | VecEnv, inner: gym.Env | VecEnv) -> None:
     if (outer.observation_space, outer.action_space) != (inner.observation_space, inner.action_space):
-        raise ValueError(f"Agent cannot repeat {type(outer).__name__} without the env. Play on model.make_env().")
+        raise ValueError(
+            f"Agent cannot repeat {type(outer).__name__} without the env. Pass the wrapped env as env=, or play on "
+            "model.make_env()."
+        )

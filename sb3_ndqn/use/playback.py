@@ -29,13 +29,14 @@ class Moment(NamedTuple):
 def moments(model: NDQN, env: Any, player: Player, episodes: int) -> Iterator[Moment]:
     """`env` holds one env of this process, which renders to an array."""
     member, obs, episode = env.unwrapped.envs[0], env.reset(), 0
+    starts = np.ones(1, bool)
     while episode < episodes:
         if "rgb_array" not in member.metadata.get("render_modes", ()):
             raise ValueError(f"{member.spec.id} cannot draw itself as an array. Use `ndqn eval` to score it.")
         frame = np.array(member.render())
         ram = member.unwrapped.ale.getRAM().copy() if hasattr(member.unwrapped, "ale") else None
-        q_values, actions = model.q_values(obs)[0], player.act(obs)
-        obs, rewards, _, (info,) = env.step(actions)
+        q_values, actions = model.q_values(obs)[0], player.act(obs, starts)
+        obs, rewards, starts, (info,) = env.step(actions)
         action = int(model.parts.actions.encode(actions)[0]) - model.parts.actions.first
         yield Moment(frame, ram, q_values, action, float(rewards[0]), episode, info.get("episode"))
         episode += "episode" in info

@@ -39,15 +39,15 @@ class Player:
     def __init__(self, model: NDQN, epsilon: float | None, seed: int | list[int] | None) -> None:
         self.epsilon = ATARI_EPSILON * model.parts.record.is_atari if epsilon is None else epsilon
         self._model, self._rng = model, np.random.default_rng(seed)
-        self._state: State = None
+        self.state: State = None  # what the model returned with its last actions
 
     def act(
         self, obs: Observation, starts: np.ndarray | None = None, action_masks: ArrayLike | None = None
     ) -> np.ndarray:
-        """For a batch of observations."""
+        """For a batch of observations. `starts` says which of them begin an episode."""
         model, actions = self._model, self._model.parts.actions
         given: Settings = {} if action_masks is None else {METHOD: action_masks}  # an override may not take it
-        best, self._state = model.predict(obs, state=self._state, episode_start=starts, deterministic=True, **given)
+        best, self.state = model.predict(obs, state=self.state, episode_start=starts, deterministic=True, **given)
         if self.epsilon == 0:
             return best
         masks = model.parts.masks.to_obey(obs, action_masks, len(best))

@@ -17,6 +17,7 @@ from sb3_ndqn.common.masks import METHOD
 from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
 from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.native_atari import Frames
+from sb3_ndqn.envs.plain_spaces import plain
 from sb3_ndqn.envs.recipe import Recipe, warn_of_lost_statistics
 from sb3_ndqn.zoo import config
 
@@ -27,9 +28,10 @@ def _wrap(
     cap: dict[str, float] | None,
     in_worker: bool,
     resumable: bool,
+    has_vector_wrapper: bool,
 ) -> gym.Env:
     env = cap_inside(env, cap)
-    env = env if own is None else own(env)
+    env = plain(env if own is None else own(env), has_vector_wrapper)
     if in_worker and env.has_wrapper_attr(METHOD):
         env = ReportFinalMask(env)
     if not resumable:
@@ -54,7 +56,12 @@ class EnvBuilder(ExperimentManager):
         if self._native_kwargs is not None:
             self._use_native_atari(builder, n_envs, eval_env, no_log)
         builder.env_wrapper = partial(
-            _wrap, own=self.env_wrapper, cap=self._episode_cap, in_worker=in_worker, resumable=resumable
+            _wrap,
+            own=self.env_wrapper,
+            cap=self._episode_cap,
+            in_worker=in_worker,
+            resumable=resumable,
+            has_vector_wrapper=self.vec_env_wrapper is not None,
         )
         env = ExperimentManager.create_envs(builder, n_envs, eval_env, no_log)
         base: Any = env.unwrapped

@@ -1,7 +1,9 @@
 """What is added to each of the Zoo's modules. Its own algorithms train through none of it."""
 
 import importlib
+import inspect
 from functools import cache, wraps
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -29,15 +31,35 @@ def _add_algorithm(utils: Any) -> None:
 def _for_watching(create_test_env: Any) -> Any:
     """`enjoy` adds up the rewards that it sees, which must be raw, and it passes no action masks."""
     from sb3_ndqn.envs.bonus_wrappers import switch_bonuses_off
-    from sb3_ndqn.envs.masks import attach_masks
+    from sb3_ndqn.envs.masks import attach_masks, has_mask_method
 
     @wraps(create_test_env)
     def create(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(create_test_env).bind(*args, **kwargs)
+        if is_ours := _is_our_run(call.arguments.get("stats_path")):
+            _add_plain_spaces(call.arguments["hyperparams"])
         env = switch_bonuses_off(create_test_env(*args, **kwargs))
-        attach_masks(env)
+        if is_ours or has_mask_method(env):
+            attach_masks(env)
         return env
 
     return create
+
+
+def _is_our_run(stats_path: str | None) -> bool:
+    """The Zoo's tools do not pass on the algorithm, but they find a run at ALGO/ENV_N/ENV or at ALGO/ENV."""
+    if stats_path is None:
+        return False
+    path = Path(stats_path)
+    return (path.parent.parent if path.parent.name.startswith(f"{path.name}_") else path.parent).name == ALGO
+
+
+def _add_plain_spaces(hyperparams: dict[str, Any]) -> None:
+    from sb3_ndqn.envs.plain_spaces import plain
+
+    own = hyperparams.get("env_wrapper") or []
+    last = {f"{plain.__module__}.{plain.__name__}": {"before_vector_wrapper": "vec_env_wrapper" in hyperparams}}
+    hyperparams["env_wrapper"] = [*(own if isinstance(own, list) else [own]), last]  # the Zoo takes it out again
 
 
 def _add_search_space(hyperparams_opt: Any) -> None:
