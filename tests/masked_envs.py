@@ -49,4 +49,32 @@ class KeyMaskEnv(_MaskedEnv):
         return {"vector": super()._next(), "action_mask": self.mask.astype(np.int8)}
 
 
+class InfoMaskEnv(_MaskedEnv):
+    """Its observation is its mask. It writes each mask into the same array."""
+
+    observation_space = spaces.Box(0, 1, (9,), np.float32)
+
+    def __init__(self, render_mode=None):
+        super().__init__(render_mode)
+        self.info = {"action_mask": np.zeros(9, np.int8)}
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], dict(self.info)
+
+    def step(self, action):
+        return *super().step(action)[:4], dict(self.info)
+
+    def state_dict(self):
+        return {"steps": self.steps, "mask": self.mask}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+    def _next(self):
+        super()._next()
+        self.info["action_mask"][:] = self.mask
+        return self.mask.astype(np.float32)
+
+
 gym.register("MethodMask-v0", f"{__name__}:MethodMaskEnv")
+gym.register("InfoMask-v0", f"{__name__}:InfoMaskEnv", disable_env_checker=True)

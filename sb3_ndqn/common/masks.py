@@ -8,10 +8,12 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import Observation, by_key
 
 METHOD, KEY = "action_masks", "action_mask"
 FINAL_KEY = "final_action_mask"  # in the info of a step that ends at a time limit
+_MAX_REMEMBERED = 10**6  # flags: states times actions
 
 
 class ArrayWithMasks(np.ndarray):
@@ -62,7 +64,10 @@ class Masks:
         self.has_method = False  # whether masks come beside the observations: from the method, or from infos
         self.in_info = False
         self.width = 0  # of the key's flags in one frame, or 0 for all of them
+        self.by_state: np.ndarray | None = None  # [states, A]. A row is all false until its state has been seen.
         self._actions = actions
+        states = int(space.n) if isinstance(space, spaces.Discrete) else 0
+        self._states = states if states * actions.count <= _MAX_REMEMBERED else 0
 
     @property
     def apply(self) -> bool:
@@ -71,6 +76,23 @@ class Masks:
     def in_observations(self, obs: Observation, rows: int) -> np.ndarray:
         flags = np.asarray(by_key(obs)[KEY]).reshape(rows, -1)
         return self._actions.masks(flags[:, -self.width :], rows)  # a frame stack stacks the masks too
+
+    def remember(self, obs: Observation, masks: np.ndarray) -> None:
+        """Keep the mask of each Discrete state, for loops that drop infos, as `evaluate_policy` on a bare env does."""
+        if self.by_state is None:
+            self.by_state = np.zeros((self._states, self._actions.count), bool)
+        if len(self.by_state):
+            states = np.ravel(obs).astype(int)  # type: ignore[arg-type]
+            known = self.by_state[states]
+            self.by_state[states] = masks
+            if ((known != masks) & known.any(axis=1, keepdims=True)).any() or (self.by_state[states] != masks).any():
+                self.by_state = self.by_state[:0]  # the state does not settle the mask
+
+    def state_dict(self) -> StateDict:
+        return {"by_state": self.by_state}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.by_state = None if state["by_state"] is None else np.array(state["by_state"])
 
     def to_obey(self, obs: Observation, given: ArrayLike | None, rows: int) -> np.ndarray | None:
         """For a user's observations: the masks that were `given`, or else those that came with them."""
@@ -81,6 +103,12 @@ class Masks:
             )
         if self.has_key:
             return require_legal_action(self.in_observations(obs, rows))
+        known = None
+        if self.in_info and self.by_state is not None and len(self.by_state):
+            known = self.by_state[np.ravel(obs).astype(int)]  # type: ignore[arg-type]
+            if known.any(axis=1).all():
+                return known
+            known |= ~known.any(axis=1, keepdims=True)
         if self.has_method:
             source = f"info[{KEY!r}]" if self.in_info else f"env.{METHOD}()"
             warnings.warn(
@@ -88,4 +116,4 @@ class Masks:
                 f"Pass action_masks={source} to predict, or play on model.make_env() or model.get_env().",
                 stacklevel=4,
             )
-        return None
+        return known

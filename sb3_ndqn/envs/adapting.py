@@ -7,7 +7,7 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ndqn.envs.gym_vector import GymVecEnv
-from sb3_ndqn.envs.plain_spaces import plain, plain_vector
+from sb3_ndqn.envs.plain_spaces import layout_of, plain, plain_vector
 
 AnyEnv = gym.Env | VecEnv | VectorEnv
 
@@ -19,6 +19,11 @@ def adapted(env: Any) -> Any:
     if isinstance(env, VecEnv):
         return plain_vector(env)
     return plain(env) if isinstance(env, gym.Env) else env
+
+
+def policy_for_layout(policy: Any, env: gym.Env | VecEnv) -> Any:
+    """A user cannot be asked to know that a Tuple has become a Dict, so any of SB3's names will do for one."""
+    return "MultiInputPolicy" if policy in ("MlpPolicy", "CnnPolicy") and layout_of(env) is not None else policy
 
 
 def as_vec_env(env: AnyEnv) -> VecEnv:

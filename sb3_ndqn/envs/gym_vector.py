@@ -114,7 +114,8 @@ class GymVecEnv(VecEnv):
             elif ended[index]:
                 self._unreported[index] = info
                 infos[index] = {PHASE: TRUNCATED if info[_TIMEOUT] else TERMINATED}
-                infos[index] |= {KEY: self._usable(info[KEY])} if KEY in info else {}
+                if (mask := info.get(KEY, self.reset_infos[index].get(KEY))) is not None:
+                    infos[index][KEY] = self._usable(mask)
             else:
                 info[PHASE] = RUNNING
         return dones

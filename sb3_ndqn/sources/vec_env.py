@@ -53,6 +53,8 @@ class VecEnvSource:
     def masks(self, obs: Observation) -> np.ndarray | None:
         if self._masks.apply:
             self._acted_under = require_legal_action(self._current_masks(obs))
+            if self._masks.in_info:
+                self._masks.remember(obs, self._acted_under)
         return self._acted_under
 
     def step(self, actions: np.ndarray) -> Outcome:

@@ -35,7 +35,7 @@ def moments(model: NDQN, env: Any, player: Player, episodes: int) -> Iterator[Mo
             raise ValueError(f"{member.spec.id} cannot draw itself as an array. Use `ndqn eval` to score it.")
         frame = np.array(member.render())
         ram = member.unwrapped.ale.getRAM().copy() if hasattr(member.unwrapped, "ale") else None
-        q_values, actions = model.q_values(obs)[0], player.act(obs, starts)
+        q_values, actions = model.q_values(obs, player.state, starts)[0], player.act(obs, starts)
         obs, rewards, starts, (info,) = env.step(actions)
         action = int(model.parts.actions.encode(actions)[0]) - model.parts.actions.first
         yield Moment(frame, ram, q_values, action, float(rewards[0]), episode, info.get("episode"))

@@ -1,0 +1,111 @@
+from collections import Counter
+from functools import partial
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from sb3_ndqn import NDQN
+from sb3_ndqn.envs import as_vec_env
+from sb3_ndqn.sources import realign
+from tests.helpers import QUICK, weights
+
+SMALL = QUICK | {"n_steps": 1, "backend": "torch", "policy_kwargs": {"net_arch": [8]}}
+LENGTHS = (1, 3, 4)
+
+
+class Counting(gym.Env):
+    """Shows its episodes' length, the episode and the step. Odd episodes end at a time limit."""
+
+    observation_space = gym.spaces.Box(0, 1000, (3,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+    metadata: ClassVar = {"render_modes": []}
+
+    def __init__(self, length):
+        self.length, self.episode = length, -1
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.steps = self.episode + 1, 0
+        return np.float32([self.length, self.episode, 0]), {}
+
+    def step(self, action):
+        self.steps += 1
+        ends, is_odd = self.steps == self.length, self.episode % 2 == 1
+        obs = np.float32([self.length, self.episode, self.steps])
+        return obs, 10.0 * self.steps + action, ends and not is_odd, ends and is_odd, {}
+
+
+MEMBERS = [partial(Counting, length) for length in LENGTHS]
+ENVS = {
+    **{f"sync {mode.value}": partial(SyncVectorEnv, MEMBERS, autoreset_mode=mode) for mode in AutoresetMode},
+    **{
+        f"async {mode.value}": partial(AsyncVectorEnv, MEMBERS, context="fork", autoreset_mode=mode)
+        for mode in AutoresetMode
+    },
+    **{
+        f"wrapped {mode.value}": lambda mode=mode: RecordEpisodeStatistics(SyncVectorEnv(MEMBERS, autoreset_mode=mode))
+        for mode in AutoresetMode
+    },
+    "no copies": partial(SyncVectorEnv, MEMBERS, copy=False),
+    "no shared memory": partial(AsyncVectorEnv, MEMBERS, context="fork", shared_memory=False),
+}
+
+
+def stored(model, column):
+    cells = np.arange(model.replay_buffer.size()) * model.n_envs + column
+    return model._replay().sample_at(cells)
+
+
+@pytest.mark.parametrize("kind", ENVS)
+def test_the_replay_holds_each_real_step_once_and_no_other(kind):
+    model = NDQN("MlpPolicy", ENVS[kind](), **SMALL | {"learning_starts": 100}).learn(36)
+    model.learn(36, reset_num_timesteps=False).env.close()
+    assert model.replay_buffer.size() >= 12
+    for column, length in enumerate(LENGTHS):
+        obs, actions, next_obs, dones, rewards = (field.tolist() for field in stored(model, column)[:5])
+        for row, (action,) in enumerate(actions):
+            episode, step = divmod(row, length)
+            assert (obs[row], next_obs[row]) == ([length, episode, step], [length, episode, step + 1])
+            assert rewards[row] == [10 * (step + 1) + action]
+            assert dones[row] == [step + 1 == length and episode % 2 == 0]
+    assert set(Counter(game["l"] for game in model.ep_info_buffer)) == set(LENGTHS)
+    assert all(0 <= game["r"] - 5 * game["l"] * (game["l"] + 1) <= game["l"] for game in model.ep_info_buffer)
+    assert model._episode_num == len(model.ep_info_buffer)
+
+
+def test_an_env_that_runs_ahead_loses_whole_episodes_and_memory_stays_bounded(monkeypatch):
+    monkeypatch.setattr(realign, "_MAX_LEAD", 2)
+    model = NDQN("MlpPolicy", ENVS["wrapped NextStep"](), **SMALL | {"learning_starts": 999}).learn(300)
+    assert max(map(len, model.parts.realigner._waiting)) <= 2 + max(LENGTHS)
+    obs = stored(model, 2).observations
+    assert obs[:, 2].tolist() == [row % 4 for row in range(len(obs))] and obs[-1, 1] > len(obs) // 4
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_seed_gives_the_weights_that_it_gives_on_sb3s_vector_env(mode):
+    theirs = gym.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": mode})
+    first, second = (NDQN("MlpPolicy", env, **SMALL).learn(80) for env in (theirs, make_vec_env("CartPole-v1", 2)))
+    assert first._episode_num > 0 and th.equal(weights(first), weights(second))
+
+
+def test_an_env_that_is_vectorised_by_itself(tmp_path):
+    def train():
+        return NDQN("MlpPolicy", gym.make_vec("CartPole-v1", 3), **SMALL | {"learning_starts": 1}).learn(150)
+
+    model, single = train(), gym.make("CartPole-v1").unwrapped
+    assert th.equal(weights(model), weights(train())) and stored(model, 0).dones.any()
+    for obs, action, next_obs, done, reward in zip(*(field.numpy() for field in stored(model, 0)[:5]), strict=True):
+        single.state, single.steps_beyond_terminated = obs, None
+        expected, *outcome = single.step(action[0])[:3]
+        assert next_obs == pytest.approx(expected, abs=1e-5) and outcome == [reward[0], done[0]]
+    scores, lengths = evaluate_policy(model, as_vec_env(gym.make_vec("CartPole-v1", 2)), 4, return_episode_rewards=True)
+    assert scores == lengths
+    model.save(tmp_path / "model")
+    assert NDQN.load(tmp_path / "model").make_env().reset().shape == (1, 4)
+    assert NDQN.load(tmp_path / "model", gym.make_vec("CartPole-v1", 2)).learn(20).n_envs == 2

@@ -1,0 +1,99 @@
+"""Envs that were wrapped or configured in Python."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.wrappers import FrameStackObservation
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+
+from sb3_ndqn import NDQN, Agent
+from sb3_ndqn.use.playback import moments
+from sb3_ndqn.use.scoring import Player
+from tests.helpers import NoiseEnv, ndqn
+from tests.masked_envs import MethodMaskEnv
+
+STACK = "gymnasium.wrappers.FrameStackObservation: {stack_size: 2}"
+
+
+def stacked():
+    return FrameStackObservation(gym.make("MethodMask-v0"), 2)
+
+
+class Configured(NoiseEnv):
+    def __init__(self, config=None):
+        super().__init__()
+        self.config = self.default_config()
+        self.configure(config or {})
+
+    @classmethod
+    def default_config(cls):
+        return {"lanes": 3, "cars": 20}
+
+    def configure(self, config):
+        self.config.update(config)
+
+
+gym.register("Configured-v0", Configured)
+
+
+def test_the_commands_take_wrappers_and_name_those_that_are_missing(tmp_path):
+    NDQN("MlpPolicy", stacked(), backend="torch").save(path := tmp_path / "model.zip")
+    fix = "--env MethodMask-v0 --wrapper gymnasium.wrappers.stateful_observation.FrameStackObservation"
+    assert fix in ndqn("eval", path, fails=True)
+    with pytest.warns(UserWarning, match="trained under the wrappers"):
+        error = ndqn("eval", path, "--env", "MethodMask-v0", fails=True)
+    assert "takes Box((2, 3), float32), but this env gives Box((3,), float32)" in error and fix in error
+    assert len(json.loads(ndqn("eval", path, "--wrapper", STACK, "--episodes", 2, "--json"))["scores"]) == 2
+    assert "Game 1" in ndqn("play", path, "--env", "MethodMask-v0", "--wrapper", STACK, "--dump", tmp_path / "a.npz")
+    assert "cannot be imported" in ndqn("eval", path, "--wrapper", "no.Such", fails=True)
+    assert "stack_size" in ndqn("eval", path, "--wrapper", STACK.partition(":")[0], fails=True)
+    assert "module.Name" in ndqn("eval", path, "--wrapper", "[1]", fails=True)
+
+
+def test_what_configure_changed_is_recorded():
+    env = gym.make("Configured-v0")
+    env.unwrapped.configure({"lanes": 5})
+    assert NDQN("MlpPolicy", env).make_env().get_attr("config") == [{"lanes": 5, "cars": 20}]
+
+
+def test_an_agent_on_a_users_env_adds_the_models_own_layers_and_asks_for_masks(tmp_path):
+    training = VecFrameStack(VecNormalize(DummyVecEnv([stacked])), 2)
+    model = NDQN("MlpPolicy", training, backend="torch").learn(20)
+    model.save(tmp_path / "model")
+    training.venv.training, env = False, stacked()
+    agent, seen = Agent(tmp_path / "model", env=env), []
+    predict = agent.model.predict
+    agent.model.predict = lambda obs, **kwargs: seen.append(obs.copy()) or predict(obs, **kwargs)
+    training.seed(3)
+    expected, obs = training.reset(), env.reset(seed=3)[0]
+    for _ in range(2):
+        action = agent.act(obs)
+        assert np.array_equal(seen[-1], expected)
+        expected, obs = training.step(np.array([action]))[0], env.step(action)[0]
+
+
+def test_an_agent_refuses_an_env_that_does_not_fit():
+    model = NDQN("MlpPolicy", stacked())
+    with pytest.raises(ValueError, match=r"this env gives Box\(\(3,\).*FrameStackObservation"):
+        Agent(model, env=MethodMaskEnv())
+    with pytest.raises(ValueError, match="acts in Discrete"):
+        Agent(model, env=FrameStackObservation(NoiseEnv(), 2))
+    with pytest.raises(ValueError, match="one Gymnasium env"):
+        Agent(model, env=model.env)
+
+
+def test_predict_is_told_where_episodes_start():
+    model, starts = NDQN("MlpPolicy", "MethodMask-v0", backend="torch"), []
+    predict = model.predict
+    model.predict = lambda obs, **kwargs: starts.append(*kwargs["episode_start"]) or predict(obs, **kwargs)
+    agent = Agent(model)
+    for _ in range(2):
+        agent.reset()
+        for _ in range(2):
+            agent.act(np.zeros(3, np.float32), np.ones(9))
+    assert starts == [True, False, True, False]
+    starts.clear()
+    played = list(moments(model, model.make_env(seed=1, render_mode="rgb_array"), Player(model, 0, 0), 2))
+    assert starts == [True, *(moment.game is not None for moment in played[:-1])]
