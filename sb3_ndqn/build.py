@@ -51,6 +51,7 @@ from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler
 from sb3_ndqn.replay.sequences import STATE_NOTE, in_sequences
 from sb3_ndqn.settings import Options
+from sb3_ndqn.sources.realign import Realigner
 
 # The zip's keys for what the parts keep, each with its part and attribute.
 _FLAT_KEYS = {
@@ -62,9 +63,13 @@ _FLAT_KEYS = {
     "_rewards_seen": ("pacer", "rewards_seen"),
     "_steps_waited": ("pacer", "waited"),
     "_has_mask_method": ("masks", "has_method"),
+    "_has_info_masks": ("masks", "in_info"),
+    "_masks_by_state": ("masks", "by_state"),
     "_mask_width": ("masks", "width"),
     "_last_metrics": ("metrics", "last"),
     "_env_recipe": ("record", "recipe"),
+    "_env_origin": ("record", "origin"),
+    "_observation_layout": ("record", "layout_data"),
     "_normalization": ("record", "normalization"),
 }
 _GUIDES_KEY = "_saved_guides"
@@ -83,11 +88,18 @@ class Parts:
     clock: PhaseClock
     record: EnvRecord
     pacer: Pacer = field(default_factory=Pacer)
+    realigner: Realigner = field(default_factory=Realigner)
     until_learn_ends: ExitStack = field(default_factory=ExitStack)  # what callbacks must undo even after an error
 
     def stateful(self) -> dict[str, Stateful]:
         """Those that a snapshot keeps."""
-        return {"actor": self.actor, "trainer": self.trainer, "pacer": self.pacer, "metrics": self.metrics}
+        return {
+            "actor": self.actor,
+            "trainer": self.trainer,
+            "pacer": self.pacer,
+            "metrics": self.metrics,
+            "masks": self.masks,
+        }
 
     def flat_state(self) -> StateDict:
         """What a zip keeps of them."""
@@ -111,6 +123,13 @@ class Parts:
 def take_flat_state(attributes: StateDict) -> StateDict:
     """Remove the keys of `Parts.flat_state` from a model's attributes."""
     return {key: attributes.pop(key) for key in (*_FLAT_KEYS, _GUIDES_KEY) if key in attributes}
+
+
+def load_masks(masks: Masks, state: StateDict) -> None:
+    """Move their keys out of a flat state, as they are needed before the other parts are built."""
+    for key, (part, name) in _FLAT_KEYS.items():
+        if part == "masks" and key in state:
+            setattr(masks, name, state.pop(key))
 
 
 def make_parts(

@@ -21,7 +21,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import save_to_pkl
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule, TrainFreq
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, Schedule, TrainFreq
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -33,14 +33,15 @@ from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
 from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.arguments import noting_given
 from sb3_ndqn.common.generators import global_generators_kept
-from sb3_ndqn.common.masks import KEY, Masks, has_mask_key
+from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.observation_checks import check_observation
 from sb3_ndqn.common.schedules import value_at
-from sb3_ndqn.common.spaces import Observation, by_key
+from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.common.transition import Infos
 from sb3_ndqn.common.values import StepBudget, check
-from sb3_ndqn.envs.masks import attach_masks, has_mask_method
+from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
+from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_masks
 from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
@@ -140,7 +141,7 @@ class NDQN(OffPolicyAlgorithm):
     def __init__(
         self,
         policy: str | type[DQNPolicy],
-        env: GymEnv | str | None,
+        env: AnyEnv | str | None,
         learning_rate: float | Schedule | dict[int, float] = 1e-4,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,
@@ -199,7 +200,8 @@ class NDQN(OffPolicyAlgorithm):
         recurrent: bool | Settings = False,
     ) -> None:
         if env is not None:
-            env = maybe_make_env(env, verbose)
+            env = adapted(maybe_make_env(env, verbose))  # type: ignore[arg-type]
+            policy = policy_for_layout(policy, env)
             Actions(env.action_space)  # before SB3 trips over a space that it cannot store
         is_auto = isinstance(policy, str) and policy == auto.NAME
         if is_auto and env is None:
@@ -277,6 +279,16 @@ class NDQN(OffPolicyAlgorithm):
 
     # Building
 
+    @staticmethod
+    def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return OffPolicyAlgorithm._wrap_env(adapted(env), verbose, monitor_wrapper)
+
+    def get_env(self) -> VecEnv | None:
+        """The training env. Outside `learn`, its observations bring their action masks to `predict`."""
+        if self.env is not None and self.parts.masks.has_method:
+            offer_masks(self.env)
+        return self.env
+
     def _setup_model(self) -> None:
         for name, value in settings.checked({name: getattr(self, name) for name in settings.OPTIONS}).items():
             setattr(self, name, value)
@@ -289,10 +301,9 @@ class NDQN(OffPolicyAlgorithm):
         saved = self.parts.flat_state() if hasattr(self, "parts") else build.take_flat_state(vars(self))
         actions = Actions(self.action_space)
         masks = Masks(actions, space)
-        saved |= {} if self.env is None else {"_has_mask_method": has_mask_method(self.env)}
-        if self.env is not None and has_mask_key(unstacked := self.env.unwrapped.observation_space):
-            saved["_mask_width"] = spaces.flatdim(by_key(unstacked)[KEY])
-        masks.has_method = saved.get("_has_mask_method", False)
+        build.load_masks(masks, saved)
+        if self.env is not None:
+            find_masks(masks, self.env, was_reset=False)
         guides = build.make_guides(options, space, actions.count)
         if self.replay_buffer is None:
             self.replay_buffer = build.make_buffer(options, self._read(build.BufferSettings), actions, masks, guides)
@@ -301,6 +312,8 @@ class NDQN(OffPolicyAlgorithm):
         self.policy.to(self.device)
         self.parts: build.Parts = build.make_parts(options, self.policy, actions, masks, guides, self.n_envs)
         self.parts.load_flat_state(saved)
+        if self.env is not None:
+            self.parts.record.read_layout(self.env)
         self.parts.seed(seed, self.replay_buffer)
         self._source: VecEnvSource | None = None
         self._storing: Replay | None = None
@@ -377,10 +390,15 @@ class NDQN(OffPolicyAlgorithm):
     def _source_for(self, env: VecEnv | None) -> VecEnvSource:
         assert env is not None
         if self._source is None or self._source.env is not env:
-            self._source = VecEnvSource(env, self.parts.actions, self.parts.masks)
+            self._source = VecEnvSource(env, self.parts.actions, self.parts.masks, self._against_masks())
             if self.parts.masks.apply:
                 self._replay().keep_masks()
         return self._source
+
+    def _against_masks(self) -> str | None:
+        if not isinstance(self.replay_buffer, CompressedReplayBuffer):
+            return "your replay_buffer_class cannot store masks"
+        return "your own predict or sample chooses the actions" if self._overrides_acting() else None
 
     @property
     def backend_in_use(self) -> str:
@@ -451,7 +469,7 @@ class NDQN(OffPolicyAlgorithm):
         if reset_num_timesteps or step >= planned:  # a run that was cut short keeps its plan
             self._choose_for(budget, start=0 if reset_num_timesteps else step)
         self._source = None  # the env may have been wrapped in place
-        self._source_for(self.env)
+        parts.until_learn_ends.enter_context(in_training(cast(VecEnv, self.env)))
         if reset_num_timesteps or self._last_obs is None:
             self._episodes_restarted()
         parts.metrics.clear()
@@ -468,7 +486,12 @@ class NDQN(OffPolicyAlgorithm):
         parts.clock.restart()
         return total, callback
 
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        self._source_for(self.env)  # after the reset, which shows masks in infos, and before a snapshot is restored
+        return super()._init_callback(callback, progress_bar)
+
     def _episodes_restarted(self) -> None:
+        self.parts.realigner.clear()
         self._replay().end_episodes()
         self.parts.actor.restart()
 
@@ -530,13 +553,16 @@ class NDQN(OffPolicyAlgorithm):
         flat = parts.actor.act(obs, self._last_obs_as_stored(), masks, Exploring(epsilon, self._exploration_progress()))
         return parts.actions.decode(flat), flat
 
-    def _user_chooses_actions(self) -> bool:
+    def _overrides_acting(self) -> bool:
         """Overriding one of these is how DQN's users change exploration, so acting must then go through them."""
-        is_custom = (
+        return (
             getattr(self.predict, "__func__", None) is not _STOCK_PREDICT
             or getattr(self.action_space.sample, "__func__", None) not in _STOCK_SAMPLES
             or chooses_own_actions(self.policy)
         )
+
+    def _user_chooses_actions(self) -> bool:
+        is_custom = self._overrides_acting()
         if is_custom and (self.parts.masks.apply or self.parts.actor.steers):
             raise ValueError(
                 "Training would choose actions through your own predict or sample, which knows nothing of action "
@@ -559,7 +585,8 @@ class NDQN(OffPolicyAlgorithm):
         transition = parts.actor.observe(transition)
         if self._storing is None or self._storing.buffer is not replay_buffer:
             self._storing = self._replay(replay_buffer)
-        self._storing.add(transition)
+        if (row := parts.realigner.to_store(transition)) is not None:
+            self._storing.add(row)
         parts.pacer.wait_for_rewards(
             self.wait_for_rewards, transition.rewards, self.num_timesteps, self.learning_starts
         )
@@ -650,7 +677,7 @@ class NDQN(OffPolicyAlgorithm):
     ) -> tuple[np.ndarray, State]:
         """Choose a legal action for one observation, or for each of a batch.
 
-        :param observation: As the model's env gives it
+        :param observation: As the model's env gives it. Tuples, nested spaces and text are taken as they come.
         :param state: What the last call returned. It is the memory of a `recurrent` model. With `ensemble`, it keeps
             each env on one head for an episode.
         :param episode_start: Whether each env has just begun an episode, and so starts with a new state
@@ -659,7 +686,7 @@ class NDQN(OffPolicyAlgorithm):
         :param action_masks: A flag for each action, true where it is legal
         :return: The action or actions, and the state for the next call
         """
-        self._get_ready_for(observation)
+        observation = self._get_ready_for(observation)
         epsilon = None if deterministic else self.exploration_rate
         is_stock = not chooses_own_actions(self.policy)
         return self.parts.predictor.predict(
@@ -673,7 +700,7 @@ class NDQN(OffPolicyAlgorithm):
 
         For a `recurrent` model, pass the `state` and `episode_start` that `predict` gets with this observation.
         """
-        self._get_ready_for(observation)
+        observation = self._get_ready_for(observation)
         return self.parts.predictor.q_values(self.policy, observation, state, episode_start)
 
     def value_and_advantages(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
@@ -695,13 +722,15 @@ class NDQN(OffPolicyAlgorithm):
         self.parts.record.update(self.env)
         return self.parts.record.make_env(n_envs, seed, vec_env_cls, **env_kwargs)
 
-    def _get_ready_for(self, observation: Observation) -> None:
+    def _get_ready_for(self, observation: object) -> Observation:
+        converted = self.parts.record.as_the_model_takes(observation)
         # VecNormalize turns whole numbers into fractions, and leaves their space as it was.
         is_normalized = (
             self._vec_normalize_env or self.parts.record.normalization or self._last_original_obs is not None
         )
-        check_observation(observation, self.observation_space, bool(is_normalized))
+        check_observation(converted, self.observation_space, bool(is_normalized))
         self.parts.trainer.runner.wait()
+        return converted
 
     # Saving and loading
 
@@ -746,7 +775,7 @@ class NDQN(OffPolicyAlgorithm):
     def load(
         cls,
         path: PathOrFile,
-        env: GymEnv | None = None,
+        env: AnyEnv | None = None,
         device: th.device | str = "auto",
         custom_objects: Settings | None = None,
         print_system_info: bool = False,
@@ -857,4 +886,6 @@ class NDQN(OffPolicyAlgorithm):
 
 
 _STOCK_PREDICT = NDQN.predict
-_STOCK_SAMPLES = {spaces.Discrete.sample, spaces.MultiDiscrete.sample, spaces.MultiBinary.sample}
+_STOCK_SAMPLES = {
+    kind.sample for kind in (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple, spaces.Dict)
+}

@@ -53,17 +53,21 @@ class _Graph(nn.Module):
             self.normalizers[key] = _Normalize(shape, part["mean"], part["var"], record["epsilon"], record["clip"])
             self.dtypes[key] = np.dtype(part["dtype"])
         self.observed, self.state_width = list(self.spaces), state_width(self.network)
+        self.fields = {} if (layout := model.parts.record.layout) is None else layout.fields
         actions = model.parts.actions
         self.mask_width = model.parts.masks.width or actions.count
         self.mask_columns = th.from_numpy(actions.mask_columns(self.mask_width)) if MASK_KEY in self.spaces else None
         if model.parts.masks.has_method and MASK_KEY not in self.spaces:
             self.spaces[MASK_KEY], self.dtypes[MASK_KEY] = spaces.MultiBinary(actions.count), np.dtype(bool)
             self.mask_columns = th.arange(actions.count)[:, None]
-        self.actions = th.from_numpy(actions.decode(np.arange(actions.count) + actions.first).astype(np.int64))
+        self.actions = th.from_numpy(actions.as_numbers().astype(np.int64))
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         """A recurrent network's state comes last, among the inputs and among the outputs."""
         parts = dict(zip(self.spaces, inputs, strict=False))
+        for key, field in self.fields.items():  # the file takes each as the env gives it
+            values = parts[key] if field.start is None else parts[key] - th.tensor(field.start)
+            parts[key] = values.reshape(values.shape[0], -1) if field.flat else values
         obs = from_keys(
             {key: self.normalizers[key](parts[key]) if key in self.normalizers else parts[key] for key in self.observed}
         )
@@ -93,6 +97,9 @@ class _Graph(nn.Module):
             else:
                 space.seed(rows)
                 values = np.stack([space.sample() for _ in range(rows)])
+            if (field := self.fields.get(key)) is not None:
+                values = values.reshape(rows, *field.shape) if field.flat else values
+                values = values if field.start is None else values + field.start
             batches.append(th.from_numpy(values.astype(dtype)))
         if self.state_width:
             batches.append(th.from_numpy(rng.uniform(-1, 1, (rows, self.state_width)).astype(np.float32)))
@@ -113,6 +120,7 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
     names = [
         key if isinstance(model.observation_space, spaces.Dict) or key == MASK_KEY else "obs" for key in graph.spaces
     ]
+    names = [graph.fields[name].name if name in graph.fields else name for name in names]
     own_inputs, outputs = ([_STATE], [*_OUTPUTS, _NEXT_STATE]) if graph.state_width else ([], _OUTPUTS)
     names = [f"obs_{name}" if name in (*own_inputs, *outputs) else name for name in names] + own_inputs
     batch = th.export.Dim("batch")

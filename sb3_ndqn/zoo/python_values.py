@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_ndqn import auto
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import imported, is_own
 from sb3_ndqn.common.values import Flag, MustBe, Whole, check, reject_unknown
@@ -42,7 +43,7 @@ def with_objects(entry: Settings) -> Settings:
 def check_names(entry: Settings) -> None:
     """Refuse a policy, wrapper, callback or class of the user's that the run would not find."""
     if not (isinstance(policy := entry["policy"], str | type) and (_is_stock(policy) or is_own(policy))):
-        names = ", ".join(NDQN.policy_aliases)
+        names = ", ".join([auto.NAME, *NDQN.policy_aliases])
         raise ValueError(f"policy must be one of {names}, or the import path of a class. Got {policy!r}.")
     for key in ("policy", "head", "torso", "sampler", "loss", "extra_loss"):
         option = entry.get(key)
@@ -141,4 +142,4 @@ def _zoo_names() -> Settings:
 
 
 def _is_stock(policy: object) -> bool:
-    return policy in (*NDQN.policy_aliases, *NDQN.policy_aliases.values())
+    return policy in (auto.NAME, *NDQN.policy_aliases, *NDQN.policy_aliases.values())
