@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
@@ -14,6 +14,7 @@ _REPEAT_SECONDS = 1.0  # launchers often pass one signal on twice
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
+        self.on_request: Callable[[], None] | None = None  # for a program that may not reach a safe point by itself
         self._received_at = 0.0
 
     @contextmanager
@@ -31,6 +32,8 @@ class StopRequest:
     def _receive(self, number: int, _: object) -> None:
         if self.signal is None:
             self.signal, self._received_at = number, time.monotonic()
+            if self.on_request is not None:
+                self.on_request()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _REPEAT_SECONDS:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
 

@@ -5,9 +5,11 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Annotated, cast
+from weakref import WeakValueDictionary
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
@@ -23,6 +25,7 @@ from sb3_ndqn.common.values import (
 from sb3_ndqn.envs.vec_state import capture_failed_vec_env, capture_vec_env
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.own_loop import OwnLoop
 from sb3_ndqn.persistence.callback_state import capture_callbacks, restore_callbacks
 from sb3_ndqn.persistence.curves import Curves
 from sb3_ndqn.persistence.platform import describe_platform, platform_change
@@ -33,6 +36,8 @@ from sb3_ndqn.sources.vec_env import came_from_env
 
 _TRAINING_PER_WRITING = 100  # on a timer, snapshots take a hundredth of the time at most
 _Interval = Annotated[float, Range(0, above_low=True, may_be_infinite=True)]
+# Nothing tells a user's own loop that it was left, as when a notebook's cell is run again. The next takes its folder.
+_OWN_LOOPS: WeakValueDictionary[Path, OwnLoop] = WeakValueDictionary()
 
 
 class SnapshotRule(TypedDict, total=False):
@@ -49,7 +54,7 @@ class SnapshotCallback(BaseCallback):
     """Keeps snapshots of a run in `folder`. With `resume`, running the same program again continues that run.
 
     List it first among the callbacks. If the env raises or returns a NaN, it writes a last snapshot, from which the
-    run goes on in new episodes.
+    run goes on in new episodes. Given to `NDQN.from_spaces`, it resumes at the first `act`.
 
     :param seconds: Time between snapshots. It is stretched if they are slow to write.
     :param steps: Also take one every so many env steps
@@ -75,7 +80,7 @@ class SnapshotCallback(BaseCallback):
         self._seconds, self._steps, self._keep = check_each(SnapshotRule, seconds=seconds, steps=steps, keep=keep)
         self._resume, self._handle_signals = resume, handle_signals
         self._stop = StopRequest()
-        self._has_read = False
+        self._has_read = self._serves_own_loop = False
         self._found: tuple[Path, StateDict] | None = None
         self._settings_at_start: Settings | None = None
         self._restore_callbacks: Callable[[], None] | None = None
@@ -95,7 +100,13 @@ class SnapshotCallback(BaseCallback):
             raise ValueError("Give SnapshotCallback to `learn` itself. Inside an event callback it would never run.")
         if self._settings_at_start is not None:
             raise ValueError("A SnapshotCallback serves one call of `learn`. Give each call its own folder.")
+        if (earlier := _OWN_LOOPS.pop(self.folder.path, None)) is not None:
+            earlier.close(f"Another model has taken over the snapshots in {self.folder.path}")
         self.model.parts.until_learn_ends.enter_context(self.folder.locked())
+        if (loop := self.model._own_loop) is not None and loop.is_busy:
+            self._serves_own_loop = True
+            _OWN_LOOPS[self.folder.path] = loop
+            self._stop.on_request = partial(loop.when_idle, self._stop_between_calls)
         self._settings_at_start = self._settings()
         self._curves = Curves(self.model)
         self.read()
@@ -148,18 +159,21 @@ class SnapshotCallback(BaseCallback):
             self._restore_callbacks()
         if self._stop.signal is not None:
             self._write(self._capture_env())
-            raise TrainingInterrupted(128 + self._stop.signal)
+            self._interrupt()
         if time.monotonic() >= self._due_at or self.model.num_timesteps - self._last_step >= self._steps:
-            started = time.monotonic()
-            try:
-                self._write(self._capture_env())
-            except DivergenceError:
-                raise
-            except Exception as error:  # a full disk, or something of the user's that does not pickle
-                warnings.warn(f"No snapshot was written ({error}). Training goes on, and will retry.", stacklevel=2)
-            now = time.monotonic()
-            self._due_at = now + max(self._seconds, _TRAINING_PER_WRITING * (now - started))
-            self._last_step = self.model.num_timesteps
+            self._write_or_warn()
+
+    def _write_or_warn(self) -> None:
+        started = time.monotonic()
+        try:
+            self._write(self._capture_env())
+        except DivergenceError:
+            raise
+        except Exception as error:  # a full disk, or something of the user's that does not pickle
+            warnings.warn(f"No snapshot was written ({error}). Training goes on, and will retry.", stacklevel=2)
+        now = time.monotonic()
+        self._due_at = now + max(self._seconds, _TRAINING_PER_WRITING * (now - started))
+        self._last_step = self.model.num_timesteps
 
     def _on_step(self) -> bool:
         return True
@@ -167,8 +181,20 @@ class SnapshotCallback(BaseCallback):
     def _on_training_end(self) -> None:
         if self._restore_callbacks is not None:  # the snapshot was of the last step
             self._restore_callbacks()
-        if self._stop.signal is not None:  # it came during the last rollout, and must still end the program
-            raise TrainingInterrupted(128 + self._stop.signal)
+        if self._serves_own_loop:  # which may go on, or be started again, as a service is
+            self._write_or_warn()
+        self._interrupt()  # a signal during the last rollout must still end the program
+
+    def _stop_between_calls(self) -> None:
+        """The user's own loop may wait long for its next step, so a signal cannot wait for the end of the rollout."""
+        if self._stop.signal is not None:
+            self._write(self._capture_env() | {"restart": "a signal stopped the loop between two updates"})
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        number, self._stop.signal = self._stop.signal, None
+        if number is not None:
+            raise TrainingInterrupted(128 + number)
 
     def _on_exit(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
         if error is None or not came_from_env(error) or self._sound_env is None:
