@@ -9,6 +9,7 @@ import gymnasium as gym
 import yaml
 
 import sb3_ndqn
+from sb3_ndqn.cli.check import check
 from sb3_ndqn.cli.cluster import sweep, tune
 from sb3_ndqn.cli.evaluate import evaluate
 from sb3_ndqn.cli.export import export
@@ -48,5 +49,5 @@ def resume(run_dir: Path) -> None:
     sb3_ndqn.resume(run_dir)
 
 
-for command in (evaluate, play, export, report, sweep, tune):
+for command in (check, evaluate, play, export, report, sweep, tune):
     main.add_command(command)
