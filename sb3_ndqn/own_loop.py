@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import deepcopy
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,11 +17,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from typing_extensions import TypedDict
 
 from sb3_ndqn.build import Parts
-from sb3_ndqn.common.fitting import fields_of
 from sb3_ndqn.common.masks import KEY, has_mask_key, require_legal_action
 from sb3_ndqn.common.values import StepBudget, Whole, check
 from sb3_ndqn.persistence.callback_state import walk_callbacks
-from sb3_ndqn.sources.relay import Relay, Seen, checked_copy
+from sb3_ndqn.sources.relay import Relay, Seen, checked_value, flags_in
 from sb3_ndqn.sources.source import Outcome, Source
 
 DEFAULT_STEPS, DEFAULT_LOG_INTERVAL = 50_000, 4
@@ -102,6 +102,8 @@ class OwnLoop:
         self._model = cast(_Model, model)
         self._relay, self._plan = self._attach()
         self.env = model.env
+        # A model that `learn` trained knows nested observations only by their flat layout.
+        self._is_flat = self._relay.observation_space == model.observation_space
         self._given_callback = callback
         self._callback: BaseCallback | None = None  # set once the run has begun
         self._updating, self._until_closed = ExitStack(), ExitStack()
@@ -128,7 +130,7 @@ class OwnLoop:
         self._closed_as = reason
         self._release()
 
-    def act(self, observation: object, action_masks: ArrayLike | None) -> int | np.ndarray:
+    def act(self, observation: object, action_masks: ArrayLike | None) -> Any:
         self._require_open()
         if self._choice is not None and not self._may_drop_choice:
             self._may_drop_choice = True
@@ -136,7 +138,7 @@ class OwnLoop:
                 "act was called twice without observe. Report the last action's outcome with observe. If that is "
                 "lost, call act once more, which drops the action. To act without learning, use predict."
             )
-        seen = self._relay.read(observation, "obs")
+        seen = self._read(observation, "obs")
         mask = self._mask_at(seen, action_masks, must_allow_one=True)
         self.is_busy = True
         try:
@@ -157,7 +159,7 @@ class OwnLoop:
         finally:
             self._become_idle()
         action = self._choice.actions[0]
-        return action.copy() if action.ndim else int(action)
+        return int(action) if isinstance(self._model.action_space, spaces.Discrete) else deepcopy(action)
 
     def observe(
         self,
@@ -166,14 +168,14 @@ class OwnLoop:
         terminated: object,
         truncated: object,
         action_masks: ArrayLike | None,
-        action: ArrayLike | None,
+        action: object,
     ) -> bool:
         self._require_open()
         if self._choice is None:
             raise RuntimeError("observe reports the outcome of an action, and none is waiting. Call act first.")
         self._may_drop_choice = True  # if this outcome is refused, the user may have no better one
-        seen = self._relay.read(next_observation, "next_obs")
-        _checked(_REWARD, reward, "reward")
+        seen = self._read(next_observation, "next_obs")
+        checked_value(_REWARD, reward, "reward")
         is_terminal, is_cut = _flag(terminated, "terminated"), _flag(truncated, "truncated")
         mask = self._mask_at(seen, action_masks, must_allow_one=not (is_terminal or is_cut))
         choice = self._choice if action is None else self._overridden(action)
@@ -219,6 +221,10 @@ class OwnLoop:
         model._own_plan = plan
         return relay, plan
 
+    def _read(self, observation: object, name: str) -> Seen:
+        record = self._model.parts.record
+        return self._relay.read(record.as_the_model_takes(observation) if self._is_flat else observation, name)
+
     def _mask_at(self, seen: Seen, given: ArrayLike | None, must_allow_one: bool) -> np.ndarray | None:
         """The flags in the user's own form, or None if nothing has spoken of masks."""
         actions = self._model.parts.actions
@@ -226,9 +232,7 @@ class OwnLoop:
             given = np.ravel(seen.value[KEY])[-self._model.parts.masks.width :] != 0
         if given is None:
             return np.ones(actions.count, bool) if self._relay.has_masks else None
-        flags = np.array(given)
-        if flags.dtype.kind not in "biuf" or not ((flags == 0) | (flags == 1)).all():
-            raise ValueError(f"action_masks must be a flag for each action, true where it is legal. Got {given!r}.")
+        flags = flags_in(given)
         legal = actions.masks(flags, 1)
         if must_allow_one:
             require_legal_action(legal)
@@ -242,9 +246,10 @@ class OwnLoop:
         elif mask is None and self._model.parts.masks.has_method:
             self._warn_once("This model was trained with action masks, and act got none. Pass action_masks.")
 
-    def _overridden(self, action: ArrayLike) -> _Choice:
+    def _overridden(self, action: object) -> _Choice:
         actions = self._model.parts.actions
-        taken = _checked(actions.space, action, "action")[None]
+        value = checked_value(actions.space, action, "action")
+        taken = np.fromiter([value], object) if actions.space.shape is None else np.array([value])
         flat = actions.encode(taken).astype(np.int64)
         if self._relay.mask is not None and not actions.masks(self._relay.mask, 1)[0, actions.to_index(flat)[0]]:
             raise ValueError(f"The action {action} is illegal under the mask that act was given.")
@@ -392,14 +397,10 @@ class OwnLoop:
             self._updating.close()
 
 
-def _checked(space: spaces.Space, value: object, name: str) -> np.ndarray:
-    return checked_copy(next(fields_of(space, value, name)))
-
-
 def _flag(value: object, name: str) -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)
     try:
-        return bool(_checked(_FLAG, value, name))
+        return bool(checked_value(_FLAG, value, name))
     except ValueError:
         raise ValueError(f"{name} must be True or False. Got {value!r:.100}.") from None

@@ -30,6 +30,16 @@ class JointEnv(NoiseEnv):
         return obs, reward * action[0] - action[1], *rest
 
 
+class NestedEnv(NoiseEnv):
+    def __init__(self):
+        observations = spaces.Tuple((spaces.Discrete(3, start=1), spaces.Dict(vector=VECTOR)))
+        super().__init__(observations, spaces.Dict(turn=spaces.Discrete(2), lamps=spaces.MultiBinary(2)))
+
+    def step(self, action):
+        obs, reward, *rest = super().step(0)
+        return obs, reward * action["turn"] - action["lamps"][0], *rest
+
+
 def timed(space=VECTOR):
     return gym.wrappers.TimeLimit(NoiseEnv(space), 5)
 
@@ -51,7 +61,7 @@ def learnt(env, callback=None, **options):
 
 def scribble(obs):
     for part in obs.values() if isinstance(obs, dict) else [obs]:
-        if np.ndim(part):
+        if isinstance(part, np.ndarray):
             part[...] = 0
 
 
@@ -83,8 +93,9 @@ CASES = {
     "a rollout past the budget": (timed, {"train_freq": 5, "learning_rate": 1e-2}),
     "guides": (timed, {"ensemble": 3, "bonus": "counts", "noisy": True, "exploration_repeat": 4}),
     "parallel": (timed, {"parallel": True, "prioritized": True}),
-    "recurrent": (timed, {"recurrent": True, "train_freq": 16}),
+    "recurrent": (timed, {"recurrent": {"size": 8, "length": 4, "burn_in": 2}, "train_freq": 16}),
     "joint actions": (JointEnv, {}),
+    "nested spaces": (NestedEnv, {"policy": "auto", "train_freq": 16, "gradient_steps": 2}),
     "mask argument": (MethodMaskEnv, {"train_freq": 2, "prioritized": True}),
     "mask key": (KeyMaskEnv, {"backend": "auto"}),
     "image": (lambda: timed(IMAGE), {"torso": "compact", "train_freq": 16}),
@@ -191,6 +202,15 @@ def test_a_loaded_model_goes_on(tmp_path, trained_by_learn):
     model.save(tmp_path / "model")
     play(loaded := NDQN.load(tmp_path / "model"), timed(IMAGE), 12)
     assert (loaded.num_timesteps, loaded.exploration_rate, loaded._n_updates) == (24, 0.5, model._n_updates + 1)
+
+
+def test_a_model_that_learn_trained_takes_nested_values_as_the_env_has_them(tmp_path):
+    learnt(env := NestedEnv(), Diary(2), policy="auto").save(tmp_path / "model")
+    model = NDQN.load(tmp_path / "model")
+    assert model.act((3, {"vector": OBS})) in env.action_space
+    model.observe((1, {"vector": OBS}), 0, False, False, action={"lamps": [1, 0], "turn": 1})
+    taken = model.parts.actions.decode(model.replay_buffer.actions[0, 0])[0]
+    assert (taken["lamps"].tolist(), taken["turn"]) == ([1, 0], 1)
 
 
 def test_refused_calls_change_nothing():

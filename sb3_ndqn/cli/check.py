@@ -72,7 +72,7 @@ def check(
     if chosen is None or any(finding.level == "error" for finding in findings):
         raise click.ClickException("Training would fail or be wrong. Mend the errors above, and check again.")
     if not any(finding.level == "warning" for finding in findings):
-        click.echo("\nNo problems found.")
+        click.echo('\nNo problems found for "auto".' if findings else "\nNo problems found.")
     if is_atari(env_id):
         click.echo("\nFor Atari, the Zoo has a preset with the usual wrappers. Train with:")
     else:
@@ -133,7 +133,7 @@ def _summary(env_id: str, found: Survey) -> str:
     lines = [f"{env_id}: {found.steps:,} random steps and {len(found.scores):,} games in {found.seconds:.1f} seconds."]
     if found.scores:
         score, length = statistics.fmean(found.scores), statistics.fmean(found.lengths)
-        lines.append(f"On average, a random game scores {score:.4g} in {length:,.0f} steps.")
+        lines.append(f"On average, a random game scores {score:.4g} in {length:,.1f} steps.")
     if found.mask_source is not None:
         lines.append(f"Legal actions are read from {found.mask_source}.")
     return "\n".join(lines)

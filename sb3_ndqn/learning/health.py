@@ -18,7 +18,7 @@ from sb3_ndqn.settings import Options
 _TIMES_ANY_RETURN, _TIMES_THE_FIRST, _AT_LEAST = 5, 10, 10.0
 _MOSTLY_RANDOM = 0.8  # an epsilon at which games still count as the warm-up's
 _FEWEST_STEPS, _FEWEST_RANDOM_GAMES, _FEWEST_GAMES, _MOST_GAMES = 5_000, 5, 20, 100
-_STANDARD_ERRORS = 4
+_STANDARD_ERRORS = 3
 _GAMES_PER_LOOK = 10
 _OPT_OUT = "opponent_changes"
 
@@ -84,9 +84,12 @@ class ScoreWatch:
         if not is_fair or len(self.random) < _FEWEST_RANDOM_GAMES or len(self.recent) < _FEWEST_GAMES:
             return False
         random, recent = np.array(self.random), np.array(self.recent)
-        # A few games can agree by chance, so they are taken to vary at least as much as the later ones.
-        error = math.sqrt(max(random.var(ddof=1), recent.var(ddof=1)) / len(random) + recent.var(ddof=1) / len(recent))
-        return bool(random.mean() - recent.mean() > _STANDARD_ERRORS * error + 1e-6 * abs(random.mean()))
+        random_error = random.std(ddof=1) / math.sqrt(len(random)) + 1e-6 * abs(random.mean())
+        error = math.hypot(random_error, recent.std(ddof=1) / math.sqrt(len(recent)))
+        margin = _STANDARD_ERRORS * (1 + (_STANDARD_ERRORS**2 + 1) / (4 * (len(random) - 1)))  # about Student's t
+        # The mean alone would also fall from a rare penalty that the warm-up happened to miss.
+        is_usual = np.median(recent) < random.mean() - 2 * random_error
+        return bool(is_usual and random.mean() - recent.mean() > margin * error)
 
 
 class Health:

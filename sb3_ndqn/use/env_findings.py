@@ -34,9 +34,10 @@ def findings_of(found: Survey, env: gym.Env) -> list[Finding]:
     findings += _masks(found)
     for name, extent in found.extents.items():
         findings += _field(name, extent, found.observations)
+    findings += _input_scale(found)
     findings += _reward_scale(found)
     if found.fault is None:
-        findings += _games(found, env.spec and env.spec.max_episode_steps)
+        findings += _games(found, _has_time_limit(env))
     if found.differs_at is not None:
         where = f"differ from step {found.differs_at}" if found.differs_at else "begin differently"
         findings.append(
@@ -80,17 +81,25 @@ def _field(name: str, extent: Extent, observations: int) -> Iterator[Finding]:
             f"{name} lies outside {space} in {extent.outside:,} of {observations:,} observations. It {span}.",
             "Widen the bounds, or clip the values. If they were never meant to get there, the env has a bug.",
         )
-    size = max(abs(extent.low), abs(extent.high))
     if is_image_space(space) and is_grid(space) and extent.high < 64:
         yield Finding(
             "note",
             f"{name} is a small grid of codes. A named policy takes it for a picture, and divides it by 255.",
             '"auto" gives each code a flag. With a named policy, pass cell_codes=True.',
         )
-    elif not is_image_space(space) and (size > _LARGE_INPUT or 0 < size < _TINY):
+
+
+def _input_scale(found: Survey) -> Iterator[Finding]:
+    spans = []
+    for name, extent in found.extents.items():
+        size = max(abs(extent.low), abs(extent.high))
+        is_vector = isinstance(extent.space, spaces.Box) and not is_image_space(extent.space)
+        if is_vector and (size > _LARGE_INPUT or 0 < size < _TINY):
+            spans.append(f"{name} runs from {extent.low:.4g} to {extent.high:.4g}")
+    if spans:
         yield Finding(
             "note",
-            f"{name} {span}. A named policy, such as MlpPolicy, learns badly from a scale so far from 1.",
+            f"{'; '.join(spans)}. A named policy, such as MlpPolicy, learns badly from a scale so far from 1.",
             '"auto" learns the scale. With a named policy, pass autoscale=True.',
         )
 
@@ -107,8 +116,14 @@ def _reward_scale(found: Survey) -> Iterator[Finding]:
         )
 
 
-def _games(found: Survey, time_limit: int | None) -> Iterator[Finding]:
-    unfinished = found.steps - sum(found.lengths)
+def _has_time_limit(env: gym.Env) -> bool:
+    """Whether one is declared. Atari's is the emulator's own."""
+    return env.spec is not None and bool(
+        env.spec.max_episode_steps or env.spec.kwargs.get("max_num_frames_per_episode")
+    )
+
+
+def _games(found: Survey, has_time_limit: bool) -> Iterator[Finding]:
     if found.steps < _FEW_STEPS and not (found.lengths and found.has_signal):
         yield Finding(
             "warning",
@@ -126,7 +141,8 @@ def _games(found: Survey, time_limit: int | None) -> Iterator[Finding]:
             "Reward progress too, or give demonstrations with add_data, or explore further with "
             "exploration_repeat=100 or bonus='counts'.",
         )
-    if time_limit is None and (not found.lengths or unfinished >= _ENDLESS_STEPS):
+    unfinished, was_cut = found.steps - sum(found.lengths), found.terminations < len(found.lengths)
+    if not (has_time_limit or was_cut) and (not found.lengths or unfinished >= _ENDLESS_STEPS):
         yield Finding(
             "warning",
             f"A game had not ended after {unfinished:,} steps. If games never end, no score is logged, and an "

@@ -14,13 +14,13 @@ import numpy as np
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.fitting import Field, bounds_of, fields_of
-from sb3_ndqn.common.masks import KEY, METHOD, flat_mask, has_mask_key
-from sb3_ndqn.sources.relay import checked_copy
+from sb3_ndqn.common.masks import KEY, METHOD, has_mask_key
+from sb3_ndqn.sources.relay import checked_copy, flags_in
 
 _ENOUGH_GAMES, _ENOUGH_STEPS = 20, 2_000
 _REPEATED_STEPS = 200  # of the first game, which are played twice
 _SEARCHED_STEPS = 200  # in which it looks for masks under other names
-_CHANCE_TO_HOLD = 0.85
+_CHANCE_TO_HOLD = 0.7
 _MASK_NAME = re.compile(r"mask|legal|valid|allowed|avail|feasible|forbid", re.IGNORECASE)
 _ACTION_NAME = re.compile(r"action|move|legal", re.IGNORECASE)
 
@@ -97,8 +97,9 @@ class _Player:
         self._reset(self._seed)
         score, length, index = 0.0, 0, 0
         while found.steps < limits.steps and (time.monotonic() < deadline or not found.steps):
-            # Held actions get further than fresh ones, as those of a half-trained network do.
-            is_searching = found.steps >= _ENOUGH_STEPS and not found.has_signal
+            # Where each step costs the same, only an early end tells actions apart. Held actions find more of those,
+            # and a half-trained network holds its actions too.
+            is_searching = found.steps >= _ENOUGH_STEPS and not found.has_signal and found.rewards[0] != 0
             if not (is_searching and self._legal[index] and self._rng.random() < _CHANCE_TO_HOLD):
                 index = self._random_index()
             _, reward, terminated, truncated = self._step(index, found.steps + 1)
@@ -207,9 +208,7 @@ class _Player:
         if has_ended:
             return
         try:
-            self._legal = self._actions.masks(flat_mask(given), 1)[0]
-            if not _are_flags(np.hstack([np.ravel(part) for part in given])):
-                raise ValueError(f"It must hold only true and false, or 1 and 0. Got {given}.")
+            self._legal = self._actions.masks(flags_in(given), 1)[0]
         except (TypeError, ValueError) as error:
             raise Fault(f"At {self._where}, {found.mask_source} is no mask. {error}", _MASK_FIX) from error
         if not self._legal.any():

@@ -10,7 +10,6 @@ from sb3_ndqn.learning.health import Health, ValueWatch
 from tests.helpers import NoiseEnv, small_model
 
 pytestmark = pytest.mark.filterwarnings("error")
-RNG = np.random.default_rng(0)
 
 
 def caught_in(job):
@@ -70,7 +69,7 @@ def scores_warn(random, later, env=None, length=10, total=10_000):
 
 
 def around(mean):
-    return lambda _: RNG.normal(mean, 1)
+    return lambda step: mean + np.sin(step**2)
 
 
 def test_a_score_under_that_of_random_play_warns_once():
@@ -86,7 +85,7 @@ def test_a_score_under_that_of_random_play_warns_once():
         {"random": lambda _: 0, "later": lambda _: 0},
         {"random": lambda _: -0.1, "later": lambda _: -0.1},
         {"random": lambda step: step == 50, "later": lambda _: 0},  # one lucky game
-        {"random": lambda _: 0, "later": lambda step: -(step % 200 == 0)},  # a rare penalty, which the warm-up missed
+        {"random": lambda _: 0, "later": lambda step: -(step % 40 == 0)},  # a rare penalty, which the warm-up missed
         {"random": around(0), "later": lambda step: -9 if step < 4000 else 1},  # a dip on the way
         {"random": around(5), "later": around(0), "length": 2},  # only the shortest games ended in the warm-up
         {"random": around(5), "later": around(0), "total": 2000},

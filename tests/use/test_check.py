@@ -77,7 +77,7 @@ def check(*arguments, env="Flawed-v0", steps=500):
         ("nan reward", ["Error: At step 1, on the action 2, the reward is nan"]),
         ("shape", ["Error: At the first reset, obs must have the shape (2,). Got (3,)"]),
         ("short mask", ["Error: At the first reset, action_masks() is no mask. An action mask needs 3 flags"]),
-        ("indices as mask", ["Error: At the first reset, action_masks() is no mask. It must hold only"]),
+        ("indices as mask", ["Error: At the first reset, action_masks() is no mask. A mask must be a flag"]),
         ("empty mask", ["Error: At the first reset, action_masks() allows no action"]),
         ("misnamed method", ["Error: env.legal_moves() looks like an action mask"]),
         ("misnamed key", ["Error: info['action_masks'] looks like an action mask"]),
