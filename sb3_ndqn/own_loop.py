@@ -30,7 +30,6 @@ _REWARD, _FLAG = spaces.Box(-np.inf, np.inf, (), np.float32), spaces.Discrete(2)
 class Plan(TypedDict):
     """What a zip keeps, so that a loaded model goes on with its run."""
 
-    observation_space: spaces.Space  # as the user gave it
     total_timesteps: int
     log_interval: int
 
@@ -52,11 +51,11 @@ class _Choice(NamedTuple):
     buffer_actions: np.ndarray
 
 
-def make_plan(observation_space: spaces.Space, total_timesteps: object, log_interval: object) -> Plan:
+def make_plan(total_timesteps: object, log_interval: object) -> Plan:
     if (steps := check(StepBudget, "total_timesteps", total_timesteps)) == 0:
         raise ValueError("total_timesteps must be at least 1: it is the length of the schedules.")
     interval = check(Whole, "log_interval", log_interval or 0)
-    return Plan(observation_space=observation_space, total_timesteps=steps, log_interval=interval)
+    return Plan(total_timesteps=steps, log_interval=interval)
 
 
 def make_relay(observation_space: object, action_space: object) -> Relay:
@@ -102,7 +101,7 @@ class OwnLoop:
         self._model = cast(_Model, model)
         self._relay, self._plan = self._attach()
         self.env = model.env
-        # A model that `learn` trained knows nested observations only by their flat layout.
+        # A loaded model knows nested observations only by their flat layout.
         self._is_flat = self._relay.observation_space == model.observation_space
         self._given_callback = callback
         self._callback: BaseCallback | None = None  # set once the run has begun
@@ -207,7 +206,7 @@ class OwnLoop:
         model = self._model
         plan = model._own_plan
         if plan is None:  # a model that `learn` trained goes on along the schedules of that run
-            plan = make_plan(model.observation_space, model._total_timesteps or DEFAULT_STEPS, DEFAULT_LOG_INTERVAL)
+            plan = make_plan(model._total_timesteps or DEFAULT_STEPS, DEFAULT_LOG_INTERVAL)
         if (relay := _relay_of(model)) is None:
             if model.env is not None:
                 raise RuntimeError(
@@ -216,7 +215,7 @@ class OwnLoop:
                 )
             if model.n_envs != 1:
                 raise ValueError(f"This model was trained on {model.n_envs} envs. Load it with n_envs=1 for act.")
-            relay = Relay(plan["observation_space"], model.action_space)
+            relay = Relay(model.observation_space, model.action_space)
             model.set_env(relay)
         model._own_plan = plan
         return relay, plan

@@ -100,7 +100,7 @@ def _copy(space: spaces.Space, value: Any, name: str, arrays: list[np.ndarray]) 
     if isinstance(space, NUMERIC):
         shape = space.shape
         if len(shape) == 3 and is_image_space(space) and shape != np.shape(value) == (*shape[1:], shape[0]):
-            value = np.moveaxis(value, 2, 0)  # a model that `learn` trained knows only the channels-first space
+            value = np.moveaxis(value, 2, 0)  # a loaded model knows only the channels-first space
         arrays.append(checked_copy(next(fields_of(space, value, name))))
         return arrays[-1][()]
     if isinstance(space, spaces.Dict):

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 from gymnasium import spaces
 
+from sb3_ndqn import NDQN
 from sb3_ndqn.cli import main
 
 COUNTER = itertools.count()
@@ -50,7 +51,7 @@ class Flawed(gym.Env):
             return self.np_random.integers(0, 9, (5, 5, 3), np.uint8)
         obs = self.np_random.uniform(-1, 1, 3 if self.flaw == "shape" else 2)
         factors = {"large": 5000, "outside": 3, "nan": np.nan if self.steps == 4 else 1}
-        return obs * factors.get(self.flaw, 1) / (2 + next(COUNTER) if self.flaw == "unseeded" else 1)
+        return np.float32(obs * factors.get(self.flaw, 1) / (2 + next(COUNTER) if self.flaw == "unseeded" else 1))
 
 
 gym.register("Flawed-v0", Flawed)
@@ -118,4 +119,5 @@ def test_the_wrapper_is_checked_and_the_command_trains(zoo):
     assert not findings
     command = shlex.split(result.stdout.splitlines()[-1])
     logs = zoo(*command[command.index("Flawed-v0") + 1 :], env="Flawed-v0")
-    assert (logs / "Flawed-v0_1/0.monitor.csv").read_text().splitlines()[2].split(",")[1] == "5"
+    model = NDQN.load(logs / "Flawed-v0_1/Flawed-v0.zip")
+    assert model._episode_num == model.num_timesteps // 5 > 0
