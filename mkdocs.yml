@@ -36,6 +36,7 @@ nav:
   - Start:
       - tutorial.md
       - envs.md
+      - own_loop.md
       - from_dqn.md
       - troubleshooting.md
   - Train and use:

@@ -28,6 +28,7 @@ from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.envs.record import EnvRecord
+from sb3_ndqn.learning.health import Health
 from sb3_ndqn.learning.learner import Learner, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
 from sb3_ndqn.learning.objective import Objective
@@ -89,17 +90,12 @@ class Parts:
     record: EnvRecord
     pacer: Pacer = field(default_factory=Pacer)
     realigner: Realigner = field(default_factory=Realigner)
+    health: Health = field(default_factory=Health)
     until_learn_ends: ExitStack = field(default_factory=ExitStack)  # what callbacks must undo even after an error
 
     def stateful(self) -> dict[str, Stateful]:
         """Those that a snapshot keeps."""
-        return {
-            "actor": self.actor,
-            "trainer": self.trainer,
-            "pacer": self.pacer,
-            "metrics": self.metrics,
-            "masks": self.masks,
-        }
+        return {name: getattr(self, name) for name in ("actor", "trainer", "pacer", "metrics", "masks", "health")}
 
     def flat_state(self) -> StateDict:
         """What a zip keeps of them."""

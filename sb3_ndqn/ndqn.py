@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Self, SupportsFloat, TypeVar, cast
 
 import numpy as np
 import torch as th
@@ -26,7 +26,7 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, should
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import auto, build, settings
+from sb3_ndqn import auto, build, own_loop, settings
 from sb3_ndqn.acting.actor import Exploring
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
@@ -45,6 +45,7 @@ from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_mas
 from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
+from sb3_ndqn.learning.health import largest_return
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.learning.objective import ExtraLoss
@@ -131,6 +132,8 @@ class NDQN(OffPolicyAlgorithm):
 
     policy: DQNPolicy
     _given: list[str]
+    _own_plan: own_loop.Plan | None = None
+    _own_loop: own_loop.OwnLoop | None = None
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
@@ -450,10 +453,67 @@ class NDQN(OffPolicyAlgorithm):
         :param reset_num_timesteps: Whether to count from step 0 again. Pass False to go on with an earlier run.
         :param progress_bar: Whether to show one
         """
+        own_loop.require_env(self)
         with self.parts.trainer.runner.running(), self.parts.until_learn_ends:
             super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         self._record_metrics()
         return self
+
+    @classmethod
+    def from_spaces(
+        cls,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        total_timesteps: int = own_loop.DEFAULT_STEPS,
+        *,
+        policy: str | type[DQNPolicy] = auto.NAME,
+        callback: MaybeCallback = None,
+        log_interval: int | None = own_loop.DEFAULT_LOG_INTERVAL,
+        **options: Any,
+    ) -> Self:
+        """A model without an env, to train with `act` and `observe`, or on logged data.
+
+        :param total_timesteps: The length of the run, which begins at the first `act`. Schedules go by it.
+        :param callback: As in `learn`
+        :param log_interval: As in `learn`
+        :param options: Any other arguments of NDQN
+        """
+        relay = own_loop.make_relay(observation_space, action_space)
+        plan = own_loop.make_plan(total_timesteps, log_interval)
+        model = cls(policy, relay, **options)
+        model._own_plan = plan
+        model._own_loop = own_loop.OwnLoop(model, callback)
+        return model
+
+    def act(self, obs: object, action_masks: ArrayLike | None = None) -> Any:
+        """Choose an action in your own loop, exploring as `learn` would. Report its outcome with `observe`.
+
+        :param obs: One observation. It is copied.
+        :param action_masks: A flag for each action, true where it is legal
+        :return: An int for a Discrete space, and otherwise a value of the action space
+        """
+        return own_loop.loop_of(self).act(obs, action_masks)
+
+    def observe(
+        self,
+        next_obs: object,
+        reward: SupportsFloat,
+        terminated: bool,
+        truncated: bool,
+        *,
+        action_masks: ArrayLike | None = None,
+        action: object = None,
+    ) -> bool:
+        """Store the outcome of the last `act`, and train if that is due.
+
+        :param next_obs: Where the action led, also if the episode ended there
+        :param terminated: Whether the episode came to a real end
+        :param truncated: Whether it was cut short, as by a time limit
+        :param action_masks: The legal actions in `next_obs`. Without it, the step waits for the next `act`'s mask.
+        :param action: The action that was taken, if that was not the one from `act`
+        :return: False once the run has had its `total_timesteps`, or a callback has stopped it
+        """
+        return own_loop.loop_of(self).observe(next_obs, reward, terminated, truncated, action_masks, action)
 
     def _setup_learn(
         self,
@@ -472,6 +532,8 @@ class NDQN(OffPolicyAlgorithm):
         parts.until_learn_ends.enter_context(in_training(cast(VecEnv, self.env)))
         if reset_num_timesteps or self._last_obs is None:
             self._episodes_restarted()
+        if reset_num_timesteps:
+            parts.health.restart()
         parts.metrics.clear()
         total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
         require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)
@@ -591,6 +653,8 @@ class NDQN(OffPolicyAlgorithm):
             self.wait_for_rewards, transition.rewards, self.num_timesteps, self.learning_starts
         )
         self._last_obs, self._last_original_obs = new_obs, arrived
+        step, total = self.num_timesteps, self._total_timesteps
+        parts.health.see_step(infos, step, self.learning_starts, self.exploration_rate, total, self.env)
         for guide in parts.actor.guides:
             guide.log(self.logger, transition, self._exploration_progress())
 
@@ -656,8 +720,12 @@ class NDQN(OffPolicyAlgorithm):
         network = as_network(q_net_of(self.policy))
         if means := self.parts.metrics.take(network.units):
             network.head.check_range(means["train/mean_max_q"])
+            self.parts.health.values.see(means["train/mean_max_q"], self.num_timesteps, self._largest_return)
         for key, value in means.items():
             self.logger.record(key, value)
+
+    def _largest_return(self) -> float:
+        return largest_return(self._replay().buffer, self._options, self._vec_normalize_env, self.num_timesteps)
 
     def dump_logs(self) -> None:
         self._record_metrics()
@@ -878,7 +946,7 @@ class NDQN(OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]
-        passing = ["_source", "_storing", "_background_checked", "_backend_told"]
+        passing = ["_source", "_storing", "_background_checked", "_backend_told", "_own_loop"]
         return [*super()._excluded_save_params(), *aliases, "parts", *passing]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -26,6 +26,7 @@ ORDER = [
         "callbacks",
         "use",
         "ndqn",
+        "own_loop",
         "build",
         "auto",
         "persistence",

@@ -28,7 +28,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.envs import NativeAtariVecEnv
+from sb3_ndqn.envs import NativeAtariVecEnv, PlainSpaces
+from sb3_ndqn.envs.masks import attach_masks
 from sb3_ndqn.learning.precision import has_fast_bf16
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.use.scoring import acting_for, play_games
@@ -175,9 +176,8 @@ def timed_learning(model: BaseAlgorithm, steps: int, limit: float = math.inf) ->
 
 def mean_score(model: BaseAlgorithm, make_env: Callable[[], gym.Env], games: int) -> float:
     """Of whole games with the best action at each step, from the seeds 10,000 and up."""
-    env = make_vec_env(make_env, games, seed=10_000)
-    if isinstance(model, NDQN):
-        env = model.parts.record.prepared(env)
+    env = make_vec_env(make_env, games, seed=10_000, wrapper_class=PlainSpaces)
+    attach_masks(env)
     return statistics.fmean(game.score for game in play_games(env, acting_for(model, 0, 0), games))
 
 
