@@ -32,13 +32,14 @@ T = dict(
     lr=1e-3,
     floor=0.05,
     batch=128,
-    updates=30000,
+    updates=20000,
     n=5,
     sync=100,
     horizon=0.4,
     eps=0.02,
     explore=0.2,
     repeat=1,
+    most=1,
     wait=8,
     rw=64,
     rb=128,
@@ -121,7 +122,7 @@ def for_run(space: spaces.Space, run: Run, given: Mapping[str, object]) -> Setti
         return _not_given(chosen | {"learning_rate": Decay(rate, rate * T["floor"]), "batch_size": batch_size}, given)
     total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
     # A short run is taken to mean a slow env, whose steps are worth more updates.
-    updates_per_step = float(np.clip(T["updates"] / (2 if _is_wide(space) else 1) / total, 1 / 8, 1))
+    updates_per_step = float(np.clip(T["updates"] / (2 if _is_wide(space) else 1) / total, 1 / 8, T["most"]))
     if given.get("recurrent"):
         updates_per_step /= T["rr"]
     train_freq = max(_STEPS_PER_ROLLOUT // run.n_envs, 1)
