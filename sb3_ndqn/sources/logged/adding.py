@@ -1,0 +1,117 @@
+"""Putting a log into the replay: all of it, or nothing."""
+
+import warnings
+from collections.abc import Iterator
+from copy import copy
+
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ndqn.acting.guides import Bootstrap, Guide
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.common.spaces import from_keys
+from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.replay import as_replay
+from sb3_ndqn.sources.logged.formats import LogSource, open_log
+from sb3_ndqn.sources.logged.log import Log
+from sb3_ndqn.sources.logged.normalizing import Normalizing
+from sb3_ndqn.sources.logged.rows import RowReader, Rows
+from sb3_ndqn.sources.logged.strips import side_by_side
+
+
+class LogAdder:
+    def __init__(
+        self,
+        buffer: ReplayBuffer | None,
+        actions: Actions,
+        masks: Masks,
+        guides: list[Guide],
+        normalizer: VecNormalize | None,
+    ) -> None:
+        if not isinstance(buffer, CompressedReplayBuffer):
+            raise ValueError(
+                f"add_data cannot tell {type(buffer).__name__} where a log's episodes break off. Drop "
+                "replay_buffer_class, or fill model.replay_buffer yourself with its `add`."
+            )
+        self._buffer, self._actions, self._masks, self._guides = buffer, actions, masks, guides
+        self._reader = RowReader(buffer.observation_space, actions, masks)
+        self._normalizing = None if normalizer is None else Normalizing(normalizer, buffer.observation_space)
+
+    def add(self, source: LogSource, demonstrations: bool) -> int:
+        """Reads the log twice, to check it and to store it. Returns the number of its transitions."""
+        with open_log(source, self._actions.space) as log:
+            if len(log) == 0:
+                raise ValueError("The log has no rows.")
+            if not demonstrations:
+                self._require_room(len(log))
+            has_masks = {rows.masks is not None for rows in self._reader.read(log)} == {True}
+            if self._masks.apply and not has_masks:
+                warnings.warn(
+                    "The model uses action masks and the log has none, so its targets take every action as legal. "
+                    "Add action_masks and next_action_masks to it.",
+                    stacklevel=3,
+                )
+            if demonstrations:
+                self._store(log, self._buffer.for_demonstrations(), has_masks, bootstraps=[])
+            else:
+                self._warn_of_overwriting(len(log))
+                # A bonus is for what the agent itself finds new, so the other guides do not see the log.
+                bootstraps = [copy(guide) for guide in self._guides if isinstance(guide, Bootstrap)]
+                self._store(log, self._buffer, has_masks, bootstraps)
+            return len(log)
+
+    def _require_room(self, rows: int) -> None:
+        n_envs = self._buffer.n_envs
+        if rows > (capacity := self._buffer.buffer_size * n_envs):
+            raise ValueError(
+                f"The log has {rows:,} rows and the replay holds {capacity:,}, so from row {capacity} on it would "
+                f"overwrite itself. Build the model with buffer_size={rows + -rows % n_envs:_} or more."
+            )
+
+    def _warn_of_overwriting(self, rows: int) -> None:
+        buffer = self._buffer
+        if (lost := rows - (buffer.buffer_size - buffer.size()) * buffer.n_envs) > 0:
+            warnings.warn(
+                f"The log overwrites the replay's oldest {lost:,} transitions. To keep them, raise buffer_size.",
+                stacklevel=4,
+            )
+
+    def _store(self, log: Log, buffer: CompressedReplayBuffer, has_masks: bool, bootstraps: list[Bootstrap]) -> None:
+        replay = as_replay(buffer, self._actions, None)
+        if has_masks:
+            replay.keep_masks()
+        for guide in bootstraps:
+            guide.restart(buffer.n_envs, buffer.rng)
+        replay.end_episodes()
+        try:
+            for block in side_by_side(self._read(log), buffer.n_envs, self._reader.piece_rows):
+                for step in _transitions(block):
+                    for guide in bootstraps:
+                        step = guide.observe(step, buffer.rng)
+                    replay.add(step)
+                if buffer.n_envs > 1:
+                    replay.end_episodes()
+        finally:
+            replay.end_episodes()
+
+    def _read(self, log: Log) -> Iterator[Rows]:
+        for rows in self._reader.read(log):
+            if self._normalizing is not None:
+                self._normalizing.update(rows)
+            yield rows
+
+
+def _transitions(block: Rows) -> Iterator[Transition]:
+    for step, timeouts in enumerate(block.timeouts.tolist()):
+        yield Transition(
+            from_keys({key: part[step] for key, part in block.obs.items()}),
+            block.actions[step],
+            block.rewards[step],
+            from_keys({key: part[step] for key, part in block.next_obs.items()}),
+            block.dones[step],
+            [{"TimeLimit.truncated": each} for each in timeouts],
+            None if block.masks is None else block.masks[step],
+            None if block.next_masks is None else block.next_masks[step],
+        )

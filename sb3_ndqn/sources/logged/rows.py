@@ -1,0 +1,186 @@
+"""Checking a log's pieces against the model's spaces, and putting them in the replay's terms."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.common.spaces import by_key, describe, from_keys
+from sb3_ndqn.sources.logged.columns import stacked
+from sb3_ndqn.sources.logged.log import MASKS, OBSERVATIONS, Log, Piece
+
+_PIECE_BYTES = 2**21  # of observations
+_MAX_PIECE_ROWS = 2**14
+
+
+class Rows(NamedTuple):
+    """Consecutive transitions that have passed the checks. Observations are as `by_key` gives them."""
+
+    obs: dict[str, np.ndarray]
+    actions: np.ndarray  # counted from 0
+    rewards: np.ndarray
+    next_obs: dict[str, np.ndarray]
+    dones: np.ndarray
+    timeouts: np.ndarray
+    masks: np.ndarray | None
+    next_masks: np.ndarray | None
+
+    @property
+    def size(self) -> int:
+        return len(self.rewards)
+
+
+def map_rows(function: Callable[..., np.ndarray], *rows: Rows) -> Rows:
+    """Call `function` on each field, with that array of each of `rows`."""
+
+    def apply(*fields: Any) -> Any:
+        if isinstance(fields[0], dict):
+            return {key: function(*(field[key] for field in fields)) for key in fields[0]}
+        return None if fields[0] is None else function(*fields)
+
+    return Rows._make(map(apply, *rows))
+
+
+class RowReader:
+    def __init__(self, space: spaces.Space, actions: Actions, masks: Masks) -> None:
+        self._space, self._actions, self._masks = space, actions, masks
+        size = sum(math.prod(part.shape) * part.dtype.itemsize for part in by_key(space).values())
+        self.piece_rows = min(max(_PIECE_BYTES // size, 1), _MAX_PIECE_ROWS)
+
+    def read(self, log: Log) -> Iterator[Rows]:
+        """Raises a ValueError that names the row, at the first piece with a fault."""
+        checked = map(self._checked, log.pieces(self.piece_rows))
+        for rows, following in pairwise(chain(checked, [None])):
+            assert rows is not None
+            if following is not None and (rows.masks is None) != (following.masks is None):
+                raise ValueError("Some episodes of the log have action masks, and some have none. Add them separately.")
+            lacks_next = rows.masks is not None and rows.next_masks is None
+            yield rows._replace(next_masks=_following_masks(rows, following)) if lacks_next else rows
+
+    def _checked(self, piece: Piece) -> Rows:
+        obs, next_obs = (self._observations(name, piece) for name in OBSERVATIONS)
+        actions = self._actions.to_index(self._actions.encode(_values("actions", piece, self._actions.space)))
+        rewards = _values("rewards", piece, spaces.Box(-np.inf, np.inf, (), np.float32))
+        terminated, truncated = (_flags(name, piece, ()) for name in ("terminations", "truncations"))
+        dones = terminated | truncated
+        masks, next_masks = map(self._legal, MASKS, (obs, next_obs), (piece, piece))
+        if masks is not None:
+            is_legal = masks[np.arange(piece.rows), actions]
+            advice = "which its action mask forbids. A mask is true for the legal actions."
+            _require(is_legal, "actions", np.asarray(piece.fields["actions"]), piece, advice)
+        if next_masks is not None:
+            advice = "so no action is legal, yet the episode has not ended."
+            _require(next_masks.any(axis=1) | dones, "next action mask", next_masks, piece, advice)
+            masks = np.ones_like(next_masks) if masks is None else masks
+        return Rows(obs, actions, rewards, next_obs, dones, truncated & ~terminated, masks, next_masks)
+
+    def _observations(self, name: str, piece: Piece) -> dict[str, np.ndarray]:
+        """The one place where logged observations become the model's."""
+        given, wanted = stacked(name, piece.fields[name], piece), by_key(self._space)
+        if not wanted.keys() <= (parts := by_key(given)).keys():
+            found = f"the parts {sorted(given)}" if isinstance(given, dict) else "no parts"
+            raise ValueError(
+                f"The model takes {describe(self._space)}, but the log's {name} have {found}. For a Dict space, give "
+                f"a dict of arrays, or keys such as '{name}/stock'."
+            )
+        names = {key: f"{name}/{key}" if isinstance(given, dict) else name for key in wanted}
+        return {key: _in_space(names[key], parts[key], piece, space) for key, space in wanted.items()}
+
+    def _legal(self, name: str, obs: dict[str, np.ndarray], piece: Piece) -> np.ndarray | None:
+        if name not in piece.fields:
+            in_obs = self._masks.has_key and not (self._masks.has_method and MASKS[0] in piece.fields)
+            return self._masks.in_observations(from_keys(obs), piece.rows) if in_obs else None
+        flags = _flags(name, piece, None)
+        try:
+            return self._actions.masks(flags, piece.rows)
+        except ValueError as error:
+            raise ValueError(f"The log's {name} do not fit the actions, from {piece.place(0)} on. {error}") from None
+
+
+def _following_masks(rows: Rows, following: Rows | None) -> np.ndarray:
+    """A row's next mask is that of the row after it. Where the log does not go on from there, all is legal."""
+    last = map_rows(lambda array: array[:1], following or rows)
+    after = map_rows(lambda array, first: np.concatenate([array[1:], first]), rows._replace(next_masks=None), last)
+    goes_on = ~rows.dones
+    goes_on[-1] &= following is not None
+    for key, arrived in rows.next_obs.items():
+        goes_on &= (arrived == after.obs[key]).reshape(rows.size, -1).all(axis=1)
+    return cast(np.ndarray, after.masks) | ~goes_on[:, None]
+
+
+def _values(name: str, piece: Piece, space: spaces.Space) -> np.ndarray:
+    return _in_space(name, stacked(name, piece.fields[name], piece), piece, space)
+
+
+def _flags(name: str, piece: Piece, shape: tuple[int, ...] | None) -> np.ndarray:
+    values = _numbers(name, stacked(name, piece.fields[name], piece), piece)
+    values = values if shape is None else _shaped(name, values, piece, shape)
+    _require((values == 0) | (values == 1), name, values, piece, "but flags are true or false, or 1 or 0.")
+    return values.astype(bool)
+
+
+def _in_space(name: str, given: object, piece: Piece, space: Any) -> np.ndarray:
+    """As [rows, *space.shape], in the space's type. The bounds of a Box are not held, as envs often stray outside."""
+    values, shape = _numbers(name, given, piece), space.shape
+    if len(shape) == 3 and is_image_space(space) and shape != values.shape[1:] == (*shape[1:], shape[0]):
+        values = values.transpose(0, 3, 1, 2)  # as SB3 does to an env's images
+    values = _shaped(name, values, piece, shape)
+    with np.errstate(over="ignore", invalid="ignore"):
+        stored = values.astype(space.dtype, copy=False)
+    if stored.dtype.kind == "f":
+        _require(np.isfinite(stored), name, values, piece, f"which is NaN or infinite in {stored.dtype}.")
+    elif not isinstance(space, spaces.Box):
+        first, count = getattr(space, "start", 0), 2 if isinstance(space, spaces.MultiBinary) else _choices(space)
+        is_inside = (stored == values) & (values >= first) & (values <= first + (count - 1))
+        _require(is_inside, name, values, piece, f"which is outside {space}.")
+    elif stored is not values:
+        advice = f"but the model takes {describe(space)}. Log the env's whole numbers, unscaled."
+        _require(stored == values, name, values, piece, advice)
+    return stored
+
+
+def _choices(space: spaces.Discrete | spaces.MultiDiscrete) -> Any:
+    return space.n if isinstance(space, spaces.Discrete) else space.nvec
+
+
+def _numbers(name: str, values: object, piece: Piece) -> np.ndarray:
+    if not isinstance(values, np.ndarray):
+        raise ValueError(f"The log's {name} must be one array. Got a {type(values).__name__} of parts.")
+    if len(values) != piece.rows:
+        raise ValueError(f"The log's {name} end before {piece.place(len(values))}.")
+    if values.dtype.kind not in "biuf":
+        is_number = np.array([_is_numbers(row) for row in values.tolist()])
+        _require(is_number & ~is_number.all(), name, values, piece, "which is not made of numbers.")
+    return values
+
+
+def _is_numbers(row: object) -> bool:
+    """One word in a list makes text of all its numbers, and the word is the row to name."""
+    try:
+        return not np.isnan(np.asarray(row, float)).any()
+    except (TypeError, ValueError):
+        return False
+
+
+def _shaped(name: str, values: np.ndarray, piece: Piece, shape: tuple[int, ...]) -> np.ndarray:
+    """Axes of length 1 may come and go. Others must match, as the right size in another order would be scrambled."""
+    if [length for length in values.shape[1:] if length != 1] != [length for length in shape if length != 1]:
+        raise ValueError(
+            f"The log's {name} in {piece.place(0)} has the shape {values.shape[1:]}, but the model takes "
+            f"{shape or 'a single number'}. A row is one step of one env, after any wrappers and frame stack."
+        )
+    return values.reshape(piece.rows, *shape)
+
+
+def _require(is_good: np.ndarray, name: str, values: np.ndarray, piece: Piece, complaint: str) -> None:
+    """`is_good` has a flag for each row, or for each value."""
+    if not is_good.all():
+        index = np.unravel_index(is_good.argmin(), is_good.shape)
+        value = np.asarray(values[index]).tolist()
+        raise ValueError(f"The log's {name} in {piece.place(int(index[0]))} holds {value!r}, {complaint}")

@@ -1,0 +1,33 @@
+"""d3rlpy's DiscreteCQL on a log, for offline.py. It prints its seconds and its scores as JSON on the last line."""
+
+import json
+import sys
+import time
+
+import d3rlpy
+import gymnasium as gym
+import numpy as np
+import torch as th
+from d3rlpy.logging import NoopAdapterFactory
+
+if __name__ == "__main__":
+    path, env_id, job = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+    th.set_num_threads(1)
+    d3rlpy.seed(job["seed"])
+    env, log = gym.make(env_id), np.load(path)
+    wall, cpu = time.perf_counter(), time.process_time()
+    timeouts = log["truncations"] & ~log["terminations"]
+    dataset = d3rlpy.dataset.MDPDataset(
+        log["observations"], log["actions"], log["rewards"], log["terminations"], timeouts
+    )
+    cql = d3rlpy.algos.DiscreteCQLConfig(**job["settings"]).create(device="cpu:0")
+    cql.fit(dataset, job["updates"], job["updates"], show_progress=False, logger_adapter=NoopAdapterFactory())
+    times = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+    scores = []
+    for game in job["games"]:
+        (obs, _), score, is_over = env.reset(seed=game), 0.0, False
+        while not is_over:
+            obs, reward, terminated, truncated, _ = env.step(int(cql.predict(obs[None])[0]))
+            score, is_over = score + float(reward), terminated or truncated
+        scores.append(score)
+    print(json.dumps(times | {"score": float(np.mean(scores)), "version": d3rlpy.__version__}))

@@ -1,0 +1,134 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.monitor import Monitor
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sb3_ndqn import NDQN, offline
+from sb3_ndqn.callbacks import SnapshotCallback
+from tests.helpers import NoiseEnv, small_model, weights
+from tests.logs import counting_log
+
+
+def with_data(log=None, **kwargs):
+    settings = {"policy_kwargs": {"net_arch": [8]}, "conservative": 0, "target_update_interval": 4}
+    return small_model(**settings | kwargs).add_data(log or counting_log())
+
+
+class Entries(KVWriter):
+    def __init__(self, model):
+        self.by_step = {}
+        model.set_logger(Logger(None, [self]))
+
+    def write(self, key_values, key_excluded, step=0):
+        self.by_step[step] = dict(key_values)
+
+
+def is_synced(model):
+    return all(map(th.equal, model.q_net.parameters(), model.q_net_target.parameters()))
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_groups_of_updates_equal_single_ones_with_syncs_between(backend, monkeypatch):
+    monkeypatch.setattr(offline, "_SCHEDULE_STAGES", 2)
+    grouped, single = (with_data(backend=backend, conservative=0.5) for _ in range(2))
+    grouped.learn_offline(14)
+    Entries(single)
+    for update in range(1, 15):
+        single.train(1, single.batch_size)
+        if update % 4 == 0:
+            single.q_net_target.load_state_dict(single.q_net.state_dict())
+    th.testing.assert_close(weights(grouped), weights(single), rtol=0, atol=1e-6)
+    assert (grouped._n_updates, grouped.num_timesteps, grouped.env.envs[0].unwrapped.actions) == (14, 0, [])
+
+
+def test_syncs_are_counted_across_calls():
+    model = with_data().learn_offline(5)
+    assert not is_synced(model) and is_synced(model.learn_offline(3))
+
+
+def test_values_reach_those_worked_by_hand():
+    log = counting_log(2) | {"actions": [0, 0], "rewards": [0, 1], "terminations": [0, 1]}
+    model = with_data(log, n_steps=1, gamma=0.5, learning_rate=0.01, conservative=0.1, dueling=False)
+    q_values = model.learn_offline(400).q_values(log["observations"])
+    assert q_values[:, 0] == pytest.approx([0.5, 1], abs=0.1) and q_values.argmax(axis=1).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("rate", "rates"), [(lambda left: left / 100, [0.007, 0.003, 0.001]), ({0: 0.01, 10: 0.0}, [0.007, 0.003, 0.001])]
+)
+def test_the_log_and_the_learning_rate_go_by_updates(rate, rates):
+    entries = Entries(model := with_data(learning_rate=rate))
+    model.learn_offline(10, log_interval=4)
+    assert [entry["train/n_updates"] for entry in entries.by_step.values()] == list(entries.by_step) == [4, 8, 10]
+    assert [entry["train/learning_rate"] for entry in entries.by_step.values()] == pytest.approx(rates)
+    assert all(entry["train/loss"] > 0 for entry in entries.by_step.values())
+
+
+def test_tensorboard_and_the_progress_bar(tmp_path, capsys):
+    with_data(tensorboard_log=str(tmp_path)).learn_offline(6, log_interval=3, progress_bar=True)
+    events = EventAccumulator(str(tmp_path / "NDQN_offline_1")).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == [3, 6] and "6/6" in capsys.readouterr().err
+
+
+def test_priorities_follow_the_errors():
+    log = counting_log() | {"rewards": np.eye(12)[5] * 1000, "terminations": np.ones(12)}
+    sampler = with_data(log, prioritized=True).learn_offline(8).replay_buffer.sampler
+    assert sampler.state_dict()["weights"].argmax() == 5 and sampler.beta > 0.9
+
+
+def test_a_loaded_model_without_an_env_is_evaluated_and_checkpointed(tmp_path):
+    with_data().save(tmp_path / "model")
+    model = NDQN.load(tmp_path / "model")
+    with pytest.raises(ValueError, match="replay is empty"):
+        model.learn_offline(8)
+    evaluation = EvalCallback(Monitor(NoiseEnv()), eval_freq=3, n_eval_episodes=1, log_path=tmp_path, verbose=0)
+    model.add_data(counting_log()).learn_offline(8, [evaluation, CheckpointCallback(4, str(tmp_path))])
+    assert evaluation.evaluations_timesteps == [3, 6] and model.env is None
+    assert NDQN.load(tmp_path / "rl_model_4_steps")._n_updates == 4
+    assert th.equal(weights(NDQN.load(tmp_path / "rl_model_8_steps")), weights(model))
+
+
+def test_a_callback_can_stop_it_and_one_that_needs_an_env_is_refused(tmp_path):
+    model = with_data().learn_offline(50, lambda locals_, _: locals_["self"].num_timesteps < 3)
+    with pytest.raises(ValueError, match="SnapshotCallback follows the steps of an env"):
+        model.learn_offline(50, [SnapshotCallback(tmp_path)])
+    assert (model._n_updates, model.num_timesteps) == (3, 0)
+
+
+def test_hints_come_only_where_they_apply():
+    settings = {"policy_kwargs": {"net_arch": [8]}, "target_update_interval": 2}
+    with pytest.warns(UserWarning, match="conservative is 0"):
+        small_model(**settings).add_data(counting_log()).learn_offline(2)
+    with pytest.warns(UserWarning, match="before the first sync"):
+        with_data().learn_offline(3)
+    with warnings.catch_warnings(action="error"):
+        with_data().learn_offline(4)
+        small_model(**settings).add_data(counting_log(), demonstrations=True).learn_offline(2)
+
+
+def test_logged_rows_shorten_the_warm_up_and_offline_training_ends_it():
+    model = with_data(learning_starts=20, train_freq=1).learn(10)
+    assert (model._n_updates, model.learning_starts) == (2, 20)
+    model = with_data(learning_starts=20, train_freq=1, epsilon=0.0, learning_rate=0.0).learn_offline(4).learn(10)
+    played = model.replay_buffer.observations[12:, 0]
+    assert model.env.envs[0].unwrapped.actions == model.q_values(played).argmax(axis=1).tolist()
+    assert (model._n_updates, model.num_timesteps) == (14, 10)
+
+
+def test_a_run_goes_on_in_its_own_log_after_offline_updates():
+    model = with_data(gradient_steps=0).learn(8)
+    logger = model.logger
+    model.learn_offline(4)
+    assert (model.num_timesteps, model._current_progress_remaining) == (8, 0) and model.logger is logger
+
+
+def test_auto_is_conservative_offline_alone_and_demonstrations_are_imitated():
+    log = counting_log(3) | {"rewards": np.zeros(3)}
+    model = NDQN("auto", NoiseEnv(), seed=0, batch_size=8).add_data(log, demonstrations=True).learn_offline(200)
+    assert model.conservative > 0 and model.predict(log["observations"], deterministic=True)[0].tolist() == [0, 1, 2]
+    assert model.learn(1).conservative == 0
