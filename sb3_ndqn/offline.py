@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -58,12 +58,15 @@ def counting_updates(model: OffPolicyAlgorithm, parts: Parts, tb_log_name: str) 
     if not model._custom_logger:
         model._logger = configure_logger(model.verbose, model.tensorboard_log, tb_log_name)
     model.num_timesteps, model._current_progress_remaining, parts.pacer.paused_until = model._n_updates, 1.0, 0
+    outer, parts.until_learn_ends = parts.until_learn_ends, ExitStack()  # a run of `act` and `observe` may be open
+    parts.trainer.runner.wait()
     parts.metrics.clear()
     try:
         with parts.trainer.runner.running(), parts.until_learn_ends:
             yield
     finally:
         model.num_timesteps, model._current_progress_remaining, parts.pacer.paused_until = before
+        parts.until_learn_ends = outer
         if earlier_logger is not None and earlier_logger is not model.logger:
             model.logger.close()
             model._logger = earlier_logger
@@ -85,7 +88,7 @@ def ready_callback(model: OffPolicyAlgorithm, given: MaybeCallback) -> BaseCallb
     # EvalCallback insists on a training env, only to compare its type with its own.
     model.env = env or next((each.eval_env for each in callbacks if isinstance(each, EvalCallback)), None)
     try:
-        return model._init_callback(given)
+        return OffPolicyAlgorithm._init_callback(model, given)
     finally:
         model.env = env
 

@@ -20,7 +20,7 @@ if __name__ == "__main__":
     dataset = d3rlpy.dataset.MDPDataset(
         log["observations"], log["actions"], log["rewards"], log["terminations"], timeouts
     )
-    cql = d3rlpy.algos.DiscreteCQLConfig(**job["settings"]).create(device="cpu:0")
+    cql = d3rlpy.algos.DiscreteCQLConfig().create(device="cpu:0")
     cql.fit(dataset, job["updates"], job["updates"], show_progress=False, logger_adapter=NoopAdapterFactory())
     times = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
     scores = []

@@ -33,11 +33,6 @@ Policy = Callable[[np.ndarray], int]
 KEYS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 LOG_ROWS, UPDATES = 50_000, 10_000
 GAMES = list(range(10**6, 10**6 + 20))  # the seeds of the games that are scored
-# Its defaults are for Atari, and sync the target once in such a run. So it also gets settings that suit a short one.
-D3RLPY: dict[str, dict[str, Any]] = {
-    "d3rlpy, defaults": {},
-    "d3rlpy, for a short run": {"learning_rate": 1e-3, "batch_size": 128, "target_update_interval": 100},
-}
 SPARSE, SPARSE_STEPS, SHOWN_GAMES = "MountainCar-v0", 20_000, 10
 
 
@@ -104,8 +99,8 @@ def ours(env_id: str, seed: int) -> dict[str, Any]:
     return times | {"score": score(model, env_id)}
 
 
-def theirs(env_id: str, seed: int, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    job = json.dumps({"seed": seed, "updates": UPDATES, "settings": settings, "games": GAMES})
+def theirs(env_id: str, seed: int, folder: Path) -> dict[str, Any]:
+    job = json.dumps({"seed": seed, "updates": UPDATES, "games": GAMES})
     command = [sys.executable, str(Path(__file__).with_name("d3rlpy_peer.py")), str(log_path(env_id, seed)), env_id]
     variables = os.environ | {"PYTHONPATH": str(folder.resolve()), "OMP_NUM_THREADS": "1"}
     output = subprocess.run([*command, job], env=variables, stdout=subprocess.PIPE, text=True, check=True).stdout
@@ -140,7 +135,7 @@ if __name__ == "__main__":
     th.set_num_threads(1)
     (RESULTS / "offline").mkdir(parents=True, exist_ok=True)
     methods: dict[str, tuple[Any, ...]] = {"the logged policy": (write_log,), "learn_offline": (ours,)}
-    methods |= {name: (theirs, settings, args.d3rlpy) for name, settings in D3RLPY.items() if args.d3rlpy}
+    methods |= {"d3rlpy, defaults": (theirs, args.d3rlpy)} if args.d3rlpy else {}
     rows = [
         row(env, name, [kept(f"offline/{env}-{name}-{seed}", measure, env, seed, *rest) for seed in args.seeds])
         for env in MIDDLING

@@ -258,6 +258,8 @@ def test_vec_normalize_learns_the_logs_statistics_and_the_replay_stays_raw():
 def test_what_cannot_take_a_log_is_refused_by_name():
     with pytest.raises(ValueError, match="replay_buffer_class"):
         tiny(replay_buffer_class=ReplayBuffer, n_steps=1).add_data(counting_log())
+    with pytest.raises(ValueError, match="recurrent takes no demonstrations"):
+        small_model(recurrent=True).add_data(counting_log(), demonstrations=True)
     with pytest.raises(ValueError, match="outside VecNormalize"):
         tiny(env=VecFrameStack(VecNormalize(DummyVecEnv([NoiseEnv])), 2)).add_data(counting_log())
 

@@ -17,7 +17,7 @@ from sb3_ndqn.replay.replay import as_replay
 from sb3_ndqn.sources.logged.formats import LogSource, open_log
 from sb3_ndqn.sources.logged.log import Log
 from sb3_ndqn.sources.logged.normalizing import Normalizing
-from sb3_ndqn.sources.logged.rows import RowReader, Rows
+from sb3_ndqn.sources.logged.rows import Convert, RowReader, Rows
 from sb3_ndqn.sources.logged.strips import side_by_side
 
 
@@ -29,6 +29,7 @@ class LogAdder:
         masks: Masks,
         guides: list[Guide],
         normalizer: VecNormalize | None,
+        layout: Convert | None = None,
     ) -> None:
         if not isinstance(buffer, CompressedReplayBuffer):
             raise ValueError(
@@ -36,7 +37,7 @@ class LogAdder:
                 "replay_buffer_class, or fill model.replay_buffer yourself with its `add`."
             )
         self._buffer, self._actions, self._masks, self._guides = buffer, actions, masks, guides
-        self._reader = RowReader(buffer.observation_space, actions, masks)
+        self._reader = RowReader(buffer.observation_space, actions, masks, layout)
         self._normalizing = None if normalizer is None else Normalizing(normalizer, buffer.observation_space)
 
     def add(self, source: LogSource, demonstrations: bool) -> int:

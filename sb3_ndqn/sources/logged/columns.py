@@ -29,10 +29,11 @@ class ColumnLog:
         _check_names(names)
         self._fields: dict[str, Any] = {}
         lengths: dict[str, int] = {}
+        rewards = _columns("rewards", given.get("rewards"), 0, lengths)
+        self._rows = len(rewards)
         for key in given:
             if (path := str(key).split("/"))[0] in REQUIRED + MASKS:
-                _put(self._fields, path, _columns(key, given[key], lengths))
-        self._rows = lengths.get("rewards", 0)
+                _put(self._fields, path, _columns(key, given[key], self._rows, lengths))
         for name, length in lengths.items():
             if length != self._rows:
                 raise ValueError(
@@ -78,16 +79,23 @@ def _put(fields: dict[str, Any], path: list[str], columns: object) -> None:
         fields[key] = columns
 
 
-def _columns(name: str, given: Any, lengths: dict[str, int]) -> Any:
+def _columns(name: str, given: Any, rows: int, lengths: dict[str, int]) -> Any:
     """`given` with only columns as its leaves. Their lengths are noted."""
     if isinstance(given, Mapping):
-        return {key: _columns(f"{name}/{key}", part, lengths) for key, part in given.items()}
-    if isinstance(given, str) or not hasattr(given, "__len__") or getattr(given, "ndim", 1) == 0:
+        return {key: _columns(f"{name}/{key}", part, rows, lengths) for key, part in given.items()}
+    if isinstance(given, tuple) and 0 < len(given) < rows and all(_length(part) == rows for part in given):
+        return tuple(_columns(f"{name}/{index}", part, rows, lengths) for index, part in enumerate(given))
+    if _length(given) is None:
         raise ValueError(f"The log's {name} must be an array or a list, with a row for each transition. Got {given!r}.")
     lengths[name] = len(given)
     if hasattr(given, "to_numpy"):  # pandas may slice by label
         return given.to_numpy()
     return list(given) if isinstance(given, Sequence) and not isinstance(given, list) else given
+
+
+def _length(given: Any) -> int | None:
+    is_sized = hasattr(given, "__len__") and not isinstance(given, str) and getattr(given, "ndim", 1) > 0
+    return len(given) if is_sized else None
 
 
 def stacked(name: str, rows: Any, piece: Piece) -> Any:

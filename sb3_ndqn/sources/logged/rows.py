@@ -13,8 +13,9 @@ from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.sources.logged.columns import stacked
-from sb3_ndqn.sources.logged.log import MASKS, OBSERVATIONS, Log, Piece
+from sb3_ndqn.sources.logged.log import MASKS, OBSERVATIONS, Log, Piece, rows_of
 
+Convert = Callable[[Any], dict[str, np.ndarray]]  # a batch of the env's observations to the model's
 _PIECE_BYTES = 2**21  # of observations
 _MAX_PIECE_ROWS = 2**14
 
@@ -48,8 +49,8 @@ def map_rows(function: Callable[..., np.ndarray], *rows: Rows) -> Rows:
 
 
 class RowReader:
-    def __init__(self, space: spaces.Space, actions: Actions, masks: Masks) -> None:
-        self._space, self._actions, self._masks = space, actions, masks
+    def __init__(self, space: spaces.Space, actions: Actions, masks: Masks, layout: Convert | None) -> None:
+        self._space, self._actions, self._masks, self._layout = space, actions, masks, layout
         size = sum(math.prod(part.shape) * part.dtype.itemsize for part in by_key(space).values())
         self.piece_rows = min(max(_PIECE_BYTES // size, 1), _MAX_PIECE_ROWS)
 
@@ -82,7 +83,8 @@ class RowReader:
 
     def _observations(self, name: str, piece: Piece) -> dict[str, np.ndarray]:
         """The one place where logged observations become the model's."""
-        given, wanted = stacked(name, piece.fields[name], piece), by_key(self._space)
+        given = piece.fields[name] if self._layout is None else _laid_out(name, piece, self._layout)
+        given, wanted = stacked(name, given, piece), by_key(self._space)
         if not wanted.keys() <= (parts := by_key(given)).keys():
             found = f"the parts {sorted(given)}" if isinstance(given, dict) else "no parts"
             raise ValueError(
@@ -103,6 +105,27 @@ class RowReader:
             raise ValueError(f"The log's {name} do not fit the actions, from {piece.place(0)} on. {error}") from None
 
 
+def _laid_out(name: str, piece: Piece, layout: Convert) -> dict[str, np.ndarray]:
+    field = _with_tuples(piece.fields[name])
+    try:
+        return layout(field)
+    except ValueError as error:
+        for row in range(piece.rows):
+            try:
+                layout(rows_of(field, row, row + 1))
+            except ValueError as own:
+                raise ValueError(f"The log's {name} in {piece.place(row)} does not fit. {own}") from None
+        raise ValueError(f"The log's {name} differ in form, from {piece.place(0)} on. {error}") from None
+
+
+def _with_tuples(field: Any) -> Any:
+    """An .npz has the parts of a Tuple under keys such as "observations/0"."""
+    if not isinstance(field, dict):
+        return field.tolist() if isinstance(field, np.ndarray) and field.dtype == object else field
+    parts, numbers = {key: _with_tuples(part) for key, part in field.items()}, list(map(str, range(len(field))))
+    return tuple(parts[number] for number in numbers) if parts.keys() == set(numbers) else parts
+
+
 def _following_masks(rows: Rows, following: Rows | None) -> np.ndarray:
     """A row's next mask is that of the row after it. Where the log does not go on from there, all is legal."""
     last = map_rows(lambda array: array[:1], following or rows)
@@ -115,7 +138,8 @@ def _following_masks(rows: Rows, following: Rows | None) -> np.ndarray:
 
 
 def _values(name: str, piece: Piece, space: spaces.Space) -> np.ndarray:
-    return _in_space(name, stacked(name, piece.fields[name], piece), piece, space)
+    values = stacked(name, _with_tuples(piece.fields[name]), piece)
+    return _in_space(name, np.column_stack(values) if isinstance(values, tuple) else values, piece, space)
 
 
 def _flags(name: str, piece: Piece, shape: tuple[int, ...] | None) -> np.ndarray:
