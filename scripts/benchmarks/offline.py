@@ -33,7 +33,18 @@ Policy = Callable[[np.ndarray], int]
 KEYS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 LOG_ROWS, UPDATES = 50_000, 10_000
 GAMES = list(range(10**6, 10**6 + 20))  # the seeds of the games that are scored
-SPARSE, SPARSE_STEPS, SHOWN_GAMES = "MountainCar-v0", 20_000, 10
+SPARSE, SPARSE_STEPS, SHOWN_GAMES = "SparseMountainCar-v0", 20_000, 10
+
+
+class PaidAtTheFlag(gym.Wrapper):
+    """MountainCar's cost per step drives an agent to new places. Without it, only the flag tells it anything."""
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, _, terminated, truncated, info = self.env.step(action)
+        return obs, 100.0 * terminated, terminated, truncated, info
+
+
+gym.register(SPARSE, lambda **kwargs: PaidAtTheFlag(gym.make("MountainCar-v0", **kwargs)))
 
 
 def balance(obs: np.ndarray) -> int:
@@ -108,7 +119,7 @@ def theirs(env_id: str, seed: int, folder: Path) -> dict[str, Any]:
 
 
 def sparse(seed: int, has_demonstrations: bool) -> dict[str, Any]:
-    """Both get the same steps and updates."""
+    """Both get the same steps and updates. The score is the percentage of games that reach the flag."""
     model, env = NDQN("auto", SPARSE, seed=seed, device="cpu"), gym.make(SPARSE)
     wall, cpu = time.perf_counter(), time.process_time()
     shown = as_log([step for game in range(SHOWN_GAMES) for step in play(env, swing, seed * 1000 + game)])
