@@ -38,7 +38,7 @@ def warn_of_no_penalty(buffer: ReplayBuffer | None) -> None:
     if not _has_demonstrations(buffer):  # which have a penalty of their own
         warnings.warn(
             "conservative is 0, so nothing holds down the values of actions that the data never tried, and the model "
-            "may come to prefer them. Set conservative=1.0 to start with, or pass conservative=0 to silence this.",
+            "may come to prefer them. Set conservative=0.5 to start with, or pass conservative=0 to silence this.",
             stacklevel=3,
         )
 
@@ -102,7 +102,7 @@ def run(
     if first < last < _sync_interval(model):
         warnings.warn(
             f"learn_offline counts target_update_interval={_sync_interval(model)} in updates, so this run ends before "
-            "the first sync, and values spread no further than n_steps. Lower it, to 100 or so.",
+            "the first sync, and values spread no further than n_steps. Lower it, or take more updates.",
             stacklevel=3,
         )
     if callback is not None:

@@ -3,6 +3,7 @@ import warnings
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
@@ -10,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_ndqn import NDQN, offline
 from sb3_ndqn.callbacks import SnapshotCallback
-from tests.helpers import NoiseEnv, small_model, weights
+from tests.helpers import VECTOR, NoiseEnv, small_model, weights
 from tests.logs import counting_log
 
 
@@ -132,3 +133,25 @@ def test_auto_is_conservative_offline_alone_and_demonstrations_are_imitated():
     model = NDQN("auto", NoiseEnv(), seed=0, batch_size=8).add_data(log, demonstrations=True).learn_offline(200)
     assert model.conservative > 0 and model.predict(log["observations"], deterministic=True)[0].tolist() == [0, 1, 2]
     assert model.learn(1).conservative == 0
+
+
+def test_the_users_own_loop_starts_pretrained_and_keeps_its_settings_across_offline_updates():
+    model = NDQN.from_spaces(VECTOR, spaces.Discrete(3), 1000, seed=0, batch_size=8, train_freq=1)
+    model.add_data(counting_log()).learn_offline(100)
+
+    def step():
+        model.act(np.zeros(3, np.float32))
+        model.observe(np.zeros(3, np.float32), 1.0, False, False)
+        return model.conservative, model.gamma, model.target_update_interval, model.lr_schedule(0.5)
+
+    settings = step()
+    model.learn_offline(3)
+    assert step() == settings and (model.num_timesteps, model._n_updates, model.conservative) == (2, 105, 0)
+
+
+def test_the_penalty_cannot_widen_the_scale_that_it_is_measured_in():
+    log = counting_log() | {"rewards": np.ones(12), "terminations": np.arange(12) == 11}
+    model = with_data(log, autoscale=True, conservative=4, learning_rate=0.01).learn_offline(4)
+    first = model.q_net.units
+    last = model.learn_offline(400).q_net.units
+    assert last.deviation == first.deviation and last.mean != first.mean

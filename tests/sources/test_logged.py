@@ -9,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
+from sb3_ndqn import NDQN
 from sb3_ndqn.sources.logged import rows, strips
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, small_model
 from tests.logs import counting_log, everything_in
@@ -99,14 +100,31 @@ def test_dict_observations_with_an_image_as_the_env_gives_it(form, tmp_path):
     [
         (spaces.Discrete(3, start=-1), [-1, 1], [0, 2], 2),
         (spaces.MultiDiscrete([2, 3], start=[0, 1]), [[0, 3], [1, 1]], [2, 3], [0, 0]),
+        (spaces.Tuple([spaces.Discrete(2), spaces.MultiBinary(2)]), [(0, [1, 1]), (1, [0, 1])], [3, 5], (2, [0, 0])),
+        (spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(3)), [{"a": 1, "b": 0}] * 2, [3, 3], {"a": 0, "b": 3}),
         (spaces.MultiBinary(2), [[True, False], [0, 1]], [2, 1], [0, 2]),
     ],
 )
 def test_actions_are_the_envs_own(space, actions, indices, outside):
     model = tiny(env=NoiseEnv(action_space=space)).add_data(counting_log(2) | {"actions": actions})
     assert model.parts.actions.to_index(model.replay_buffer.actions).ravel().tolist() == indices
-    with pytest.raises(ValueError, match=r"actions in row 1 holds .*outside"):
+    with pytest.raises(ValueError, match=r"actions\S* in row 1 holds .*outside"):
         model.add_data(counting_log(2) | {"actions": [actions[0], outside]})
+
+
+@pytest.mark.filterwarnings("ignore:NDQN cannot read text")
+@pytest.mark.parametrize("form", ["rows", "columns", "keys"])
+def test_tuple_observations_with_text_and_a_start(form):
+    def log(*seen):
+        columns = tuple(map(np.array, zip(*seen, strict=True)))
+        given = {"rows": list(seen), "columns": columns, "keys": {str(at): each for at, each in enumerate(columns)}}
+        return counting_log(len(seen)) | dict.fromkeys(["observations", "next_observations"], given[form])
+
+    env = NoiseEnv(spaces.Tuple([spaces.Discrete(3, start=1), spaces.Text(5)]))
+    model = NDQN("MultiInputPolicy", env, **TINY).add_data(log((1, "a"), (2, "b"), (3, "c")))
+    assert [part.ravel().tolist() for part in model.replay_buffer.observations.values()] == [[0, 1, 2]]
+    with pytest.raises(ValueError, match=r"observations in row 2 .*from 1 to 3"):
+        model.add_data(log((1, "a"), (2, "b"), (0, "c")))
 
 
 ALL_LEGAL = counting_log() | {"action_masks": np.ones((12, 3)), "next_action_masks": np.ones((12, 3))}

@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn.acting.guides import Bootstrap, Guide
 from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.layout import Layout
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import from_keys
 from sb3_ndqn.common.transition import Transition
@@ -17,7 +18,7 @@ from sb3_ndqn.replay.replay import as_replay
 from sb3_ndqn.sources.logged.formats import LogSource, open_log
 from sb3_ndqn.sources.logged.log import Log
 from sb3_ndqn.sources.logged.normalizing import Normalizing
-from sb3_ndqn.sources.logged.rows import Convert, RowReader, Rows
+from sb3_ndqn.sources.logged.rows import RowReader, Rows
 from sb3_ndqn.sources.logged.strips import side_by_side
 
 
@@ -29,7 +30,7 @@ class LogAdder:
         masks: Masks,
         guides: list[Guide],
         normalizer: VecNormalize | None,
-        layout: Convert | None = None,
+        layout: Layout | None,
     ) -> None:
         if not isinstance(buffer, CompressedReplayBuffer):
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, cast
 
@@ -10,12 +11,13 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.layout import Layout
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.sources.logged.columns import stacked
 from sb3_ndqn.sources.logged.log import MASKS, OBSERVATIONS, Log, Piece, rows_of
 
-Convert = Callable[[Any], dict[str, np.ndarray]]  # a batch of the env's observations to the model's
+_REWARD = spaces.Box(-np.inf, np.inf, (), np.float32)
 _PIECE_BYTES = 2**21  # of observations
 _MAX_PIECE_ROWS = 2**14
 
@@ -49,7 +51,7 @@ def map_rows(function: Callable[..., np.ndarray], *rows: Rows) -> Rows:
 
 
 class RowReader:
-    def __init__(self, space: spaces.Space, actions: Actions, masks: Masks, layout: Convert | None) -> None:
+    def __init__(self, space: spaces.Space, actions: Actions, masks: Masks, layout: Layout | None) -> None:
         self._space, self._actions, self._masks, self._layout = space, actions, masks, layout
         size = sum(math.prod(part.shape) * part.dtype.itemsize for part in by_key(space).values())
         self.piece_rows = min(max(_PIECE_BYTES // size, 1), _MAX_PIECE_ROWS)
@@ -66,15 +68,15 @@ class RowReader:
 
     def _checked(self, piece: Piece) -> Rows:
         obs, next_obs = (self._observations(name, piece) for name in OBSERVATIONS)
-        actions = self._actions.to_index(self._actions.encode(_values("actions", piece, self._actions.space)))
-        rewards = _values("rewards", piece, spaces.Box(-np.inf, np.inf, (), np.float32))
+        actions = _indices("actions", _with_tuples(piece.fields["actions"]), piece, self._actions)
+        rewards = _in_space("rewards", stacked("rewards", piece.fields["rewards"], piece), piece, _REWARD)
         terminated, truncated = (_flags(name, piece, ()) for name in ("terminations", "truncations"))
         dones = terminated | truncated
         masks, next_masks = map(self._legal, MASKS, (obs, next_obs), (piece, piece))
         if masks is not None:
             is_legal = masks[np.arange(piece.rows), actions]
             advice = "which its action mask forbids. A mask is true for the legal actions."
-            _require(is_legal, "actions", np.asarray(piece.fields["actions"]), piece, advice)
+            _require(is_legal, "actions", self._actions.as_numbers()[actions], piece, advice)
         if next_masks is not None:
             advice = "so no action is legal, yet the episode has not ended."
             _require(next_masks.any(axis=1) | dones, "next action mask", next_masks, piece, advice)
@@ -105,7 +107,7 @@ class RowReader:
             raise ValueError(f"The log's {name} do not fit the actions, from {piece.place(0)} on. {error}") from None
 
 
-def _laid_out(name: str, piece: Piece, layout: Convert) -> dict[str, np.ndarray]:
+def _laid_out(name: str, piece: Piece, layout: Layout) -> dict[str, np.ndarray]:
     field = _with_tuples(piece.fields[name])
     try:
         return layout(field)
@@ -137,9 +139,31 @@ def _following_masks(rows: Rows, following: Rows | None) -> np.ndarray:
     return cast(np.ndarray, after.masks) | ~goes_on[:, None]
 
 
-def _values(name: str, piece: Piece, space: spaces.Space) -> np.ndarray:
-    values = stacked(name, _with_tuples(piece.fields[name]), piece)
-    return _in_space(name, np.column_stack(values) if isinstance(values, tuple) else values, piece, space)
+def _indices(name: str, given: Any, piece: Piece, actions: Actions) -> np.ndarray:
+    """The env's actions, as their places among the Q-values."""
+    space = actions.space
+    if not isinstance(space, spaces.Tuple | spaces.Dict):
+        return actions.to_index(actions.encode(_in_space(name, stacked(name, given, piece), piece, space)))
+    indices = np.zeros(piece.rows, np.int64)
+    parts: dict[Any, spaces.Space] = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+    for key, column in zip(parts, _split(name, given, list(parts), piece), strict=True):
+        own = Actions(parts[key])
+        indices = indices * own.count + _indices(f"{name}/{key}", column, piece, own)
+    return indices
+
+
+def _split(name: str, given: Any, keys: list[Any], piece: Piece) -> list[Any]:
+    """A column for each key, from a tuple or dict of columns, or from rows."""
+
+    def parts_of(whole: Any, row: int) -> list[Any]:
+        with suppress(LookupError, TypeError):
+            if len(whole) == len(keys):
+                return [whole[key] for key in keys]
+        raise ValueError(f"The log's {name} in {piece.place(row)} must have the parts {keys}.")
+
+    if isinstance(given, tuple | dict):
+        return parts_of(given, 0)
+    return [list(column) for column in zip(*map(parts_of, given, range(piece.rows)), strict=True)]
 
 
 def _flags(name: str, piece: Piece, shape: tuple[int, ...] | None) -> np.ndarray:
