@@ -15,6 +15,7 @@ if __name__ == "__main__":
     th.set_num_threads(1)
     d3rlpy.seed(job["seed"])
     env, log = gym.make(env_id), np.load(path)
+    th.optim.Adam([th.zeros(1, requires_grad=True)])  # the first optimiser sets off slow imports
     wall, cpu = time.perf_counter(), time.process_time()
     timeouts = log["truncations"] & ~log["terminations"]
     dataset = d3rlpy.dataset.MDPDataset(
