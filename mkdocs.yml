@@ -49,6 +49,7 @@ nav:
   - Go further:
       - rainbow.md
       - exploration.md
+      - logged_data.md
       - extending.md
   - Look up:
       - options.md

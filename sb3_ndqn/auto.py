@@ -118,7 +118,7 @@ def for_run(space: spaces.Space, run: Run, given: Mapping[str, object]) -> Setti
     if given.get("recurrent"):
         rate, batch_size = T["rlr"], T["rb"]
     if run.is_offline:
-        chosen: Settings = {"gamma": 0.99, "target_update_interval": T["sync"], "conservative": 1.0}
+        chosen: Settings = {"gamma": 0.99, "target_update_interval": T["sync"], "conservative": 0.5}
         return _not_given(chosen | {"learning_rate": Decay(rate, rate * T["floor"]), "batch_size": batch_size}, given)
     total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
     # A short run is taken to mean a slow env, whose steps are worth more updates.

@@ -1,6 +1,7 @@
 """The algorithm: SB3's contract and the arguments. The work is done by its parts, as docs/architecture.md shows."""
 
 import inspect
+import math
 import secrets
 import warnings
 from collections.abc import Iterable
@@ -26,7 +27,7 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, should
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import auto, build, own_loop, settings
+from sb3_ndqn import auto, build, offline, own_loop, settings
 from sb3_ndqn.acting.actor import Exploring
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
@@ -39,7 +40,7 @@ from sb3_ndqn.common.schedules import value_at
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.common.transition import Infos
-from sb3_ndqn.common.values import StepBudget, check
+from sb3_ndqn.common.values import Flag, StepBudget, Whole, check
 from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
 from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_masks
 from sb3_ndqn.envs.recipe import VecEnvClass
@@ -63,6 +64,8 @@ from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, writ
 from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, chooses_own_actions, make_policy
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import Replay, Returns
+from sb3_ndqn.sources.logged.adding import LogAdder
+from sb3_ndqn.sources.logged.formats import LogSource
 from sb3_ndqn.sources.source import Outcome
 from sb3_ndqn.sources.vec_env import VecEnvSource, require_finite
 
@@ -321,6 +324,7 @@ class NDQN(OffPolicyAlgorithm):
         self._source: VecEnvSource | None = None
         self._storing: Replay | None = None
         self._background_checked = False
+        self._warm_up_credit = 0.0  # the steps of `learning_starts` that logged data stands in for
         self._backend_told: str | None = None
 
         self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
@@ -528,6 +532,9 @@ class NDQN(OffPolicyAlgorithm):
         budget = check(StepBudget, "total_timesteps", total_timesteps)
         if reset_num_timesteps or step >= planned:  # a run that was cut short keeps its plan
             self._choose_for(budget, start=0 if reset_num_timesteps else step)
+        if self._warm_up_credit:  # SB3's loop reads the attribute
+            parts.until_learn_ends.callback(setattr, self, "learning_starts", self.learning_starts)
+            self.learning_starts = int(max(self.learning_starts - self._warm_up_credit, 0))
         self._source = None  # the env may have been wrapped in place
         parts.until_learn_ends.enter_context(in_training(cast(VecEnv, self.env)))
         if reset_num_timesteps or self._last_obs is None:
@@ -540,10 +547,7 @@ class NDQN(OffPolicyAlgorithm):
         self._total_timesteps = parts.pacer.plan(step, planned, total, is_new=reset_num_timesteps)
         if total > 0:
             self._follow_schedules(self._read(Pace))
-        for each in walk_callbacks(callback):
-            if isinstance(each, EvalCallback):
-                parts.until_learn_ends.callback(attach_masks(each.eval_env))
-                parts.until_learn_ends.callback(attach_real_resets(each.eval_env))
+        self._prepare_evaluations(callback)
         self._current_rule()
         parts.clock.restart()
         return total, callback
@@ -551,6 +555,12 @@ class NDQN(OffPolicyAlgorithm):
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         self._source_for(self.env)  # after the reset, which shows masks in infos, and before a snapshot is restored
         return super()._init_callback(callback, progress_bar)
+
+    def _prepare_evaluations(self, callback: BaseCallback) -> None:
+        for each in walk_callbacks(callback):
+            if isinstance(each, EvalCallback):
+                self.parts.until_learn_ends.callback(attach_masks(each.eval_env))
+                self.parts.until_learn_ends.callback(attach_real_resets(each.eval_env))
 
     def _episodes_restarted(self) -> None:
         self.parts.realigner.clear()
@@ -695,7 +705,7 @@ class NDQN(OffPolicyAlgorithm):
                 count = min(count, updates_to_next_fit(self._n_updates))
                 if is_fit_due(self._n_updates):
                     self._record_metrics()  # in the units that they have
-                    fit_scales(self.policy, replay)
+                    fit_scales(self.policy, replay, holds_deviation=bool(self.conservative))
             parts.trainer.train(replay, count, batch_size, self._current_rule(), self._begin_updates)
             self._n_updates += count
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -732,6 +742,67 @@ class NDQN(OffPolicyAlgorithm):
         for phase, seconds in self.parts.clock.seconds.items():
             self.logger.record(f"time/{phase}_seconds", seconds)
         super().dump_logs()
+
+    # Logged data
+
+    def add_data(self, source: LogSource, demonstrations: bool = False) -> Self:
+        """Put logged transitions into the replay, and return the model. They count towards `learning_starts`.
+
+        :param source: A local Minari dataset or its id, the path of an .npz, or a dict. The last two have the keys
+            observations, actions, rewards, next_observations, terminations and truncations, and may have action_masks
+            and next_action_masks.
+        :param demonstrations: Whether they are an expert's, to be imitated and never overwritten
+        :raises ValueError: For bad data, naming the row. Nothing is stored then.
+        """
+        if demonstrations and self.recurrent:
+            raise ValueError("recurrent takes no demonstrations. Add them as plain data, and set conservative.")
+        parts, normalizer = self.parts, self._vec_normalize_env
+        adder = LogAdder(
+            self.replay_buffer, parts.actions, parts.masks, parts.actor.guides, normalizer, parts.record.layout
+        )
+        self._warm_up_credit += adder.add(source, check(Flag, "demonstrations", demonstrations))
+        return self
+
+    def learn_offline(
+        self,
+        updates: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1000,
+        tb_log_name: str = "NDQN_offline",
+        progress_bar: bool = False,
+    ) -> Self:
+        """Train on what the replay holds, with no env step, and return the model. A later `learn` needs no warm-up.
+
+        Whatever `learn` counts in env steps is counted in updates here, such as `target_update_interval`.
+
+        :param updates: The gradient steps to take
+        :param callback: As in `learn`. It is called after each update.
+        :param log_interval: The updates between two entries of the log
+        :param tb_log_name: The name of the run's TensorBoard folder
+        :param progress_bar: Whether to show one
+        """
+        counts = check(Whole, "updates", updates), check(Whole, "log_interval", log_interval or 0)
+        plan = offline.Plan(*counts, progress_bar)
+        offline.require_data(self.replay_buffer)
+        has_open_run, chosen = self.num_timesteps < self._total_timesteps, self._chosen
+        self._choose_for(plan.updates, offline=True)
+        with offline.counting_updates(self, self.parts, tb_log_name):
+            if has_open_run and chosen:
+                self.parts.until_learn_ends.callback(self._choose_again, chosen)
+            if not self.conservative and "conservative" not in self._given:
+                offline.warn_of_no_penalty(self.replay_buffer)
+            if (callback := offline.ready_callback(self, callback)) is not None:
+                self._prepare_evaluations(callback)
+            if plan.updates:
+                self._warm_up_credit = math.inf
+            offline.run(self, self.parts, plan, callback, self._record_metrics)
+        return self
+
+    def _choose_again(self, chosen: Settings) -> None:
+        """Go back to what "auto" had chosen for a run that is not over."""
+        self._adopt({name: value for name, value in chosen.items() if name not in self._given})
+        self._convert_train_freq()
+        self._setup_lr_schedule()
 
     # Using the model
 
@@ -946,7 +1017,7 @@ class NDQN(OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]
-        passing = ["_source", "_storing", "_background_checked", "_backend_told", "_own_loop"]
+        passing = ["_source", "_storing", "_background_checked", "_backend_told", "_own_loop", "_warm_up_credit"]
         return [*super()._excluded_save_params(), *aliases, "parts", *passing]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -13,6 +13,7 @@ from unittest.mock import patch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from sb3_ndqn import NDQN
 from sb3_ndqn.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -65,7 +66,7 @@ def _without_numbers(line):
 
 @contextmanager
 def _short_training(steps_per_env):
-    setup, learn = BaseAlgorithm._setup_learn, OffPolicyAlgorithm.learn
+    setup, learn, learn_offline = BaseAlgorithm._setup_learn, OffPolicyAlgorithm.learn, NDQN.learn_offline
 
     def setup_briefly(model, total_timesteps, *args):
         model.learning_starts = model.n_envs * 4  # so that there are updates
@@ -75,7 +76,11 @@ def _short_training(steps_per_env):
     def learn_and_log(model, total_timesteps, callback=None, log_interval=4, *args, **kwargs):
         return learn(model, total_timesteps, callback, model.n_envs, *args, **kwargs)
 
+    def learn_offline_briefly(model, updates, *args, **kwargs):
+        return learn_offline(model, min(updates, steps_per_env), *args, **kwargs)
+
     with (
+        patch.object(NDQN, "learn_offline", learn_offline_briefly),
         patch.object(BaseAlgorithm, "_setup_learn", setup_briefly),
         patch.object(OffPolicyAlgorithm, "learn", learn_and_log),
     ):

@@ -27,6 +27,7 @@ ORDER = [
         "use",
         "ndqn",
         "own_loop",
+        "offline",
         "build",
         "auto",
         "persistence",

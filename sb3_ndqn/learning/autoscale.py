@@ -25,15 +25,19 @@ def updates_to_next_fit(updates: int) -> int:
 
 
 @th.no_grad()
-def fit_scales(policy: DQNPolicy, replay: Replay) -> None:
-    """No update may be running."""
+def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False) -> None:
+    """No update may be running.
+
+    CQL's penalty lifts the best action by a share of the deviation, which spreads the targets. If the deviation
+    followed them, each would raise the other without end.
+    """
     networks = online, target = policy.q_net, policy.q_net_target
     assert isinstance(online, QNetwork) and isinstance(target, QNetwork)
     scale = online.value_scale
     sample = replay.draw(_FIRST_ROWS if scale is not None and not scale.is_fitted else _ROWS)
     if scale is not None:
         before, was_fitted = scale.units, scale.is_fitted
-        _fit_values(scale, sample, target)
+        _fit_values(scale, sample, target, holds_deviation)
         for network in networks if was_fitted else ():
             network.convert_outputs(before, scale.units)
         target.value_scale.load_state_dict(scale.state_dict())  # type: ignore[union-attr]
@@ -43,14 +47,14 @@ def fit_scales(policy: DQNPolicy, replay: Replay) -> None:
         target.inputs.scale.load_state_dict(online.inputs.scale.state_dict())
 
 
-def _fit_values(scale: ValueScale, sample: Sample, target: QNetwork) -> None:
+def _fit_values(scale: ValueScale, sample: Sample, target: QNetwork, holds_deviation: bool) -> None:
     rewards, discounts = _flat(sample.rewards), _flat(sample.discounts * (1 - sample.dones))
     if not scale.is_fitted:
         scale.start(rewards, discounts)
         return
     following = _flat(only_legal(target.next_values(sample), sample.next_illegal).amax(dim=1))
     if np.isfinite(following).all():  # a divergence is reported where the loss is read
-        scale.follow(rewards, rewards + discounts * following)
+        scale.follow(rewards, rewards + discounts * following, holds_deviation)
 
 
 def _flat(column: th.Tensor) -> np.ndarray:

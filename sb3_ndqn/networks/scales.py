@@ -114,8 +114,9 @@ class ValueScale(nn.Module):
             steady = rewards.mean() / max(1 - discounts.mean(), 1e-3)
             self._take(rewards, steady, (rewards + discounts * steady).std())
 
-    def follow(self, rewards: np.ndarray, targets: np.ndarray) -> None:
-        self._take(rewards, *pooled(*np.array(self.units), targets, _SHARE_OF_NEW_TARGETS))
+    def follow(self, rewards: np.ndarray, targets: np.ndarray, holds_deviation: bool = False) -> None:
+        mean, deviation = pooled(*np.array(self.units), targets, _SHARE_OF_NEW_TARGETS)
+        self._take(rewards, mean, self.units.deviation if holds_deviation else deviation)
 
     def _take(self, rewards: np.ndarray, mean: float | np.ndarray, deviation: float | np.ndarray) -> None:
         share = 1 / int(self.batches_seen.add_(1))
