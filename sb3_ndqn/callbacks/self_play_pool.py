@@ -1,0 +1,51 @@
+"""The past weights that self-play keeps as opponents, and the networks that play them."""
+
+from copy import deepcopy
+from typing import Any, TypedDict
+
+import numpy as np
+import torch as th
+
+from sb3_ndqn.acting.predictor import Predictor, State
+from sb3_ndqn.native.evaluator import Evaluator
+from sb3_ndqn.ndqn import NDQN
+
+Weights = dict[str, np.ndarray]
+
+
+class Member(TypedDict):
+    """Plain data, which is what snapshots keep of a callback."""
+
+    weights: Weights
+    rating: float
+
+
+def current_weights(model: NDQN) -> Weights:
+    model.parts.trainer.runner.wait()
+    return {name: tensor.numpy(force=True).copy() for name, tensor in model.q_net.state_dict().items()}
+
+
+def most_crowded(times: list[int]) -> int:
+    """Which of these rising times to drop, so that gaps grow in step with age. Of three or more, the ends stay."""
+    gaps = {
+        time: (after - before) / (times[-1] - before)
+        for before, time, after in zip(times, times[1:], times[2:], strict=False)
+    }
+    return min(gaps, key=gaps.__getitem__, default=times[0])
+
+
+class FrozenPlayer:
+    """Plays as `model.predict` did with these weights. It has its own kernels' tables, so no move rebuilds any."""
+
+    def __init__(self, model: NDQN, weights: Weights) -> None:
+        self.weights = weights
+        policy, parts = model.policy, model.parts
+        parts.trainer.runner.wait()
+        self._policy = deepcopy(policy, {id(policy.optimizer): None, id(policy.q_net_target): None})
+        self._policy.q_net.load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
+        quick_values = Evaluator().for_user if model.backend_in_use == "native" else lambda *_: None
+        self._predictor = Predictor(parts.actions, parts.masks, quick_values)
+
+    def move(self, observation: Any, mask: np.ndarray | None, memory: State) -> tuple[np.ndarray, State]:
+        start = np.array([memory is None])
+        return self._predictor.predict(self._policy, observation, memory, start, mask, epsilon=None, is_stock=True)

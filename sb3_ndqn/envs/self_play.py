@@ -1,0 +1,318 @@
+"""One seat of a PettingZoo game as a Gymnasium env, which makes the other seat's moves itself."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable
+from copy import deepcopy
+from typing import Any, NamedTuple, TypedDict
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import PolicyPredictor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_ndqn.acting.predictor import State
+from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
+from sb3_ndqn.common.aliases import Info, StateDict
+from sb3_ndqn.common.masks import KEY, METHOD, has_mask_key
+from sb3_ndqn.common.values import Flag, check
+from sb3_ndqn.envs.self_play_games import Game, dump_game, load_game, require_two_in_turns
+from sb3_ndqn.envs.self_play_seats import SeatWatch
+
+_SEAT = "seat"
+_MAX_MOVES_IN_A_ROW = 10_000
+
+
+class Match(TypedDict):
+    """The game under way, as plain data for snapshots."""
+
+    seat: int  # the learner's
+    moves: int
+    scores: list[float]  # by seat
+    paid: float  # how much of its score the learner has had as rewards
+    opponent: int | None  # in the league
+    memory: State  # the opponent's
+    last_observation: object  # the learner's
+
+
+# From the game, the opponent's observation and its mask if there is one, to its action. None asks for a random one.
+Move = Callable[[Match, Any, np.ndarray | None, np.random.Generator], Any]
+
+
+class League(NamedTuple):
+    """What the SelfPlay callback lends an env for the length of `learn`."""
+
+    draw: Callable[[np.random.Generator], tuple[int, bool]]  # an opponent, and whether the game opens at random
+    move: Move
+    record: Callable[[int | None, int], None]  # the opponent, and the outcome
+
+
+class SelfPlayEnv(gym.Env):
+    """A PettingZoo game of two players in turns, seen from one seat. A step is a move and the opponent's replies.
+
+    The info of a step is the game's own for that player, with the "seat", 0 or 1. That of a game's last step also has
+    the "outcome": 1 if the player's rewards sum to more than the opponent's, -1 if to less, and otherwise 0.
+
+    :param aec_env: The game, as an `AECEnv`
+    :param opponent: A model, a function from an observation and the mask of legal actions to an action, or "random".
+        If there is none, the `SelfPlay` callback supplies opponents, and outside it they make random legal moves.
+    :param seat: Where the learner sits: one of the game's `possible_agents`, or its place in them. By default it is
+        drawn for each game.
+    :param show_seat: Whether to add the key "seat" to observations. One that is not a dict goes under "observation".
+    """
+
+    opponent_changes = True  # so falling scores are no sign of trouble
+
+    def __init__(
+        self,
+        aec_env: Game,
+        opponent: PolicyPredictor | Callable[[Any, np.ndarray], Any] | str | None = None,
+        seat: Hashable | None = None,
+        show_seat: bool = False,
+    ) -> None:
+        require_two_in_turns(aec_env)
+        self.game, self._players = aec_env, list(aec_env.possible_agents)
+        self.league: League | None = None
+        self.action_space = deepcopy(aec_env.action_space(self._players[0]))
+        self._actions = Actions(self.action_space)
+        self._opponent = None if opponent is None else _as_move(opponent, self._actions.count)
+        self._seat = None if seat is None else _place_of(seat, self._players)
+        self._show_seat = check(Flag, "show_seat", show_seat)
+        space = deepcopy(aec_env.observation_space(self._players[0]))
+        self.observation_space = _with_seat_space(space) if self._show_seat else space
+        self.metadata = {"render_modes": []} | getattr(aec_env, "metadata", {})
+        self.render_mode = getattr(aec_env, "render_mode", None)
+        self._make_move = aec_env.step if self._show_seat or seat is not None else SeatWatch(aec_env).step
+        self._match = _new_match(0, None)
+
+        aec_env.reset()  # only a game under way shows where its masks are
+        self._first_observation = deepcopy(aec_env.observe(aec_env.agent_selection))
+        if isinstance(self._first_observation, dict) != isinstance(space, spaces.Dict):
+            raise UnsupportedEnvError(
+                f"The game's observations do not fit its observation_space, {space}. "
+                f'For a dict with "observation" and "{KEY}", declare a Dict space with both keys.'
+            )
+        self._has_mask_key = has_mask_key(space)
+        self._has_mask_info = not self._has_mask_key and KEY in aec_env.infos.get(aec_env.agent_selection, {})
+        if self._has_mask_info:  # having this method is what tells a model that there are masks
+            setattr(self, METHOD, self._learners_mask)
+
+    @property
+    def needs_opponents(self) -> bool:
+        """Whether it was given no `opponent`."""
+        return self._opponent is None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        """Start a game, and play the opponent's moves up to the learner's first.
+
+        If those end the game, the episode has one step, which ignores its action and pays the result.
+        """
+        super().reset(seed=seed)
+        rng = self.np_random
+        seat = int(rng.integers(2)) if self._seat is None else self._seat
+        opponent, opens_at_random = (None, False) if self.league is None else self.league.draw(rng)
+        opening = int(rng.integers(1, max(self._match["moves"] // 2, 1) + 1)) if opens_at_random else 0
+        while not self._start(_new_match(seat, opponent), opening, options):
+            opening //= 2
+        self._reply()
+        return self._learners_view()
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        """The reward is all that the learner has earned since its last step, on its own move or the opponent's."""
+        match, player = self._match, self._learner
+        if not self._is_out(player):
+            self._move(action)
+            self._reply()
+        observation, info = self._learners_view()
+        own, others = match["scores"][match["seat"]], match["scores"][1 - match["seat"]]
+        reward, match["paid"] = own - match["paid"], own
+        if not self._is_out(player):
+            return observation, reward, False, False, info
+        info["outcome"] = (own > others) - (own < others)
+        if self.league is not None:
+            self.league.record(match["opponent"], info["outcome"])
+        terminated = bool(self.game.terminations.get(player, True))
+        return observation, reward, terminated, not terminated, info
+
+    def render(self) -> Any:
+        return self.game.render()
+
+    def close(self) -> None:
+        self.game.close()
+
+    def state_dict(self) -> StateDict:
+        """For snapshots. It raises a TypeError if the game cannot be saved."""
+        return {"match": deepcopy(self._match), "game": dump_game(self.game)}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        load_game(self.game, state["game"])
+        self._match = deepcopy(state["match"])
+
+    @property
+    def _learner(self) -> Hashable:
+        return self._players[self._match["seat"]]
+
+    def _is_out(self, player: Hashable) -> bool:
+        return bool(self.game.terminations.get(player, True) or self.game.truncations.get(player, True))
+
+    def _start(self, match: Match, opening: int, options: dict[str, Any] | None) -> bool:
+        """Begin with that many random moves. Returns whether the game outlasted them."""
+        self._match = match
+        # Many games make a new generator at each reset, so each needs a seed for the run to repeat.
+        self.game.reset(seed=int(self.np_random.integers(2**31)), options=options)
+        for _ in range(opening):
+            self._move(self._random_action(self._turn(self.game.agent_selection)[1]))
+            if any(map(self._is_out, self._players)):
+                return False
+        match["paid"] = match["scores"][match["seat"]]
+        return True
+
+    def _move(self, action: Any) -> None:
+        self._make_move(int(action) if self._actions.table is None else action)
+        rewards, match = self.game.rewards, self._match
+        match["moves"] += 1
+        for seat, player in enumerate(self._players):
+            match["scores"][seat] += float(rewards.get(player, 0))
+
+    def _reply(self) -> None:
+        learner = self._learner
+        for _ in range(_MAX_MOVES_IN_A_ROW):
+            if (player := self.game.agent_selection) == learner or self._is_out(learner):
+                return
+            if self._is_out(player):
+                self.game.step(None)  # PettingZoo's way to retire a player
+            else:
+                self._move(self._opponents_action(player))
+        raise ValueError(
+            f"The opponent has moved {_MAX_MOVES_IN_A_ROW:,} times in a row. "
+            "Check that the game's step changes agent_selection, or truncate a game that goes nowhere."
+        )
+
+    def _opponents_action(self, player: Hashable) -> Any:
+        observation, mask = self._turn(player)
+        move = self._opponent or (None if self.league is None else self.league.move)
+        action = None if move is None else move(self._match, observation, mask, self.np_random)
+        if action is None:
+            return self._random_action(mask)
+        if self._opponent is not None and not self._is_legal(action, mask):
+            raise ValueError(f"The opponent chose {action!r} for {player}, which is not a legal action there.")
+        return action
+
+    def _is_legal(self, action: Any, mask: np.ndarray | None) -> bool:
+        action = np.asarray(action)
+        if action.dtype.kind not in "iu" or not self.action_space.contains(action.astype(self.action_space.dtype)):
+            return False
+        return mask is None or bool(mask[self._actions.to_index(self._actions.encode(action[None]))[0]])
+
+    def _random_action(self, mask: np.ndarray | None) -> Any:
+        legal = np.arange(self._actions.count) if mask is None else np.flatnonzero(mask)
+        return self._actions.decode(self._actions.from_index(legal[self.np_random.integers(len(legal))]))
+
+    def _turn(self, player: Hashable) -> tuple[Any, np.ndarray | None]:
+        """The observation and the mask of the player who is to move."""
+        observation = self.game.observe(player)
+        mask = self._mask(player, observation)
+        if mask is not None and not mask.any():
+            raise ValueError(
+                f"It is the turn of {player}, whose action mask allows no action. "
+                "End the game there, give the turn to the other player, or add an action that passes."
+            )
+        return self._shown(observation, player), mask
+
+    def _mask(self, player: Hashable, observation: Any) -> np.ndarray | None:
+        flags = (observation if self._has_mask_key else self.game.infos.get(player, {})).get(KEY)
+        if flags is not None and not (self._has_mask_key or self._has_mask_info):
+            raise ValueError(f"The game's infos have an {KEY} now, but had none after reset. Give it there too.")
+        return None if flags is None else self._actions.masks(flags, 1)[0]
+
+    def _shown(self, observation: Any, player: Hashable) -> Any:
+        if not self._show_seat:
+            return observation
+        parts = observation if isinstance(observation, dict) else {"observation": observation}
+        return parts | {_SEAT: self._players.index(player)}
+
+    def _learners_view(self) -> tuple[Any, Info]:
+        match, player = self._match, self._learner
+        observation = deepcopy(self.game.observe(player))  # a game may hand out the board that it goes on to change
+        if observation is None:  # which a game may give a player who is out
+            observation = self._first_observation if match["last_observation"] is None else match["last_observation"]
+        match["last_observation"] = observation
+        info = self.game.infos.get(player, {}) | {_SEAT: match["seat"]}
+        if self._has_mask_info:
+            info[KEY] = self._learners_mask().astype(np.int8)
+        elif self._has_mask_key and self._is_out(player) and not np.any(observation[KEY]):
+            observation = observation | {KEY: np.ones_like(observation[KEY])}
+        return self._shown(observation, player), info
+
+    def _learners_mask(self) -> np.ndarray:
+        """Games blank the mask of a player who is out, but a truncated game's last state still needs a value."""
+        mask = self._mask(self._learner, None)
+        if mask is None or (not mask.any() and self._is_out(self._learner)):
+            return np.ones(self._actions.count, bool)
+        return mask
+
+
+def self_play_envs(env: VecEnv) -> list[SelfPlayEnv]:
+    """Those in this process that have no opponent of their own."""
+    members = [each.unwrapped for each in env.unwrapped.envs] if isinstance(env.unwrapped, DummyVecEnv) else []
+    return [each for each in members if isinstance(each, SelfPlayEnv) and each.needs_opponents]
+
+
+def warn_without_league(env: VecEnv) -> None:
+    if any(each.league is None for each in self_play_envs(env)):
+        warnings.warn(
+            "This SelfPlayEnv's opponent will only make random moves. For self-play, give `learn` the callback "
+            'sb3_ndqn.callbacks.SelfPlay(). If random moves are what you want, give the env opponent="random".',
+            stacklevel=2,
+        )
+
+
+def _new_match(seat: int, opponent: int | None) -> Match:
+    return Match(seat=seat, moves=0, scores=[0.0, 0.0], paid=0.0, opponent=opponent, memory=None, last_observation=None)
+
+
+def _place_of(seat: object, players: list[Hashable]) -> int:
+    if seat in players:
+        return players.index(seat)
+    has_numbers_as_names = any(isinstance(player, int) for player in players)
+    if seat in (0, 1) and not has_numbers_as_names:
+        return (0, 1).index(seat)
+    raise ValueError(f"seat must be one of {players if has_numbers_as_names else [*players, 0, 1]}. Got {seat!r}.")
+
+
+def _with_seat_space(space: spaces.Space) -> spaces.Dict:
+    parts = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
+    if _SEAT in parts:
+        raise ValueError(f"The game's observations have the key {_SEAT!r} already. Leave out show_seat.")
+    return spaces.Dict({**parts, _SEAT: spaces.Discrete(2)})
+
+
+def _as_move(opponent: Any, actions: int) -> Move:
+    if hasattr(opponent, "predict"):
+        takes_masks = METHOD in inspect.signature(opponent.predict).parameters
+
+        def predict(match: Match, observation: Any, mask: np.ndarray | None, _: np.random.Generator) -> Any:
+            masks = {METHOD: mask} if takes_masks and mask is not None else {}
+            memory, start = match["memory"], np.array([match["memory"] is None])
+            action, match["memory"] = opponent.predict(observation, memory, start, deterministic=True, **masks)
+            return action
+
+        return predict
+    if isinstance(opponent, str) and opponent == "random":
+        return lambda *_: None
+    try:
+        inspect.signature(opponent).bind("observation", "mask")
+    except TypeError:
+        raise ValueError(
+            'opponent must be a model, "random", or a function of two arguments: the observation, and the mask of '
+            f"legal actions. Got {opponent!r}."
+        ) from None
+
+    def call(_: Match, observation: Any, mask: np.ndarray | None, __: np.random.Generator) -> Any:
+        action = opponent(observation, np.ones(actions, bool) if mask is None else mask.copy())
+        if action is None:
+            raise ValueError("The opponent returned None. It must return an action.")
+        return action
+
+    return call
