@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from sb3_ndqn.callbacks.self_play_pool import FrozenPlayer, Member, current_weights, most_crowded
 from sb3_ndqn.common.values import Count, Fraction, Range, check_each
+from sb3_ndqn.envs.plain_spaces import PlainSpaces
 from sb3_ndqn.envs.self_play import League, Match, SelfPlayEnv, self_play_envs
 from sb3_ndqn.ndqn import NDQN
 
@@ -43,9 +44,9 @@ class SelfPlay(BaseCallback):
         self,
         steps: int = 1000,
         pool_size: int = 20,
-        newest: float = 0.5,
-        random_moves: float = 0.1,
-        random_openings: float = 0.5,
+        newest: float = 0.8,
+        random_moves: float = 0.05,
+        random_openings: float = 0.8,
     ) -> None:
         super().__init__()
         self._steps, self._pool_size, self._newest, self._random_moves, self._random_openings = check_each(
@@ -114,7 +115,7 @@ class SelfPlay(BaseCallback):
         points = _POINTS_AT_STAKE * ((outcome + 1) / 2 - 1 / (1 + 10 ** (-lead / 400)))
         # The newest copy is about as strong as the model, so results against it measure the handicap. Taken for skill,
         # they would move the rating the same way with each new copy, without end.
-        if opponent == max(self._pool) and len(self._pool) > 1:
+        if opponent == max(self._pool):
             self._handicap -= points
         else:
             self.rating += points
@@ -154,6 +155,8 @@ def _wrappers_of(env: gym.Env | VecEnv) -> list[Any]:
 
 
 def _changes_play(layer: Any) -> bool:
+    if isinstance(layer, PlainSpaces):  # the copies convert observations in the same way
+        return False
     if isinstance(layer, VecNormalize):
         return layer.norm_obs
     if isinstance(layer, gym.Wrapper) and layer.observation_space != layer.env.observation_space:

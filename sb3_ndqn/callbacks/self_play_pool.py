@@ -44,8 +44,9 @@ class FrozenPlayer:
         self._policy = deepcopy(policy, {id(policy.optimizer): None, id(policy.q_net_target): None})
         self._policy.q_net.load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
         quick_values = Evaluator().for_user if model.backend_in_use == "native" else lambda *_: None
+        self._convert = parts.record.as_the_model_takes
         self._predictor = Predictor(parts.actions, parts.masks, quick_values)
 
     def move(self, observation: Any, mask: np.ndarray | None, memory: State) -> tuple[np.ndarray, State]:
-        start = np.array([memory is None])
+        observation, start = self._convert(observation), np.array([memory is None])
         return self._predictor.predict(self._policy, observation, memory, start, mask, epsilon=None, is_stock=True)

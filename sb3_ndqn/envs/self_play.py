@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
 from sb3_ndqn.common.aliases import Info, StateDict
-from sb3_ndqn.common.masks import KEY, METHOD, has_mask_key
+from sb3_ndqn.common.masks import KEY, METHOD, flat_mask, has_mask_key
 from sb3_ndqn.common.values import Flag, check
 from sb3_ndqn.envs.self_play_games import Game, dump_game, load_game, require_two_in_turns
 from sb3_ndqn.envs.self_play_seats import SeatWatch
@@ -116,7 +116,7 @@ class SelfPlayEnv(gym.Env):
         while not self._start(_new_match(seat, opponent), opening, options):
             opening //= 2
         self._reply()
-        return self._learners_view()
+        return self._learners_view(self._is_out(self._learner))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
         """The reward is all that the learner has earned since its last step, on its own move or the opponent's."""
@@ -124,10 +124,10 @@ class SelfPlayEnv(gym.Env):
         if not self._is_out(player):
             self._move(action)
             self._reply()
-        observation, info = self._learners_view()
+        observation, info = self._learners_view(is_over := self._is_out(player))
         own, others = match["scores"][match["seat"]], match["scores"][1 - match["seat"]]
         reward, match["paid"] = own - match["paid"], own
-        if not self._is_out(player):
+        if not is_over:
             return observation, reward, False, False, info
         info["outcome"] = (own > others) - (own < others)
         if self.league is not None:
@@ -200,10 +200,14 @@ class SelfPlayEnv(gym.Env):
         return action
 
     def _is_legal(self, action: Any, mask: np.ndarray | None) -> bool:
-        action = np.asarray(action)
-        if action.dtype.kind not in "iu" or not self.action_space.contains(action.astype(self.action_space.dtype)):
+        if self.action_space.shape is not None:  # and so not a Tuple or Dict
+            if (action := np.asarray(action)).dtype.kind not in "iu":
+                return False
+            action = action.astype(self.action_space.dtype)
+        if not self.action_space.contains(action):
             return False
-        return mask is None or bool(mask[self._actions.to_index(self._actions.encode(action[None]))[0]])
+        batch: Any = [action] if self.action_space.shape is None else action[None]
+        return mask is None or bool(mask[self._actions.to_index(self._actions.encode(batch))[0]])
 
     def _random_action(self, mask: np.ndarray | None) -> Any:
         legal = np.arange(self._actions.count) if mask is None else np.flatnonzero(mask)
@@ -224,7 +228,7 @@ class SelfPlayEnv(gym.Env):
         flags = (observation if self._has_mask_key else self.game.infos.get(player, {})).get(KEY)
         if flags is not None and not (self._has_mask_key or self._has_mask_info):
             raise ValueError(f"The game's infos have an {KEY} now, but had none after reset. Give it there too.")
-        return None if flags is None else self._actions.masks(flags, 1)[0]
+        return None if flags is None else self._actions.masks(flat_mask(flags), 1)[0]
 
     def _shown(self, observation: Any, player: Hashable) -> Any:
         if not self._show_seat:
@@ -232,16 +236,16 @@ class SelfPlayEnv(gym.Env):
         parts = observation if isinstance(observation, dict) else {"observation": observation}
         return parts | {_SEAT: self._players.index(player)}
 
-    def _learners_view(self) -> tuple[Any, Info]:
+    def _learners_view(self, is_over: bool) -> tuple[Any, Info]:
         match, player = self._match, self._learner
-        observation = deepcopy(self.game.observe(player))  # a game may hand out the board that it goes on to change
+        observation = _copied(self.game.observe(player))  # a game may hand out the board that it goes on to change
         if observation is None:  # which a game may give a player who is out
             observation = self._first_observation if match["last_observation"] is None else match["last_observation"]
         match["last_observation"] = observation
         info = self.game.infos.get(player, {}) | {_SEAT: match["seat"]}
         if self._has_mask_info:
             info[KEY] = self._learners_mask().astype(np.int8)
-        elif self._has_mask_key and self._is_out(player) and not np.any(observation[KEY]):
+        elif self._has_mask_key and is_over and not np.any(observation[KEY]):
             observation = observation | {KEY: np.ones_like(observation[KEY])}
         return self._shown(observation, player), info
 
@@ -253,19 +257,26 @@ class SelfPlayEnv(gym.Env):
         return mask
 
 
-def self_play_envs(env: VecEnv) -> list[SelfPlayEnv]:
+def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
     """Those in this process that have no opponent of their own."""
-    members = [each.unwrapped for each in env.unwrapped.envs] if isinstance(env.unwrapped, DummyVecEnv) else []
+    base = None if env is None else env.unwrapped
+    members = [each.unwrapped for each in base.envs] if isinstance(base, DummyVecEnv) else []
     return [each for each in members if isinstance(each, SelfPlayEnv) and each.needs_opponents]
 
 
-def warn_without_league(env: VecEnv) -> None:
+def warn_without_league(env: VecEnv | None) -> None:
     if any(each.league is None for each in self_play_envs(env)):
         warnings.warn(
             "This SelfPlayEnv's opponent will only make random moves. For self-play, give `learn` the callback "
             'sb3_ndqn.callbacks.SelfPlay(). If random moves are what you want, give the env opponent="random".',
             stacklevel=2,
         )
+
+
+def _copied(observation: Any) -> Any:
+    if isinstance(observation, dict):
+        return {key: _copied(part) for key, part in observation.items()}
+    return observation.copy() if isinstance(observation, np.ndarray) else deepcopy(observation)
 
 
 def _new_match(seat: int, opponent: int | None) -> Match:
