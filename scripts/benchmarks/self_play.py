@@ -15,7 +15,7 @@ from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SelfPlay
 from sb3_ndqn.envs import SelfPlayEnv
 
-STEPS = 200_000
+STEPS = 160_000
 GAME = "classic/tictactoe-v3"
 LINES = [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {0, 3, 6}, {1, 4, 7}, {2, 5, 8}, {0, 4, 8}, {2, 4, 6}]
 Cells = frozenset[int]
