@@ -47,6 +47,7 @@ nav:
       - using.md
       - sweeps.md
   - Go further:
+      - self_play.md
       - rainbow.md
       - exploration.md
       - logged_data.md

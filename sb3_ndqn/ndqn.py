@@ -44,6 +44,7 @@ from sb3_ndqn.common.values import Flag, StepBudget, Whole, check
 from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
 from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_masks
 from sb3_ndqn.envs.recipe import VecEnvClass
+from sb3_ndqn.envs.self_play import warn_without_league
 from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
 from sb3_ndqn.learning.health import largest_return
@@ -543,6 +544,7 @@ class NDQN(OffPolicyAlgorithm):
             parts.health.restart()
         parts.metrics.clear()
         total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        warn_without_league(self.env)
         require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)
         self._total_timesteps = parts.pacer.plan(step, planned, total, is_new=reset_num_timesteps)
         if total > 0:

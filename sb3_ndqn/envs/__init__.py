@@ -8,6 +8,7 @@ from sb3_ndqn.envs.masks import ReportFinalMask
 from sb3_ndqn.envs.native_atari import NativeAtariVecEnv
 from sb3_ndqn.envs.plain_spaces import PlainSpaces
 from sb3_ndqn.envs.resumable import ResumableEnv
+from sb3_ndqn.envs.self_play import SelfPlayEnv
 
 __all__ = [
     "EpisodeCap",
@@ -15,6 +16,7 @@ __all__ = [
     "PlainSpaces",
     "ReportFinalMask",
     "ResumableEnv",
+    "SelfPlayEnv",
     "VecCountBonus",
     "VecEValueBonus",
     "as_vec_env",

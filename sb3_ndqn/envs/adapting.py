@@ -8,12 +8,14 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ndqn.envs.gym_vector import GymVecEnv
 from sb3_ndqn.envs.plain_spaces import layout_of, plain, plain_vector
+from sb3_ndqn.envs.self_play_games import refuse_pettingzoo
 
 AnyEnv = gym.Env | VecEnv | VectorEnv
 
 
 def adapted(env: Any) -> Any:
     """An env that SB3 can hold already is returned as it is."""
+    refuse_pettingzoo(env)
     if isinstance(env, VectorEnv):
         return GymVecEnv(env)
     if isinstance(env, VecEnv):
