@@ -1,4 +1,4 @@
-"""What `NDQN("auto", env)` chooses. docs/defaults.md gives the reasons."""
+"""What `NDQN("auto", env)` chooses. docs/auto.md gives the reasons."""
 
 import math
 from collections.abc import Mapping
@@ -12,12 +12,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from sb3_ndqn import settings
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.spaces import by_key
-from sb3_ndqn.networks.cell_codes import coded_space, is_grid
+from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE, coded_space, is_grid
 from sb3_ndqn.policies import NETWORK_KEYS
 
 NAME = "auto"
+Given = Mapping[str, object]
 _LONGEST_PLAN = 10**7  # steps. An endless run follows the plan for these.
-_STEPS_PER_ROLLOUT = 32
+_UPDATES, _UPDATES_PER_SYNC, _STEPS_PER_ROLLOUT = 20_000, 100, 32
+_N_STEPS, _LAST_EPSILON = 5, 0.02
 # To give any key of a group is to take charge of the group.
 _GO_TOGETHER = (
     {"train_freq", "gradient_steps"},
@@ -26,26 +28,7 @@ _GO_TOGETHER = (
     {"target_update_interval", "tau"},
     {"torso", "downscale", "center_frames"},
 )
-T = dict(
-    width=128,
-    norm="layer",
-    lr=1e-3,
-    floor=0.05,
-    batch=128,
-    updates=20000,
-    n=5,
-    sync=100,
-    horizon=0.4,
-    eps=0.02,
-    explore=0.2,
-    repeat=1,
-    most=1,
-    wait=8,
-    rw=64,
-    rb=128,
-    rr=4,
-    rlr=2e-3,
-)
+_IMAGE_OPTIONS = {"torso", "downscale", "center_frames", "augment"}
 
 
 @dataclass(frozen=True)
@@ -69,92 +52,129 @@ class Run(NamedTuple):
     budget: float
     n_envs: int = 1
     start: int = 0  # the steps taken before it
-    is_pretrained: bool = False  # whether the model had learnt before its step 0
     is_offline: bool = False
-    has_data: bool = False  # whether the replay held any before step 0
+    is_self_play: bool = False
+    is_pretrained: bool = False  # whether the model had learnt before its step 0
+    has_data: bool = False  # whether the replay held any then
 
 
-def choose(
-    observation_space: spaces.Space, action_space: spaces.Space, budget: float, given: Mapping[str, object] = {}
-) -> Settings:
-    """All that a new model on one env would choose, beside the arguments that are `given`."""
-    network = for_spaces(observation_space, given)
-    return {"policy": policy_for(observation_space)} | network | for_run(observation_space, Run(budget), given)
+def choose(space: spaces.Space, budget: float) -> Settings:
+    """All that a new model on one env with these observations would choose."""
+    return {"policy": policy_for(space)} | for_spaces(space, {}) | for_run(space, Run(budget), {})
 
 
 def policy_for(space: spaces.Space) -> str:
-    return (
-        "MultiInputPolicy" if isinstance(space, spaces.Dict) else "CnnPolicy" if _has_pictures(space) else "MlpPolicy"
-    )
+    if isinstance(space, spaces.Dict):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if _has_pictures(space) else "MlpPolicy"
 
 
-def for_spaces(space: spaces.Space, given: Mapping[str, object]) -> Settings:
+def for_spaces(space: spaces.Space, given: Given) -> Settings:
     """What is fixed once the model is built."""
     policy_kwargs = given.get("policy_kwargs")
     own_layers = NETWORK_KEYS & set(policy_kwargs if isinstance(policy_kwargs, Mapping) else ())
-    has_own_extractor = "torso" in given or bool(own_layers - {"net_arch"})
-    chosen: Settings = {"autoscale": True, "n_steps": 1 if given.get("replay_buffer_class") else T["n"], "loss": "mse"}
-    if any(map(is_grid, by_key(space).values())) and not has_own_extractor and not given.get("augment"):
-        chosen |= {"cell_codes": True}
+    chosen: Settings = {"autoscale": True, "loss": "mse", "n_steps": _n_steps(given)}
+    wants_pixels = own_layers - {"net_arch"} or _IMAGE_OPTIONS & {name for name in given if given[name]}
+    if any(map(is_grid, by_key(space).values())) and not wants_pixels:
+        chosen["cell_codes"] = True
     if not own_layers and not _has_pictures(space):
-        chosen |= {
-            "torso": {"kind": "mlp", "layers": [64 if _is_wide(space) else T["width"], T["width"]], "norm": T["norm"]}
-        }
+        layers = [64] if given.get("recurrent") else [64 if _is_wide(space) else 128, 128]
+        chosen["torso"] = {"kind": "mlp", "layers": layers}
     elif not own_layers and isinstance(space, spaces.Box):
-        sides = space.shape[1:]
-        factor = max(each for each in range(1, 17) if each == 1 or all(s % each == 0 and s >= 36 * each for s in sides))
-        chosen |= {"torso": "compact", "downscale": factor, "center_frames": True}
-    if given.get("recurrent") and "torso" in chosen and not _has_pictures(space):
-        chosen |= {"torso": {"kind": "mlp", "layers": [T["rw"]], "norm": T["norm"]}}
-    if T["repeat"] > 1:
-        chosen["exploration_repeat"] = T["repeat"]
+        chosen |= {"torso": "compact", "downscale": _downscale(space.shape[1:]), "center_frames": True}
     return _not_given(chosen, given)
 
 
-def for_run(space: spaces.Space, run: Run, given: Mapping[str, object]) -> Settings:
+def for_run(space: spaces.Space, run: Run, given: Given) -> Settings:
     """What depends on the budget."""
-    has_pictures = _has_pictures(space)
-    rate, batch_size = T["lr"], 32 if has_pictures else 64 if _is_wide(space) else T["batch"]
-    if given.get("recurrent"):
-        rate, batch_size = T["rlr"], T["rb"]
-    if run.is_offline:
-        chosen: Settings = {"gamma": 0.99, "target_update_interval": T["sync"], "conservative": 0.5}
-        return _not_given(chosen | {"learning_rate": Decay(rate, rate * T["floor"]), "batch_size": batch_size}, given)
-    total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
-    # A short run is taken to mean a slow env, whose steps are worth more updates.
-    updates_per_step = float(np.clip(T["updates"] / (2 if _is_wide(space) else 1) / total, 1 / 8, T["most"]))
-    if given.get("recurrent"):
-        updates_per_step /= T["rr"]
-    train_freq = max(_STEPS_PER_ROLLOUT // run.n_envs, 1)
+    rate = 2e-3 if given.get("recurrent") else 1e-3
     left = run.budget / (run.start + run.budget) if 0 < run.budget < math.inf else 1.0
-    warm_up = int(np.clip(total // 50, 100, 2000))
-    first_epsilon = 0.1 if run.is_pretrained else 1.0
-    chosen = {
-        "learning_rate": Decay(rate, rate * T["floor"], left),
-        "batch_size": batch_size,
-        "gamma": round(1 - 1 / float(np.clip(T["horizon"] * total**0.5, 10, 200)), 3),
-        "learning_starts": warm_up,
-        "wait_for_rewards": 0 if run.has_data or run.is_pretrained or "learning_starts" in given else T["wait"],
-        "train_freq": train_freq,
-        "gradient_steps": math.ceil(updates_per_step * train_freq * run.n_envs),
-        "target_update_interval": max(round(T["sync"] / updates_per_step), run.n_envs),
-        "epsilon": {
-            warm_up: first_epsilon,
-            warm_up + max(round(min(total * T["explore"], 100 * total**0.5)), 1000): T["eps"],
-        },
-        "conservative": 0.0,
-    }
+    chosen: Settings = {"learning_rate": Decay(rate, rate / 20, left)}
+    chosen["batch_size"] = 32 if _has_pictures(space) else 64 if _is_wide(space) else 128
+    chosen["n_steps"] = 1 if run.is_self_play else _n_steps(given)  # which the many random moves do not bias
+    if run.is_offline:
+        chosen |= {"gamma": 0.99, "target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
+    else:
+        total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
+        horizon = float(np.clip(0.55 * total**0.5, 10, 200))  # looking further ahead takes more data
+        chosen |= {"gamma": round(1 - 1 / horizon, 3), "conservative": 0.0}
+        chosen |= _pace(space, total, run.n_envs, given) | _exploration(total, run, given)
     return _not_given(chosen, given)
 
 
-def changed_by_user(chosen: Settings, present: Mapping[str, object]) -> set[str]:
-    """The settings that are no longer as they were `chosen`."""
-    before, now = settings.checked(chosen), settings.checked({name: present[name] for name in chosen})
-    return {name for name in chosen if before[name] != now[name]}
+class Chooser:
+    """Sets a model's attributes. Its memory is among them too, so that the zip keeps it as plain data."""
+
+    def __init__(self, attributes: Settings) -> None:
+        self._attributes = attributes
+
+    @property
+    def chosen(self) -> Settings:
+        """It is empty under any other policy."""
+        return self._attributes.get("_chosen") or {}
+
+    def begin(self) -> None:
+        self.adopt(for_spaces(self._attributes["observation_space"], self._given()))
+
+    def plan(self, run: Run) -> None:
+        """Only a run from step 0 knows of its head start, so those that go on from it take its word."""
+        space = self._attributes["observation_space"]
+        if run.start == 0:
+            self._attributes["_head_start"] = [run.is_pretrained, run.has_data]
+        is_pretrained, has_data = self._attributes.get("_head_start", (False, False))
+        self.adopt(for_run(space, run._replace(is_pretrained=is_pretrained, has_data=has_data), self._given()))
+        if run.start == 0:
+            print(in_words({"policy": policy_for(space)} | self.chosen))
+
+    def adopt(self, chosen: Settings) -> None:
+        given = self._given()
+        everything = {name: value for name, value in (self.chosen | chosen).items() if name not in given}
+        self._attributes.update(settings.checked(everything), _chosen=everything)
+
+    def _given(self) -> Settings:
+        """What the user has passed, or has set since it was chosen."""
+        attributes, before = self._attributes, settings.checked(self.chosen)
+        now = settings.checked({name: attributes[name] for name in before})
+        attributes["_given"] = sorted({*attributes["_given"], *(name for name in before if before[name] != now[name])})
+        return {name: attributes.get(name) for name in attributes["_given"]}
 
 
 def in_words(chosen: Settings) -> str:
     return "\n".join(["auto chose:", *(f"  {name}: {value}" for name, value in chosen.items() if value)])
+
+
+def _pace(space: spaces.Space, total: int, n_envs: int, given: Given) -> Settings:
+    """A short run is taken to mean a slow env, whose steps are worth more updates."""
+    updates_per_step = float(np.clip(_UPDATES / (2 if _is_wide(space) else 1) / total, 1 / 8, 1))
+    updates_per_step /= 3 if given.get("recurrent") else 1
+    train_freq = max(_STEPS_PER_ROLLOUT // n_envs, 1)
+    return {
+        "train_freq": train_freq,
+        "gradient_steps": math.ceil(updates_per_step * train_freq * n_envs),
+        "target_update_interval": max(round(_UPDATES_PER_SYNC / updates_per_step), n_envs),
+    }
+
+
+def _exploration(total: int, run: Run, given: Given) -> Settings:
+    warm_up = int(np.clip(total // 50, 100, 2000))
+    decay = max(round(min(total / 5, 100 * total**0.5)), 1000)
+    last = 0.5 if run.is_self_play else _LAST_EPSILON  # an opponent may lead anywhere, so all moves must stay known
+    first = max(0.1, last) if run.is_pretrained else 1.0
+    waits = not (run.has_data or run.is_pretrained or "learning_starts" in given)
+    return {
+        "learning_starts": warm_up,
+        "wait_for_rewards": 8 * waits,
+        "epsilon": {warm_up: first, warm_up + decay: last},
+    }
+
+
+def _n_steps(given: Given) -> int:
+    return 1 if given.get("replay_buffer_class") else _N_STEPS
+
+
+def _downscale(sides: tuple[int, ...]) -> int:
+    factors = range(1, min(min(sides) // SMALLEST_PICTURE, 16) + 1)
+    return max((factor for factor in factors if not any(side % factor for side in sides)), default=1)
 
 
 def _has_pictures(space: spaces.Space) -> bool:
@@ -166,6 +186,6 @@ def _is_wide(space: spaces.Space) -> bool:
     return spaces.flatdim(coded_space(space)) > 1000
 
 
-def _not_given(chosen: Settings, given: Mapping[str, object]) -> Settings:
+def _not_given(chosen: Settings, given: Given) -> Settings:
     taken = set(given).union(*(group for group in _GO_TOGETHER if group & given.keys()))
     return {name: value for name, value in chosen.items() if name not in taken}

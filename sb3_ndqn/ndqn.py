@@ -27,7 +27,7 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, should
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import auto, build, offline, own_loop, settings
+from sb3_ndqn import auto, build, settings
 from sb3_ndqn.acting.actor import Exploring
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
@@ -36,6 +36,7 @@ from sb3_ndqn.common.arguments import noting_given
 from sb3_ndqn.common.generators import global_generators_kept
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.observation_checks import check_observation
+from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.schedules import value_at
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.torch_private import q_net_of
@@ -44,7 +45,7 @@ from sb3_ndqn.common.values import Flag, StepBudget, Whole, check
 from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
 from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_masks
 from sb3_ndqn.envs.recipe import VecEnvClass
-from sb3_ndqn.envs.self_play import warn_without_league
+from sb3_ndqn.envs.self_play import self_play_envs, warn_without_league
 from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
 from sb3_ndqn.learning.health import largest_return
@@ -53,6 +54,7 @@ from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.learning.objective import ExtraLoss
 from sb3_ndqn.learning.pacer import Pace
 from sb3_ndqn.learning.torch_learner import running_stats
+from sb3_ndqn.loops import offline, own_loop
 from sb3_ndqn.networks.inputs import fit_background
 from sb3_ndqn.networks.losses import LossFunction
 from sb3_ndqn.networks.network import as_network
@@ -62,7 +64,14 @@ from sb3_ndqn.persistence.callback_state import walk_callbacks
 from sb3_ndqn.persistence.parameters import check_parameters, read_parameters
 from sb3_ndqn.persistence.replay_file import read_replay, write_replay
 from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
-from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, chooses_own_actions, make_policy
+from sb3_ndqn.policies import (
+    CnnPolicy,
+    MlpPolicy,
+    MultiInputPolicy,
+    chooses_own_actions,
+    make_policy,
+    predicts_as_stock,
+)
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import Replay, Returns
 from sb3_ndqn.sources.logged.adding import LogAdder
@@ -274,11 +283,8 @@ class NDQN(OffPolicyAlgorithm):
         self.wait_for_rewards = wait_for_rewards
         self.recurrent = recurrent
         self.exploration_rate = 0.0
-        self._chosen: Settings | None = None  # by "auto"
-        self._is_pretrained = self._has_data = False
         if is_auto:
-            self._chosen = {}
-            self._adopt(auto.for_spaces(self.observation_space, self._given_settings()))
+            auto.Chooser(vars(self)).begin()
         self._ndqn_format = model_file.VERSION
         if _init_setup_model:
             self._setup_model()
@@ -346,28 +352,13 @@ class NDQN(OffPolicyAlgorithm):
                 stacklevel=2,
             )
 
-    def _given_settings(self) -> Settings:
-        """What the user has passed, or has set since "auto" chose it."""
-        self._given = sorted({*self._given, *auto.changed_by_user(self._chosen or {}, vars(self))})
-        return {name: vars(self).get(name) for name in self._given}
-
-    def _adopt(self, chosen: Settings) -> None:
-        vars(self).update(settings.checked(chosen))
-        self._chosen = {name: value for name, value in (self._chosen or {}).items() if name not in self._given} | chosen
-
-    def _choose_for(self, budget: float, offline: bool = False, start: int = 0) -> None:
+    def _choose_for(self, budget: float, is_offline: bool = False, start: int = 0) -> None:
         """Under "auto", settle what depends on the budget of a run that begins at step `start`."""
-        if self._chosen is None:
-            return
-        if start == 0:
-            self._is_pretrained = self._n_updates > 0
-            self._has_data = build.holds_data(self._replay().buffer)
-        run = auto.Run(budget, self.n_envs, start, self._is_pretrained, offline, self._has_data)
-        self._adopt(auto.for_run(self.observation_space, run, self._given_settings()))
-        self._convert_train_freq()
-        self._setup_lr_schedule()
-        if start == 0:
-            print(auto.in_words({"policy": auto.policy_for(self.observation_space)} | self._chosen))
+        if (chooser := auto.Chooser(vars(self))).chosen:
+            head_start = self._n_updates > 0, build.holds_data(self._replay().buffer)
+            chooser.plan(auto.Run(budget, self.n_envs, start, is_offline, bool(self_play_envs(self.env)), *head_start))
+            self._convert_train_freq()
+            self._setup_lr_schedule()
 
     def _check_env_count(self) -> None:
         """Kept apart from the other checks, as a model that is loaded only to predict need not pass it."""
@@ -630,7 +621,7 @@ class NDQN(OffPolicyAlgorithm):
     def _overrides_acting(self) -> bool:
         """Overriding one of these is how DQN's users change exploration, so acting must then go through them."""
         return (
-            getattr(self.predict, "__func__", None) is not _STOCK_PREDICT
+            not is_stock(self, _STOCK_PREDICT)
             or getattr(self.action_space.sample, "__func__", None) not in _STOCK_SAMPLES
             or chooses_own_actions(self.policy)
         )
@@ -786,8 +777,8 @@ class NDQN(OffPolicyAlgorithm):
         counts = check(Whole, "updates", updates), check(Whole, "log_interval", log_interval or 0)
         plan = offline.Plan(*counts, progress_bar)
         offline.require_data(self.replay_buffer)
-        has_open_run, chosen = self.num_timesteps < self._total_timesteps, self._chosen
-        self._choose_for(plan.updates, offline=True)
+        has_open_run, chosen = self.num_timesteps < self._total_timesteps, auto.Chooser(vars(self)).chosen
+        self._choose_for(plan.updates, is_offline=True)
         with offline.counting_updates(self, self.parts, tb_log_name):
             if has_open_run and chosen:
                 self.parts.until_learn_ends.callback(self._choose_again, chosen)
@@ -802,7 +793,7 @@ class NDQN(OffPolicyAlgorithm):
 
     def _choose_again(self, chosen: Settings) -> None:
         """Go back to what "auto" had chosen for a run that is not over."""
-        self._adopt({name: value for name, value in chosen.items() if name not in self._given})
+        auto.Chooser(vars(self)).adopt(chosen)
         self._convert_train_freq()
         self._setup_lr_schedule()
 
@@ -829,9 +820,9 @@ class NDQN(OffPolicyAlgorithm):
         """
         observation = self._get_ready_for(observation)
         epsilon = None if deterministic else self.exploration_rate
-        is_stock = not chooses_own_actions(self.policy)
+        is_quick = predicts_as_stock(self.policy)
         return self.parts.predictor.predict(
-            self.policy, observation, state, episode_start, action_masks, epsilon, is_stock
+            self.policy, observation, state, episode_start, action_masks, epsilon, is_quick
         )
 
     def q_values(
@@ -1026,7 +1017,7 @@ class NDQN(OffPolicyAlgorithm):
         return ["policy", "policy.optimizer"], []
 
 
-_STOCK_PREDICT = NDQN.predict
+_STOCK_PREDICT = {"predict": NDQN.predict}
 _STOCK_SAMPLES = {
     kind.sample for kind in (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple, spaces.Dict)
 }

@@ -18,6 +18,7 @@ from torch import nn
 from sb3_ndqn.acting.predictor import values_by_head
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
+from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.networks.inputs import blank_batch, extractor_space
@@ -204,6 +205,7 @@ _STOCK_CHOOSERS = {
     QNetwork._predict,
     dqn.QNetwork._predict,
 }
+_STOCK_READER = {"obs_to_tensor": dqn.DQNPolicy.obs_to_tensor}
 _function_of = attrgetter("__func__")
 
 
@@ -214,3 +216,8 @@ def chooses_own_actions(policy: dqn.DQNPolicy) -> bool:
         return not _STOCK_CHOOSERS.issuperset(map(_function_of, (policy.predict, policy._predict, q_net._predict)))
     except AttributeError:  # it is no method
         return True
+
+
+def predicts_as_stock(policy: dqn.DQNPolicy) -> bool:
+    """Whether nothing of the user's lies between an observation and the network, or the network and an action."""
+    return not chooses_own_actions(policy) and is_stock(policy, _STOCK_READER)

@@ -55,7 +55,7 @@ def test_what_is_given_stands_even_if_it_is_the_default():
 
     model = planned(Subclass(NoiseEnv()), 1000)
     assert (model.learning_rate, model.gamma, model.autoscale, model.epsilon) == (1e-4, 0.99, False, None)
-    assert model.batch_size == auto.choose(VECTOR, model.action_space, 1000)["batch_size"] != 32
+    assert model.batch_size == auto.choose(VECTOR, 1000)["batch_size"] != 32
     assert NDQN("auto", NoiseEnv(), policy_kwargs={"net_arch": [5]}).torso is None
 
 

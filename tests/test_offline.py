@@ -9,8 +9,9 @@ from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_ndqn import NDQN, offline
+from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback
+from sb3_ndqn.loops import offline
 from tests.helpers import VECTOR, NoiseEnv, small_model, weights
 from tests.logs import counting_log
 

@@ -45,7 +45,6 @@ class Predictor:
         `is_stock` is whether the policy's methods are ours.
         """
         masks, deterministic = None, epsilon is None
-        is_stock = is_stock and getattr(policy.obs_to_tensor, "__func__", None) is DQNPolicy.obs_to_tensor
         if is_stock and (quick := self._quick_values(q_net_of(policy), obs)) is not None:
             policy.set_training_mode(False)
             values, is_batch = quick

@@ -40,8 +40,8 @@ class EpisodeLog(BaseCallback):
     def _on_step(self) -> bool:
         model, infos = self.model, self.locals["infos"]
         self._counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.parts.actions.first] += 1
-        if model.parts.actor.max_q is not None:
-            self._q_sums += model.parts.actor.max_q
+        if (max_q := model.parts.actor.max_q) is not None:
+            self._q_sums += max_q
             self._q_steps += 1
         if rows := [self._finish(env, info["episode"]) for env, info in enumerate(infos) if "episode" in info]:
             self._write(rows)

@@ -24,8 +24,8 @@ from sb3_ndqn.common.values import (
 )
 from sb3_ndqn.envs.vec_state import capture_failed_vec_env, capture_vec_env
 from sb3_ndqn.learning.metrics import DivergenceError
+from sb3_ndqn.loops.own_loop import OwnLoop
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.own_loop import OwnLoop
 from sb3_ndqn.persistence.callback_state import capture_callbacks, restore_callbacks
 from sb3_ndqn.persistence.curves import Curves
 from sb3_ndqn.persistence.platform import describe_platform, platform_change

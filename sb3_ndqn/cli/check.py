@@ -120,7 +120,7 @@ def _examine(
                 return found, [_from_message("error", str(error)), *findings], None
         said = dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
         findings += [_from_message("note", message) for message in said]
-        return found, findings, auto.choose(model.observation_space, model.action_space, budget)
+        return found, findings, auto.choose(model.observation_space, budget)
 
 
 def _from_message(level: Level, message: str) -> Finding:

@@ -5,6 +5,7 @@ from copy import deepcopy
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.sources.source import Outcome
 
 _STOCK_METHODS = {name: getattr(DummyVecEnv, name) for name in ("step", "step_async", "step_wait", "_save_obs")}
@@ -13,11 +14,7 @@ _IMMUTABLE = frozenset({bool, int, float, str, np.bool_, np.int64, np.float32, n
 
 def is_stock_dummy(env: VecEnv) -> bool:
     """Whether `step_dummy` does what the env's own `step` would."""
-    return (
-        type(env) is DummyVecEnv
-        and env.keys == [None]
-        and all(getattr(getattr(env, name), "__func__", None) is method for name, method in _STOCK_METHODS.items())
-    )
+    return type(env) is DummyVecEnv and env.keys == [None] and is_stock(env, _STOCK_METHODS)
 
 
 def step_dummy(env: DummyVecEnv, actions: np.ndarray) -> Outcome:
