@@ -36,6 +36,7 @@ nav:
   - Start:
       - tutorial.md
       - envs.md
+      - auto.md
       - own_loop.md
       - from_dqn.md
       - troubleshooting.md
@@ -48,6 +49,7 @@ nav:
       - sweeps.md
   - Go further:
       - self_play.md
+      - recurrent.md
       - rainbow.md
       - exploration.md
       - logged_data.md

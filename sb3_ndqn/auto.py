@@ -19,7 +19,6 @@ NAME = "auto"
 Given = Mapping[str, object]
 _LONGEST_PLAN = 10**7  # steps. An endless run follows the plan for these.
 _UPDATES, _UPDATES_PER_SYNC, _STEPS_PER_ROLLOUT = 20_000, 100, 32
-_N_STEPS, _LAST_EPSILON = 5, 0.02
 # To give any key of a group is to take charge of the group.
 _GO_TOGETHER = (
     {"train_freq", "gradient_steps"},
@@ -73,7 +72,7 @@ def for_spaces(space: spaces.Space, given: Given) -> Settings:
     """What is fixed once the model is built."""
     policy_kwargs = given.get("policy_kwargs")
     own_layers = NETWORK_KEYS & set(policy_kwargs if isinstance(policy_kwargs, Mapping) else ())
-    chosen: Settings = {"autoscale": True, "loss": "mse", "n_steps": _n_steps(given)}
+    chosen: Settings = {"autoscale": True, "loss": "mse", "n_steps": _n_steps(space, given)}
     wants_pixels = own_layers - {"net_arch"} or _IMAGE_OPTIONS & {name for name in given if given[name]}
     if any(map(is_grid, by_key(space).values())) and not wants_pixels:
         chosen["cell_codes"] = True
@@ -91,7 +90,7 @@ def for_run(space: spaces.Space, run: Run, given: Given) -> Settings:
     left = run.budget / (run.start + run.budget) if 0 < run.budget < math.inf else 1.0
     chosen: Settings = {"learning_rate": Decay(rate, rate / 20, left)}
     chosen["batch_size"] = 32 if _has_pictures(space) else 64 if _is_wide(space) else 128
-    chosen["n_steps"] = 1 if run.is_self_play else _n_steps(given)  # which the many random moves do not bias
+    chosen["n_steps"] = 1 if run.is_self_play else _n_steps(space, given)  # which the many random moves do not bias
     if run.is_offline:
         chosen |= {"gamma": 0.99, "target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
     else:
@@ -146,7 +145,7 @@ def in_words(chosen: Settings) -> str:
 def _pace(space: spaces.Space, total: int, n_envs: int, given: Given) -> Settings:
     """A short run is taken to mean a slow env, whose steps are worth more updates."""
     updates_per_step = float(np.clip(_UPDATES / (2 if _is_wide(space) else 1) / total, 1 / 8, 1))
-    updates_per_step /= 3 if given.get("recurrent") else 1
+    updates_per_step /= 4 if given.get("recurrent") else 1
     train_freq = max(_STEPS_PER_ROLLOUT // n_envs, 1)
     return {
         "train_freq": train_freq,
@@ -158,7 +157,7 @@ def _pace(space: spaces.Space, total: int, n_envs: int, given: Given) -> Setting
 def _exploration(total: int, run: Run, given: Given) -> Settings:
     warm_up = int(np.clip(total // 50, 100, 2000))
     decay = max(round(min(total / 5, 100 * total**0.5)), 1000)
-    last = 0.5 if run.is_self_play else _LAST_EPSILON  # an opponent may lead anywhere, so all moves must stay known
+    last = 0.5 if run.is_self_play else 0.03  # an opponent may lead anywhere, so all moves must stay known
     first = max(0.1, last) if run.is_pretrained else 1.0
     waits = not (run.has_data or run.is_pretrained or "learning_starts" in given)
     return {
@@ -168,8 +167,11 @@ def _exploration(total: int, run: Run, given: Given) -> Settings:
     }
 
 
-def _n_steps(given: Given) -> int:
-    return 1 if given.get("replay_buffer_class") else _N_STEPS
+def _n_steps(space: spaces.Space, given: Given) -> int:
+    """Measurements change little in a step. Among discrete states, one random action spoils more of a return."""
+    if given.get("replay_buffer_class"):
+        return 1
+    return 5 if any(isinstance(part, spaces.Box) for part in by_key(space).values()) else 3
 
 
 def _downscale(sides: tuple[int, ...]) -> int:

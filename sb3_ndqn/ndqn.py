@@ -784,11 +784,11 @@ class NDQN(OffPolicyAlgorithm):
                 self.parts.until_learn_ends.callback(self._choose_again, chosen)
             if not self.conservative and "conservative" not in self._given:
                 offline.warn_of_no_penalty(self.replay_buffer)
-            if (callback := offline.ready_callback(self, callback)) is not None:
-                self._prepare_evaluations(callback)
+            if (ready := offline.ready_callback(self, callback)) is not None:
+                self._prepare_evaluations(ready)
             if plan.updates:
                 self._warm_up_credit = math.inf
-            offline.run(self, self.parts, plan, callback, self._record_metrics)
+            offline.run(self, self.parts, plan, ready, self._record_metrics)
         return self
 
     def _choose_again(self, chosen: Settings) -> None:
@@ -934,7 +934,8 @@ class NDQN(OffPolicyAlgorithm):
             overrides = saved.settings(kwargs, custom_objects or {}, known)
             with saved.naming_missing_modules():
                 objects = saved.stand_ins(custom_objects or {}, env)
-                model = super().load(file, env, device, objects, print_system_info, force_reset, **overrides)
+                any_env = cast(GymEnv, env)  # `_wrap_env` converts it
+                model = super().load(file, any_env, device, objects, print_system_info, force_reset, **overrides)
         if is_bystander and model.seed is None:  # its seed came from a generator that was put back, and would repeat
             model.parts.seed(secrets.randbits(31), model.replay_buffer)
         return model

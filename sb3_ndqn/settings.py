@@ -127,7 +127,7 @@ class Ensemble(TypedDict):
 class Recurrent(TypedDict):
     size: Annotated[_Size, Field(64)]
     length: Annotated[int, Range(1, 1000), Field(16)]
-    burn_in: Annotated[int, Range(0, 1000), Field(24)]
+    burn_in: Annotated[int, Range(0, 1000), Field(16)]
 
 
 class _Binned(TypedDict):

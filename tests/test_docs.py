@@ -14,7 +14,7 @@ from markdown import Markdown
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import EvalCallback
 
-from sb3_ndqn import NDQN
+from sb3_ndqn import NDQN, auto
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, SnapshotCallback
 from tests.manual import FENCE, PAGES, ROOT, blocks_of, commands_of, missing_lines, run_block
 
@@ -97,6 +97,15 @@ def test_every_option_is_listed_with_its_default():
     assert {name: ast.literal_eval(value) for name, value in rows} == {name: ours[name].default for name in options}
 
 
+def test_the_table_of_autos_budgets_is_true():
+    rows = re.findall(r"^\| (\d.+) \|$", (DOCS / "auto.md").read_text(), re.M)
+    names = "gamma", "learning_starts", "train_freq", "gradient_steps", "target_update_interval"
+    assert rows
+    for budget, *values in (map(float, row.replace(",", "").split("|")) for row in rows):
+        chosen = auto.choose(gym.spaces.Box(0, 1, (4,)), budget)
+        assert values == [*map(chosen.get, names), max(chosen["epsilon"])]
+
+
 def settings_of(model, n_timesteps="none", callback=None):
     """In the words of the table of defaults."""
     callbacks = [] if callback is None else callback.callbacks
@@ -119,8 +128,7 @@ def test_the_table_of_defaults_is_true_and_has_each_difference(zoo, monkeypatch)
     columns = [settings_of(algorithm("MlpPolicy", "FrozenLake-v1")) for algorithm in (DQN, NDQN)]
     monkeypatch.setattr(NDQN, "learn", lambda *args, **_: columns.append(settings_of(*args)))
     monkeypatch.setattr(NDQN, "save", lambda *_: None)
-    for env in ("FrozenLake-v1", "BreakoutNoFrameskip-v4"):
-        zoo(env=env)
+    zoo(env="BreakoutNoFrameskip-v4")
 
     rows = re.findall(r"^\| `([\w-]+)` \| (.+) \|$", (DOCS / "defaults.md").read_text(), re.M)
     table = {

@@ -51,7 +51,7 @@ def wrapper_paths(_: click.Context, option: click.Parameter, given: tuple[str, .
     for text in given:
         match parse_yaml(text, "--wrapper"):
             case str(path):
-                arguments = {}
+                arguments: Settings = {}
             case dict(entry) if len(entry) == 1 and all(isinstance(value, dict) for value in entry.values()):
                 ((path, arguments),) = entry.items()
             case _:

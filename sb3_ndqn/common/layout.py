@@ -118,7 +118,7 @@ class _SpaceReader:
         is_kept = path == (key,) and not is_changed
         while key in self.found or (key in self._own_keys and not is_kept) or hasattr(nn.ModuleDict(), key):
             key, is_kept = f"{key}_", False
-        node = {"kind": "array", "key": key, "shape": list(space.shape), "dtype": str(space.dtype)}
+        node: Node = {"kind": "array", "key": key, "shape": list(space.shape), "dtype": str(space.dtype)}
         node |= {"flat": len(plain.shape) != len(space.shape), "start": None, "end": None}
         if is_changed and not isinstance(space, spaces.Box):
             sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec

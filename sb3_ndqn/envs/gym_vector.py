@@ -55,9 +55,10 @@ class GymVecEnv(VecEnv):
         return self._converted(obs)
 
     def step_async(self, actions: np.ndarray) -> None:
-        space = self.action_space
+        space: Any = self.action_space
         is_nested = isinstance(space, gym.spaces.Tuple | gym.spaces.Dict)
-        self._actions = concatenate(space, actions, create_empty_array(space, self.num_envs)) if is_nested else actions
+        batch: Any = create_empty_array(space, self.num_envs) if is_nested else None
+        self._actions = concatenate(space, actions, batch) if is_nested else actions
 
     def step_wait(self) -> Any:
         batch, rewards, terminated, truncated, batched_infos = self.vector_env.step(self._actions)
@@ -67,7 +68,7 @@ class GymVecEnv(VecEnv):
         rewards[list(self._unreported)] = 0
         self._scores += rewards
         self._lengths += 1
-        for index in np.flatnonzero(dones):
+        for index in np.flatnonzero(dones).tolist():
             infos[index] = self._last_info(index, obs, infos[index], not terminated[index])
         if self._is_late:
             dones = self._report_late(infos, dones)

@@ -1,5 +1,7 @@
 """Keeping the networks' units in step with what the replay holds."""
 
+from typing import cast
+
 import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -31,8 +33,7 @@ def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False)
     CQL's penalty lifts the best action by a share of the deviation, which spreads the targets. If the deviation
     followed them, each would raise the other without end.
     """
-    networks = online, target = policy.q_net, policy.q_net_target
-    assert isinstance(online, QNetwork) and isinstance(target, QNetwork)
+    networks = online, target = cast(QNetwork, policy.q_net), cast(QNetwork, policy.q_net_target)
     scale = online.value_scale
     sample = replay.draw(_FIRST_ROWS if scale is not None and not scale.is_fitted else _ROWS)
     if scale is not None:

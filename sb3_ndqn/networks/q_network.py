@@ -98,7 +98,7 @@ class QNetwork(dqn.QNetwork):
     def convert_outputs(self, old: Units, new: Units) -> None:
         """Change the last layers so that they give the same Q-values in the new units."""
         last: Any = self.q_net
-        layers = [
+        layers: list[Any] = [
             stream[-1] for stream in ((last.value, last.advantage) if isinstance(last, DuelingStreams) else [last])
         ]
         for layer in layers:

@@ -30,8 +30,9 @@ class Units(NamedTuple):
 RAW = Units()
 
 
-def pooled(mean: np.ndarray, deviation: np.ndarray, new: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and deviation once the rows of `new` make up that `share` of the whole."""
+def pooled(moments: Tensor, new: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """A mean and a deviation, [2, ...], once the rows of `new` make up that `share` of the whole."""
+    mean, deviation = moments.numpy(force=True).astype(np.float64)
     gap = new.mean(axis=0) - mean
     variance = (1 - share) * deviation**2 + share * new.var(axis=0) + share * (1 - share) * gap**2
     return mean + share * gap, np.sqrt(variance)
@@ -67,8 +68,8 @@ class InputScale(nn.Module):
         share = rows / int(self.rows_seen.add_(rows))
         for key, place in self.places.items():
             values = batch[key].astype(np.float64)
-            before = (each[place].double().numpy(force=True) for each in (self.mean.cpu(), self.deviation.cpu()))
-            mean, deviation = pooled(*before, values.reshape(rows, -1), share)
+            before = th.stack([self.mean[place], self.deviation[place]])
+            mean, deviation = pooled(before, values.reshape(rows, -1), share)
             if values.ndim == 4:
                 mean, deviation = _by_channel(mean.reshape(values.shape[1:]), deviation.reshape(values.shape[1:]))
             # An input that has not varied yet is measured against its size, if it has one.
@@ -115,12 +116,12 @@ class ValueScale(nn.Module):
             self._take(rewards, steady, (rewards + discounts * steady).std())
 
     def follow(self, rewards: np.ndarray, targets: np.ndarray, holds_deviation: bool = False) -> None:
-        mean, deviation = pooled(*np.array(self.units), targets, _SHARE_OF_NEW_TARGETS)
+        mean, deviation = pooled(self.moments, targets, _SHARE_OF_NEW_TARGETS)
         self._take(rewards, mean, self.units.deviation if holds_deviation else deviation)
 
     def _take(self, rewards: np.ndarray, mean: float | np.ndarray, deviation: float | np.ndarray) -> None:
         share = 1 / int(self.batches_seen.add_(1))
-        usual, spread = pooled(*np.array(self.reward_moments.tolist()), rewards, share)
+        usual, spread = pooled(self.reward_moments, rewards, share)
         self.reward_moments.copy_(th.tensor([usual, spread]))
         # Values that have grown alike must not make the next reward look huge.
         self.moments.copy_(th.tensor([mean, max(float(deviation), np.hypot(spread, usual / 10))]))

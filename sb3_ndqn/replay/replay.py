@@ -141,8 +141,11 @@ class OwnReplay:
         if "left_out" in notes:
             weights = ~notes["left_out"] * (np.float32(1) if weights is None else weights)
         masks = (np.unpackbits(notes[name], 1, count).view(bool) if name in notes else None for name in MASK_NOTES)
-        extras = (None if array is None else upload(array, buffer.device) for array in (weights, *masks))
-        return Sample(*_as_sample(fields, self._actions, buffer.gamma)[:6], *extras, cells=self.place_of(cells))  # type: ignore[misc]
+        weighted, illegal, next_illegal = (
+            None if each is None else upload(each, buffer.device) for each in (weights, *masks)
+        )
+        sample = _as_sample(fields, self._actions, buffer.gamma)
+        return sample._replace(weights=weighted, illegal=illegal, next_illegal=next_illegal, cells=self.place_of(cells))
 
 
 class ResampledReplay(OwnReplay):

@@ -98,7 +98,7 @@ def checked_copy(field: Field) -> np.ndarray:
 
 def _copy(space: spaces.Space, value: Any, name: str, arrays: list[np.ndarray]) -> Any:
     if isinstance(space, NUMERIC):
-        shape = space.shape
+        shape: tuple[int, ...] = space.shape or ()
         if len(shape) == 3 and is_image_space(space) and shape != np.shape(value) == (*shape[1:], shape[0]):
             value = np.moveaxis(value, 2, 0)  # a loaded model knows only the channels-first space
         arrays.append(checked_copy(next(fields_of(space, value, name))))

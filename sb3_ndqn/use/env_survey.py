@@ -122,7 +122,7 @@ class _Player:
         return is_long and self.found.has_signal
 
     def _play_twice(self, steps: int, deadline: float) -> None:
-        first, indices, outcomes = self._reset(self._seed), [], []
+        first, indices, outcomes = self._reset(self._seed), list[int](), list[Any]()
         while len(indices) < steps and time.monotonic() < deadline and not (outcomes and any(outcomes[-1][2:])):
             indices.append(self._random_index())
             outcomes.append(self._step(indices[-1], len(indices)))

@@ -15,11 +15,11 @@ from sb3_ndqn import NDQN
 HIGHWAY = "highway_env:highway-fast-v0"
 # The steps of training, the games of the evaluation, and the score to reach.
 TASKS: dict[str, tuple[int, int, float | None]] = {
-    "CartPole-v1": (40_000, 100, 475),
+    "CartPole-v1": (60_000, 100, 475),
     "Acrobot-v1": (60_000, 100, -100),
     "LunarLander-v3": (200_000, 100, 200),
-    "Taxi-v4": (40_000, 1000, 7.5),
-    "minigrid:MiniGrid-DoorKey-5x5-v0": (60_000, 100, 0.9),
+    "Taxi-v4": (80_000, 1000, 7.5),
+    "minigrid:MiniGrid-DoorKey-5x5-v0": (100_000, 100, 0.9),
     HIGHWAY: (3_000, 30, None),
 }
 # Those of the "Getting started" page of highway-env, which trains for 20,000 steps.

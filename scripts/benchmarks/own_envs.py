@@ -65,7 +65,8 @@ class Reservoir(gym.Env):
 
     def _next_hour(self) -> Any:
         self.price = 0.05 * np.exp(0.6 * np.sin(np.pi * self.hour / 12) + 0.2 * self.np_random.uniform(-2, 2))
-        obs = {"water": np.float32([self.water]), "price": np.float32([self.price]), "hour": self.hour % 24}
+        water, price = np.array([[self.water], [self.price]], np.float32)
+        obs = {"water": water, "price": price, "hour": self.hour % 24}
         mask = {"action_mask": (np.arange(5) * self.TURBINE <= self.water).astype(np.int8)}
         return (obs, mask) if self.mask_in == "info" else (obs | mask, {})
 

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn import NDQN
 
-STEPS = {"CartPoleWithoutVelocities-v0": 40_000, "Cue-v0": 20_000}
+STEPS = {"CartPoleWithoutVelocities-v0": 50_000, "Cue-v0": 15_000}
 GAMES = 100
 # The Zoo's settings of RecurrentPPO for CartPole without velocities. It normalises the env too.
 PPO_SETTINGS: dict[str, Any] = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
@@ -36,7 +36,7 @@ def run_ppo(ours: dict[str, Any]) -> dict[str, Any]:
     def falling(first: float) -> Callable[[float], float]:
         return lambda _: first * max(1 - (time.process_time() - start) / limit, 0)
 
-    settings = PPO_SETTINGS | {"policy_kwargs": PPO_POLICY | {"net_arch": {"pi": [64], "vf": [64]}}}
+    settings: dict[str, Any] = PPO_SETTINGS | {"policy_kwargs": PPO_POLICY | {"net_arch": {"pi": [64], "vf": [64]}}}
     model = RecurrentPPO("MlpLstmPolicy", env, falling(1e-3), clip_range=falling(0.2), seed=ours["seed"], **settings)
     cost = timed_learning(model, 10**7, limit)
 
