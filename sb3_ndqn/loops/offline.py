@@ -78,7 +78,7 @@ def ready_callback(model: OffPolicyAlgorithm, given: MaybeCallback) -> BaseCallb
     given = CallbackList(given) if isinstance(given, list) else given
     callbacks = list(walk_callbacks(given)) if isinstance(given, BaseCallback) else []
     for each in callbacks:
-        is_ours = any(kind.__module__.startswith(f"{__package__}.") for kind in type(each).__mro__)
+        is_ours = any(kind.__module__.startswith("sb3_ndqn.") for kind in type(each).__mro__)
         if is_ours and not isinstance(each, EvalCallback):
             raise ValueError(
                 f"{type(each).__name__} follows the steps of an env, and learn_offline takes none. SB3's EvalCallback "

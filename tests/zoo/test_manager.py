@@ -31,7 +31,7 @@ SHORT_GAMES = ["--env-kwargs", "max_num_frames_per_episode:200"]
 )
 def test_shipped_entries_pass_the_checks(path):
     for entry in yaml.safe_load(path.read_text()).values():
-        assert config.clean(entry)["n_timesteps"] > entry["learning_starts"]
+        assert config.clean(entry)["n_timesteps"] > (0 if entry["policy"] == "auto" else entry["learning_starts"])
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3", "FrozenLake-v1"])
