@@ -535,7 +535,7 @@ class NDQN(OffPolicyAlgorithm):
             parts.health.restart()
         parts.metrics.clear()
         total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        warn_without_league(self.env)
+        warn_without_league(cast(VecEnv, self.env))
         require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)
         self._total_timesteps = parts.pacer.plan(step, planned, total, is_new=reset_num_timesteps)
         if total > 0:
@@ -750,6 +750,8 @@ class NDQN(OffPolicyAlgorithm):
         if demonstrations and self.recurrent:
             raise ValueError("recurrent takes no demonstrations. Add them as plain data, and set conservative.")
         parts, normalizer = self.parts, self._vec_normalize_env
+        if normalizer is None:
+            parts.record.require_no_normalization("add_data")
         adder = LogAdder(
             self.replay_buffer, parts.actions, parts.masks, parts.actor.guides, normalizer, parts.record.layout
         )

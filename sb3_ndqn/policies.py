@@ -9,7 +9,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as dqn
@@ -19,8 +19,9 @@ from sb3_ndqn.acting.predictor import values_by_head
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
 from sb3_ndqn.common.overrides import is_stock
-from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.common.torch_private import q_net_of
+from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE
 from sb3_ndqn.networks.inputs import blank_batch, extractor_space
 from sb3_ndqn.networks.network import has_stock_forward
 from sb3_ndqn.networks.q_network import QNetwork
@@ -71,6 +72,8 @@ class NDQNPolicy(dqn.DQNPolicy):
         if torso is not None:
             kwargs = _with_torso(kwargs, torso, extractor_space(observation_space, downscale, cell_codes), recurrent)
         kwargs.setdefault("features_extractor_class", self.default_extractor)
+        if kwargs["features_extractor_class"] in (NatureCNN, CombinedExtractor):
+            _require_pictures(extractor_space(observation_space, downscale, cell_codes))
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         self._layers = LayerWatch(self)
 
@@ -113,6 +116,15 @@ class NDQNPolicy(dqn.DQNPolicy):
 
     def _get_constructor_parameters(self) -> Settings:
         return super()._get_constructor_parameters() | self._extras
+
+
+def _require_pictures(space: spaces.Space) -> None:
+    for part in by_key(space).values():
+        if is_image_space(part) and min(part.shape[1:]) < SMALLEST_PICTURE:
+            raise ValueError(
+                f"Images of shape {part.shape} are too small for SB3's convolutions, which need {SMALLEST_PICTURE} "
+                'pixels a side. For a grid such as MiniGrid\'s, use the policy "auto", or cell_codes=True.'
+            )
 
 
 def _with_torso(policy_kwargs: Kind, torso: Kind, space: spaces.Space, recurrent: Recurrent | Literal[False]) -> Kind:

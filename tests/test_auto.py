@@ -98,3 +98,9 @@ def test_the_warm_up_waits_for_rewards_for_half_the_run_at_most(wanted, waited, 
     env = ScriptedEnv([0, *[(0, 0.0, False, False)] * 9, (0, 1.0, True, False)])
     model = small_model(env=env, wait_for_rewards=wanted, learning_starts=4, train_freq=1, epsilon={0: 1, 100: 0})
     assert (model.learn(60)._n_updates, model.exploration_rate) == (updates, pytest.approx(0.4 + waited / 100))
+
+
+@pytest.mark.parametrize(("policy", "space"), [("CnnPolicy", GRID), ("MultiInputPolicy", spaces.Dict(grid=GRID))])
+def test_a_named_policy_that_cannot_read_a_grid_points_to_it(policy, space):
+    with pytest.raises(ValueError, match=r'too small.*use the policy "auto"'):
+        NDQN(policy, NoiseEnv(space))

@@ -127,6 +127,7 @@ def test_a_cell_has_a_flag_for_each_code(low, high, cells, flags):
     [
         (spaces.Box(0, 255, (7, 7, 3), np.uint8), True),
         (spaces.Box(0, 255, (7, 7, 48), np.uint8), True),
+        (spaces.Box(0, 255, (4, 7, 7, 3), np.uint8), True),
         (spaces.Box(0, 3, (5, 5), int), True),
         (spaces.Box(0, 255, (36, 36, 1), np.uint8), False),
         (spaces.Box(0, 2048, (4, 4), int), False),

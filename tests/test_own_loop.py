@@ -9,6 +9,8 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback, TrainingInterrupted
@@ -309,3 +311,19 @@ def test_bad_arguments_of_from_spaces():
         NDQN.from_spaces(VECTOR, spaces.Discrete(2), 0)
     with pytest.raises(ValueError, match="continuous"):
         NDQN.from_spaces(VECTOR, VECTOR)
+
+
+def test_a_model_that_needs_its_normaliser_takes_no_raw_observations(tmp_path):
+    NDQN("MlpPolicy", VecNormalize(make_vec_env(NoiseEnv)), policy_kwargs=TINY).save(tmp_path / "model")
+    model = NDQN.load(tmp_path / "model")
+    for call in (lambda: model.act(OBS), lambda: model.add_data({})):
+        with pytest.raises(ValueError, match="trained under VecNormalize"):
+            call()
+
+
+def test_a_model_still_has_masks_after_acting_without_one(tmp_path):
+    NDQN("MlpPolicy", MethodMaskEnv(), policy_kwargs=TINY).save(tmp_path / "model")
+    model = NDQN.load(tmp_path / "model")
+    with pytest.warns(UserWarning, match="act got none"):
+        model.act(OBS)
+    assert model.parts.masks.has_method

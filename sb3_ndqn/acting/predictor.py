@@ -51,7 +51,7 @@ class Predictor:
             if (masks := self._masks.to_obey(obs, given_masks, len(values))) is not None:
                 values = np.where(masks, values, -np.inf)
             actions = self._actions.from_index((values if is_batch else values[0]).argmax(-1))
-        elif given_masks is None and not self._masks.apply and (deterministic or as_network(policy.q_net).heads == 1):
+        elif not self._masks.concern(obs, given_masks) and (deterministic or as_network(policy.q_net).heads == 1):
             actions, state = policy.predict(obs, state, episode_start, deterministic)
         else:
             q_values, is_batch, state = values_by_head(policy, obs, state, episode_start, deterministic)

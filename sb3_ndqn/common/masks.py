@@ -45,8 +45,16 @@ def flat_mask(mask: Any) -> np.ndarray:
     return np.array(mask, bool).ravel()
 
 
+def flags_in(mask: Any) -> np.ndarray:
+    """A user's mask as a new row of flags. A list of the legal actions is refused, as it could pass for one."""
+    numbers = np.hstack([np.ravel(part) for part in mask]) if isinstance(mask, tuple) and mask else np.array(mask)
+    if numbers.dtype.kind not in "biuf" or not ((numbers == 0) | (numbers == 1)).all():
+        raise ValueError(f"A mask must be a flag for each action, true or 1 where it is legal. Got {mask!r:.100}.")
+    return numbers.astype(bool).ravel()
+
+
 def has_mask_key(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Dict) and KEY in space.spaces
+    return isinstance(space, spaces.Dict) and KEY in space.spaces and space[KEY].shape is not None
 
 
 def require_legal_action(masks: np.ndarray) -> np.ndarray:
@@ -93,6 +101,10 @@ class Masks:
 
     def load_state_dict(self, state: StateDict) -> None:
         self.by_state = None if state["by_state"] is None else np.array(state["by_state"])
+
+    def concern(self, obs: Observation, given: ArrayLike | None) -> bool:
+        """Whether `to_obey` has anything to say."""
+        return self.apply or given is not None or getattr(obs, METHOD, None) is not None
 
     def to_obey(self, obs: Observation, given: ArrayLike | None, rows: int) -> np.ndarray | None:
         """For a user's observations: the masks that were `given`, or else those that came with them."""

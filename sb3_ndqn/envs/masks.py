@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Info
-from sb3_ndqn.common.masks import FINAL_KEY, KEY, METHOD, Masks, flat_mask, has_mask_key, with_masks
+from sb3_ndqn.common.masks import FINAL_KEY, KEY, METHOD, Masks, flags_in, flat_mask, has_mask_key, with_masks
 from sb3_ndqn.common.masks import ArrayWithMasks as _ArrayWithMasks  # noqa: F401 (earlier releases pickled them here)
 from sb3_ndqn.common.masks import DictWithMasks as _DictWithMasks  # noqa: F401
 from sb3_ndqn.common.spaces import by_key
@@ -81,6 +81,9 @@ def current_masks(env: VecEnv, in_info: bool) -> np.ndarray:
 def why_unfit(env: VecEnv) -> str | None:
     """What is wrong with the masks in the env's infos. It may have that key for ends of its own."""
     try:
+        for mask in info_masks(env):
+            if mask is not None:
+                flags_in(tuple(mask) if isinstance(mask, list) else mask)
         Actions(env.action_space).masks(current_masks(env, in_info=True), env.num_envs)
     except ValueError as error:
         return f"it does not fit the actions ({str(error).rstrip('.')})"

@@ -47,6 +47,14 @@ class EnvRecord:
             self.origin = recipes.keeping_types(_storable(origin)) if origin else None
             self.normalization = recipes.normalization_of(unwrap_vec_normalize(env))
 
+    def require_no_normalization(self, method: str) -> None:
+        """For a method that is given raw observations, on a model that has no VecNormalize at hand."""
+        if self.normalization is not None:
+            raise ValueError(
+                f"This model was trained under VecNormalize, so {method} would teach it other units. Load it with its "
+                "normalised env, and train it with learn or add_data. A model with autoscale needs no VecNormalize."
+            )
+
     @property
     def is_atari(self) -> bool:
         if self.recipe is None:

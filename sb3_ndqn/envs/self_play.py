@@ -264,11 +264,13 @@ def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
     return [each for each in members if isinstance(each, SelfPlayEnv) and each.needs_opponents]
 
 
-def warn_without_league(env: VecEnv | None) -> None:
-    if any(each.league is None for each in self_play_envs(env)):
+def warn_without_league(env: VecEnv) -> None:
+    is_elsewhere = not isinstance(env.unwrapped, DummyVecEnv) and env.has_attr("needs_opponents")
+    if any(env.get_attr("needs_opponents") if is_elsewhere else (each.league is None for each in self_play_envs(env))):
         warnings.warn(
             "This SelfPlayEnv's opponent will only make random moves. For self-play, give `learn` the callback "
-            'sb3_ndqn.callbacks.SelfPlay(). If random moves are what you want, give the env opponent="random".',
+            "sb3_ndqn.callbacks.SelfPlay(), and any vector env as a DummyVecEnv. "
+            'If random moves are what you want, give the env opponent="random".',
             stacklevel=2,
         )
 

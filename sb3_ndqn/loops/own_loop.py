@@ -17,10 +17,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from typing_extensions import TypedDict
 
 from sb3_ndqn.build import Parts
-from sb3_ndqn.common.masks import KEY, has_mask_key, require_legal_action
+from sb3_ndqn.common.masks import KEY, flags_in, has_mask_key, require_legal_action
 from sb3_ndqn.common.values import StepBudget, Whole, check
 from sb3_ndqn.persistence.callback_state import walk_callbacks
-from sb3_ndqn.sources.relay import Relay, Seen, checked_value, flags_in
+from sb3_ndqn.sources.relay import Relay, Seen, checked_value
 from sb3_ndqn.sources.source import Outcome, Source
 
 DEFAULT_STEPS, DEFAULT_LOG_INTERVAL = 50_000, 4
@@ -215,6 +215,7 @@ class OwnLoop:
                 )
             if model.n_envs != 1:
                 raise ValueError(f"This model was trained on {model.n_envs} envs. Load it with n_envs=1 for act.")
+            model.parts.record.require_no_normalization("act")
             relay = Relay(model.observation_space, model.action_space)
             model.set_env(relay)
         model._own_plan = plan
@@ -238,12 +239,14 @@ class OwnLoop:
         return flags
 
     def _take_mask(self, mask: np.ndarray | None, is_given: bool) -> None:
+        parts = self._model.parts
+        if mask is None and parts.masks.has_method:
+            self._warn_once("This model was trained with action masks, and act got none. Pass action_masks.")
+            mask, is_given = np.ones(parts.actions.count, bool), True
         self._relay.mask = mask
         if is_given and not self._relay.has_masks:
             self._model._source = None  # the next one finds the masks
             self._relay.offer_masks()
-        elif mask is None and self._model.parts.masks.has_method:
-            self._warn_once("This model was trained with action masks, and act got none. Pass action_masks.")
 
     def _overridden(self, action: object) -> _Choice:
         actions = self._model.parts.actions

@@ -24,6 +24,8 @@ def is_grid(space: Any) -> bool:
         return False
     if len(space.shape) == 3 and is_image_space(space):
         return sorted(space.shape)[1] < SMALLEST_PICTURE
+    if len(space.shape) == 4 and space.dtype == np.uint8:  # as Gymnasium stacks them
+        return max(space.shape) < SMALLEST_PICTURE
     return int(space.high.max()) - int(space.low.min()) < MAX_CODES
 
 

@@ -68,7 +68,8 @@ class ConvTorso(Torso):
             if min(height, width) < 1:
                 raise ValueError(
                     f"Channel-first images of shape {observation_space.shape} are too small for the convolutions "
-                    f"{[list(sizes) for sizes in convs]}. Use larger images, or smaller kernels and strides."
+                    f"{[list(sizes) for sizes in convs]}. Use larger images, or smaller kernels and strides. "
+                    'For a grid such as MiniGrid\'s, use the policy "auto".'
                 )
         super().__init__(observation_space, layers, channels * height * width, init)
         initialise(self.modules(), init)

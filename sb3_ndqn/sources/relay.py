@@ -64,14 +64,6 @@ class Relay(gym.Env):
         return self.mask
 
 
-def flags_in(mask: Any) -> np.ndarray:
-    """A user's mask as a new row of flags. A list of the legal actions is refused, as it could pass for one."""
-    numbers = np.hstack([np.ravel(part) for part in mask]) if isinstance(mask, tuple) and mask else np.array(mask)
-    if numbers.dtype.kind not in "biuf" or not ((numbers == 0) | (numbers == 1)).all():
-        raise ValueError(f"A mask must be a flag for each action, true or 1 where it is legal. Got {mask!r:.100}.")
-    return numbers.astype(bool).ravel()
-
-
 def checked_value(space: spaces.Space, value: object, name: str) -> Any:
     """A copy of a value of any space."""
     return _copy(space, value, name, [])

@@ -14,8 +14,8 @@ import numpy as np
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.fitting import Field, bounds_of, fields_of
-from sb3_ndqn.common.masks import KEY, METHOD, has_mask_key
-from sb3_ndqn.sources.relay import checked_copy, flags_in
+from sb3_ndqn.common.masks import KEY, METHOD, flags_in, has_mask_key
+from sb3_ndqn.sources.relay import checked_copy
 
 _ENOUGH_GAMES, _ENOUGH_STEPS = 20, 2_000
 _REPEATED_STEPS = 200  # of the first game, which are played twice
@@ -258,6 +258,8 @@ class _MaskSearch:
     def _rules_out(self, name: str, value: Any) -> bool | None:
         """None if it has the form of neither flags nor a list of actions."""
         try:
+            if isinstance(value, tuple) and value and not np.isscalar(value[0]):  # a mask for each part of the action
+                value = flags_in(value)
             values = np.asarray(list(value) if isinstance(value, set | frozenset) else value).ravel()
             if np.isscalar(value) or (values.size and values.dtype.kind not in "biuf"):
                 return None
@@ -292,6 +294,9 @@ def _named_entries(name: str, value: object, depth: int = 3) -> Iterator[tuple[s
             if _MASK_NAME.search(str(key)):
                 yield f"{name}[{key!r}]", entry
             yield from _named_entries(f"{name}[{key!r}]", entry, depth - 1)
+    elif isinstance(value, tuple) and depth:
+        for index, entry in enumerate(value):
+            yield from _named_entries(f"{name}[{index}]", entry, depth - 1)
 
 
 def _is_question(name: str, method: Any) -> bool:

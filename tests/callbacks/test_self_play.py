@@ -185,8 +185,9 @@ def test_a_loaded_model_plays_both_seats_on_pettingzoos_own_observations(tmp_pat
 
 
 def test_learning_without_the_callback_warns_unless_an_opponent_is_named():
-    with pytest.warns(UserWarning, match="will only make random moves"):
-        model_on(SelfPlayEnv(Nim())).learn(4)
+    for env in (SelfPlayEnv(Nim()), gym.vector.SyncVectorEnv([lambda: SelfPlayEnv(Nim())])):
+        with pytest.warns(UserWarning, match="will only make random moves"):
+            model_on(env).learn(4)
     with warnings.catch_warnings(action="error"):
         model_on(SelfPlayEnv(Nim(), "random")).learn(4)
 

@@ -168,3 +168,22 @@ def test_masks_are_not_remembered_if_the_state_does_not_settle_them():
         masks.remember(np.array([2]), np.array([mask]))
     with pytest.warns(UserWarning, match="trained with action masks"):
         assert masks.to_obey(np.array([2]), None, 1) is None
+
+
+def test_a_model_that_learnt_masks_from_a_log_obeys_them(tmp_path):
+    masks = np.eye(9, dtype=np.float32)
+    log = {"observations": masks, "next_observations": masks, "action_masks": masks, "actions": np.arange(9) - 2}
+    log |= dict.fromkeys(("rewards", "terminations", "truncations"), np.zeros(9))
+    model = NDQN("MlpPolicy", "InfoMask-v0", conservative=0, **SMALL).add_data(log)
+    model.save(tmp_path / "model")
+    for env in (model.get_env(), NDQN.load(tmp_path / "model").make_env()):
+        assert evaluate_policy(model, env, 5)[0] > 0  # an illegal action raises
+
+
+def test_numbers_that_are_not_flags_are_no_mask():
+    class Additive(InfoMaskEnv):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0], {"action_mask": np.where(self.mask, 0, -1e9)}
+
+    with pytest.warns(UserWarning, match="A mask must be a flag for each action"):
+        assert not NDQN("MlpPolicy", Additive(), **SMALL).learn(0).parts.masks.apply

@@ -4,12 +4,14 @@ import zipfile
 import gymnasium as gym
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ndqn import NDQN, Agent
+from sb3_ndqn.cli import main
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.layout import Layout
 from tests.helpers import MIXED, QUICK, VECTOR, NoiseEnv, enjoy, ndqn
@@ -150,3 +152,18 @@ def test_tuple_and_dict_actions(make):
     assert model.predict(VECTOR.sample())[0] in ORDERS and Agent(model, env=Ordering()).act(VECTOR.sample()) in ORDERS
     only = ([0, 0, 1], [0, 1], [1, 0], [1, 0])
     np.testing.assert_equal(model.predict(VECTOR.sample(), action_masks=only)[0], {"lots": 1, "where": ([1, 0], 0)})
+
+
+def test_a_list_of_lists_has_a_row_for_each_observation():
+    layout, _ = Layout.of(spaces.Tuple([spaces.Discrete(5)] * 2))
+    assert [part.tolist() for part in layout([[1, 2], [3, 4]]).values()] == [[1, 3], [2, 4]]
+
+
+def test_a_mask_that_nesting_hides_is_named():
+    space = spaces.Dict(x=VECTOR, action_mask=spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(1)]))
+    gym.register("HiddenMask-v0", lambda: NoiseEnv(space), disable_env_checker=True)
+    with pytest.warns(UserWarning, match="does not read the observation's 'action_mask/0' as a mask"):
+        Layout.of(space)
+    result = CliRunner().invoke(main, ["check", "HiddenMask-v0"])
+    del gym.registry["HiddenMask-v0"]
+    assert result.exit_code == 1 and "obs['action_mask'] looks like an action mask" in " ".join(result.output.split())

@@ -55,6 +55,8 @@ class LogAdder:
                     "Add action_masks and next_action_masks to it.",
                     stacklevel=3,
                 )
+            if has_masks and not self._masks.apply:  # the env's are in its infos, which only a reset would show
+                self._masks.has_method = self._masks.in_info = True
             if demonstrations:
                 self._store(log, self._buffer.for_demonstrations(), has_masks, bootstraps=[])
             else:
@@ -102,6 +104,8 @@ class LogAdder:
         for rows in self._reader.read(log):
             if self._normalizing is not None:
                 self._normalizing.update(rows)
+            if self._masks.in_info and rows.masks is not None:
+                self._masks.remember(from_keys(rows.obs), rows.masks)
             yield rows
 
 
