@@ -1,7 +1,7 @@
 """What `NDQN("auto", env)` chooses. docs/auto.md gives the reasons."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ _GO_TOGETHER = (
     {"target_update_interval", "tau"},
     {"torso", "downscale", "center_frames"},
 )
+_STREAM_KEYS = {"net_arch", "activation_fn"}
 _IMAGE_OPTIONS = {"torso", "downscale", "center_frames", "augment"}
 
 
@@ -71,9 +72,9 @@ def policy_for(space: spaces.Space) -> str:
 def for_spaces(space: spaces.Space, given: Given) -> Settings:
     """What is fixed once the model is built."""
     policy_kwargs = given.get("policy_kwargs")
-    own_layers = NETWORK_KEYS & set(policy_kwargs if isinstance(policy_kwargs, Mapping) else ())
+    own_layers = (NETWORK_KEYS | _STREAM_KEYS) & set(policy_kwargs if isinstance(policy_kwargs, Mapping) else ())
     chosen: Settings = {"autoscale": True, "loss": "mse", "n_steps": _n_steps(space, given)}
-    wants_pixels = own_layers - {"net_arch"} or _IMAGE_OPTIONS & {name for name in given if given[name]}
+    wants_pixels = own_layers - _STREAM_KEYS or _IMAGE_OPTIONS & {name for name in given if given[name]}
     if any(map(is_grid, by_key(space).values())) and not wants_pixels:
         chosen["cell_codes"] = True
     if not own_layers and not _has_pictures(space):
@@ -104,16 +105,17 @@ def for_run(space: spaces.Space, run: Run, given: Given) -> Settings:
 class Chooser:
     """Sets a model's attributes. Its memory is among them too, so that the zip keeps it as plain data."""
 
-    def __init__(self, attributes: Settings) -> None:
-        self._attributes = attributes
+    def __init__(self, attributes: Settings, defaults: Given) -> None:
+        self._attributes, self._defaults = attributes, defaults
 
     @property
     def chosen(self) -> Settings:
         """It is empty under any other policy."""
         return self._attributes.get("_chosen") or {}
 
-    def begin(self) -> None:
-        self.adopt(for_spaces(self._attributes["observation_space"], self._given()))
+    def begin(self, is_normalized: bool) -> None:
+        given = self._given() | ({"cell_codes": False} if is_normalized else {})  # which leaves no whole numbers
+        self.adopt(for_spaces(self._attributes["observation_space"], given))
 
     def plan(self, run: Run) -> None:
         """Only a run from step 0 knows of its head start, so those that go on from it take its word."""
@@ -126,15 +128,19 @@ class Chooser:
             print(in_words({"policy": policy_for(space)} | self.chosen))
 
     def adopt(self, chosen: Settings) -> None:
-        given = self._given()
-        everything = {name: value for name, value in (self.chosen | chosen).items() if name not in given}
-        self._attributes.update(settings.checked(everything), _chosen=everything)
+        """Earlier choices stay, unless the user has taken charge of their group since."""
+        given, everything = self._given(), self.chosen | chosen
+        kept = _not_given(everything, given.keys() - settings.NETWORK_OPTIONS)
+        undone = {name: self._defaults[name] for name in self.chosen.keys() - kept.keys() - given.keys()}
+        self._attributes.update(settings.checked(kept | undone), _chosen=kept)
 
     def _given(self) -> Settings:
-        """What the user has passed, or has set since it was chosen."""
-        attributes, before = self._attributes, settings.checked(self.chosen)
-        now = settings.checked({name: attributes[name] for name in before})
-        attributes["_given"] = sorted({*attributes["_given"], *(name for name in before if before[name] != now[name])})
+        """What the user has passed, or has set since."""
+        attributes = self._attributes
+        for name in settings.OPTIONS.keys() - attributes["_given"]:
+            expected = self.chosen.get(name, self._defaults[name])
+            if settings.checked({name: attributes[name]}) != settings.checked({name: expected}):
+                attributes["_given"] = sorted([*attributes["_given"], name])
         return {name: attributes.get(name) for name in attributes["_given"]}
 
 
@@ -159,7 +165,8 @@ def _exploration(total: int, run: Run, given: Given) -> Settings:
     decay = max(round(min(total / 5, 100 * total**0.5)), 1000)
     last = 0.5 if run.is_self_play else 0.03  # an opponent may lead anywhere, so all moves must stay known
     first = max(0.1, last) if run.is_pretrained else 1.0
-    waits = not (run.has_data or run.is_pretrained or "learning_starts" in given)
+    finds_rewards = any(map(given.get, ("bonus", "exploration", "replay_buffer_class")))  # if it may learn meanwhile
+    waits = not (run.has_data or run.is_pretrained or finds_rewards or "learning_starts" in given)
     return {
         "learning_starts": warm_up,
         "wait_for_rewards": 8 * waits,
@@ -180,7 +187,8 @@ def _downscale(sides: tuple[int, ...]) -> int:
 
 
 def _has_pictures(space: spaces.Space) -> bool:
-    return any(is_image_space(part) and not is_grid(part) for part in by_key(space).values())
+    """Whether it has an image that is large enough for convolutions."""
+    return any(is_image_space(part) and sorted(part.shape)[1] >= SMALLEST_PICTURE for part in by_key(space).values())
 
 
 def _is_wide(space: spaces.Space) -> bool:
@@ -188,6 +196,6 @@ def _is_wide(space: spaces.Space) -> bool:
     return spaces.flatdim(coded_space(space)) > 1000
 
 
-def _not_given(chosen: Settings, given: Given) -> Settings:
-    taken = set(given).union(*(group for group in _GO_TOGETHER if group & given.keys()))
+def _not_given(chosen: Settings, given: Iterable[str]) -> Settings:
+    taken = set(given).union(*(group for group in _GO_TOGETHER if group & set(given)))
     return {name: value for name, value in chosen.items() if name not in taken}

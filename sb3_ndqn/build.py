@@ -26,6 +26,7 @@ from sb3_ndqn.common.extensions import imported, is_own, settings_of
 from sb3_ndqn.common.images import shrunk_space
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.envs.record import EnvRecord
 from sb3_ndqn.learning.health import Health
@@ -40,6 +41,7 @@ from sb3_ndqn.learning.runners import InlineRunner, LaggingRunner, ParallelRunne
 from sb3_ndqn.learning.torch_learner import TorchLearner, TorchSettings
 from sb3_ndqn.learning.trainer import Trainer
 from sb3_ndqn.native.learner import NativeLearner
+from sb3_ndqn.networks.cell_codes import is_grid
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
@@ -268,8 +270,19 @@ def make_replay(options: Options, buffer: ReplayBuffer, actions: Actions, normal
     return in_sequences(steps, options["recurrent"]) if options["recurrent"] else steps
 
 
-def holds_data(buffer: ReplayBuffer) -> bool:
-    return bool(buffer.size()) or getattr(buffer, "demonstrations", None) is not None
+def holder_of_data(buffer: ReplayBuffer) -> ReplayBuffer | None:
+    """The buffer itself, or while that is empty its demonstrations."""
+    return buffer if buffer.size() else getattr(buffer, "demonstrations", None)
+
+
+def check_cell_codes(options: Options, normalizer: VecNormalize | None) -> None:
+    if options["cell_codes"] and normalizer is not None and normalizer.norm_obs:
+        parts = by_key(normalizer.venv.observation_space)
+        if any(is_grid(parts[key]) for key in by_key(normalizer.obs_rms)):
+            raise ValueError(
+                "VecNormalize would turn a grid's codes into fractions. Drop it or cell_codes, or leave the grid "
+                "out of norm_obs_keys."
+            )
 
 
 def _make_sampler(options: Options) -> Sampler | None:

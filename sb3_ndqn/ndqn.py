@@ -284,7 +284,7 @@ class NDQN(OffPolicyAlgorithm):
         self.recurrent = recurrent
         self.exploration_rate = 0.0
         if is_auto:
-            auto.Chooser(vars(self)).begin()
+            self._chooser.begin(is_normalized=bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs))
         self._ndqn_format = model_file.VERSION
         if _init_setup_model:
             self._setup_model()
@@ -307,6 +307,7 @@ class NDQN(OffPolicyAlgorithm):
             setattr(self, name, value)
         options, space = self._options, self.observation_space
         settings.check_image_options(options, space)
+        build.check_cell_codes(options, self._vec_normalize_env)
         self._convert_train_freq()
         self._setup_lr_schedule()
         super().set_random_seed(self.seed)
@@ -352,11 +353,21 @@ class NDQN(OffPolicyAlgorithm):
                 stacklevel=2,
             )
 
+    @property
+    def _chooser(self) -> auto.Chooser:
+        return auto.Chooser(vars(self), _DEFAULTS)
+
     def _choose_for(self, budget: float, is_offline: bool = False, start: int = 0) -> None:
         """Under "auto", settle what depends on the budget of a run that begins at step `start`."""
-        if (chooser := auto.Chooser(vars(self))).chosen:
-            head_start = self._n_updates > 0, build.holds_data(self._replay().buffer)
+        if (chooser := self._chooser).chosen:
+            head_start = self._n_updates > 0, build.holder_of_data(self._replay().buffer) is not None
             chooser.plan(auto.Run(budget, self.n_envs, start, is_offline, bool(self_play_envs(self.env)), *head_start))
+            self._choose_again({})
+
+    def _choose_again(self, chosen: Settings) -> None:
+        """For a run that is not over: go back to what "auto" had `chosen`, but for what the user has set since."""
+        if self._chooser.chosen:
+            self._chooser.adopt(chosen)
             self._convert_train_freq()
             self._setup_lr_schedule()
 
@@ -524,6 +535,8 @@ class NDQN(OffPolicyAlgorithm):
         budget = check(StepBudget, "total_timesteps", total_timesteps)
         if reset_num_timesteps or step >= planned:  # a run that was cut short keeps its plan
             self._choose_for(budget, start=0 if reset_num_timesteps else step)
+        else:
+            self._choose_again({})
         if self._warm_up_credit:  # SB3's loop reads the attribute
             parts.until_learn_ends.callback(setattr, self, "learning_starts", self.learning_starts)
             self.learning_starts = int(max(self.learning_starts - self._warm_up_credit, 0))
@@ -690,7 +703,7 @@ class NDQN(OffPolicyAlgorithm):
             return
         replay.follow(self._read(Returns), 1 - self._current_progress_remaining)
         if not self._background_checked:
-            fit_background(self.policy, replay.buffer)
+            fit_background(self.policy, build.holder_of_data(replay.buffer) or replay.buffer)
             self._background_checked = True
         last = self._n_updates + gradient_steps
         while (count := last - self._n_updates) > 0:
@@ -779,7 +792,7 @@ class NDQN(OffPolicyAlgorithm):
         counts = check(Whole, "updates", updates), check(Whole, "log_interval", log_interval or 0)
         plan = offline.Plan(*counts, progress_bar)
         offline.require_data(self.replay_buffer)
-        has_open_run, chosen = self.num_timesteps < self._total_timesteps, auto.Chooser(vars(self)).chosen
+        has_open_run, chosen = self.num_timesteps < self._total_timesteps, self._chooser.chosen
         self._choose_for(plan.updates, is_offline=True)
         with offline.counting_updates(self, self.parts, tb_log_name):
             if has_open_run and chosen:
@@ -792,12 +805,6 @@ class NDQN(OffPolicyAlgorithm):
                 self._warm_up_credit = math.inf
             offline.run(self, self.parts, plan, ready, self._record_metrics)
         return self
-
-    def _choose_again(self, chosen: Settings) -> None:
-        """Go back to what "auto" had chosen for a run that is not over."""
-        auto.Chooser(vars(self)).adopt(chosen)
-        self._convert_train_freq()
-        self._setup_lr_schedule()
 
     # Using the model
 
@@ -938,6 +945,7 @@ class NDQN(OffPolicyAlgorithm):
                 objects = saved.stand_ins(custom_objects or {}, env)
                 any_env = cast(GymEnv, env)  # `_wrap_env` converts it
                 model = super().load(file, any_env, device, objects, print_system_info, force_reset, **overrides)
+        model._given = sorted({*model._given, *overrides})
         if is_bystander and model.seed is None:  # its seed came from a generator that was put back, and would repeat
             model.parts.seed(secrets.randbits(31), model.replay_buffer)
         return model
@@ -1020,6 +1028,7 @@ class NDQN(OffPolicyAlgorithm):
         return ["policy", "policy.optimizer"], []
 
 
+_DEFAULTS = {name: each.default for name, each in inspect.signature(NDQN).parameters.items()}
 _STOCK_PREDICT = {"predict": NDQN.predict}
 _STOCK_SAMPLES = {
     kind.sample for kind in (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple, spaces.Dict)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from gymnasium import spaces
 from pydantic import Field, PlainValidator, WrapValidator
@@ -260,6 +260,11 @@ NETWORK_OPTIONS: dict[str, object] = {
     "autoscale": False,
     "recurrent": False,
 }
+
+
+def shape_of(name: str, option: Any) -> object:
+    """The part of one of the NETWORK_OPTIONS that the weights depend on."""
+    return {"size": option["size"]} if name == "recurrent" and option else option
 
 
 def checked(arguments: Mapping[str, object]) -> Settings:

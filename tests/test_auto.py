@@ -4,12 +4,13 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_ndqn import NDQN, auto
 from sb3_ndqn.callbacks import SnapshotCallback
 from tests.callbacks.test_snapshots import SavingEnv, interrupt
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
+from tests.learning.test_logged_losses import show
 
 GRID = spaces.Box(0, 255, (7, 7, 3), np.uint8)
 FEW = {"learning_starts": 8, "batch_size": 4, "train_freq": 4, "seed": 0}
@@ -28,6 +29,7 @@ def planned(model, budget, **arguments):
         (spaces.Dict(grid=GRID, vector=VECTOR, choice=spaces.Discrete(3)), "MultiInputPolicy", "native"),
         (IMAGE, "CnnPolicy", "native"),
         (MIXED, "MultiInputPolicy", "torch"),
+        (spaces.Dict(image=spaces.Box(0, 255, (30, 40, 1), np.uint8)), "MultiInputPolicy", "torch"),
     ],
 )
 def test_it_trains_on_any_space_and_says_what_it_chose(space, policy, backend, capsys):
@@ -104,3 +106,38 @@ def test_the_warm_up_waits_for_rewards_for_half_the_run_at_most(wanted, waited, 
 def test_a_named_policy_that_cannot_read_a_grid_points_to_it(policy, space):
     with pytest.raises(ValueError, match=r'too small.*use the policy "auto"'):
         NDQN(policy, NoiseEnv(space))
+
+
+def test_settings_made_before_the_first_run_or_at_a_load_stand(tmp_path):
+    model = NDQN("auto", NoiseEnv())
+    model.learning_rate, model.batch_size = 1e-5, 8
+    planned(model, 100).save(tmp_path / "model")
+    assert (model.learning_rate, model.batch_size, model.gamma) == (1e-5, 8, 0.9)
+    for is_new in (True, False):
+        loaded = NDQN.load(tmp_path / "model", NoiseEnv(), gamma=0.9, exploration_initial_eps=0.05, torso=model.torso)
+        planned(loaded, 10**5, reset_num_timesteps=is_new)
+        assert (loaded.gamma, loaded.exploration_rate, loaded.torso) == (0.9, 0.05, model.torso)
+
+
+def test_a_run_that_finds_rewards_in_other_ways_does_not_wait_and_one_that_waits_is_random():
+    assert planned(NDQN("auto", NoiseEnv(), bonus="counts"), 100).wait_for_rewards == 0
+    model = small_model(env=ScriptedEnv([0, (0, 0.0, True, False)]), wait_for_rewards=1, epsilon=0)
+    assert model.learn(60, ConvertCallback(lambda *_: model.num_timesteps < 20)).exploration_rate == 1
+
+
+def test_a_normalised_grid_is_read_as_numbers():
+    env = VecNormalize(make_vec_env(lambda: NoiseEnv(spaces.Box(0, 2, (3, 3), np.int8))))
+    assert not NDQN("auto", env).cell_codes
+    with pytest.raises(ValueError, match="VecNormalize would turn a grid's codes into fractions"):
+        NDQN("auto", env, cell_codes=True)
+
+
+def test_the_background_of_images_may_come_from_demonstrations():
+    model = show(NDQN("auto", NoiseEnv(spaces.Box(0, 255, (1, 36, 36), np.uint8)), batch_size=2, backend="torch"))
+    assert model.learn_offline(1).q_net.inputs.centering.background.mean() == pytest.approx(127, abs=5)
+
+
+@pytest.mark.parametrize("flags", [(), ("-params", "policy:'MlpPolicy'")])
+def test_the_zoo_takes_it_unless_a_policy_is_named_which_keeps_its_settings(zoo, flags):
+    model = NDQN.load(zoo("-n", 4, *flags, env="FrozenLake-v1") / "FrozenLake-v1_1" / "FrozenLake-v1")
+    assert (model.autoscale, model.learning_starts) == ((False, 1000) if flags else (True, 100))

@@ -7,6 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback
+from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.learning import autoscale
 from sb3_ndqn.networks.cell_codes import CellCodes, is_grid
 from sb3_ndqn.networks.scales import InputScale, Units, ValueScale
@@ -80,10 +81,11 @@ def test_inputs_get_the_moments_of_all_batches_and_are_cut_off():
     assert scale(th.tensor([[6.0, 100, 0.5], [-1e9, 50, 0]]), "numbers").tolist() == [[2, 1, 0.5], [-10, 0, 0]]
 
 
-def test_a_map_is_scaled_by_channel():
-    scale, maps = InputScale({"map": spaces.Box(0, 9, (1, 1, 2))}, ["map"]), np.float32([[[[1, 5]]]])
-    scale.fit({"map": maps})
-    assert scale(th.from_numpy(maps), "map").flatten().tolist() == [-1, 1]
+@pytest.mark.parametrize(("torso", "scaled"), [({"kind": "nature", "convs": [[1, 1, 1]]}, [-1, 1]), ("mlp", [0, 0])])
+def test_a_map_is_scaled_by_channel_only_for_convolutions(torso, scaled):
+    inputs, maps = small_model(spaces.Box(0, 9, (1, 1, 2)), autoscale=True, torso=torso).q_net.inputs, [[[[1.0, 5]]]]
+    inputs.scale.fit(by_key(np.float32(maps)))
+    assert inputs(th.tensor(maps)).flatten().tolist() == scaled
 
 
 def test_c51_keeps_the_units_of_its_atoms():

@@ -89,7 +89,7 @@ def test_a_sequence_has_one_weight_and_one_priority():
 
 def test_predict_carries_the_state_as_recurrent_ppo_does(tmp_path):
     recurrent().save(tmp_path / "model")
-    model, obs = NDQN.load(tmp_path / "model"), np.float32([[1, 0, -1]] * 2)
+    model, obs = NDQN.load(tmp_path / "model", recurrent=MEMORY | {"burn_in": 9}), np.float32([[1, 0, -1]] * 2)
     _, first = model.predict(obs, deterministic=True)
     assert [part.shape for part in first] == [(1, 2, 6)] * 2
     starts = np.array([True, False])

@@ -54,6 +54,8 @@ class Pacer:
                 self.waited, self.paused_until = self.waited + len(rewards), max(self.paused_until, step + 1)
 
     def epsilon(self, pace: Pace, step: int) -> float:
+        if self.waited and self.paused_until == step + 1:  # it is still waiting
+            return 1.0
         step -= self.waited
         if pace.epsilon is not None:
             return value_at(pace.epsilon, step)

@@ -13,6 +13,7 @@ from sb3_ndqn.common.spaces import by_key
 
 MAX_CODES = 16
 MAX_CELLS = 4096  # in a grid, over all its channels
+MAX_SIDE = 25  # of a grid that looks like an image. MiniGrid has none larger.
 SMALLEST_PICTURE = 36  # pixels a side. The usual convolutions leave nothing of less.
 
 
@@ -23,9 +24,9 @@ def is_grid(space: Any) -> bool:
     if math.prod(space.shape) > MAX_CELLS:
         return False
     if len(space.shape) == 3 and is_image_space(space):
-        return sorted(space.shape)[1] < SMALLEST_PICTURE
+        return sorted(space.shape)[1] <= MAX_SIDE
     if len(space.shape) == 4 and space.dtype == np.uint8:  # as Gymnasium stacks them
-        return max(space.shape) < SMALLEST_PICTURE
+        return max(space.shape) <= MAX_SIDE
     return int(space.high.max()) - int(space.low.min()) < MAX_CODES
 
 

@@ -58,6 +58,8 @@ class QNetwork(dqn.QNetwork):
         self.options |= {"head": head, "noisy": noisy, "ensemble": ensemble}
         self.options |= {"cell_codes": cell_codes, "autoscale": autoscale, "recurrent": recurrent}
         self.inputs = InputLayer(observation_space, normalize_images, downscale, center_frames, cell_codes, autoscale)
+        if self.inputs.scale is not None:
+            self.inputs.scale.by_channel = any(isinstance(each, nn.Conv2d) for each in features_extractor.modules())
         self.head = make_head(head or {"kind": "scalar"})
         self.value_scale = ValueScale() if autoscale and is_in_value_units(self.head) else None
         self.memory = Memory(features_dim, recurrent["size"]) if recurrent else None

@@ -51,6 +51,7 @@ class InputScale(nn.Module):
 
     def __init__(self, parts: dict[str, spaces.Space], scaled: list[str]) -> None:
         super().__init__()
+        self.by_channel = False  # for maps that go through convolutions
         ends = np.cumsum([0, *map(spaces.flatdim, parts.values())]).tolist()
         self.places = {key: slice(*ends[index : index + 2]) for index, key in enumerate(parts) if key in scaled}
         self.register_buffer("mean", th.zeros(ends[-1]))
@@ -70,7 +71,7 @@ class InputScale(nn.Module):
             values = batch[key].astype(np.float64)
             before = th.stack([self.mean[place], self.deviation[place]])
             mean, deviation = pooled(before, values.reshape(rows, -1), share)
-            if values.ndim == 4:
+            if values.ndim == 4 and self.by_channel:
                 mean, deviation = _by_channel(mean.reshape(values.shape[1:]), deviation.reshape(values.shape[1:]))
             # An input that has not varied yet is measured against its size, if it has one.
             unit = np.where(deviation > _RESOLUTION * abs(mean), deviation, abs(mean))

@@ -14,7 +14,7 @@ from sb3_ndqn.common.spaces import describe
 from sb3_ndqn.common.values import reject_unknown
 from sb3_ndqn.persistence.archive import check_version, open_zip
 from sb3_ndqn.persistence.gym_spaces import read_gym_space
-from sb3_ndqn.settings import NETWORK_OPTIONS, OPTIONS, checked
+from sb3_ndqn.settings import NETWORK_OPTIONS, OPTIONS, checked, shape_of
 
 VERSION = 1
 VERSION_KEY = "_ndqn_format"
@@ -42,7 +42,8 @@ class ModelFile:
         overrides = {key: value for key, value in custom_objects.items() if key in _SETTINGS} | overrides
         saved = NETWORK_OPTIONS | self._data | self._implied
         for key, value in checked(overrides).items():
-            if key in NETWORK_OPTIONS and value != saved[key] and not (_is_users(value) and _is_users(saved[key])):
+            is_other = key in NETWORK_OPTIONS and shape_of(key, value) != shape_of(key, saved[key])
+            if is_other and not (_is_users(value) and _is_users(saved[key])):
                 raise ValueError(
                     f"{self._name} has the weights of a network with {key}={saved[key]!r}, so it cannot be loaded with "
                     f"{key}={value!r}. Leave {key} out, or train a new model."

@@ -14,7 +14,7 @@ from sb3_ndqn.common.extensions import Kind, is_own_option, path_of
 from sb3_ndqn.common.spaces import describe
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
-from sb3_ndqn.settings import NETWORK_OPTIONS
+from sb3_ndqn.settings import NETWORK_OPTIONS, shape_of
 
 VERSION = 1
 _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
@@ -24,7 +24,7 @@ def weights_layout(options: Mapping[str, Any], observations: spaces.Space, actio
     """What the weights are of, as it reads back from JSON. A user's class is given by its import path."""
     layout: Kind = {"observation space": describe(observations), "action space": describe(actions)}
     for name in NETWORK_OPTIONS:
-        option = options[name]
+        option: Any = shape_of(name, options[name])
         layout[name] = option | {"kind": path_of(option["kind"])} if is_own_option(option) else option
     return json.loads(
         json.dumps(layout, default=lambda value: value.tolist() if hasattr(value, "tolist") else path_of(value))

@@ -9,16 +9,22 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from sb3_ndqn import auto
 from sb3_ndqn.common.yaml_text import anchored_keys, parse_yaml
 from sb3_ndqn.zoo.config import KEYS, SHIPPED, Entry
 
 _LIKENESS_OF_A_TYPO = 0.85
 
 
-def read_entry(source: str, env_id: str, is_atari: bool) -> tuple[str, Entry]:
-    """The entry that the Zoo would choose, and its name. An error in a Python file is passed on as it is."""
+def read_entry(source: str, env_id: str, is_atari: bool, policy: object = None) -> tuple[str, Entry]:
+    """The entry that the Zoo would choose, and its name. An error in a Python file is passed on as it is.
+
+    `policy` is the command line's. The shipped default has no settings for any but "auto", so it hands over.
+    """
     entries = _read_entries(source)
     fallback = "atari" if is_atari else "default"
+    if not is_atari and policy not in (None, auto.NAME) and Path(source) == SHIPPED / "ndqn.yml":
+        fallback = "named_policy"
     name = env_id if env_id in entries else fallback
     if name != env_id:
         _refuse_near_miss(source, [str(key) for key in entries], env_id)

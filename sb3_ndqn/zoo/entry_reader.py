@@ -16,9 +16,9 @@ class EntryReader(ExperimentManager):
     def _resolve_entry(self) -> config.Entry:
         """The checked entry for this env, under the trial's settings and the command line's."""
         print(f"Loading hyperparameters from: {self.config}")
-        name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari)
-        print(f"Using its entry {name!r}")
         pinned = self.custom_hyperparams or {}
+        name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari, pinned.get("policy"))
+        print(f"Using its entry {name!r}")
         if self.trial_id is not None:
             entry = config.overlay(entry, self._read_trial())
         entry = config.clean(entry | pinned | ({"n_timesteps": self.n_timesteps} if self.n_timesteps > 0 else {}))

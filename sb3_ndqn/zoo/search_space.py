@@ -38,7 +38,7 @@ def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) ->
         "exploration_fraction": lambda: trial.suggest_float("exploration_fraction", 0.02, 0.4, log=True),
         "exploration_final_eps": lambda: trial.suggest_float("exploration_final_eps", 0.002, 0.1, log=True),
     }
-    if not images:
+    if not images and entry.get("policy") != auto.NAME:  # whose network follows the spaces
         draws["policy_kwargs"] = lambda: trial.suggest_categorical("net_arch", list(_NET_ARCHS))
     if not images and "gradient_steps" not in pinned:
         draws["train_freq"] = lambda: trial.suggest_int("train_freq", 1, 16, log=True)

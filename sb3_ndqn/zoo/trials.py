@@ -13,6 +13,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn import auto
 from sb3_ndqn.callbacks.evaluation import Evaluation
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
@@ -46,7 +47,7 @@ class _TrialEvaluation(Evaluation):
 
 def short_warm_up(entry: Entry, pinned: Entry) -> dict[str, int]:
     """Atari's usual warm-up is longer than a whole short trial, so it gets a tenth of the steps at most."""
-    if "learning_starts" in pinned:
+    if "learning_starts" in pinned or (entry["policy"] == auto.NAME and "learning_starts" not in entry):
         return {}
     return {"learning_starts": min(entry.get("learning_starts", _DEFAULT_WARM_UP), entry["n_timesteps"] // 10)}
 
