@@ -47,6 +47,7 @@ def warm_server():
             )
         with server:
             yield address
+            server.kill()  # it ends when its input closes, but a test's forked workers may hold that open
 
 
 @pytest.fixture

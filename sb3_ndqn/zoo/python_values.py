@@ -43,7 +43,7 @@ def with_objects(entry: Settings) -> Settings:
 def check_names(entry: Settings) -> None:
     """Refuse a policy, wrapper, callback or class of the user's that the run would not find."""
     if not (isinstance(policy := entry["policy"], str | type) and (_is_stock(policy) or is_own(policy))):
-        names = ", ".join([auto.NAME, *NDQN.policy_aliases])
+        names = ", ".join([*NDQN.policy_aliases, auto.NAME])
         raise ValueError(f"policy must be one of {names}, or the import path of a class. Got {policy!r}.")
     for key in ("policy", "head", "torso", "sampler", "loss", "extra_loss"):
         option = entry.get(key)
