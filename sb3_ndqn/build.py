@@ -29,6 +29,7 @@ from sb3_ndqn.common.phases import PhaseClock
 from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.common.torch_private import q_net_of
 from sb3_ndqn.envs.record import EnvRecord
+from sb3_ndqn.learning.averaging import Averager
 from sb3_ndqn.learning.health import Health
 from sb3_ndqn.learning.learner import Learner, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
@@ -139,7 +140,8 @@ def make_parts(
     metrics, clock = Metrics(), PhaseClock()
     record = EnvRecord(policy.observation_space, actions.space)
     learner = _make_learner(options, policy, metrics, clock)
-    trainer = Trainer(learner, _make_runner(options, learner, policy.device), clock)
+    averager = Averager(policy) if options["average_weights"] else None
+    trainer = Trainer(learner, _make_runner(options, learner, policy.device), averager, clock)
     exploring = actions, n_envs, options["exploration_repeat"], guides
     if isinstance(learner, RecurrentLearner):
         actor: Actor = RecurrentActor(learner.acting.step, state_width(policy.q_net), *exploring)

@@ -39,7 +39,7 @@ from sb3_ndqn.common.observation_checks import check_observation
 from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.schedules import value_at
 from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.torch_private import q_net_of
+from sb3_ndqn.common.torch_private import player_of, q_net_of
 from sb3_ndqn.common.transition import Infos
 from sb3_ndqn.common.values import Flag, StepBudget, Whole, check
 from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
@@ -48,6 +48,7 @@ from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.self_play import self_play_envs, warn_without_league
 from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
+from sb3_ndqn.learning.averaging import share_of_round
 from sb3_ndqn.learning.health import largest_return
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
@@ -141,6 +142,7 @@ class NDQN(OffPolicyAlgorithm):
     :param imitation: The weight of the loss that makes a demonstrated action the best one
     :param wait_for_rewards: The warm-up goes on until this many rewards other than 0 have come, or half the run is over
     :param recurrent: Whether the network has a memory of the episode so far, which is an LSTM
+    :param average_weights: The model plays with an average of its weights over about this many updates. 0 is off.
     """
 
     policy: DQNPolicy
@@ -214,6 +216,7 @@ class NDQN(OffPolicyAlgorithm):
         imitation: float = 1.0,
         wait_for_rewards: int = 0,
         recurrent: bool | Settings = False,
+        average_weights: int = 0,
     ) -> None:
         if env is not None:
             env = adapted(maybe_make_env(env, verbose))  # type: ignore[arg-type]
@@ -282,6 +285,7 @@ class NDQN(OffPolicyAlgorithm):
         self.imitation = imitation
         self.wait_for_rewards = wait_for_rewards
         self.recurrent = recurrent
+        self.average_weights = average_weights
         self.exploration_rate = 0.0
         if is_auto:
             self._chooser.begin(is_normalized=bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs))
@@ -713,6 +717,7 @@ class NDQN(OffPolicyAlgorithm):
                     self._record_metrics()  # in the units that they have
                     fit_scales(self.policy, replay, holds_deviation=bool(self.conservative))
             parts.trainer.train(replay, count, batch_size, self._current_rule(), self._begin_updates)
+            parts.trainer.average(share_of_round(self._n_updates, count, self.average_weights))
             self._n_updates += count
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self.num_timesteps >= parts.pacer.final_step:
@@ -897,6 +902,8 @@ class NDQN(OffPolicyAlgorithm):
         check_parameters(parameters, dict(self.policy.named_modules(prefix="policy")) | aliases, exact_match)
         self.parts.trainer.runner.wait()
         super().set_parameters(parameters, exact_match, device)
+        if "q_net" in parameters:
+            player_of(self.policy).load_state_dict(self.q_net.state_dict())
         self.parts.metrics.clear()
 
     def save(
@@ -953,13 +960,14 @@ class NDQN(OffPolicyAlgorithm):
     def save_weights(self, path: str | Path) -> None:
         """Write the Q-network alone as safetensors, which holds no pickle and so is safe to take from a stranger."""
         self._refuse_if_diverged()
-        write_weights(path, self.q_net, weights_layout(self._options, self.observation_space, self.action_space))
+        layout = weights_layout(self._options, self.observation_space, self.action_space)
+        write_weights(path, player_of(self.policy), layout)
 
     def load_weights(self, path: str | Path) -> None:
-        """Read a file of `save_weights` into the online and target networks. The spaces and network must match."""
+        """Read a file of `save_weights` into all the policy's networks. The spaces and network must match."""
         self.parts.trainer.runner.wait()
         layout = weights_layout(self._options, self.observation_space, self.action_space)
-        read_weights(path, [self.q_net, self.q_net_target], layout)
+        read_weights(path, [self.q_net, self.q_net_target, player_of(self.policy)], layout)
         self.parts.metrics.clear()
 
     def save_replay_buffer(self, path: PathOrFile) -> None:

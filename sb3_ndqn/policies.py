@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from copy import copy
 from operator import attrgetter
 from typing import Any, Literal, cast
 
@@ -11,16 +12,17 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as dqn
 from torch import nn
 
 from sb3_ndqn.acting.predictor import values_by_head
-from sb3_ndqn.common.aliases import Settings
+from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
 from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.spaces import Observation, by_key
-from sb3_ndqn.common.torch_private import q_net_of
+from sb3_ndqn.common.torch_private import player_of, q_net_of
+from sb3_ndqn.learning.averaging import resting_copy
 from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE
 from sb3_ndqn.networks.inputs import blank_batch, extractor_space
 from sb3_ndqn.networks.network import has_stock_forward
@@ -60,6 +62,7 @@ class NDQNPolicy(dqn.DQNPolicy):
         cell_codes: bool = False,
         autoscale: bool = False,
         recurrent: Recurrent | Literal[False] = False,
+        keeps_average: bool = False,
         **kwargs: Any,
     ) -> None:
         self._extras: Settings = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
@@ -75,6 +78,8 @@ class NDQNPolicy(dqn.DQNPolicy):
         if kwargs["features_extractor_class"] in (NatureCNN, CombinedExtractor):
             _require_pictures(extractor_space(observation_space, downscale, cell_codes))
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+        if keeps_average:
+            self.q_net_average = resting_copy(self.q_net)
         self._layers = LayerWatch(self)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
@@ -99,6 +104,17 @@ class NDQNPolicy(dqn.DQNPolicy):
         actions = q_values[:, 0].argmax(dim=1).numpy() + cast(spaces.Discrete, self.action_space).start
         return actions if is_batch else actions.squeeze(0), state
 
+    def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        return cast(QNetwork, player_of(self))._predict(obs, deterministic)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Weights fit with or without an average. One that they lack starts from their online network."""
+        return super().load_state_dict(_with_average(state_dict, self._keeps_average), strict, assign)
+
+    @property
+    def _keeps_average(self) -> bool:
+        return player_of(self) is not self.q_net
+
     def set_training_mode(self, mode: bool) -> None:
         if not mode and (self._layers is None or self._layers.sees_change()):
             self._take_in_new_layers()
@@ -110,12 +126,28 @@ class NDQNPolicy(dqn.DQNPolicy):
         self._layers = LayerWatch(self)
         super().set_training_mode(False)
         self.q_net_target.eval()
+        player_of(self).eval()
         for network in (self.q_net, self.q_net_target):
             if isinstance(network, QNetwork):
                 network.choose_memory_format()
 
     def _get_constructor_parameters(self) -> Settings:
-        return super()._get_constructor_parameters() | self._extras
+        return (
+            super()._get_constructor_parameters()
+            | self._extras
+            | ({"keeps_average": True} if self._keeps_average else {})
+        )
+
+
+def _with_average(weights: Mapping[str, Any], is_wanted: bool) -> StateDict:
+    fitted = copy(cast(StateDict, weights))  # with the metadata that torch hangs on it
+    for key, tensor in weights.items():
+        network, _, name = key.partition(".")
+        if is_wanted and network == "q_net":
+            fitted.setdefault(f"q_net_average.{name}", tensor)
+        elif not is_wanted and network == "q_net_average":
+            del fitted[key]
+    return fitted
 
 
 def _require_pictures(space: spaces.Space) -> None:
@@ -190,6 +222,7 @@ def make_policy(
         raise ValueError("torso and the features extractor in policy_kwargs both set the network. Drop one of them.")
     if not issubclass(policy_class, NDQNPolicy):
         ignored = [name for name, value in extras.items() if value != NETWORK_OPTIONS[name]]
+        ignored += ["average_weights"] if options["average_weights"] else []
         message = (
             f"{policy_class.__name__} builds its own network, so {', '.join(ignored)} will have no effect. "
             "Subclass a policy of sb3_ndqn instead, or switch that off."
@@ -199,6 +232,8 @@ def make_policy(
         elif ignored:
             raise ValueError(message)
         extras = {}
+    elif options["average_weights"]:
+        extras["keeps_average"] = True
     policy = cast(dqn.DQNPolicy, policy_class(observation_space, action_space, lr_schedule, **policy_kwargs, **extras))
     built = cast(QNetwork, policy.q_net).options if has_stock_forward(policy.q_net) else {}
     for name in ("head", "noisy", "ensemble", "autoscale", "recurrent"):
@@ -212,6 +247,7 @@ def make_policy(
 
 _STOCK_CHOOSERS = {
     NDQNPolicy.predict,
+    NDQNPolicy._predict,
     dqn.DQNPolicy.predict,
     dqn.DQNPolicy._predict,
     QNetwork._predict,

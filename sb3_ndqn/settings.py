@@ -244,6 +244,7 @@ class Options(TypedDict):
     imitation: NotNegative
     wait_for_rewards: Whole
     recurrent: Annotated[Recurrent, _SWITCH]
+    average_weights: Annotated[int, Range(0, 10**6)]
 
 
 OPTIONS: dict[str, object] = Options.__annotations__

@@ -43,6 +43,7 @@ OPTIONS = {
     "counts": {"bonus": "counts"},
     "e_values": {"bonus": "e_values"},
     "lll": {"exploration": {"kind": "lll", "temperature": 100, "final_temperature": 50}},  # enough to outweigh Q
+    "averaged": {"average_weights": 3},
     "clipped": {"reward_scale": 2, "reward_clip": 1},
 }
 MIX_SIZE = 7

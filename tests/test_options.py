@@ -41,6 +41,7 @@ BAD = {
     "prioritized": ["yes", 0.6, {"alpha": 2}, {"alfa": 0.5}],
     "noisy": [{"sigma": 0}],
     "munchausen": [{"tau": 0}, {"clip": 1}],
+    "average_weights": [-1, 0.005, True],
     "augment": [True, {"shift": 0}],
 }
 

@@ -15,7 +15,7 @@ from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import Observation, by_key
-from sb3_ndqn.common.torch_private import q_net_of
+from sb3_ndqn.common.torch_private import player_of
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import QNetwork, state_width
@@ -45,13 +45,13 @@ class Predictor:
         `is_stock` is whether the policy's methods are ours.
         """
         masks, deterministic = None, epsilon is None
-        if is_stock and (quick := self._quick_values(q_net_of(policy), obs)) is not None:
+        if is_stock and (quick := self._quick_values(player_of(policy), obs)) is not None:
             policy.set_training_mode(False)
             values, is_batch = quick
             if (masks := self._masks.to_obey(obs, given_masks, len(values))) is not None:
                 values = np.where(masks, values, -np.inf)
             actions = self._actions.from_index((values if is_batch else values[0]).argmax(-1))
-        elif not self._masks.concern(obs, given_masks) and (deterministic or as_network(policy.q_net).heads == 1):
+        elif not self._masks.concern(obs, given_masks) and (deterministic or as_network(player_of(policy)).heads == 1):
             actions, state = policy.predict(obs, state, episode_start, deterministic)
         else:
             q_values, is_batch, state = values_by_head(policy, obs, state, episode_start, deterministic)
@@ -71,13 +71,13 @@ class Predictor:
     def q_values(
         self, policy: DQNPolicy, obs: Observation, state: State = None, episode_start: np.ndarray | None = None
     ) -> np.ndarray:
-        if state_width(q_net_of(policy)):
+        if state_width(player_of(policy)):
             by_head, is_batch, _ = values_by_head(policy, obs, state, episode_start, deterministic=True)
             values = by_head[:, 0].numpy()
         else:
             policy.set_training_mode(False)
             tensor, is_batch = policy.obs_to_tensor(obs)
-            values = policy.q_net(tensor).float().numpy(force=True)
+            values = player_of(policy)(tensor).float().numpy(force=True)
         return values if is_batch else values[0]
 
 
@@ -88,7 +88,7 @@ def values_by_head(
     """The Q-values as [B, K, A], whether `obs` was a batch, and the state, which a recurrent network moves on."""
     policy.set_training_mode(False)
     (tensor, is_batch), rng = policy.obs_to_tensor(obs), None if deterministic else np.random
-    if not (width := state_width(network := q_net_of(policy))):
+    if not (width := state_width(network := player_of(policy))):
         return as_network(network).by_head(tensor, rng).cpu(), is_batch, state
     states = joined(state, episode_start, len(next(iter(by_key(tensor).values()))), width)
     q_values, following = cast(QNetwork, network).step(tensor, upload(states, policy.device), rng)

@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 
 from sb3_ndqn.acting.predictor import Predictor, State
+from sb3_ndqn.common.torch_private import player_of
 from sb3_ndqn.native.evaluator import Evaluator
 from sb3_ndqn.ndqn import NDQN
 
@@ -22,7 +23,7 @@ class Member(TypedDict):
 
 def current_weights(model: NDQN) -> Weights:
     model.parts.trainer.runner.wait()
-    return {name: tensor.numpy(force=True).copy() for name, tensor in model.q_net.state_dict().items()}
+    return {name: tensor.numpy(force=True).copy() for name, tensor in player_of(model.policy).state_dict().items()}
 
 
 def most_crowded(times: list[int]) -> int:
@@ -42,7 +43,7 @@ class FrozenPlayer:
         policy, parts = model.policy, model.parts
         parts.trainer.runner.wait()
         self._policy = deepcopy(policy, {id(policy.optimizer): None, id(policy.q_net_target): None})
-        self._policy.q_net.load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
+        player_of(self._policy).load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
         quick_values = Evaluator().for_user if model.backend_in_use == "native" else lambda *_: None
         self._convert = parts.record.as_the_model_takes
         self._predictor = Predictor(parts.actions, parts.masks, quick_values)

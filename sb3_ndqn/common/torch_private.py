@@ -32,6 +32,11 @@ def target_of(policy: nn.Module) -> nn.Module:
     return policy._modules["q_net_target"]  # type: ignore[return-value]
 
 
+def player_of(policy: nn.Module) -> nn.Module:
+    """The network that chooses actions: the average of the online one, if the policy keeps that."""
+    return policy._modules.get("q_net_average", policy._modules["q_net"])  # type: ignore[return-value]
+
+
 def hooks_made() -> int:
     """In this process, of any kind."""
     return RemovableHandle.next_id

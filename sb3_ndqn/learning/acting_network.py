@@ -1,6 +1,5 @@
-"""The torch network that training acts with: the online one, or a copy while updates run beside acting."""
+"""The torch network that training acts with: the policy's player, or a copy while updates run beside acting."""
 
-from copy import deepcopy
 from typing import cast
 
 import numpy as np
@@ -15,6 +14,7 @@ from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.images import shrink
 from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.learning.averaging import resting_copy
 from sb3_ndqn.networks.cell_codes import CellCodes
 from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.memory import Memory
@@ -36,20 +36,20 @@ class ActingNetwork:
         self._has_modes = any(type(module) not in _SAME_IN_BOTH_MODES for module in policy.q_net.modules())
         self._layers = LayerWatch(policy)
         self._copy: nn.Module | None = None
-        self._watch: Watch | None = None  # of the online network, when the copy was made
+        self._watch: Watch | None = None  # of the player, when the copy was made
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_watch": None}  # it knows addresses
 
     @property
     def network(self) -> nn.Module:
-        return torch_private.q_net_of(self._policy) if self._copy is None else self._copy
+        return torch_private.player_of(self._policy) if self._copy is None else self._copy
 
     @th.no_grad()
     def freeze(self) -> None:
-        online = self._policy.q_net
-        if self._copy is None or self._watch is None or not self._watch.follows(online):
-            self._copy, self._watch = deepcopy(online).eval().requires_grad_(False), Watch(online)
+        player = torch_private.player_of(self._policy)
+        if self._copy is None or self._watch is None or not self._watch.follows(player):
+            self._copy, self._watch = resting_copy(player), Watch(player)
             self._tensors = [*self._copy.parameters(), *self._copy.buffers()]
         else:
             torch_private.copy_each(self._tensors, self._watch.tensors)

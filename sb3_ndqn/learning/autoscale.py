@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.common.torch_private import player_of
 from sb3_ndqn.common.transition import Sample
 from sb3_ndqn.learning.targets import only_legal
 from sb3_ndqn.networks.q_network import QNetwork
@@ -33,19 +34,22 @@ def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False)
     CQL's penalty lifts the best action by a share of the deviation, which spreads the targets. If the deviation
     followed them, each would raise the other without end.
     """
-    networks = online, target = cast(QNetwork, policy.q_net), cast(QNetwork, policy.q_net_target)
+    online, target = cast(QNetwork, policy.q_net), cast(QNetwork, policy.q_net_target)
+    followers = {target, cast(QNetwork, player_of(policy))} - {online}
     scale = online.value_scale
     sample = replay.draw(_FIRST_ROWS if scale is not None and not scale.is_fitted else _ROWS)
     if scale is not None:
         before, was_fitted = scale.units, scale.is_fitted
         _fit_values(scale, sample, target, holds_deviation)
-        for network in networks if was_fitted else ():
+        for network in (online, *followers) if was_fitted else ():
             network.convert_outputs(before, scale.units)
-        target.value_scale.load_state_dict(scale.state_dict())  # type: ignore[union-attr]
-    if online.inputs.scale is not None and target.inputs.scale is not None:
+        for network in followers:
+            network.value_scale.load_state_dict(scale.state_dict())  # type: ignore[union-attr]
+    if online.inputs.scale is not None:
         batch = by_key(sample.observations)
         online.inputs.scale.fit({key: batch[key].numpy(force=True) for key in online.inputs.scale.places})
-        target.inputs.scale.load_state_dict(online.inputs.scale.state_dict())
+        for network in followers:
+            network.inputs.scale.load_state_dict(online.inputs.scale.state_dict())  # type: ignore[union-attr]
 
 
 def _fit_values(scale: ValueScale, sample: Sample, target: QNetwork, holds_deviation: bool) -> None:

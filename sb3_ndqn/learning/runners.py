@@ -1,6 +1,6 @@
 """Where updates run: between env steps, or on a thread beside them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -29,6 +29,10 @@ class InlineRunner:
     def start(self, updates: list[Update], replay: Replay) -> None:
         """The replay hears of their errors on the caller's thread, at a moment that timing does not decide."""
         _tell(replay, _take(updates))
+
+    def then(self, work: Callable[[], None]) -> None:
+        """Do this where the updates run, as their last part."""
+        work()
 
     def wait(self) -> None:
         """Return once no update is touching the online network."""
@@ -121,6 +125,12 @@ class ParallelRunner(LaggingRunner):
         else:
             self._pending = self._pool.submit(_take, updates)
 
+    def then(self, work: Callable[[], None]) -> None:
+        if self._pool is None or self._pending is None:
+            work()
+        else:
+            self._pending = self._pool.submit(_after, self._pending, work)
+
     def wait(self) -> None:
         if self._pending is not None:
             self._reports, self._pending = self._pending.result(), None
@@ -137,6 +147,12 @@ class ParallelRunner(LaggingRunner):
 
 def _take(updates: list[Update]) -> list[Report]:
     return [report for update in updates if (report := update()) is not None]
+
+
+def _after(updates: Future[list[Report]], work: Callable[[], None]) -> list[Report]:
+    reports = updates.result()
+    work()
+    return reports
 
 
 def _tell(replay: Replay, reports: list[Report]) -> None:

@@ -1,20 +1,22 @@
 """Feeding a Learner from the replay, on the runner's thread."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.learning.averaging import Averager
 from sb3_ndqn.learning.learner import Learner, UpdateRule
 from sb3_ndqn.learning.runners import InlineRunner
 from sb3_ndqn.replay.replay import Replay
 
 
 class Trainer:
-    def __init__(self, learner: Learner, runner: InlineRunner, clock: PhaseClock) -> None:
-        self.learner, self.runner = learner, runner
+    def __init__(self, learner: Learner, runner: InlineRunner, averager: Averager | None, clock: PhaseClock) -> None:
+        self.learner, self.runner, self._averager = learner, runner, averager
         self.rng = np.random.default_rng(0)  # for the noise, fractions and shifts of updates
         self._clock = clock
 
@@ -26,8 +28,16 @@ class Trainer:
             if not has_begun:
                 self.runner.wait()
                 begin()
+                if self._averager is not None:
+                    self._averager.follow_layers()
                 has_begun = True
             self.runner.start(ready, replay)
+            self._clock.lap("update")
+
+    def average(self, share: float) -> None:
+        """Once the updates that were started have ended, move the policy's average that share of the way to them."""
+        if self._averager is not None:
+            self.runner.then(partial(self._averager.move, share))
             self._clock.lap("update")
 
     def sync_target(self, tau: float) -> None:

@@ -123,11 +123,12 @@ def _lacking(rule: UpdateRule) -> str | None:
         return "a function as loss"
     if objective.extra_loss is not None:
         return "extra_loss"
-    return "munchausen" if objective.munchausen else "augment" if rule.augment else None
+    return "augment" if rule.augment else None
 
 
 def _plain(rule: UpdateRule) -> Rule:
     objective, loss = rule.objective, rule.objective.td_loss
     delta = 0.0 if loss.kind == "mse" else loss.huber_delta
     numbers = delta, rule.max_grad_norm, objective.conservative, objective.imitation, MARGIN, *objective.units
-    return Rule(bool(objective.double), *map(float, numbers))
+    soft = {name: float(cast(float, value)) for name, value in (objective.munchausen or {}).items()}
+    return Rule(bool(objective.double), *map(float, numbers), **soft)

@@ -82,3 +82,6 @@ class Rule(NamedTuple):
     margin: float = 0.0
     mean: float = 0.0  # with `deviation`, the units of the outputs
     deviation: float = 1.0
+    tau: float = 0.0  # with `alpha` and `clip`, the settings of `munchausen`. 0 turns it off.
+    alpha: float = 0.0
+    clip: float = 0.0

@@ -23,7 +23,7 @@ class Stepper:
     def step(self, batch: Batch, rule: Rule, background: np.ndarray, size: int, optimizer: th.optim.Optimizer) -> None:
         """One for each `size` rows of the batch. The result does not depend on the number of threads."""
         online = self.online.workspace(size * (1 + rule.double), self.adam.gradients)
-        target = self.target.workspace(size)
+        target = self.target.workspace(size * (2 if rule.tau else 1))
         networks = online.layers, online.convs, target.layers, target.convs
         adam = self.adam.table(optimizer), adam_settings(optimizer)
         work = self.online.weights * len(batch.actions)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from sb3_ndqn.common.masks import KEY as MASK_KEY
 from sb3_ndqn.common.spaces import by_key, from_keys
+from sb3_ndqn.common.torch_private import player_of
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
@@ -43,7 +44,7 @@ class _Normalize(nn.Module):
 class _Graph(nn.Module):
     def __init__(self, model: NDQN) -> None:
         super().__init__()
-        self.network: Any = deepcopy(model.q_net).cpu().eval()
+        self.network: Any = deepcopy(player_of(model.policy)).cpu().eval()
         self.spaces = dict(by_key(model.observation_space))
         self.dtypes: dict[str, Any] = {key: space.dtype for key, space in self.spaces.items()}
         self.normalizers: dict[str, _Normalize] = {}

@@ -31,7 +31,6 @@ def no_loss(batch, q_values):
         (VECTOR, {"head": "qr"}, "head"),
         (VECTOR, {"noisy": True}, "noisy"),
         (VECTOR, {"ensemble": 2}, "ensemble"),
-        (VECTOR, {"munchausen": True}, "munchausen"),
         (VECTOR, {"extra_loss": no_loss}, "extra_loss"),
         (VECTOR, {"loss": th.sub}, "function as loss"),
         (VECTOR, {"compile": True}, "compile"),

@@ -140,6 +140,18 @@ def test_scales_grids_and_the_losses_for_logged_data_agree_with_torch(seed):
     assert_twins_agree(*(map(show, models) if seed % 2 else models))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_munchausen_agrees_with_torch(seed):
+    rng = np.random.default_rng(seed)
+    settings = {"tau": pick(rng, [1e-3, 0.03, 1.0]), "alpha": pick(rng, [0.5, 0.9]), "clip": [-1.0, -0.02][seed // 4]}
+    options = random_options(rng) | {"munchausen": settings, "double": bool(seed % 2), "autoscale": seed == 5}
+    if seed % 4 == 2:
+        models = twins(lambda: SpritesEnv((4, 40, 40), spaces.Discrete(4), 0.02), options | {"torso": "compact"})
+    else:
+        models = twins(lambda: [Masked, gym.Wrapper][seed % 3 == 0](NoiseEnv(action_space=spaces.Discrete(5))), options)
+    assert_twins_agree(*models)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_conv_nets_agree_with_torch(seed):
     rng = np.random.default_rng(seed)

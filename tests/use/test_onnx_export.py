@@ -26,7 +26,7 @@ def exported(model, tmp_path):
     ("space", "actions", "options"),
     [
         (IMAGE, spaces.Discrete(3, start=-1), {"torso": "compact", "downscale": 2, "center_frames": True}),
-        (MIXED, spaces.Discrete(3), {"head": "c51", "noisy": True}),
+        (MIXED, spaces.Discrete(3), {"head": "c51", "noisy": True, "average_weights": 9}),
         (OBLONG, spaces.MultiDiscrete([2, 3]), {"head": "qr", "dueling": False, "torso": POOLED}),
         (spaces.Discrete(5), spaces.Discrete(4), {"head": "iqn", "ensemble": {"shared": False, "prior_scale": 1}}),
     ],

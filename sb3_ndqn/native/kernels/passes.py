@@ -45,7 +45,7 @@ def update(
         if convs is not None and target_convs is not None:
             while claim(member, 2):
                 _begin_torso(target_convs if task(member) else convs, background, scratch)
-        _forward(member, target_layers, target_convs, background, next_obs, next_obs[:0], scratch)
+        _forward(member, target_layers, target_convs, background, next_obs, obs[: size * (rule.tau > 0)], scratch)
         _forward(member, layers, convs, background, obs, next_obs[: size * rule.double], scratch)
         while claim(member, 1):
             loss_gradient(layers[-1], target_layers[-1], batch, rule, start, size)

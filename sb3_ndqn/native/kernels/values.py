@@ -53,6 +53,39 @@ def td_loss(error: float, huber_delta: float) -> tuple[float, float]:
 
 
 @kernel
+def soft_maximum(q_values: np.ndarray, at: int, actions: int, illegal: np.ndarray, row: int, tau: float) -> float:
+    """`tau` times the log of the sum of exp(Q / tau), over the legal actions."""
+    highest, summed = float(q_values[at + best_action(q_values, at, actions, illegal, row)]), 0.0
+    for action in range(actions):
+        if not (len(illegal) and illegal[row, action]):
+            summed += np.exp((q_values[at + action] - highest) / tau)
+    return highest + tau * np.log(summed)
+
+
+@kernel
+def soft_backup(
+    chooser: np.ndarray, chooser_at: int, target: np.record, at: int, illegal: np.ndarray, row: int, tau: float
+) -> float:
+    """The target's mean under the chooser's softmax policy, plus `tau` times that policy's entropy."""
+    top, backup = soft_maximum(chooser, chooser_at, target.outputs, illegal, row, tau), 0.0
+    for action in range(target.outputs):
+        if not (len(illegal) and illegal[row, action]):
+            gap = chooser[chooser_at + action] - top
+            backup += np.exp(gap / tau) * (floats(target.y)[at + action] - gap)
+    return backup
+
+
+@kernel
+def munchausen_bonus(target: np.record, at: int, batch: Batch, row: int, rule: Rule) -> float:
+    """`alpha` times the scaled log-policy of the action taken, which stops at `clip`."""
+    q_values, action = floats(target.y), batch.actions[row]
+    if len(batch.illegal) and batch.illegal[row, action]:
+        return rule.alpha * rule.clip
+    top = soft_maximum(q_values, at, target.outputs, batch.illegal, row, rule.tau)
+    return rule.alpha * max(q_values[at + action] - top, rule.clip)
+
+
+@kernel
 def conservative_penalty(layer: np.record, at: int, batch: Batch, row: int, weight: float) -> float:
     """It also adds `weight` times its gradient."""
     q_values, d_q, illegal = floats(layer.y), floats(layer.dy), batch.illegal
@@ -93,6 +126,9 @@ def loss_gradient(online: np.record, target: np.record, batch: Batch, rule: Rule
         chooser, chooser_at = (q_values, at + size * pitch) if rule.double else (target_q, at)
         backup = target_q[at + best_action(chooser, chooser_at, actions, batch.next_illegal, row)]
         reward = np.float32((batch.rewards[row] - (1 - batch.discounts[row]) * rule.mean) / rule.deviation)
+        if rule.tau:
+            backup = np.float32(soft_backup(chooser, chooser_at, target, at, batch.next_illegal, row, rule.tau))
+            reward += np.float32(munchausen_bonus(target, at + size * pitch, batch, row, rule))
         error = q_values[at + batch.actions[row]] - (reward + batch.discounts[row] * backup)
         loss, slope = td_loss(float(error), rule.huber_delta)
         weight = (batch.weights[row] if len(batch.weights) else 1) / size
