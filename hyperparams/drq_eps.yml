@@ -8,6 +8,7 @@
 atari:
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
   frame_stack: 4
+  native_atari: true
   policy: CnnPolicy
   n_timesteps: 100_000
   buffer_size: 100_000
@@ -16,6 +17,7 @@ atari:
   batch_size: 32
   train_freq: 1
   target_update_interval: 1
+  double: false  # the target network equals the online one, so the paper's double targets are the same, but slower
   n_steps: 10
   torso: padded
   augment: {shift: 4}

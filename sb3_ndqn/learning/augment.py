@@ -21,8 +21,12 @@ def shift(images: Tensor, offsets: np.ndarray, limit: int) -> Tensor:
     return shifted
 
 
+def draw_offsets(count: int, limit: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.integers(-limit, limit + 1, (count, 2))
+
+
 def random_shifts(inputs: PyTorchObs, keys: list[str], limit: int, rng: np.random.Generator) -> PyTorchObs:
     """Shift the images under `keys` by up to `limit` pixels each way. The frames of a stack move together."""
     parts = by_key(inputs)
-    shifted = {key: shift(parts[key], rng.integers(-limit, limit + 1, (len(parts[key]), 2)), limit) for key in keys}
+    shifted = {key: shift(parts[key], draw_offsets(len(parts[key]), limit, rng), limit) for key in keys}
     return from_keys(parts | shifted)

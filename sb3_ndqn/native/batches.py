@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from sb3_ndqn.common.images import channels_last
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.transition import Cells, Sample
+from sb3_ndqn.learning.augment import draw_offsets
 from sb3_ndqn.native.inputs import flat_rows
 from sb3_ndqn.native.network import kernels
 from sb3_ndqn.native.plan import Plan
@@ -32,6 +33,16 @@ def draw(replay: Replay, count: int, plan: Plan) -> Drawn:
         return _draw_plain(replay, count, plan)
     sample = replay.draw(count, planar=True)
     return Drawn(_from_sample(sample, count, plan), sample.cells, partial(_interleaved, sample))
+
+
+def with_shifts(batch: Batch, plan: Plan, limit: int, rng: np.random.Generator) -> Batch:
+    """What `augment` does in torch, from the same random numbers."""
+    shifted = []
+    for rows in (batch.obs, batch.next_obs):
+        images, offsets = rows.reshape(-1, *plan.inputs.image_shape), draw_offsets(len(rows), limit, rng)
+        shifted.append(np.empty_like(rows))
+        kernels("pixels").shift(images, offsets, shifted[-1].reshape(images.shape))
+    return batch._replace(obs=shifted[0], next_obs=shifted[1])
 
 
 def _draw_plain(replay: OwnReplay, count: int, plan: Plan) -> Drawn:

@@ -17,7 +17,7 @@ from sb3_ndqn.learning.learner import Report, Update, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
 from sb3_ndqn.learning.targets import MARGIN
 from sb3_ndqn.learning.torch_learner import TorchLearner
-from sb3_ndqn.native.batches import draw
+from sb3_ndqn.native.batches import draw, with_shifts
 from sb3_ndqn.native.evaluator import Evaluator
 from sb3_ndqn.native.network import NO_BACKGROUND, compiled, find_background
 from sb3_ndqn.native.plan import Plan
@@ -44,7 +44,7 @@ class NativeLearner:
 
     def why_torch(self, rule: UpdateRule) -> str | None:
         stepper = self._current_stepper()
-        lacking = _lacking(rule) or stepper.lacking or stepper.adam.lacking(self._policy.optimizer)
+        lacking = _lacking(rule, stepper.online.plan) or stepper.lacking or stepper.adam.lacking(self._policy.optimizer)
         reason = self._barred_by or (lacking and f"the kernels lack {lacking}")
         self._is_in_use = reason is None
         return reason
@@ -61,11 +61,13 @@ class NativeLearner:
         stepper = cast(Stepper, self._stepper)
         plan = cast(Plan, stepper.online.plan)
         row_bytes = plan.inputs.flat_width * (1 if plan.convs else 4)
-        together = max(_BYTES_DRAWN_TOGETHER // (row_bytes * batch_size), 1) if replay.draws_alike else 1
+        merges = replay.draws_alike and not rule.augment
+        together = max(_BYTES_DRAWN_TOGETHER // (row_bytes * batch_size), 1) if merges else 1
         for done in range(0, count, together):
             merged = min(together, count - done)
             (batch, cells, for_torch), background, density = draw(replay, batch_size * merged, plan), NO_BACKGROUND, 0.0
             if batch is not None and plan.convs:
+                batch = with_shifts(batch, plan, rule.augment["shift"], rng) if rule.augment else batch
                 background, density = find_background(batch.obs)
             self._clock.lap("sample")
             if batch is None or density > MAX_DENSITY:
@@ -115,7 +117,7 @@ class NativeLearner:
         return None if cells is None else Report(cells, batch.priorities)
 
 
-def _lacking(rule: UpdateRule) -> str | None:
+def _lacking(rule: UpdateRule, plan: Plan | None) -> str | None:
     objective = rule.objective
     if type(objective.head) is not Head:
         return f"the head {type(objective.head).__name__}"
@@ -123,7 +125,9 @@ def _lacking(rule: UpdateRule) -> str | None:
         return "a function as loss"
     if objective.extra_loss is not None:
         return "extra_loss"
-    return "augment" if rule.augment else None
+    if rule.augment and plan is not None and (not plan.convs or plan.inputs.centering is not None):
+        return "augment with center_frames" if plan.convs else "augment without convolutions"  # they shift only bytes
+    return None
 
 
 def _plain(rule: UpdateRule) -> Rule:

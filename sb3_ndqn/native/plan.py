@@ -1,7 +1,8 @@
 """Reading a torch network as a list of the layers that the kernels have."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch as th
@@ -19,9 +20,9 @@ from sb3_ndqn.networks.inputs import Centering, InputLayer
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.scales import InputScale, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, Stream
-from sb3_ndqn.networks.torsos import CompactTorso, ConvTorso, DataEfficientTorso, MlpTorso
+from sb3_ndqn.networks.torsos import CompactTorso, ConvTorso, DataEfficientTorso, MlpTorso, PaddedTorso
 
-_TORSOS = (ConvTorso, DataEfficientTorso, CompactTorso)
+_TORSOS = (ConvTorso, DataEfficientTorso, CompactTorso, PaddedTorso)
 _KNOWN: set[type[nn.Module]] = {
     QNetwork,
     InputLayer,
@@ -32,7 +33,7 @@ _KNOWN: set[type[nn.Module]] = {
     CombinedExtractor,
     NatureCNN,
 }
-_KNOWN |= {CellCodes, InputScale, ValueScale, MlpTorso}
+_KNOWN |= {CellCodes, InputScale, ValueScale, MlpTorso, nn.ZeroPad2d}
 _KNOWN |= {*_TORSOS, nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Linear, nn.Conv2d, nn.LayerNorm, nn.ReLU}
 _FORWARDS = {kind: kind.forward for kind in _KNOWN}
 
@@ -46,10 +47,15 @@ class Dense(NamedTuple):
     has_relu: bool
 
 
+class Conv(NamedTuple):
+    module: nn.Conv2d
+    margins: tuple[tuple[int, ...], ...]  # the zeros above and below its input, and those to the left and right
+
+
 class Plan(NamedTuple):
     inputs: InputLayer
     spaces: dict[str, spaces.Space]  # the parts of an observation, in the order in which they are joined
-    convs: list[nn.Conv2d]  # each with a ReLU
+    convs: list[Conv]  # each with a ReLU
     flattens_channels_last: bool
     shared: list[Dense]
     streams: list[list[Dense]]  # that of the actions, and then that of the value if there is one
@@ -70,7 +76,7 @@ def read_plan(network: nn.Module) -> Plan:
         convs, shared = [*extractor.cnn], [*extractor.linear]
         _require(bool(convs) and type(convs.pop()) is nn.Flatten, "convolutions that are not flattened")
     elif isinstance(extractor, _TORSOS):
-        convs, shared = [*extractor.convs], [*extractor.linear] if isinstance(extractor, CompactTorso) else []
+        convs, shared = [*extractor.convs], [*getattr(extractor, "linear", ())]
     elif isinstance(extractor, MlpTorso):
         shared = [*extractor.linear]
     elif isinstance(extractor, CombinedExtractor):
@@ -94,7 +100,7 @@ def read_plan(network: nn.Module) -> Plan:
     value_units = None if network.value_scale is None else network.value_scale.moments.numpy()
     layers = _convs(convs), is_channels_last, _dense(shared), dense
     plan = Plan(inputs, parts, *layers, actions, is_one_box, images, input_units, value_units)
-    modules = [*plan.convs, *(layer.module for layers in (plan.shared, *dense) for layer in layers)]
+    modules = [layer.module for layer in chain(plan.convs, plan.shared, *dense)]
     used = [parameter for module in modules for parameter in (module.weight, module.bias)]
     _require(all(parameter is not None for parameter in used), "layers without a bias")
     _require(sorted(map(id, used)) == sorted(map(id, network.parameters())), "unused or shared parameters")
@@ -119,11 +125,16 @@ def _require_stock_modules(network: nn.Module) -> None:
         _require(not is_overridden and type(module).forward is _FORWARDS[type(module)], f"the method set on {name}")
 
 
-def _convs(modules: list[nn.Module]) -> list[nn.Conv2d]:
-    convs = [module for module in modules[::2] if isinstance(module, nn.Conv2d)]
-    _require([type(module) for module in modules] == [nn.Conv2d, nn.ReLU] * len(convs), "this order of convolutions")
-    for conv in convs:
+def _convs(modules: list[nn.Module]) -> list[Conv]:
+    left, convs = list(modules), []
+    while left:
+        margins = cast(nn.ZeroPad2d, left.pop(0)).padding if type(left[0]) is nn.ZeroPad2d else (0, 0, 0, 0)
+        _require([type(module) for module in left[:2]] == [nn.Conv2d, nn.ReLU], "this order of convolutions")
+        conv = cast(nn.Conv2d, left[0])
         _require((conv.groups, conv.dilation, conv.padding) == (1, (1, 1), (0, 0)), f"the convolution {conv}")
+        _require(len(margins) == 4 and min(margins) >= 0, f"the padding {margins}")
+        convs.append(Conv(conv, (margins[2:], margins[:2])))
+        del left[:2]
     return convs
 
 

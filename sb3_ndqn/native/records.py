@@ -30,11 +30,13 @@ LAYER = _record(
 # A site is a place in an image or a feature map. `fan` lists the output sites and taps that each input site feeds.
 # `sites` has a row's count of sites that differ from the background, and then those sites.
 # The last convolution also writes to `flat`. The first reads a pixel as (byte - `centre`) * `scale`, and finds
-# an output site's pixels at its entry in `corners` plus each of the `offsets`.
+# an output site's pixels at its entry in `corners` plus each of the `offsets`. If it pads, those lie in a second copy
+# of the image, which is `padded_size` long and has its `lines` at these places.
 CONV = _record(
-    "in_channels out_channels in_sites out_sites taps fan_pitch site_step channel_step flat_pitch",
+    "in_channels out_channels in_sites out_sites taps fan_pitch site_step channel_step flat_pitch padded_size",
     "scale",
-    "weight bias d_weight d_bias packed d_packed fan y dy sites touched background flat d_flat centre corners offsets",
+    "weight bias d_weight d_bias packed d_packed fan y dy sites touched background flat d_flat "
+    "centre corners offsets lines",
 )
 PIECE = _record("is_first", "squared_norm", "value gradient mean square step")  # of a parameter
 

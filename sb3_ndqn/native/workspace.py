@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 from torch import Tensor, nn
 
-from sb3_ndqn.native.plan import Dense, Plan, UnsupportedError
+from sb3_ndqn.native.plan import Conv, Dense, Plan, UnsupportedError
 from sb3_ndqn.native.records import CONV, DUELING, LANES, LAYER, LINEAR, MAX_THREADS, NORM, TILE, padded
 
 Span = tuple[int, int]
@@ -48,7 +48,8 @@ class Workspace:
             _require_fit(value[0].width, 1)
             outputs = self._add_layer(DUELING, outputs, outputs.width, other=value[0].values, d_other=value[0].gradient)
         self.layers = _table(LAYER, self._entries)
-        scratch = padded(max((TILE + 1) * (TILE + padded(rows + 2)), plan.inputs.flat_width * bool(plan.convs)))
+        pixels = 0 if self.convs is None else plan.inputs.flat_width + int(self.convs["padded_size"][0])
+        scratch = padded(max((TILE + 1) * (TILE + padded(rows + 2)), pixels))
         self.scratches = self._new(MAX_THREADS * scratch).numpy().reshape(MAX_THREADS, scratch)
         self.q_values = outputs.array.reshape(1 + rows, -1)[1:, : outputs.width]
 
@@ -103,10 +104,10 @@ class Workspace:
             _require_fit((centre.shape, centre.dtype, centre.is_contiguous()), ((*sides, channels), th.float32, True))
             self._alive.append(centre)
         entries: list[dict[str, object]] = []
-        for conv in plan.convs:
+        for conv, margins in plan.convs:
             _require_fit((conv.weight.shape[1], conv.bias.shape), (channels, conv.weight.shape[:1]))  # type: ignore[union-attr]
             kernel = tuple(conv.weight.shape[2:])
-            fan, out_sides = _fan(tuple(sides), kernel, conv.stride)
+            fan, out_sides = _fan(tuple(sides), kernel, conv.stride, margins)
             self._alive.append(th.from_numpy(fan))
             out_channels, taps, sites = len(conv.weight), kernel[0] * kernel[1], out_sides[0] * out_sides[1]
             row, packed = sites * padded(out_channels), channels * taps * (padded(out_channels) + LANES)
@@ -127,25 +128,33 @@ class Workspace:
         entries[-1] |= {"site_step": site_step, "channel_step": channel_step}
         return _table(CONV, entries), flat
 
-    def _patches(self, shape: tuple[int, ...], conv: nn.Conv2d) -> dict[str, Span]:
-        places = th.arange(math.prod(shape), dtype=th.int32).view(shape)
-        (height, width), (down, across) = conv.weight.shape[2:], conv.stride
-        corners = places[0, : shape[1] - height + 1 : down, : shape[2] - width + 1 : across].contiguous()
-        offsets = places[:, :height, :width].contiguous()
-        self._alive += [corners, offsets]
-        return {"corners": span(corners), "offsets": span(offsets)}
+    def _patches(self, shape: tuple[int, ...], conv: Conv) -> dict[str, object]:
+        (top, bottom), (left, right) = conv.margins
+        whole = shape[0], top + shape[1] + bottom, left + shape[2] + right
+        start = 0 if whole == shape else math.prod(shape)
+        places = th.arange(math.prod(whole), dtype=th.int32).view(whole)
+        (height, width), (down, across) = conv.module.weight.shape[2:], conv.module.stride
+        tables = {
+            "corners": start + places[0, : whole[1] - height + 1 : down, : whole[2] - width + 1 : across],
+            "offsets": places[:, :height, :width],
+            "lines": start + places[:, top : top + shape[1], left],
+        }
+        tables = {name: table.contiguous() for name, table in tables.items()}
+        self._alive += tables.values()
+        return {"padded_size": places.numel() if start else 0, **{name: span(each) for name, each in tables.items()}}
 
 
 @cache
 def _fan(
-    sides: tuple[int, ...], kernel: tuple[int, ...], stride: tuple[int, ...]
+    sides: tuple[int, ...], kernel: tuple[int, ...], stride: tuple[int, ...], margins: tuple[tuple[int, ...], ...]
 ) -> tuple[np.ndarray, tuple[int, ...]]:
     """For each input site, a count and then that many pairs of output site and tap. Also the output's sides."""
-    out = tuple((side - size) // step + 1 for side, size, step in zip(sides, kernel, stride, strict=True))
+    out = tuple((sides[axis] + sum(margins[axis]) - kernel[axis]) // stride[axis] + 1 for axis in range(2))
     _require_fit(min(out) > 0, True)
     out_y, out_x, tap_y, tap_x = np.indices((*out, *kernel)).reshape(4, -1)
-    y, x = out_y * stride[0] + tap_y, out_x * stride[1] + tap_x
+    y, x = out_y * stride[0] + tap_y - margins[0][0], out_x * stride[1] + tap_x - margins[1][0]
     links = np.stack([y * sides[1] + x, out_y * out[1] + out_x, tap_y * kernel[1] + tap_x])
+    links = links[:, (y >= 0) & (y < sides[0]) & (x >= 0) & (x < sides[1])]
     site, out_site, tap = links[:, links[0].argsort(kind="stable")]
     counts = np.bincount(site, minlength=sides[0] * sides[1])
     rank = np.arange(len(site)) - (counts.cumsum() - counts)[site]

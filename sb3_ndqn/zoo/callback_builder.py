@@ -28,8 +28,12 @@ class CallbackBuilder(EnvBuilder):
     def _take_callback_settings(self, entry: Entry) -> None:
         self._stop_rule, self._mean_rule = entry.pop("stop_when_solved", None), entry.pop("stop_at_mean", None)
         self._files = {key: entry.pop(key, True) for key in _FILES}
+        self._entry_eval_freq = entry.pop("eval_freq", None)
 
     def create_callbacks(self) -> None:
+        is_timer_asked_for = self._eval_freq_given or self._entry_eval_freq is not None
+        if not self._eval_freq_given and self._entry_eval_freq is not None:
+            self.eval_freq = self._entry_eval_freq
         if self._stop_rule is None or self.optimize_hyperparameters:
             with (
                 replaced(exp_manager, "EvalCallback", EvalCallback),
@@ -37,16 +41,16 @@ class CallbackBuilder(EnvBuilder):
             ):
                 super().create_callbacks()
         else:
-            self._create_callbacks_with_stop_rule(self._stop_rule)
+            self._create_callbacks_with_stop_rule(self._stop_rule, is_timer_asked_for)
         if self._mean_rule is not None:
             self.callbacks.append(StopAtMean(**self._mean_rule, save_path=Path(self.save_path, "best_mean_model.zip")))
         for key, (callback, name) in _FILES.items():
             if given := self._files[key]:
                 self.callbacks.append(callback(Path(self.save_path, name if given is True else given)))
 
-    def _create_callbacks_with_stop_rule(self, rule: Entry) -> None:
+    def _create_callbacks_with_stop_rule(self, rule: Entry, is_timer_asked_for: bool) -> None:
         # Unless asked for, evaluations on a timer are left out: they would take a third of a Pong run.
-        period = max(self.eval_freq // self.n_envs, 1) if self._eval_freq_given and self.eval_freq > 0 else 0
+        period = max(self.eval_freq // self.n_envs, 1) if is_timer_asked_for and self.eval_freq > 0 else 0
         self.eval_freq = 0
         super().create_callbacks()
         most = _SEQUENTIAL_ENVS if rule.get("sequential") else _MAX_SOLVED_ENVS

@@ -39,7 +39,7 @@ def no_loss(batch, q_values):
         (VECTOR, {"policy_kwargs": {"optimizer_class": th.optim.SGD}}, "SGD"),
         (VECTOR, {"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "amsgrad"),
         (IMAGE, {"torso": "impala"}, "ImpalaTorso"),
-        (IMAGE, {"augment": True}, "augment"),
+        (IMAGE, {"augment": True, "center_frames": True}, "augment with center_frames"),
         (MIXED, {}, "images within a Dict"),
     ],
 )

@@ -169,6 +169,17 @@ def test_conv_nets_agree_with_torch(seed):
     assert_twins_agree(*twins(lambda: SpritesEnv(shape, spaces.Discrete(4), density), options))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_padding_and_shifts_agree_with_torch(seed):
+    rng = np.random.default_rng(seed)
+    options = random_options(rng) | {"batch_size": pick(rng, [2, 7]), "downscale": 1 + seed // 6}
+    options |= [{"augment": {"shift": 1 + 2 * seed}}, {"center_frames": True}, {}][seed % 3]
+    convs = [[pick(rng, SIZES[1:5]), int(rng.integers(1, 7)), int(rng.integers(1, 4))] for _ in range(2)]
+    options["torso"] = {"kind": "padded", "features_dim": 20} | ({"convs": convs} if seed else {})
+    shape = (pick(rng, [1, 4]), *(2 * rng.integers(14, 18, size=2)).tolist())
+    assert_twins_agree(*twins(lambda: SpritesEnv(shape, spaces.Discrete(4), [0.02, 0.5][seed % 2]), options))
+
+
 @pytest.mark.parametrize("space", ["vector", "image"])
 def test_results_do_not_depend_on_the_number_of_threads(space, monkeypatch):
     monkeypatch.setattr(team, "_WORTH_A_THREAD", 0)

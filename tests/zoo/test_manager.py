@@ -54,6 +54,13 @@ def test_the_pong_model_predicts_on_standard_observations(zoo, arguments, evalua
     assert np.load(run / "evaluations.npz")["timesteps"].tolist() == evaluated
 
 
+@pytest.mark.parametrize("rule", ["None", "1000"], ids=["alone", "with a stop rule"])
+@pytest.mark.parametrize(("flags", "first"), [([], 64), (["--eval-freq", 96], 96)])
+def test_an_entrys_eval_freq_holds_unless_the_flag_is_given(zoo, rule, flags, first):
+    run = zoo("-n", 128, *flags, "-params", "eval_freq:64", f"stop_when_solved:{rule}") / "CartPole-v1_1"
+    assert np.load(run / "evaluations.npz")["timesteps"][0] == first
+
+
 @pytest.mark.parametrize("native", [False, True])
 def test_an_action_lasts_four_frames_in_v5_games(zoo, native):
     params = ["-params", "learning_starts:10", f"native_atari:{native}", "torso:'compact'"]

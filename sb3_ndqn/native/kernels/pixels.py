@@ -4,7 +4,7 @@ import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
 from sb3_ndqn.native.kernels.conv import packed_pitch, touched_by
-from sb3_ndqn.native.kernels.rows import Floats, padded
+from sb3_ndqn.native.kernels.rows import Floats, copy_floats, padded
 from sb3_ndqn.native.kernels.simd import (
     bit_count,
     differing_bytes,
@@ -73,6 +73,8 @@ def convolve_pixels(
             for site in range(conv.in_sites):
                 place = np.uint64(channel * conv.in_sites + site)
                 x[place] = (np.float32(image[place]) - centre[np.uint64(site * channels + channel)]) * scale
+    if conv.padded_size:
+        _pad(conv, x, len(image))
     corners, offsets, touched = integers(conv.corners), integers(conv.offsets), touched_by(conv, row)
     width, pitch = padded(conv.out_channels), packed_pitch(conv)
     sums = slice(row * conv.out_sites * width, None)
@@ -82,6 +84,17 @@ def convolve_pixels(
         _correlate(floats(conv.y)[sums], width, x, corners, offsets, floats(conv.packed), pitch, width)
         for site in range(len(touched)):
             touched[site] = 1
+
+
+@kernel
+def _pad(conv: np.record, x: Floats, size: int) -> None:
+    """Copy the image at the start of `x` to just behind it, with zeros around."""
+    lines = integers(conv.lines)
+    width = size // len(lines)
+    for at in range(size, size + conv.padded_size):
+        x[np.uint64(at)] = 0
+    for line in range(len(lines)):
+        copy_floats(x, line * width, width, x, lines[line])
 
 
 @kernel
@@ -155,3 +168,21 @@ def shrink(bands: np.ndarray, small: np.ndarray, sums: np.ndarray) -> None:
             for k in range(factor):
                 summed += sums[np.uint64(x * factor + k)]
             small[row, x] = np.float32(summed) * share + np.float32(0.501)
+
+
+@entry_point
+def shift(images: np.ndarray, offsets: np.ndarray, shifted: np.ndarray) -> None:
+    """Move each image up and left by its offsets, and repeat the edge. [B, C, H, W], [B, 2] -> [B, C, H, W]."""
+    count, channels, height, width = images.shape
+    for row in range(count):
+        across = offsets[row, 1]
+        first, end = min(max(-across, 0), width), max(min(width - across, width), 0)
+        for channel in range(channels):
+            for y in range(height):
+                line, to = images[row, channel, min(max(y + offsets[row, 0], 0), height - 1)], shifted[row, channel, y]
+                for x in range(first):
+                    to[x] = line[0]
+                for x in range(first, end):
+                    to[np.uint64(x)] = line[np.uint64(x + across)]
+                for x in range(end, width):
+                    to[x] = line[width - 1]
