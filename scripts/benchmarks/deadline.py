@@ -12,3 +12,6 @@ class Deadline(BaseCallback):
 
     def _on_step(self) -> bool:
         return time.monotonic() < self._end
+
+    def _on_training_end(self) -> None:
+        self.model.cpu_seconds = time.process_time()  # type: ignore[attr-defined]  # saved with the model
