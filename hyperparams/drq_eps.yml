@@ -8,7 +8,6 @@
 atari:
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
   frame_stack: 4
-  native_atari: true
   policy: CnnPolicy
   n_timesteps: 100_000
   buffer_size: 100_000
