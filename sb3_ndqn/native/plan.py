@@ -100,7 +100,7 @@ def read_plan(network: nn.Module) -> Plan:
     value_units = None if network.value_scale is None else network.value_scale.moments.numpy()
     layers = _convs(convs), is_channels_last, _dense(shared), dense
     plan = Plan(inputs, parts, *layers, actions, is_one_box, images, input_units, value_units)
-    modules = [layer.module for layer in chain(plan.convs, plan.shared, *dense)]
+    modules = [module for module, _ in chain(plan.convs, plan.shared, *dense)]
     used = [parameter for module in modules for parameter in (module.weight, module.bias)]
     _require(all(parameter is not None for parameter in used), "layers without a bias")
     _require(sorted(map(id, used)) == sorted(map(id, network.parameters())), "unused or shared parameters")
