@@ -48,7 +48,6 @@ from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.self_play import self_play_envs, warn_without_league
 from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
-from sb3_ndqn.learning.averaging import share_of_round
 from sb3_ndqn.learning.health import largest_return
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
@@ -717,7 +716,7 @@ class NDQN(OffPolicyAlgorithm):
                     self._record_metrics()  # in the units that they have
                     fit_scales(self.policy, replay, holds_deviation=bool(self.conservative))
             parts.trainer.train(replay, count, batch_size, self._current_rule(), self._begin_updates)
-            parts.trainer.average(share_of_round(self._n_updates, count, self.average_weights))
+            parts.trainer.average(self._n_updates, count, self.average_weights)
             self._n_updates += count
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self.num_timesteps >= parts.pacer.final_step:

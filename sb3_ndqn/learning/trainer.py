@@ -8,7 +8,7 @@ import numpy as np
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.phases import PhaseClock
-from sb3_ndqn.learning.averaging import Averager
+from sb3_ndqn.learning.averaging import Averager, share_of_round
 from sb3_ndqn.learning.learner import Learner, UpdateRule
 from sb3_ndqn.learning.runners import InlineRunner
 from sb3_ndqn.replay.replay import Replay
@@ -34,10 +34,10 @@ class Trainer:
             self.runner.start(ready, replay)
             self._clock.lap("update")
 
-    def average(self, share: float) -> None:
-        """Once the updates that were started have ended, move the policy's average that share of the way to them."""
+    def average(self, done: int, count: int, horizon: int) -> None:
+        """Once the `count` updates that were started after `done` others have ended, move the policy's average."""
         if self._averager is not None:
-            self.runner.then(partial(self._averager.move, share))
+            self.runner.then(partial(self._averager.move, share_of_round(done, count, horizon)))
             self._clock.lap("update")
 
     def sync_target(self, tau: float) -> None:
