@@ -30,9 +30,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from sb3_ndqn import NDQN
 from sb3_ndqn.envs import NativeAtariVecEnv, PlainSpaces
 from sb3_ndqn.envs.masks import attach_masks
+from sb3_ndqn.envs.native_atari import Frames
 from sb3_ndqn.learning.precision import has_fast_bf16
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.use.scoring import acting_for, play_games
+from sb3_ndqn.use.scoring import ATARI_EPSILON, acting_for, play_games
 
 gym.register_envs(ale_py)
 
@@ -157,12 +158,22 @@ def atari_scores(model: DQN | NDQN, env_id: str, games: int, epsilon: float, sti
     return scores
 
 
-def zoo_train(folder: Path, algo: str, env_id: str, seed: int, *arguments: str) -> tuple[Path, float]:
+def game_scores(model: NDQN, env_id: str, games: int, frames: Frames = "sb3") -> list[float]:
+    """The same at epsilon 0.001, on the quicker native env, with the sticky actions that `env_id` has."""
+    env = NativeAtariVecEnv(env_id, min(games, 10), seed=10_000, frame_stack=4, frames=frames)
+    return [game.score for game in play_games(env, acting_for(model, ATARI_EPSILON, 0), games)]
+
+
+def zoo_train(
+    folder: Path, algo: str, env_id: str, seed: int, *arguments: str, cwd: Path | None = None
+) -> tuple[Path, float]:
     """Run the Zoo's command in a new process. Returns the run's folder and its wall seconds."""
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "rl_zoo3.train", "--algo", algo, "--env", env_id, "--seed", str(seed)]
     with (folder / "output.txt").open("w") as output:
-        wall = seconds(lambda: subprocess.run([*command, "-f", str(folder), *arguments], stdout=output, check=True))
+        wall = seconds(
+            partial(subprocess.run, [*command, "-f", str(folder), *arguments], stdout=output, cwd=cwd, check=True)
+        )
     return max((folder / algo).glob("*_*"), key=lambda run: run.stat().st_mtime), wall
 
 

@@ -12,6 +12,3 @@ class Deadline(BaseCallback):
 
     def _on_step(self) -> bool:
         return time.monotonic() < self._end
-
-    def _on_training_end(self) -> None:
-        self.model.cpu_seconds = time.process_time()  # type: ignore[attr-defined]  # saved with the model

@@ -1,61 +1,104 @@
-"""The `fast` preset beside SB3's DQN, with the same minutes each. The two run side by side, on one thread each."""
+"""The `fast` preset of the working tree and of a commit, with the same minutes each, on games with sticky actions.
 
-import argparse
+The two train side by side, each held to one core.
+"""
+
 import os
 import statistics
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch as th
-from common import RESULTS, atari_scores, kept, report, zoo_train
-from stable_baselines3 import DQN
+from atari_100k import AGENTS, PUBLISHED, normalized
+from common import RESULTS, game_scores, report, zoo_train
+from ledger import Ledger, Row, fingerprint
+from scipy.stats import trim_mean
+from two_trees import WORKING_TREE, commit_parser, export
 
 from sb3_ndqn import NDQN
 
-# The Zoo's Atari entry for DQN, but learning from step 1,000, and with epsilon at its floor by step 10,000.
-ARGUMENTS = {
-    "ndqn": ["-conf", "fast", "-params"],
-    "dqn": ["-n", "1000000", "-params", "learning_starts:1000", "exploration_fraction:0.01"],
-}
+GAMES = ["Assault", "Asterix", "Jamesbond", "KungFuMaster", "MsPacman", "RoadRunner"]  # none was used for tuning
+LEDGER = Ledger("equal_time")
 
 
-def train(algo: str, env_id: str, seed: int, minutes: float) -> Path:
-    deadline = f"callback:[{{'deadline.Deadline': {{'minutes': {minutes}}}}}]"
-    flags = ["--num-threads", "1", "--eval-freq", "-1", *ARGUMENTS[algo], deadline]
-    return zoo_train(RESULTS / "equal_time" / f"{algo}-{env_id}", algo, env_id, seed, *flags)[0] / env_id
+def run(case: Row, tree: Path, core: int) -> Row:
+    """In a process of its own, whose core and import path the Zoo's inherits."""
+    os.sched_setaffinity(0, {core})
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (tree, Path(__file__).parent)))
+    th.set_num_threads(1)
+    env_id, deadline = f"ALE/{case['game']}-v5", f"callback:[{{'deadline.Deadline': {{'minutes': {case['minutes']}}}}}]"
+    flags = [
+        "-conf",
+        str(tree / "hyperparams/fast.yml"),
+        "--num-threads",
+        "1",
+        "--eval-freq",
+        "-1",
+        "-params",
+        deadline,
+    ]
+    folder, _ = zoo_train(
+        (RESULTS / "equal_time" / case["side"]).resolve(), "ndqn", env_id, case["seed"], *flags, cwd=tree
+    )
+    model = NDQN.load(folder / f"{env_id.replace('/', '-')}.zip")
+    # The first release trains on ale-py's frames, and each side is scored on its own.
+    frames: Any = "sb3" if (tree / "sb3_ndqn/envs/sb3_game.py").exists() else "ale"
+    return {"steps": model.num_timesteps, "scores": game_scores(model, env_id, case["games"], frames)}
 
 
-def score(algo: str, path: Path, games: int) -> dict[str, Any]:
-    model = (NDQN if algo == "ndqn" else DQN).load(f"{path}.zip", buffer_size=1)
-    scores = atari_scores(model, path.name, games, epsilon=0.01)
-    row = {
-        "game": path.name,
-        "algo": algo,
-        "steps": model.num_timesteps,
-        "CPU seconds": round(vars(model)["cpu_seconds"]),
-    }
-    row |= {"mean": round(statistics.mean(scores), 1), "standard deviation": round(statistics.stdev(scores), 1)}
-    print(row, flush=True)
-    return row
+def compare(trees: dict[str, Path], shared: Row) -> list[Row]:
+    cases = [shared | {"side": side} for side in trees]
+    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
+        cores = sorted(os.sched_getaffinity(0))
+        runs = [
+            None if LEDGER.find(case) else pool.submit(run, case, trees[case["side"]], core)
+            for case, core in zip(cases, cores[:2], strict=True)
+        ]
+        return [LEDGER.kept(case, own.result if own else dict) for case, own in zip(cases, runs, strict=True)]
 
 
-def compare(game: str, seed: int, minutes: float, eval_games: int) -> dict[str, Any]:
-    with ThreadPoolExecutor() as pool:
-        runs = {algo: pool.submit(train, algo, f"{game}NoFrameskip-v4", seed, minutes) for algo in ARGUMENTS}
-    return {algo: score(algo, run.result(), eval_games) for algo, run in runs.items()}
+def compile_kernels() -> None:
+    arguments = ["--algo", "ndqn", "--env", "ALE/Pong-v5", "-conf", "fast", "-n", "4200", "--eval-freq", "-1"]
+    with TemporaryDirectory() as folder:
+        subprocess.run(
+            [sys.executable, "-m", "rl_zoo3.train", *arguments, "-f", folder], capture_output=True, check=True
+        )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--games", nargs="+", default=["Freeway", "Boxing", "Breakout"])
-    parser.add_argument("--minutes", type=float, default=15)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--eval-games", type=int, default=10)
+    parser = commit_parser(__doc__)
+    parser.add_argument("--games", nargs="+", default=GAMES)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[501])
+    parser.add_argument("--eval-games", type=int, default=30)
     args = parser.parse_args()
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])])
-    th.set_num_threads(1)
 
-    cases = [(game, args.seed, args.minutes, args.eval_games) for game in args.games]
-    pairs = [kept(f"equal_time/{'-'.join(map(str, case))}", compare, *case) for case in cases]
-    report("equal_time", [row for pair in pairs for row in pair.values()])
+    compile_kernels()
+    with TemporaryDirectory() as exported:
+        export(args.commit, Path(exported), "sb3_ndqn", "hyperparams")
+        trees = {args.commit: Path(exported), f"fast-{fingerprint('fast')}": WORKING_TREE}
+        protocol = {"minutes": args.minutes, "games": args.eval_games}
+        cases = [{"game": game, "seed": seed} | protocol for seed in args.seeds for game in args.games]
+        runs = [row for case in cases for row in compare(trees, case)]
+
+    def measured(side: str, game: str, key: str) -> list[float]:
+        return [float(np.mean(row[key])) for row in runs if (row["side"], row["game"]) == (side, game)]
+
+    columns = {side: {game: measured(side, game, "scores") for game in args.games} for side in trees}
+    if PUBLISHED.keys() >= set(args.games):
+        columns |= {agent: {game: [PUBLISHED[game][at]] for game in args.games} for at, agent in enumerate(AGENTS)}
+    rows: list[Row] = [
+        {"game": game}
+        | {name: round(statistics.fmean(scores[game]), 1) for name, scores in columns.items()}
+        | {"steps": " and ".join(f"{statistics.fmean(measured(side, game, 'steps')):,.0f}" for side in trees)}
+        for game in args.games
+    ]
+    pooled = {name: np.concatenate([normalized(*each) for each in scores.items()]) for name, scores in columns.items()}
+    rows += [{"game": "IQM"} | {name: round(trim_mean(own, 0.25), 3) for name, own in pooled.items()} | {"steps": ""}]
+    report("equal_time", rows)

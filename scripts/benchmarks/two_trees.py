@@ -34,7 +34,7 @@ def sides(commit: str) -> Iterator[tuple[ProcessPoolExecutor, ProcessPoolExecuto
     """A process that has imported the commit's package, and one that has imported the working tree's."""
     with TemporaryDirectory() as folder, ExitStack() as stack:
         exported, spawn = Path(folder).resolve(), multiprocessing.get_context("spawn")
-        _export(commit, exported)
+        export(commit, exported, "sb3_ndqn")
         old, new = (stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2))
         imports = {commit: old.submit(_import_from, exported), "working tree": new.submit(_import_from, WORKING_TREE)}
         for name, package in imports.items():
@@ -60,8 +60,8 @@ def _on_torch() -> Settings:
     return {"device": "cpu"} | ({"backend": "torch"} if "backend" in inspect.signature(NDQN).parameters else {})
 
 
-def _export(commit: str, folder: Path) -> None:
-    archive = subprocess.run(["git", "archive", commit, "--", "sb3_ndqn"], cwd=WORKING_TREE, capture_output=True)
+def export(commit: str, folder: Path, *paths: str) -> None:
+    archive = subprocess.run(["git", "archive", commit, "--", *paths], cwd=WORKING_TREE, capture_output=True)
     if archive.returncode:
         sys.exit(f"Cannot export {commit}: {archive.stderr.decode().strip()}")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
