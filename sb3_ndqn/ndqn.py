@@ -48,6 +48,7 @@ from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.self_play import self_play_envs, warn_without_league
 from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
+from sb3_ndqn.learning.averaging import passing_changes_on
 from sb3_ndqn.learning.health import largest_return
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
@@ -900,9 +901,8 @@ class NDQN(OffPolicyAlgorithm):
         aliases = {"q_net": self.q_net, "q_net_target": self.q_net_target}
         check_parameters(parameters, dict(self.policy.named_modules(prefix="policy")) | aliases, exact_match)
         self.parts.trainer.runner.wait()
-        super().set_parameters(parameters, exact_match, device)
-        if "q_net" in parameters:
-            player_of(self.policy).load_state_dict(self.q_net.state_dict())
+        with passing_changes_on(self.policy):
+            super().set_parameters(parameters, exact_match, device)
         self.parts.metrics.clear()
 
     def save(

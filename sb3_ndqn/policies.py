@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from copy import copy
 from operator import attrgetter
-from typing import Any, Literal, cast
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import torch as th
@@ -105,7 +105,15 @@ class NDQNPolicy(dqn.DQNPolicy):
         return actions if is_batch else actions.squeeze(0), state
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        return cast(QNetwork, player_of(self))._predict(obs, deterministic)
+        is_replaced = "_predict" in vars(self.q_net)  # by the user, whose method must not be passed over
+        return cast(QNetwork, self.q_net if is_replaced else player_of(self))._predict(obs, deterministic)
+
+    def train(self, mode: bool = True) -> Self:
+        """Torch's switch of modes, which leaves out the average."""
+        super().train(mode)
+        if mode and self._keeps_average:
+            player_of(self).eval()
+        return self
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Weights fit with or without an average. One that they lack starts from their online network."""

@@ -1,5 +1,7 @@
 """Keeping the policy's third network at a running average of the online one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 
 import torch as th
@@ -23,10 +25,25 @@ def resting_copy(network: nn.Module) -> nn.Module:
     return deepcopy(network).eval().requires_grad_(False)
 
 
+@contextmanager
+def passing_changes_on(policy: nn.Module) -> Iterator[None]:
+    """A tensor that the block changes in the online network alone is then copied to the average, so that it plays."""
+    online, average = torch_private.q_net_of(policy), torch_private.player_of(policy)
+    before = [] if average is online else [deepcopy(network.state_dict()) for network in (online, average)]
+    yield
+    if before:
+        trained, played = online.state_dict(), average.state_dict()
+        for key in trained.keys() & played.keys():
+            is_left_out = th.equal(played[key], before[1][key]) and played[key].shape == trained[key].shape
+            if is_left_out and not th.equal(trained[key], before[0][key]):
+                played[key].copy_(trained[key])
+
+
 class Averager:
     def __init__(self, policy: nn.Module) -> None:
         self._policy = policy
         self._watches: tuple[Watch, Watch] | None = None
+        self._weights = 0  # how many of a watch's tensors are learnt
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_watches": None}  # they know addresses

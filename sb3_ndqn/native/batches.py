@@ -36,7 +36,7 @@ def draw(replay: Replay, count: int, plan: Plan) -> Drawn:
 
 
 def with_shifts(batch: Batch, plan: Plan, limit: int, rng: np.random.Generator) -> Batch:
-    """What `augment` does in torch, from the same random numbers."""
+    """What `augment` does in torch, given a generator in the same state."""
     shifted = []
     for rows in (batch.obs, batch.next_obs):
         images, offsets = rows.reshape(-1, *plan.inputs.image_shape), draw_offsets(len(rows), limit, rng)

@@ -1,3 +1,5 @@
+from operator import attrgetter
+
 import numpy as np
 import pytest
 import torch as th
@@ -112,10 +114,33 @@ def test_switched_at_loading_it_starts_from_the_online_weights(saved, loaded, tm
     assert hasattr(other.learn(20).policy, "q_net_average") == bool(loaded)
 
 
-def test_weights_set_for_the_online_network_alone_are_played():
+@pytest.mark.parametrize("name", ["q_net", "policy.q_net", "policy.q_net.q_net", "policy"])
+def test_weights_set_for_the_online_network_alone_are_played(name):
     source, model = small_model(seed=5), averaged()
-    model.set_parameters({"q_net": source.q_net.state_dict()}, exact_match=False)
+    given = attrgetter(name)(source).state_dict()
+    own = model.get_parameters()["policy"] if name == "policy" else {}  # with the average as it is
+    model.set_parameters({name: own | given}, exact_match=False)
     assert np.array_equal(model.q_values(OBS), source.q_values(OBS))
+
+
+def test_setting_what_was_got_keeps_the_average_apart():
+    source, model = averaged().learn(40), averaged()
+    for each in (source, model):
+        each.set_parameters(source.get_parameters())
+    assert th.equal(flat(model.policy.q_net_average), flat(source.policy.q_net_average))
+    assert not th.equal(flat(model.policy.q_net_average), flat(model.q_net))
+
+
+def test_it_never_enters_training_mode():
+    model = averaged()
+    model.policy.train()
+    assert model.q_net.training and not any(layer.training for layer in model.policy.q_net_average.modules())
+
+
+def test_a_replaced_way_to_choose_is_obeyed():
+    model = with_another_opinion(averaged())
+    model.q_net._predict = lambda obs, deterministic: th.ones(len(obs), dtype=th.long)
+    assert set(model.predict(OBS, deterministic=True)[0]) == {1}
 
 
 def test_it_keeps_its_values_while_autoscale_changes_the_units():
