@@ -16,7 +16,7 @@ atari:
   batch_size: 32
   train_freq: 1
   target_update_interval: 1
-  double: false  # the target network equals the online one, so the paper's double targets are the same, but slower
+  double: false  # with a sync before every update, the paper's double targets are the same as these, but slower
   n_steps: 10
   torso: padded
   augment: {shift: 4}

@@ -6,21 +6,25 @@ atari:
   native_atari: true
   n_envs: 8
   policy: CnnPolicy
-  torso: compact
+  torso: {kind: compact, convs: [[16, 4, 2], [32, 4, 2], [64, 3, 2]]}
   downscale: 2
   center_frames: true
   parallel: true
   n_timesteps: 400_000
-  learning_rate: lin_0.0007
+  eval_freq: 200_000  # a good agent's games are long
+  learning_rate: lin_0.0009
   batch_size: 64
   buffer_size: 200_000
   replay_buffer_kwargs: {keep_decoded: true}
-  learning_starts: 4000
+  learning_starts: 2000
   train_freq: 1
-  gamma: 0.99
-  n_steps: 5
-  target_update_interval: 1000
-  exploration_fraction: 0.06
+  gamma: 0.98
+  n_steps: 10
+  double: false
+  munchausen: {tau: 0.01, alpha: 0.8}
+  average_weights: 300
+  target_update_interval: 500
+  exploration_fraction: 0.035
   exploration_final_eps: 0.005
   exploration_repeat: 100
   stats_window_size: 20

@@ -53,6 +53,35 @@ PongNoFrameskip-v4:
   stats_window_size: 10
   policy_kwargs: {optimizer_kwargs: {eps: 0.000015}}
 
+ALE/Pong-v5:  # with sticky actions
+  env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
+  frame_stack: 4
+  native_atari: true
+  n_envs: 8
+  policy: CnnPolicy
+  torso: {kind: compact, convs: [[16, 4, 2], [32, 4, 2], [32, 3, 1], [64, 3, 2]]}
+  downscale: 2
+  center_frames: true
+  parallel: true
+  n_timesteps: 800_000  # a limit: stop_when_solved ends the run
+  stop_when_solved: {score: 16, start_at: 14, every: 16_000, games: 30, sequential: true}
+  learning_rate: {0: 0.0009, 400_000: 0.0003, 800_000: 0.0001}
+  batch_size: 64
+  buffer_size: 100_000
+  replay_buffer_kwargs: {keep_decoded: true}
+  learning_starts: 2000
+  train_freq: 1
+  gamma: 0.97
+  n_steps: 7
+  double: false
+  munchausen: {tau: 0.01, alpha: 0.8}
+  average_weights: 300
+  target_update_interval: 500
+  exploration_fraction: 0.0175
+  exploration_final_eps: 0.005
+  stats_window_size: 10
+  policy_kwargs: {optimizer_class: th.optim.AdamW, optimizer_kwargs: {eps: 0.000015, weight_decay: 0.1}}
+
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 128_000

@@ -40,15 +40,21 @@ class ModelFile:
         reject_unknown(overrides, known | self._data.keys(), "NDQN.load")
         # SB3 skips a custom object that the zip lacks, and a zip of DQN lacks most options.
         overrides = {key: value for key, value in custom_objects.items() if key in _SETTINGS} | overrides
+        if (misfit := self.misfit(overrides)) is not None:
+            raise ValueError(misfit)
+        return self._implied | overrides
+
+    def misfit(self, overrides: Settings) -> str | None:
+        """Why the saved weights cannot be loaded with these settings, if they cannot."""
         saved = NETWORK_OPTIONS | self._data | self._implied
         for key, value in checked(overrides).items():
             is_other = key in NETWORK_OPTIONS and shape_of(key, value) != shape_of(key, saved[key])
             if is_other and not (_is_users(value) and _is_users(saved[key])):
-                raise ValueError(
+                return (
                     f"{self._name} has the weights of a network with {key}={saved[key]!r}, so it cannot be loaded with "
                     f"{key}={value!r}. Leave {key} out, or train a new model."
                 )
-        return self._implied | overrides
+        return None
 
     def stand_ins(self, custom_objects: Settings, env: object) -> Settings:
         """`custom_objects`, and more of them for what an old SB3 pickled and this Python cannot read."""

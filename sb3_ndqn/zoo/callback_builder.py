@@ -33,7 +33,7 @@ class CallbackBuilder(EnvBuilder):
     def create_callbacks(self) -> None:
         is_timer_asked_for = self._eval_freq_given or self._entry_eval_freq is not None
         if not self._eval_freq_given and self._entry_eval_freq is not None:
-            self.eval_freq = self._entry_eval_freq
+            self.eval_freq = min(self._entry_eval_freq, self.n_timesteps)  # so that a short run has a best model too
         if self._stop_rule is None or self.optimize_hyperparameters:
             with (
                 replaced(exp_manager, "EvalCallback", EvalCallback),

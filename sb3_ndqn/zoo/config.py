@@ -78,7 +78,7 @@ class _RunKeys(TypedDict):
     native_atari: Annotated[object, WrapValidator(_ale_or_flag)]
     stop_when_solved: Annotated[StopRule, Group(), _score_or_settings({"score": None}), OR_OFF]
     stop_at_mean: Annotated[MeanRule, Group(), _score_or_settings({}), OR_OFF]
-    eval_freq: Annotated[int, Range(-1)]
+    eval_freq: Annotated[int, Range(-1)] | None
     episode_cap: Annotated[Cap, Group(), OR_OFF]
     episode_log: Annotated[Flag, WrapValidator(_name_or_flag)]
     control_file: Annotated[Flag, WrapValidator(_name_or_flag)]

@@ -6,10 +6,18 @@ from typing import Any
 
 from rl_zoo3.exp_manager import ExperimentManager
 
+from sb3_ndqn.persistence.model_file import ModelFile
+from sb3_ndqn.settings import NETWORK_OPTIONS
 from sb3_ndqn.zoo import config
 from sb3_ndqn.zoo.config_file import read_entry
 from sb3_ndqn.zoo.python_values import with_objects
 from sb3_ndqn.zoo.trials import short_warm_up
+
+# With these, a command brings an env, a network or a replay of its own.
+_BEYOND_TUNED_PONG = {
+    *("env_kwargs", "env_wrapper", "vec_env_wrapper", "monitor_kwargs", "frame_stack"),
+    *("policy", "policy_kwargs", "downscale", "cell_codes", "replay_buffer_class", "train_freq"),
+}
 
 
 class EntryReader(ExperimentManager):
@@ -17,7 +25,7 @@ class EntryReader(ExperimentManager):
         """The checked entry for this env, under the trial's settings and the command line's."""
         print(f"Loading hyperparameters from: {self.config}")
         pinned = self.custom_hyperparams or {}
-        name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari, pinned.get("policy"))
+        name, entry = self._choose_entry(pinned)
         print(f"Using its entry {name!r}")
         if self.trial_id is not None:
             entry = config.overlay(entry, self._read_trial())
@@ -40,6 +48,26 @@ class EntryReader(ExperimentManager):
                 stacklevel=2,
             )
         return entry
+
+    def _choose_entry(self, pinned: config.Entry) -> tuple[str, config.Entry]:
+        """Two shipped entries have replaced others, and must not fail a command that ran on those."""
+        name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari, pinned.get("policy"))
+        source = Path(self.config)
+        if source == config.SHIPPED / "fast.yml" and ("downscale" in pinned or not self._fits_model(entry | pinned)):
+            entry["torso"] = "compact"  # whose own convolutions take smaller frames too
+        if source == config.SHIPPED / "ndqn.yml" and name == "ALE/Pong-v5":
+            is_other_task = self.env_kwargs or pinned.keys() & _BEYOND_TUNED_PONG
+            if is_other_task or not self._fits_model(entry | pinned):
+                return read_entry(self.config, "atari", is_atari=True)
+        return name, entry
+
+    def _fits_model(self, entry: config.Entry) -> bool:
+        """Whether the model that `-i` names, if any, has the entry's network."""
+        if not self.continue_training:
+            return True
+        network = {key: value for key, value in with_objects(entry).items() if key in NETWORK_OPTIONS}
+        with open(self.trained_agent, "rb") as file:
+            return ModelFile(file, self.trained_agent).misfit(network) is None
 
     def _preprocess_hyperparams(self, hyperparams: config.Entry) -> Any:
         entry = with_objects(hyperparams)

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import ale_py
@@ -162,6 +163,12 @@ def game_scores(model: NDQN, env_id: str, games: int, frames: Frames = "sb3") ->
     """The same at epsilon 0.001, on the quicker native env, with the sticky actions that `env_id` has."""
     env = NativeAtariVecEnv(env_id, min(games, 10), seed=10_000, frame_stack=4, frames=frames)
     return [game.score for game in play_games(env, acting_for(model, ATARI_EPSILON, 0), games)]
+
+
+def compile_kernels(tree: Path | None = None) -> None:
+    """Those of native Atari and its networks, so that no timed run pays for it."""
+    with TemporaryDirectory() as folder:
+        zoo_train(Path(folder), "ndqn", PONG, 0, "-n", "4200", "-params", "stop_when_solved:None", cwd=tree)
 
 
 def zoo_train(

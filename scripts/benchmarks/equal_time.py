@@ -1,4 +1,4 @@
-"""The `fast` preset of the working tree and of a commit, with the same minutes each, on games with sticky actions.
+"""The `fast` preset of a commit and of the working tree, with the same minutes each, on games with sticky actions.
 
 The two train side by side, each held to one core.
 """
@@ -6,8 +6,8 @@ The two train side by side, each held to one core.
 import os
 import statistics
 import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from atari_100k import AGENTS, PUBLISHED, normalized
-from common import RESULTS, game_scores, report, zoo_train
+from common import RESULTS, compile_kernels, game_scores, report, zoo_train
 from ledger import Ledger, Row, fingerprint
 from scipy.stats import trim_mean
 from two_trees import WORKING_TREE, commit_parser, export
@@ -24,51 +24,27 @@ from two_trees import WORKING_TREE, commit_parser, export
 from sb3_ndqn import NDQN
 
 GAMES = ["Assault", "Asterix", "Jamesbond", "KungFuMaster", "MsPacman", "RoadRunner"]  # none was used for tuning
-LEDGER = Ledger("equal_time")
 
 
-def run(case: Row, tree: Path, core: int) -> Row:
+def run(case: Row, side: str, tree: Path, core: int) -> Row:
     """In a process of its own, whose core and import path the Zoo's inherits."""
     os.sched_setaffinity(0, {core})
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (tree, Path(__file__).parent)))
     th.set_num_threads(1)
-    env_id, deadline = f"ALE/{case['game']}-v5", f"callback:[{{'deadline.Deadline': {{'minutes': {case['minutes']}}}}}]"
-    flags = [
-        "-conf",
-        str(tree / "hyperparams/fast.yml"),
-        "--num-threads",
-        "1",
-        "--eval-freq",
-        "-1",
-        "-params",
-        deadline,
-    ]
-    folder, _ = zoo_train(
-        (RESULTS / "equal_time" / case["side"]).resolve(), "ndqn", env_id, case["seed"], *flags, cwd=tree
-    )
+    env_id, deadline = f"ALE/{case['game']}-v5", {"deadline.Deadline": {"minutes": case["minutes"]}}
+    flags = ["-conf", str(tree / "hyperparams/fast.yml"), "--num-threads", "1", "--eval-freq", "-1"]
+    flags += ["-params", f"callback:[{deadline}]"]
+    folder, _ = zoo_train((RESULTS / "equal_time" / side).resolve(), "ndqn", env_id, case["seed"], *flags, cwd=tree)
     model = NDQN.load(folder / f"{env_id.replace('/', '-')}.zip")
     # The first release trains on ale-py's frames, and each side is scored on its own.
     frames: Any = "sb3" if (tree / "sb3_ndqn/envs/sb3_game.py").exists() else "ale"
     return {"steps": model.num_timesteps, "scores": game_scores(model, env_id, case["games"], frames)}
 
 
-def compare(trees: dict[str, Path], shared: Row) -> list[Row]:
-    cases = [shared | {"side": side} for side in trees]
+def compare(case: Row, trees: dict[str, Path]) -> Row:
+    cores = sorted(os.sched_getaffinity(0))[:2]
     with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
-        cores = sorted(os.sched_getaffinity(0))
-        runs = [
-            None if LEDGER.find(case) else pool.submit(run, case, trees[case["side"]], core)
-            for case, core in zip(cases, cores[:2], strict=True)
-        ]
-        return [LEDGER.kept(case, own.result if own else dict) for case, own in zip(cases, runs, strict=True)]
-
-
-def compile_kernels() -> None:
-    arguments = ["--algo", "ndqn", "--env", "ALE/Pong-v5", "-conf", "fast", "-n", "4200", "--eval-freq", "-1"]
-    with TemporaryDirectory() as folder:
-        subprocess.run(
-            [sys.executable, "-m", "rl_zoo3.train", *arguments, "-f", folder], capture_output=True, check=True
-        )
+        return dict(zip(trees, pool.map(partial(run, case), trees, trees.values(), cores), strict=True))
 
 
 if __name__ == "__main__":
@@ -79,20 +55,25 @@ if __name__ == "__main__":
     parser.add_argument("--eval-games", type=int, default=30)
     args = parser.parse_args()
 
-    compile_kernels()
+    commit = subprocess.check_output(
+        ["git", "rev-parse", "--short=7", args.commit], cwd=WORKING_TREE, text=True
+    ).strip()
+    protocol = {"commit": commit, "settings": fingerprint("fast"), "minutes": args.minutes, "games": args.eval_games}
+    cases = [{"game": game, "seed": seed} | protocol for seed in args.seeds for game in args.games]
     with TemporaryDirectory() as exported:
-        export(args.commit, Path(exported), "sb3_ndqn", "hyperparams")
-        trees = {args.commit: Path(exported), f"fast-{fingerprint('fast')}": WORKING_TREE}
-        protocol = {"minutes": args.minutes, "games": args.eval_games}
-        cases = [{"game": game, "seed": seed} | protocol for seed in args.seeds for game in args.games]
-        runs = [row for case in cases for row in compare(trees, case)]
+        export(commit, Path(exported), "sb3_ndqn", "hyperparams")
+        trees = {"then": Path(exported), "now": WORKING_TREE}
+        for tree in trees.values():
+            compile_kernels(tree)
+        pairs = [Ledger("equal_time").kept(case, partial(compare, case, trees)) for case in cases]
 
     def measured(side: str, game: str, key: str) -> list[float]:
-        return [float(np.mean(row[key])) for row in runs if (row["side"], row["game"]) == (side, game)]
+        return [float(np.mean(pair[side][key])) for pair in pairs if pair["game"] == game]
 
     columns = {side: {game: measured(side, game, "scores") for game in args.games} for side in trees}
     if PUBLISHED.keys() >= set(args.games):
-        columns |= {agent: {game: [PUBLISHED[game][at]] for game in args.games} for at, agent in enumerate(AGENTS)}
+        for at, agent in enumerate(AGENTS):
+            columns[f"{agent}, 100k steps, not sticky"] = {game: [PUBLISHED[game][at]] for game in args.games}
     rows: list[Row] = [
         {"game": game}
         | {name: round(statistics.fmean(scores[game]), 1) for name, scores in columns.items()}
@@ -101,4 +82,4 @@ if __name__ == "__main__":
     ]
     pooled = {name: np.concatenate([normalized(*each) for each in scores.items()]) for name, scores in columns.items()}
     rows += [{"game": "IQM"} | {name: round(trim_mean(own, 0.25), 3) for name, own in pooled.items()} | {"steps": ""}]
-    report("equal_time", rows)
+    report("equal_time", rows, cpus=sorted({pair["cpu"] for pair in pairs}))

@@ -1,9 +1,11 @@
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import rl_zoo3
 import yaml
+from gymnasium.spaces import Box
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
@@ -11,7 +13,8 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import evaluation
 from sb3_ndqn.zoo import config
-from tests.helpers import PONG
+from sb3_ndqn.zoo.manager import NDQNManager
+from tests.helpers import PONG, NoiseEnv
 
 TYPED = """\
 CartPole-v1:
@@ -59,6 +62,46 @@ def test_the_pong_model_predicts_on_standard_observations(zoo, arguments, evalua
 def test_an_entrys_eval_freq_holds_unless_the_flag_is_given(zoo, rule, flags, first):
     run = zoo("-n", 128, *flags, "-params", "eval_freq:64", f"stop_when_solved:{rule}") / "CartPole-v1_1"
     assert np.load(run / "evaluations.npz")["timesteps"][0] == first
+
+
+def test_a_run_that_is_shorter_than_the_entrys_eval_freq_is_evaluated_at_its_end(zoo):
+    run = zoo("-n", 128, "-params", "eval_freq:1000") / "CartPole-v1_1"
+    assert np.load(run / "evaluations.npz")["timesteps"].tolist() == [128]
+
+
+def chosen_entry(params=None, **arguments):
+    manager = NDQNManager(Namespace(), "ndqn", "ALE/Pong-v5", "logs", hyperparams=params, **arguments)
+    return manager.read_hyperparameters()[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "steps"),
+    [
+        ({}, 800_000),
+        ({"params": {"prioritized": True, "gamma": 0.99}}, 800_000),
+        ({"env_kwargs": {"mode": 1}}, 10_000_000),
+        ({"params": {"policy_kwargs": "dict(features_extractor_kwargs=dict(features_dim=64))"}}, 10_000_000),
+        ({"params": {"policy": "MlpPolicy", "env_wrapper": None, "frame_stack": None}}, 10_000_000),
+    ],
+    ids=str,
+)
+def test_sticky_pong_with_an_env_or_network_of_ones_own_gets_the_atari_entry(arguments, steps):
+    assert chosen_entry(**arguments)["n_timesteps"] == steps
+
+
+def test_models_of_earlier_entries_train_further(tmp_path):
+    def entry_for(options, config=None):
+        NDQN("CnnPolicy", NoiseEnv(Box(0, 255, (4, 84, 84), np.uint8)), buffer_size=8, **options).save(tmp_path / "m")
+        return chosen_entry(trained_agent=str(tmp_path / "m.zip"), config=config)
+
+    small = {"downscale": 2, "center_frames": True}
+    assert entry_for({"torso": "compact"})["n_timesteps"] == 10_000_000
+    assert entry_for(small | {"torso": chosen_entry()["torso"]})["n_timesteps"] == 800_000
+    assert entry_for(small | {"torso": "compact"}, "fast")["torso"] == "compact"
+
+
+def test_fast_takes_frames_that_are_too_small_for_its_convolutions():
+    assert chosen_entry({"downscale": 6}, config="fast")["torso"] == "compact"
 
 
 @pytest.mark.parametrize("native", [False, True])
