@@ -36,8 +36,8 @@ def case_of(variant: str, game: str, seed: int) -> Row:
 
 def sweep(variant: str, games: list[str], seed: int, workers: int) -> None:
     folder = RESULTS / "atari_ablation" / "-".join([fingerprint("fast"), variant, str(seed), *games])
-    jobs = ["--env", *(f"ALE/{game}-v5" for game in games), "--first-seed", str(seed), "--seeds", "1", "-f", folder]
-    jobs += ["--workers", str(workers), "--episodes", "10"]
+    jobs = ["--env", *(f"ALE/{game}-v5" for game in games), "--first-seed", str(seed), "--seeds", "1"]
+    jobs += ["-f", str(folder), "--workers", str(workers), "--episodes", "10"]
     zoo = ["-conf", "fast", "-n", "100000", "--eval-freq", "-1", "-params", *SCHEDULES, *VARIANTS[variant]]
     subprocess.run([Path(sys.executable).with_name("ndqn"), "sweep", *jobs, "--", *zoo], check=True)
     for game in games:
