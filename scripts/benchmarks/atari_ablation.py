@@ -1,83 +1,85 @@
-"""What each part of the `fast` preset gives: the first quarter of its run, with that part changed, by `ndqn sweep`."""
+"""What each part of the `fast` preset gives, on games with sticky actions.
+
+Changing one part at a time would need many more runs. Here each round trains a game on eight mixes of the parts. Every
+part is in four of them, and every pair of parts in two, so all eight runs count towards each part's comparison.
+"""
 
 import argparse
-import json
+import multiprocessing
 import statistics
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
 
+import torch as th
 from atari_100k import normalized
-from common import RESULTS, report
-from ledger import Ledger, Row, fingerprint
+from common import RESULTS, compile_kernels, game_scores, report, zoo_train
+from ledger import Ledger, Row
+from scipy.linalg import hadamard
 
+from sb3_ndqn import NDQN
 from sb3_ndqn.report.statistics import Estimate, Scores, chance_of_improvement, interquartile_mean
 
-LEDGER = Ledger("atari_ablation")
+GAMES = ["Qbert", "Seaquest", "Breakout", "Boxing"]
+STEPS = 150_000
 # The preset's own schedules, which would otherwise shrink with the run.
 SCHEDULES = ["learning_rate:{0:0.0009,400000:0}", "epsilon:{0:1,14000:0.005}"]
-VARIANTS = {
-    "fast": [],
-    "two convolutions": ["torso:'compact'"],
-    "double, for munchausen": ["munchausen:False", "double:True"],
-    "n_steps=3": ["n_steps:3"],
-    "no average_weights": ["average_weights:0"],
+# The `-params` with each part, and without it.
+PARTS = {
+    "third convolution": (["torso:{'kind':'compact','convs':[[16,4,2],[32,4,2],[64,3,2]]}"], ["torso:'compact'"]),
+    "munchausen": (["munchausen:{'tau':0.01,'alpha':0.8}", "double:False"], ["munchausen:False", "double:True"]),
+    "10 steps, not 5": (["n_steps:10"], ["n_steps:5"]),
+    "gamma 0.98, not 0.99": (["gamma:0.98"], ["gamma:0.99"]),
+    "average_weights": (["average_weights:300"], ["average_weights:0"]),
 }
 
 
-def case_of(variant: str, game: str, seed: int) -> Row:
-    return {
-        "params": " ".join(SCHEDULES + VARIANTS[variant]),
-        "game": game,
-        "seed": seed,
-        "settings": fingerprint("fast"),
-    }
+def cases_of(game: str, round_: int) -> list[Row]:
+    """Every other game and round has the opposite mixes, so that two parts' joint effect is not taken for a third's."""
+    signs = hadamard(8)[:, 1 : 1 + len(PARTS)] * (-1) ** (GAMES.index(game) + round_)
+    mixes = [[part for part, sign in zip(PARTS, row, strict=True) if sign > 0] for row in signs]
+    return [{"game": game, "seed": seed, "parts": mix} for seed, mix in enumerate(mixes, 401 + 8 * round_)]
 
 
-def sweep(variant: str, games: list[str], seed: int, workers: int) -> None:
-    folder = RESULTS / "atari_ablation" / "-".join([fingerprint("fast"), variant, str(seed), *games])
-    jobs = ["--env", *(f"ALE/{game}-v5" for game in games), "--first-seed", str(seed), "--seeds", "1"]
-    jobs += ["-f", str(folder), "--workers", str(workers), "--episodes", "10"]
-    zoo = ["-conf", "fast", "-n", "100000", "--eval-freq", "-1", "-params", *SCHEDULES, *VARIANTS[variant]]
-    subprocess.run([Path(sys.executable).with_name("ndqn"), "sweep", *jobs, "--", *zoo], check=True)
-    for game in games:
-        result = json.loads((folder / f"ndqn/ALE-{game}-v5_{seed}/result.json").read_text())
-        LEDGER.add(case_of(variant, game, seed), {"seconds": round(result["seconds"]), "scores": result["scores"]})
+def run(case: Row) -> Row:
+    th.set_num_threads(1)
+    env_id, folder = f"ALE/{case['game']}-v5", RESULTS / "atari_ablation" / f"{case['game']}-{case['seed']}"
+    params = [param for part, choices in PARTS.items() for param in choices[part not in case["parts"]]]
+    flags = ["-conf", "fast", "-n", str(STEPS), "--num-threads", "1", "--eval-freq", "-1"]
+    folder, seconds = zoo_train(folder, "ndqn", env_id, case["seed"], *flags, "-params", *SCHEDULES, *params)
+    model = NDQN.load(folder / f"{env_id.replace('/', '-')}.zip")
+    return {"seconds": round(seconds), "scores": game_scores(model, env_id, 10)}
+
+
+def measured(case: Row) -> Row:
+    return Ledger("atari_ablation").kept(case | {"steps": STEPS}, partial(run, case))
+
+
+def on_human_scale(runs: list[Row]) -> Scores:
+    games = dict.fromkeys(each["game"] for each in runs)
+    return [normalized(game, [statistics.fmean(r["scores"]) for r in runs if r["game"] == game]) for game in games]
 
 
 def with_interval(estimate: Estimate) -> str:
     return "{:.2f} ({:.2f} to {:.2f})".format(*estimate)
 
 
+def comparison(part: str, runs: list[Row]) -> Row:
+    having, lacking = ([each for each in runs if (part in each["parts"]) == has] for has in (True, False))
+    return {
+        "part": part,
+        "IQM with": with_interval(interquartile_mean(on_human_scale(having))),
+        "IQM without": with_interval(interquartile_mean(on_human_scale(lacking))),
+        "chance of a win": with_interval(chance_of_improvement(on_human_scale(having), on_human_scale(lacking))),
+        "time": round(sum(each["seconds"] for each in having) / sum(each["seconds"] for each in lacking), 2),
+    }
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--games", nargs="+", default=["Qbert", "Boxing", "Breakout", "Pong"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[401, 402, 403])
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--games", nargs="+", choices=GAMES, default=GAMES)
+    parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
-    for seed in args.seeds:
-        for variant in VARIANTS:
-            if missing := [game for game in args.games if LEDGER.find(case_of(variant, game, seed)) is None]:
-                sweep(variant, missing, seed, args.workers)
-
-    def measured(variant: str, game: str) -> list[Row]:
-        return [row for seed in args.seeds if (row := LEDGER.find(case_of(variant, game, seed)))]
-
-    def means(variant: str, game: str) -> list[float]:
-        return [statistics.fmean(row["scores"]) for row in measured(variant, game)]
-
-    def on_human_scale(variant: str) -> Scores:
-        return [normalized(game, means(variant, game)) for game in args.games]
-
-    def total_seconds(variant: str) -> float:
-        return sum(row["seconds"] for game in args.games for row in measured(variant, game))
-
-    rows = [
-        {"variant": variant}
-        | {game: round(statistics.fmean(means(variant, game)), 1) for game in args.games}
-        | {"IQM": with_interval(interquartile_mean(on_human_scale(variant)))}
-        | {"fast wins": with_interval(chance_of_improvement(on_human_scale("fast"), on_human_scale(variant)))}
-        | {"time": round(total_seconds(variant) / total_seconds("fast"), 2)}
-        for variant in VARIANTS
-    ]
-    report("atari_ablation", rows)
+    compile_kernels()
+    cases = [case for round_ in range(args.rounds) for game in args.games for case in cases_of(game, round_)]
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        runs = pool.map(measured, cases, chunksize=1)
+    report("atari_ablation", [comparison(part, runs) for part in PARTS], cpus=sorted({each["cpu"] for each in runs}))
