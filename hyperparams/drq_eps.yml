@@ -1,5 +1,5 @@
 # DrQ, from "Image Augmentation Is All You Need" (Kostrikov, Yarats and Fergus, 2021), with the lower epsilon of
-# "Deep Reinforcement Learning at the Edge of the Statistical Precipice" (Agarwal and others, 2021). Not reproduced here.
+# "Deep Reinforcement Learning at the Edge of the Statistical Precipice" (Agarwal and others, 2021).
 # The settings and the network are those of Dopamine's DrQ_eps.gin.
 # Departures:
 # - Images are shifted, but their intensity is not scaled at random.
