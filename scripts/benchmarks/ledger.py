@@ -20,19 +20,17 @@ class Ledger:
     def __init__(self, name: str) -> None:
         self._path = Path(__file__).parent / "results" / f"{name}.jsonl"
 
-    def find(self, case: Row) -> Row | None:
+    def kept(self, case: Row, measure: Callable[[], Row]) -> Row:
         lines = self._path.read_text().splitlines() if self._path.exists() else []
-        return next((row for row in map(json.loads, lines) if case.items() <= row.items()), None)
-
-    def add(self, case: Row, result: Row) -> Row:
+        for row in map(json.loads, lines):
+            if case.items() <= row.items():
+                return row
+        result = measure()
         row = case | {"cpu": hardware()["cpu"]} | result
         self._path.parent.mkdir(exist_ok=True)
         with self._path.open("a") as file:
             file.write(json.dumps(row) + "\n")
         return row
-
-    def kept(self, case: Row, measure: Callable[[], Row]) -> Row:
-        return self.find(case) or self.add(case, measure())
 
 
 def fingerprint(preset: str, entry: str = "atari") -> str:
