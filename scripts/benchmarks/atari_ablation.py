@@ -8,14 +8,14 @@ import argparse
 import multiprocessing
 import statistics
 from functools import partial
+from itertools import chain
 
 import torch as th
 from atari_100k import normalized
-from common import RESULTS, compile_kernels, game_scores, report, zoo_train
-from ledger import Ledger, Row
+from common import RESULTS, compile_kernels, final_model, game_scores, report, zoo_train
+from ledger import Ledger, Row, fingerprint
 from scipy.linalg import hadamard
 
-from sb3_ndqn import NDQN
 from sb3_ndqn.report.statistics import Estimate, Scores, chance_of_improvement, interquartile_mean
 
 GAMES = ["Qbert", "Seaquest", "Breakout", "Boxing"]
@@ -45,12 +45,13 @@ def run(case: Row) -> Row:
     params = [param for part, choices in PARTS.items() for param in choices[part not in case["parts"]]]
     flags = ["-conf", "fast", "-n", str(STEPS), "--num-threads", "1", "--eval-freq", "-1"]
     folder, seconds = zoo_train(folder, "ndqn", env_id, case["seed"], *flags, "-params", *SCHEDULES, *params)
-    model = NDQN.load(folder / f"{env_id.replace('/', '-')}.zip")
-    return {"seconds": round(seconds), "scores": game_scores(model, env_id, 10)}
+    return {"seconds": round(seconds), "scores": game_scores(final_model(folder, env_id), env_id, 10)}
 
 
 def measured(case: Row) -> Row:
-    return Ledger("atari_ablation").kept(case | {"steps": STEPS}, partial(run, case))
+    overridden = {param.split(":")[0] for param in chain(SCHEDULES, *chain(*PARTS.values()))}
+    protocol = {"steps": STEPS, "settings": fingerprint("fast", without=overridden)}
+    return Ledger("atari_ablation").kept(case | protocol, partial(run, case))
 
 
 def on_human_scale(runs: list[Row]) -> Scores:

@@ -184,6 +184,11 @@ def zoo_train(
     return max((folder / algo).glob("*_*"), key=lambda run: run.stat().st_mtime), wall
 
 
+def final_model(run: Path, env_id: str) -> NDQN:
+    """What the Zoo saved in a run's folder at its end."""
+    return NDQN.load(run / f"{env_id.replace('/', '-')}.zip")
+
+
 def timed_learning(model: BaseAlgorithm, steps: int, limit: float = math.inf) -> dict[str, Any]:
     """Train, and stop after `limit` seconds of CPU time. On one thread, that is the wall time of an idle machine."""
     start, wall = time.process_time(), time.perf_counter()

@@ -16,12 +16,10 @@ from typing import Any
 import numpy as np
 import torch as th
 from atari_100k import AGENTS, PUBLISHED, normalized
-from common import RESULTS, compile_kernels, game_scores, report, zoo_train
+from common import RESULTS, compile_kernels, final_model, game_scores, report, zoo_train
 from ledger import Ledger, Row, fingerprint
 from scipy.stats import trim_mean
 from two_trees import WORKING_TREE, commit_parser, export
-
-from sb3_ndqn import NDQN
 
 GAMES = ["Assault", "Asterix", "Jamesbond", "KungFuMaster", "MsPacman", "RoadRunner"]  # none was used for tuning
 
@@ -35,7 +33,7 @@ def run(case: Row, side: str, tree: Path, core: int) -> Row:
     flags = ["-conf", str(tree / "hyperparams/fast.yml"), "--num-threads", "1", "--eval-freq", "-1"]
     flags += ["-params", f"callback:[{deadline}]"]
     folder, _ = zoo_train((RESULTS / "equal_time" / side).resolve(), "ndqn", env_id, case["seed"], *flags, cwd=tree)
-    model = NDQN.load(folder / f"{env_id.replace('/', '-')}.zip")
+    model = final_model(folder, env_id)
     # The first release trains on ale-py's frames, and each side is scored on its own.
     frames: Any = "sb3" if (tree / "sb3_ndqn/envs/sb3_game.py").exists() else "ale"
     return {"steps": model.num_timesteps, "scores": game_scores(model, env_id, case["games"], frames)}

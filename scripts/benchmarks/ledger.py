@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,8 @@ class Ledger:
         return row
 
 
-def fingerprint(preset: str, entry: str = "atari") -> str:
+def fingerprint(preset: str, entry: str = "atari", without: Container[str] = ()) -> str:
     """Of a shipped entry's settings. As part of a case, it keeps the runs of other settings from counting."""
     settings = yaml.safe_load((SHIPPED / f"{preset}.yml").read_text())[entry]
-    return f"{zlib.crc32(repr(settings).encode()):08x}"
+    counted = {key: value for key, value in settings.items() if key not in without}
+    return f"{zlib.crc32(repr(counted).encode()):08x}"

@@ -7,17 +7,15 @@ from functools import partial
 
 import torch as th
 from atari_100k import AGENTS, DRQ_DEVIATIONS, PUBLISHED
-from common import RESULTS, game_scores, report, zoo_train
+from common import RESULTS, final_model, game_scores, report, zoo_train
 from ledger import Ledger, Row, fingerprint
-
-from sb3_ndqn import NDQN
 
 
 def run(game: str, seed: int) -> Row:
     th.set_num_threads(1)
     env_id, flags = f"{game}NoFrameskip-v4", ["-conf", "drq_eps", "--num-threads", "1", "--eval-freq", "-1"]
     folder, seconds = zoo_train(RESULTS / "reproduction" / f"{game}-{seed}", "ndqn", env_id, seed, *flags)
-    return {"seconds": round(seconds), "scores": game_scores(NDQN.load(folder / f"{env_id}.zip"), env_id, 100)}
+    return {"seconds": round(seconds), "scores": game_scores(final_model(folder, env_id), env_id, 100)}
 
 
 def mean_score(game: str, seed: int) -> float:

@@ -4,10 +4,8 @@ import argparse
 import statistics
 from functools import partial
 
-from common import RESULTS, baseline_rate, compile_kernels, game_scores, report, zoo_train
+from common import RESULTS, baseline_rate, compile_kernels, final_model, game_scores, report, zoo_train
 from ledger import Ledger, Row, fingerprint
-
-from sb3_ndqn import NDQN
 
 ENV = "ALE/Pong-v5"
 
@@ -16,7 +14,7 @@ def run(seed: int, games: int) -> Row:
     rate_before = baseline_rate()
     folder, wall = zoo_train(RESULTS / "sticky_pong" / str(seed), "ndqn", ENV, seed)
     rate = (rate_before + baseline_rate()) / 2  # a shared machine's speed drifts
-    model = NDQN.load(folder / "ALE-Pong-v5.zip")
+    model = final_model(folder, ENV)
     outcome = {"steps": model.num_timesteps, "solved": vars(model).get("_is_solved", False)}
     return outcome | {"seconds": round(wall), "SB3 steps/s": round(rate, 1), "scores": game_scores(model, ENV, games)}
 
