@@ -6,7 +6,7 @@ atari:
   native_atari: true
   n_envs: 8
   policy: CnnPolicy
-  torso: {kind: compact, convs: [[16, 4, 2], [32, 4, 2], [64, 3, 2]]}
+  torso: compact
   downscale: 2
   center_frames: true
   parallel: true
@@ -19,7 +19,7 @@ atari:
   learning_starts: 2000
   train_freq: 1
   gamma: 0.98
-  n_steps: 10
+  n_steps: 5
   double: false
   munchausen: {tau: 0.01, alpha: 0.8}
   average_weights: 300

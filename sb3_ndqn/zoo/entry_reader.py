@@ -50,12 +50,9 @@ class EntryReader(ExperimentManager):
         return entry
 
     def _choose_entry(self, pinned: config.Entry) -> tuple[str, config.Entry]:
-        """Two shipped entries have replaced others, and must not fail a command that ran on those."""
+        """Sticky Pong once took the `atari` entry, and its own must not fail a command that ran on that."""
         name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari, pinned.get("policy"))
-        source = Path(self.config)
-        if source == config.SHIPPED / "fast.yml" and ("downscale" in pinned or not self._fits_model(entry | pinned)):
-            entry["torso"] = "compact"  # whose own convolutions take smaller frames too
-        if source == config.SHIPPED / "ndqn.yml" and name == "ALE/Pong-v5":
+        if Path(self.config) == config.SHIPPED / "ndqn.yml" and name == "ALE/Pong-v5":
             is_other_task = self.env_kwargs or pinned.keys() & _BEYOND_TUNED_PONG
             if is_other_task or not self._fits_model(entry | pinned):
                 return read_entry(self.config, "atari", is_atari=True)

@@ -1,4 +1,4 @@
-"""What each part of the `fast` preset gives, on games with sticky actions.
+"""What five parts give to the `fast` preset, on games with sticky actions.
 
 Changing one part at a time would need many more runs. Here each round trains a game on eight mixes of the parts. Every
 part is in four of them, and every pair of parts in two, so all eight runs count towards each part's comparison.
