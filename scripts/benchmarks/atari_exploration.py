@@ -6,10 +6,8 @@ import statistics
 from typing import Any
 
 import torch as th
-from common import RESULTS, atari_scores, kept, report, zoo_train
+from common import RESULTS, atari_scores, final_model, kept, report, zoo_train
 from stable_baselines3.common.monitor import load_results
-
-from sb3_ndqn import NDQN
 
 GAME = "FreewayNoFrameskip-v4"
 SINGLE_STEPS = "exploration_repeat:1"
@@ -28,7 +26,7 @@ def run(method: str, seed: int, steps: int) -> dict[str, Any]:
     folder, _ = zoo_train(RESULTS / "atari_exploration" / f"{method}-{seed}", "ndqn", GAME, seed, *flags)
     return {
         "training": float(load_results(str(folder))["r"].mean()),
-        "final": statistics.mean(atari_scores(NDQN.load(folder / GAME), GAME, 4, epsilon=0.001)),
+        "final": statistics.mean(atari_scores(final_model(folder, GAME), GAME, 4, epsilon=0.001)),
     }
 
 

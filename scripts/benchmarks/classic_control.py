@@ -5,17 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch as th
-from common import RESULTS, kept, report, zoo_train
+from common import RESULTS, final_model, kept, report, zoo_train
 from stable_baselines3.common.evaluation import evaluate_policy
-
-from sb3_ndqn import NDQN
 
 PUBLISHED = {"CartPole-v1": 500, "Acrobot-v1": -77, "MountainCar-v0": -101, "LunarLander-v3": 154}
 
 
 def run(env_id: str, seed: int) -> dict[str, Any]:
     flags = "--num-threads", "1", "--eval-freq", "-1"
-    model = NDQN.load(zoo_train(RESULTS / "classic" / f"{env_id}-{seed}", "ndqn", env_id, seed, *flags)[0] / env_id)
+    model = final_model(zoo_train(RESULTS / "classic" / f"{env_id}-{seed}", "ndqn", env_id, seed, *flags)[0], env_id)
     mean, deviation = evaluate_policy(model, model.make_env(20, seed=10_000), 200)
     return {
         "env": env_id,

@@ -12,11 +12,10 @@ from typing import Any
 import pandas as pd
 import torch as th
 import yaml
-from common import PONG, RESULTS, atari_scores, baseline_rate, kept, report, zoo_train
+from common import PONG, RESULTS, atari_scores, baseline_rate, final_model, kept, report, zoo_train
 from matplotlib.figure import Figure
 from stable_baselines3.common.monitor import load_results
 
-from sb3_ndqn import NDQN
 from sb3_ndqn.common.phases import PHASES
 from sb3_ndqn.zoo.config import SHIPPED
 
@@ -34,7 +33,7 @@ def timed_run(seed: int, zoo_arguments: list[str]) -> dict[str, Any]:
     rate_before, started = baseline_rate(), time.time()
     folder, wall = zoo_train(RESULTS / "pong" / str(seed), "ndqn", PONG, seed, *zoo_arguments)
     rate = (rate_before + baseline_rate()) / 2  # a shared machine's speed drifts
-    steps = NDQN.load(folder / PONG).num_timesteps
+    steps = final_model(folder, PONG).num_timesteps
     row = {"seed": seed, "steps": steps, "seconds": round(wall), "SB3 steps/s": round(rate, 1)}
     row |= {"baseline steps": round(wall * rate)}
     return {"row": row, "curve": curve(folder, started), "folder": str(folder), "phases": phases(folder, wall)}
@@ -49,7 +48,7 @@ def phases(folder: Path, wall: float) -> dict[str, float]:
 
 def scores(folder: str, games: int, other_games: int) -> dict[str, float]:
     th.set_num_threads(1)
-    model = NDQN.load(Path(folder, PONG))
+    model = final_model(Path(folder), PONG)
     protocols: dict[str, Any] = {
         "score": (games, 0.001),
         "epsilon 0.01": (other_games, 0.01),

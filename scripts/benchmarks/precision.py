@@ -6,10 +6,8 @@ import statistics
 from functools import partial
 
 import torch as th
-from common import PONG, RESULTS, game_scores, report, zoo_train
+from common import PONG, RESULTS, final_model, game_scores, report, zoo_train
 from ledger import Ledger, Row, fingerprint
-
-from sb3_ndqn import NDQN
 
 PRECISIONS = ("fp32", "bf16")
 # The entry's own schedule, which would otherwise shrink with the run. Only torch has bf16.
@@ -21,7 +19,7 @@ def run(precision: str, seed: int, steps: int) -> Row:
     flags = ["-n", str(steps), "--num-threads", "1", "--eval-freq", "-1"]
     flags += ["-params", f"precision:{precision!r}", "parallel:False", "stop_when_solved:None", *SETTINGS]
     folder, seconds = zoo_train(RESULTS / "precision" / f"{precision}-{seed}", "ndqn", PONG, seed, *flags)
-    return {"seconds": round(seconds), "scores": game_scores(NDQN.load(folder / PONG), PONG, 10)}
+    return {"seconds": round(seconds), "scores": game_scores(final_model(folder, PONG), PONG, 10)}
 
 
 def result(precision: str, seed: int, steps: int) -> Row:
