@@ -100,6 +100,10 @@ def test_models_of_earlier_entries_train_further(tmp_path):
     assert entry_for(small | {"torso": "compact"}, "fast")["torso"] == "compact"
 
 
+def test_fast_keeps_a_torso_that_takes_small_frames():
+    assert chosen_entry({"downscale": 6}, config="fast")["torso"] == "compact"
+
+
 @pytest.mark.parametrize("native", [False, True])
 def test_an_action_lasts_four_frames_in_v5_games(zoo, native):
     params = ["-params", "learning_starts:10", f"native_atari:{native}", "torso:'compact'"]
