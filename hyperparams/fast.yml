@@ -1,4 +1,4 @@
-# For any Atari game, in about a quarter of an hour on two CPU cores: `--algo ndqn -conf fast`.
+# For any Atari game, in minutes on a CPU: `--algo ndqn -conf fast`.
 
 atari:
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
