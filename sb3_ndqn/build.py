@@ -3,7 +3,7 @@
 import inspect
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -95,6 +95,7 @@ class Parts:
     realigner: Realigner = field(default_factory=Realigner)
     health: Health = field(default_factory=Health)
     until_learn_ends: ExitStack = field(default_factory=ExitStack)  # what callbacks must undo even after an error
+    while_waiting: list[Callable[[], None]] = field(default_factory=list)  # called between steps, if those are late
 
     def stateful(self) -> dict[str, Stateful]:
         """Those that a snapshot keeps."""

@@ -6,7 +6,7 @@ import secrets
 import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, SupportsFloat, TypeVar, cast
@@ -40,9 +40,10 @@ from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.schedules import value_at
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.torch_private import player_of, q_net_of
-from sb3_ndqn.common.transition import Infos
+from sb3_ndqn.common.transition import Infos, is_exploring_actors
 from sb3_ndqn.common.values import Flag, StepBudget, Whole, check
 from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
+from sb3_ndqn.envs.copying import copy_of
 from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_masks
 from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.self_play import self_play_envs, warn_without_league
@@ -75,9 +76,11 @@ from sb3_ndqn.policies import (
 )
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import Replay, Returns
+from sb3_ndqn.sources.actors.preparing import blueprint_for, require_fit_for_actors
+from sb3_ndqn.sources.actors.source import ActorSource, Demand
 from sb3_ndqn.sources.logged.adding import LogAdder
 from sb3_ndqn.sources.logged.formats import LogSource
-from sb3_ndqn.sources.source import Outcome
+from sb3_ndqn.sources.source import Outcome, Source, Turn
 from sb3_ndqn.sources.vec_env import VecEnvSource, require_finite
 
 _Tuple = TypeVar("_Tuple", bound=NamedTuple)
@@ -143,6 +146,7 @@ class NDQN(OffPolicyAlgorithm):
     :param wait_for_rewards: The warm-up goes on until this many rewards other than 0 have come, or half the run is over
     :param recurrent: Whether the network has a memory of the episode so far, which is an LSTM
     :param average_weights: The model plays with an average of its weights over about this many updates. 0 is off.
+    :param actors: How many processes on Ray play copies of the env, for this one to learn from. 0 is off.
     """
 
     policy: DQNPolicy
@@ -217,6 +221,7 @@ class NDQN(OffPolicyAlgorithm):
         wait_for_rewards: int = 0,
         recurrent: bool | Settings = False,
         average_weights: int = 0,
+        actors: int | Settings = 0,
     ) -> None:
         if env is not None:
             env = adapted(maybe_make_env(env, verbose))  # type: ignore[arg-type]
@@ -286,13 +291,14 @@ class NDQN(OffPolicyAlgorithm):
         self.wait_for_rewards = wait_for_rewards
         self.recurrent = recurrent
         self.average_weights = average_weights
+        self.actors = actors
         self.exploration_rate = 0.0
         if is_auto:
             self._chooser.begin(is_normalized=bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs))
         self._ndqn_format = model_file.VERSION
         if _init_setup_model:
             self._setup_model()
-            self._check_env_count()
+            self._check_for_training()
 
     # Building
 
@@ -333,7 +339,8 @@ class NDQN(OffPolicyAlgorithm):
         if self.env is not None:
             self.parts.record.read_layout(self.env)
         self.parts.seed(seed, self.replay_buffer)
-        self._source: VecEnvSource | None = None
+        self._source: Source | None = None
+        self._env_copy: bytes | None = None  # for the actors of this call of `learn`
         self._storing: Replay | None = None
         self._background_checked = False
         self._warm_up_credit = 0.0  # the steps of `learning_starts` that logged data stands in for
@@ -375,12 +382,15 @@ class NDQN(OffPolicyAlgorithm):
             self._convert_train_freq()
             self._setup_lr_schedule()
 
-    def _check_env_count(self) -> None:
+    def _check_for_training(self) -> None:
         """Kept apart from the other checks, as a model that is loaded only to predict need not pass it."""
         if self.n_envs > self.buffer_size:
             raise ValueError(f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} envs. Raise it.")
         if self.n_envs > 1 and cast(TrainFreq, self.train_freq).unit.value == "episode":
             raise UnsupportedEnvError(f"A train_freq in episodes needs one env, not {self.n_envs}. Give it in steps.")
+        if check(settings.OPTIONS["actors"], "actors", self.actors) and self.env is not None:
+            overrides_acting = self._overrides_acting() or not is_stock(self, _STOCK_SAMPLE_ACTION)
+            require_fit_for_actors(self._options, self.env, self.replay_buffer, overrides_acting)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -401,13 +411,34 @@ class NDQN(OffPolicyAlgorithm):
         assert buffer is not None
         return build.make_replay(self._options, buffer, self.parts.actions, self._vec_normalize_env)
 
-    def _source_for(self, env: VecEnv | None) -> VecEnvSource:
+    def _source_for(self, env: VecEnv | None) -> Source:
         assert env is not None
         if self._source is None or self._source.env is not env:
-            self._source = VecEnvSource(env, self.parts.actions, self.parts.masks, self._against_masks())
+            if self._source is not None and self._env_copy is not None:
+                raise ValueError(
+                    "With actors, the env cannot be replaced during `learn`. Call set_env between two calls."
+                )
+            local = VecEnvSource(env, self.parts.actions, self.parts.masks, self._against_masks())
+            self._source = local if self._env_copy is None else self._actors_beside(local, self._env_copy)
             if self.parts.masks.apply:
                 self._replay().keep_masks()
         return self._source
+
+    def _actors_beside(self, local: VecEnvSource, env_copy: bytes) -> Source:
+        def demand() -> Demand:
+            self.parts.trainer.runner.wait()
+            epsilon = 1.0 if self.num_timesteps < self.learning_starts else self.exploration_rate
+            wanted = settings.actors_of(self._options), epsilon, self._read(Returns)
+            return Demand(*wanted, player_of(self.policy), self._n_updates, self.parts.actor.rng)
+
+        blueprint = partial(blueprint_for, self._options, env_copy)
+        source = ActorSource(local, self.parts.masks, blueprint, demand, self.parts.while_waiting)
+        self.parts.until_learn_ends.callback(source.close)
+        return source
+
+    def _forget_actors(self) -> None:
+        """Their episodes end with them, so the next call of `learn` resets the env."""
+        self._source = self._env_copy = self._last_obs = None
 
     def _against_masks(self) -> str | None:
         if not isinstance(self.replay_buffer, CompressedReplayBuffer):
@@ -535,7 +566,7 @@ class NDQN(OffPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         parts, planned, step = self.parts, self._total_timesteps, self.num_timesteps
-        self._check_env_count()
+        self._check_for_training()
         budget = check(StepBudget, "total_timesteps", total_timesteps)
         if reset_num_timesteps or step >= planned:  # a run that was cut short keeps its plan
             self._choose_for(budget, start=0 if reset_num_timesteps else step)
@@ -546,6 +577,9 @@ class NDQN(OffPolicyAlgorithm):
             self.learning_starts = int(max(self.learning_starts - self._warm_up_credit, 0))
         self._source = None  # the env may have been wrapped in place
         parts.until_learn_ends.enter_context(in_training(cast(VecEnv, self.env)))
+        if self.actors:
+            self._env_copy = copy_of(cast(VecEnv, self.env))  # before the reset, which may open what cannot be copied
+            parts.until_learn_ends.callback(self._forget_actors)
         if reset_num_timesteps or self._last_obs is None:
             self._episodes_restarted()
         if reset_num_timesteps:
@@ -606,7 +640,8 @@ class NDQN(OffPolicyAlgorithm):
             continue_training = bool(callback.on_step())
             lap("callbacks")
 
-            self._update_info_buffer(infos, dones)
+            if not is_exploring_actors(infos):
+                self._update_info_buffer(infos, dones)
             self._store_transition(replay_buffer, buffer_actions, new_obs, rewards, dones, infos)
             self._on_step()
             for _ in range(dones.tolist().count(True)):
@@ -626,7 +661,10 @@ class NDQN(OffPolicyAlgorithm):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         parts, obs = self.parts, cast(Observation, self._last_obs)
-        masks = (self._source or self._source_for(self.env)).masks(obs)
+        source = self._source or self._source_for(self.env)
+        if (turn := source.turn()) is not None:
+            return self._follow(turn)
+        masks = source.masks(obs)
         if self._user_chooses_actions():
             parts.actor.last_values = None
             actions, _ = super()._sample_action(learning_starts, action_noise, n_envs)
@@ -634,6 +672,15 @@ class NDQN(OffPolicyAlgorithm):
         epsilon = 1.0 if self.num_timesteps < learning_starts else self.exploration_rate
         flat = parts.actor.act(obs, self._last_obs_as_stored(), masks, Exploring(epsilon, self._exploration_progress()))
         return parts.actions.decode(flat), flat
+
+    def _follow(self, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        """Stand where the source did, and take its choice as ours."""
+        self.parts.clock.lap("env")
+        if turn.is_after_gap:
+            self._episodes_restarted()
+        self._last_obs, self._last_original_obs, self.parts.actor.last_values = turn.obs, turn.stored_obs, turn.values
+        flat = self.parts.actions.from_index(turn.actions)
+        return self.parts.actions.decode(flat), flat
 
     def _overrides_acting(self) -> bool:
         """Overriding one of these is how DQN's users change exploration, so acting must then go through them."""
@@ -674,7 +721,8 @@ class NDQN(OffPolicyAlgorithm):
         )
         self._last_obs, self._last_original_obs = new_obs, arrived
         step, total = self.num_timesteps, self._total_timesteps
-        parts.health.see_step(infos, step, self.learning_starts, self.exploration_rate, total, self.env)
+        if not is_exploring_actors(infos):
+            parts.health.see_step(infos, step, self.learning_starts, self.exploration_rate, total, self.env)
         for guide in parts.actor.guides:
             guide.log(self.logger, transition, self._exploration_progress())
 
@@ -752,6 +800,8 @@ class NDQN(OffPolicyAlgorithm):
         self._record_metrics()
         for phase, seconds in self.parts.clock.seconds.items():
             self.logger.record(f"time/{phase}_seconds", seconds)
+        if self._source is not None:
+            self._source.log(self.logger)
         super().dump_logs()
 
     # Logged data
@@ -1000,14 +1050,18 @@ class NDQN(OffPolicyAlgorithm):
         self.parts.trainer.runner.wait()
         self.parts.metrics.require_finite()  # without taking the means, or the log would depend on when snapshots fall
         require_finite_weights(self.policy)
-        return training_state.capture_training(self, self.parts.stateful()) | {"backend": self.backend_in_use}
+        state = training_state.capture_training(self, self.parts.stateful())
+        return state | {"backend": self.backend_in_use, "had_actors": self._env_copy is not None}
 
     def _restore_training(self, state: StateDict, name: object) -> str | None:
         """Returns the reason if the run will not go on exactly as it would have."""
         assert self.env is not None
         if (backend := state.get("backend", "torch")) == "torch" and self.backend == "auto":
             self.parts.trainer.learner.keep_to_torch("the snapshot was taken on it")
-        if (obstacle := training_state.restore_training(self, self.parts.stateful(), state, name)) is not None:
+        obstacle = training_state.restore_training(self, self.parts.stateful(), state, name)
+        if self.actors or state.get("had_actors"):
+            obstacle = "the envs of actors are not saved"
+        if obstacle is not None:
             self.env.seed(int(self.parts.actor.rng.integers(2**31)))  # the first seed would repeat the first episodes
             self._last_obs = cast(Observation, self.env.reset())
             if self._vec_normalize_env is not None:
@@ -1029,7 +1083,7 @@ class NDQN(OffPolicyAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]
         passing = ["_source", "_storing", "_background_checked", "_backend_told", "_own_loop", "_warm_up_credit"]
-        return [*super()._excluded_save_params(), *aliases, "parts", *passing]
+        return [*super()._excluded_save_params(), *aliases, "parts", "_env_copy", *passing]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
@@ -1037,6 +1091,7 @@ class NDQN(OffPolicyAlgorithm):
 
 _DEFAULTS = {name: each.default for name, each in inspect.signature(NDQN).parameters.items()}
 _STOCK_PREDICT = {"predict": NDQN.predict}
+_STOCK_SAMPLE_ACTION = {"_sample_action": NDQN._sample_action}
 _STOCK_SAMPLES = {
     kind.sample for kind in (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple, spaces.Dict)
 }

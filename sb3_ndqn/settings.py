@@ -34,6 +34,7 @@ from sb3_ndqn.common.values import (
 )
 
 _MAX_HEADS = 256
+_MAX_ACTORS = 1024
 _Atoms = Annotated[int, Range(1, 1000)]
 _Return = Annotated[float, Range(-1e30, 1e30)]
 _Size = Annotated[int, Range(1, 4096)]
@@ -130,6 +131,12 @@ class Recurrent(TypedDict):
     burn_in: Annotated[int, Range(0, 1000), Field(16)]
 
 
+class Actors(TypedDict):
+    count: Annotated[int, Range(1, _MAX_ACTORS)]
+    steps: Annotated[int, Range(0, 4096), Field(0)]  # 0 leaves it to `actors_of`
+    timeout: Annotated[Positive, Field(60.0)]
+
+
 class _Binned(TypedDict):
     bins: Annotated[int, Range(1, 10**6), Field(16)]
 
@@ -176,6 +183,14 @@ def _ensemble(value: object, settings: Handler) -> object:
         return settings(value)
     heads = check(Annotated[int, Range(1, _MAX_HEADS)], "ensemble", value)
     return 1 if heads == 1 else settings({"heads": heads})
+
+
+def _actors(value: object, settings: Handler) -> object:
+    if not isinstance(value, Mapping):
+        return check(Annotated[int, Range(0, _MAX_ACTORS)], "actors", value or 0)
+    if "count" not in value:
+        raise broken("a number, or a dict that has their count")
+    return settings(value)
 
 
 def _or_own_class(value: object, built_in: Handler) -> object:
@@ -245,6 +260,7 @@ class Options(TypedDict):
     wait_for_rewards: Whole
     recurrent: Annotated[Recurrent, _SWITCH]
     average_weights: Annotated[int, Range(0, 10**6)]
+    actors: Annotated[Actors, Group(), WrapValidator(_actors)]
 
 
 OPTIONS: dict[str, object] = Options.__annotations__
@@ -266,6 +282,14 @@ NETWORK_OPTIONS: dict[str, object] = {
 def shape_of(name: str, option: Any) -> object:
     """The part of one of the NETWORK_OPTIONS that the weights depend on."""
     return {"size": option["size"]} if name == "recurrent" and option else option
+
+
+def actors_of(options: Options) -> Actors:
+    """In full, for a run that has them. Returns and sequences are cut where a batch ends, so it is much longer."""
+    given = check(OPTIONS["actors"], "actors", options["actors"])
+    actors: Actors = check(Actors, "actors", given if isinstance(given, Mapping) else {"count": max(given, 1)})
+    sequence = options["recurrent"]["length"] + options["recurrent"]["burn_in"] if options["recurrent"] else 0
+    return actors | {"steps": actors["steps"] or max(32, 4 * options["n_steps"], 2 * sequence)}
 
 
 def checked(arguments: Mapping[str, object]) -> Settings:

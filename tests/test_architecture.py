@@ -49,7 +49,7 @@ def test_the_model_is_one_class():
 
 def test_other_libraries_insides_are_used_in_one_place_each():
     assert files_with(r"\b(th|torch|nn)(\.\w+)*\._[a-zA-Z]") == {"common/torch_private.py"}
-    assert files_with(r"\bray\._") == {"cluster/ray_private.py"}
+    assert files_with(r"\bray\._") == {"common/ray_private.py"}
     assert files_with("unittest") == set()
 
 

@@ -59,16 +59,18 @@ class Actor:
         """A flat action for each env. The network sees `obs`, and the guides what the replay would store of it."""
 
         def greedy() -> np.ndarray:
-            values = self._values(obs, self.rng)
-            if masks is not None:
-                values = np.where(masks[:, None], values, -np.inf)
-            self.last_values = values
+            values = self.last_values = self.legal_values(obs, masks)
             for guide in self.guides:
                 values = guide.steer(values, stored_obs, now.progress)
             return self._actions.from_index(values[:, 0].argmax(1))
 
         self.last_values = None
         return self._explorer.act(greedy, now.epsilon, masks)
+
+    def legal_values(self, obs: Observation, masks: np.ndarray | None) -> np.ndarray:
+        """For the observations of the latest `act`. An illegal action's value is minus infinity."""
+        values = self._values(obs, self.rng)
+        return values if masks is None else np.where(masks[:, None], values, -np.inf)
 
     def observe(self, transition: Transition) -> Transition:
         """Learn where the envs have been. Returns the transition with its bonuses and bootstrap masks."""

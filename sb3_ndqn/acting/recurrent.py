@@ -41,8 +41,9 @@ class RecurrentActor(Actor):
         return self._present_values
 
     def observe(self, transition: Transition) -> Transition:
-        transition = transition._replace(states=self._states)
-        self._states = self._next_states * ~transition.dones[:, None].astype(bool)
+        if transition.states is None:  # or it was played by another process, which has its own
+            transition = transition._replace(states=self._states)
+            self._states = self._next_states * ~transition.dones[:, None].astype(bool)
         return super().observe(transition)
 
     def state_dict(self) -> StateDict:

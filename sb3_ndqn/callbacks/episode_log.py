@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.phases import PHASES
+from sb3_ndqn.common.transition import ACTOR_KEY
 from sb3_ndqn.envs.steps import warn_without_monitor
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.episode_file import EpisodeFile
@@ -34,28 +35,44 @@ class EpisodeLog(BaseCallback):
         self.on_episodes_restarted()
 
     def on_episodes_restarted(self) -> None:
+        self._actor = 0  # whose games the tallies are of
+        self._set_aside: dict[int, tuple[np.ndarray, ...]] = {}  # those of the other actors
+        self._clear_tallies()
+
+    def _clear_tallies(self) -> None:
         self._counts = np.zeros((self.model.n_envs, self.model.parts.actions.count), np.int64)
         self._q_sums, self._q_steps = np.zeros((2, self.model.n_envs))
 
+    def _turn_to(self, actor: Info) -> None:
+        self._set_aside[self._actor], self._actor = (self._counts, self._q_sums, self._q_steps), actor["number"]
+        if actor["step"] == 0:
+            self._clear_tallies()
+        else:
+            self._counts, self._q_sums, self._q_steps = self._set_aside[self._actor]
+
     def _on_step(self) -> bool:
         model, infos = self.model, self.locals["infos"]
+        if ACTOR_KEY in infos[0]:
+            self._turn_to(infos[0][ACTOR_KEY])
         self._counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.parts.actions.first] += 1
         if (max_q := model.parts.actor.max_q) is not None:
             self._q_sums += max_q
             self._q_steps += 1
-        if rows := [self._finish(env, info["episode"]) for env, info in enumerate(infos) if "episode" in info]:
+        if rows := [self._finish(env, info) for env, info in enumerate(infos) if "episode" in info]:
             self._write(rows)
         return True
 
     def _on_training_end(self) -> None:
         self._write([])
 
-    def _finish(self, env: int, episode: Info) -> list[object]:
-        model = self.model
-        is_warming_up = model.num_timesteps <= model.learning_starts
+    def _finish(self, env: int, info: Info) -> list[object]:
+        model, episode = self.model, info["episode"]
+        epsilon = 1.0 if model.num_timesteps <= model.learning_starts else model.exploration_rate
+        epsilon = info[ACTOR_KEY]["epsilon"] if ACTOR_KEY in info else epsilon
         max_q = self._q_sums[env] / self._q_steps[env] if self._q_steps[env] else None
-        measures = [1.0 if is_warming_up else model.exploration_rate, max_q, model.parts.metrics.last.get("train/loss")]
-        row = [model.num_timesteps, f"{(time.time_ns() - model.start_time) / 1e9:.2f}", env, episode["r"], episode["l"]]
+        measures = [epsilon, max_q, model.parts.metrics.last.get("train/loss")]
+        row = [model.num_timesteps, f"{(time.time_ns() - model.start_time) / 1e9:.2f}"]
+        row += [self._actor * model.n_envs + env, episode["r"], episode["l"]]
         row += ["" if value is None else f"{value:.6g}" for value in measures]
         row += [f"{model.parts.clock.seconds.get(phase, 0):.2f}" for phase in PHASES] + self._counts[env].tolist()
         self._counts[env] = self._q_sums[env] = self._q_steps[env] = 0

@@ -116,6 +116,8 @@ class SnapshotCallback(BaseCallback):
             self._restore(path, content)
         if self._handle_signals:
             self.model.parts.until_learn_ends.enter_context(self._stop.listening())
+            self.model.parts.while_waiting.append(self._stop_between_calls)
+            self.model.parts.until_learn_ends.callback(self.model.parts.while_waiting.remove, self._stop_between_calls)
         self.model.parts.until_learn_ends.push(self._on_exit)
 
     def _restore(self, path: Path, content: StateDict) -> None:
@@ -186,7 +188,7 @@ class SnapshotCallback(BaseCallback):
         self._interrupt()  # a signal during the last rollout must still end the program
 
     def _stop_between_calls(self) -> None:
-        """The user's own loop may wait long for its next step, so a signal cannot wait for the end of the rollout."""
+        """An own loop, or a learner with actors, may wait long for a step. A signal cannot wait for the rollout."""
         if self._stop.signal is not None:
             self._write(self._capture_env() | {"restart": "a signal stopped the loop between two updates"})
             self._interrupt()
@@ -218,7 +220,7 @@ class SnapshotCallback(BaseCallback):
         return self._sound_env[0]
 
     def _settings(self) -> Settings:
-        settings = {name: getattr(self.model, name) for name in OPTIONS}
+        settings = {name: getattr(self.model, name) for name in OPTIONS if name != "actors"}  # a resume may have others
         return {name: own for name, own in settings.items() if isinstance(own, int | float | str) or type(own) is tuple}
 
     def _write(self, env: StateDict) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated
 from stable_baselines3.common.callbacks import BaseCallback
 from typing_extensions import TypedDict
 
+from sb3_ndqn.common.transition import is_exploring_actors
 from sb3_ndqn.common.values import (
     Range,
     check_each,
@@ -40,6 +41,8 @@ class StopAtMean(BaseCallback):
         warn_without_monitor(self.training_env, "StopAtMean sees no games")
 
     def _on_step(self) -> bool:
+        if is_exploring_actors(self.locals["infos"]):
+            return True
         scores = [float(info["episode"]["r"]) for info in self.locals["infos"] if "episode" in info]
         self.recent.extend(filter(math.isfinite, scores))  # a NaN would end the resumed run too
         if not scores or len(self.recent) != self.recent.maxlen:

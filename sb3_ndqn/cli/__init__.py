@@ -41,12 +41,13 @@ def main() -> None:
 
 @main.command()
 @click.argument("run_dir", type=click.Path(exists=True, file_okay=False, path_type=Path))
-def resume(run_dir: Path) -> None:
+@click.option("--actors", type=click.IntRange(0), help="The number of actors from now on.  [default: as before]")
+def resume(run_dir: Path, actors: int | None) -> None:
     """Finish the interrupted Zoo run in RUN_DIR.
 
     RUN_DIR is a folder such as logs/ndqn/PongNoFrameskip-v4_1.
     """
-    sb3_ndqn.resume(run_dir)
+    sb3_ndqn.resume(run_dir, actors)
 
 
 for command in (check, evaluate, play, export, report, sweep, tune):

@@ -12,10 +12,11 @@ import filelock
 import yaml
 
 from sb3_ndqn.cli.shared import Checked, stacked
-from sb3_ndqn.cluster.engine import Resources, connected, require_ray
+from sb3_ndqn.cluster.engine import Resources, connected
 from sb3_ndqn.cluster.jobs import Job
 from sb3_ndqn.cluster.sweep import plan
 from sb3_ndqn.cluster.zoo_arguments import ZooArguments
+from sb3_ndqn.common.ray_nodes import require_ray
 from sb3_ndqn.common.values import (
     Finite,
     Fraction,

@@ -90,6 +90,7 @@ def _start(spec: dict[str, Any], folder: Path, scratch: Path) -> subprocess.Pope
     variables = (
         os.environ | {"OMP_NUM_THREADS": str(spec["threads"])} | ({} if spec["gpus"] else {"CUDA_VISIBLE_DEVICES": ""})
     )
+    variables.pop("RAY_ADDRESS", None)  # a job's actors would wait for the CPUs that other jobs hold
     with (folder / "output.log").open("ab") as log:
         return subprocess.Popen(
             list(map(str, command)),

@@ -10,6 +10,12 @@ from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.spaces import Observation
 
 Infos = list[Info]
+ACTOR_KEY = "ndqn_actor"  # in the infos of a step that an actor took
+
+
+def is_exploring_actors(infos: Infos) -> bool:
+    """Whether the step is of an actor whose many random actions make its scores no measure of the model."""
+    return ACTOR_KEY in infos[0] and infos[0][ACTOR_KEY]["explores"]
 
 
 def timeouts(infos: Infos) -> np.ndarray:
@@ -30,6 +36,7 @@ class Transition(NamedTuple):
     bonuses: np.ndarray | None = None
     left_out: np.ndarray | None = None  # [envs, K], true for each head of an ensemble that skips this step
     states: np.ndarray | None = None  # of a recurrent network, before it saw `obs`
+    errors: np.ndarray | None = None  # first estimates of the TD errors, for priorities. NaN where there is none.
 
     @property
     def timeouts(self) -> np.ndarray:

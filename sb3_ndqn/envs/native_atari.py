@@ -27,11 +27,13 @@ from sb3_ndqn.common.values import (
 )
 from sb3_ndqn.envs.ale_game import AleGame
 from sb3_ndqn.envs.atari_game import AtariGame, Recorder, Rules
+from sb3_ndqn.envs.copying import FACTORY
 from sb3_ndqn.envs.episode_cap import Cap
 from sb3_ndqn.envs.sb3_game import Sb3Game
 
 Frames = Literal["sb3", "ale"]
 _GAMES: dict[Frames, Callable[[Rules, Recorder], AtariGame]] = {"sb3": Sb3Game, "ale": AleGame}
+_WRAPPER_RULES = ("noop_max", "frame_skip", "screen_size", "terminal_on_life_loss", "action_repeat_probability")
 _GAME_DEFAULTS: Settings = {  # those of ale-py's AtariEnv
     "game": None,
     "repeat_action_probability": 0.25,
@@ -103,6 +105,15 @@ class NativeAtariVecEnv(VecEnv):
             if monitor_dir is not None
         ]
         self.seed(seed)
+        same: Settings = {
+            "frame_stack": frame_stack,
+            "env_kwargs": env_kwargs,
+            "episode_cap": episode_cap,
+            "frames": frames,
+        }
+        same |= {"clip_reward": clip_reward} | {name: getattr(rules, name) for name in _WRAPPER_RULES}
+        if type(self) is NativeAtariVecEnv:  # a subclass may take other arguments
+            setattr(self, FACTORY, partial(NativeAtariVecEnv, env_id, n_envs, **same))
 
     def reset(self) -> np.ndarray:
         self._stacks = np.zeros_like(self._stacks)

@@ -99,6 +99,9 @@ class OwnReplay:
             buffer.annotate(states=transition.states)
         if transition.masks is not None and transition.next_masks is not None:
             buffer.annotate_masks(transition.masks, transition.next_masks, dones, transition.timeouts)
+        if transition.errors is not None:
+            newest = (buffer.pos - 1) % buffer.buffer_size * buffer.n_envs + np.arange(buffer.n_envs)
+            self.reprioritise(Cells(newest, buffer.written), transition.errors)
 
     def end_episodes(self) -> None:
         self.buffer.end_episodes()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import cast
 
 import numpy as np
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_ndqn.common.actions import Actions
@@ -18,7 +19,7 @@ from sb3_ndqn.envs.masks import current_masks, find_masks, follow_infos, reporti
 from sb3_ndqn.envs.steps import final_observations
 from sb3_ndqn.envs.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.sources.in_process import is_stock_dummy, step_dummy
-from sb3_ndqn.sources.source import Outcome
+from sb3_ndqn.sources.source import EnvFailedError, Outcome
 
 
 class VecEnvSource:
@@ -49,6 +50,9 @@ class VecEnvSource:
     @property
     def stores_raw(self) -> bool:
         return self._can_store_raw and self._normalizer is not None and self._normalizer.norm_obs
+
+    def turn(self) -> None:
+        return None
 
     def masks(self, obs: Observation) -> np.ndarray | None:
         if self._masks.apply:
@@ -93,6 +97,12 @@ class VecEnvSource:
             transition = transition._replace(masks=self._acted_under, next_masks=self._masks_after(transition))
         return transition, arrived
 
+    def log(self, logger: Logger) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
     def _step_as_usual(self, actions: np.ndarray) -> Outcome:
         if self._normalizer is not None:
             self._statistics_before = dump_statistics(self._normalizer)
@@ -131,9 +141,8 @@ def _warn_of_ignored_masks(reason: str) -> None:
 def came_from_env(error: BaseException | None) -> bool:
     """Whether the training env raised it, or gave what was refused. The model and its replay are whole then."""
     asking = [method.__code__ for method in (VecEnvSource.masks, VecEnvSource.step, VecEnvSource.collect)]
-    return isinstance(error, Exception) and any(
-        frame.f_code in asking for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
+    frames = traceback.walk_tb(error.__traceback__) if isinstance(error, Exception) else ()
+    return isinstance(error, EnvFailedError) or any(frame.f_code in asking for frame, _ in frames)
 
 
 def require_finite(what: str, batch: Observation, step: int) -> None:

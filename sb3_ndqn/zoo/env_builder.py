@@ -6,15 +6,19 @@ import os
 import signal
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from rl_zoo3.exp_manager import ExperimentManager
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_ndqn.callbacks.signals import STOP_SIGNALS
 from sb3_ndqn.common.masks import METHOD
 from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
+from sb3_ndqn.envs.copying import FACTORY
 from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.native_atari import Frames
 from sb3_ndqn.envs.plain_spaces import plain
@@ -42,6 +46,12 @@ def _wrap(
     return ResumableEnv(env)
 
 
+def _build_again(packages: list[str], spec: EnvSpec, **arguments: Any) -> VecEnv:
+    for package in packages:
+        import_module(package)
+    return make_vec_env(spec.make, **arguments)
+
+
 class EnvBuilder(ExperimentManager):
     _native_kwargs: config.Entry | None = None  # AtariWrapper's arguments, if the native env stands in for it
     _native_frames: Frames = "sb3"
@@ -66,6 +76,11 @@ class EnvBuilder(ExperimentManager):
         env = ExperimentManager.create_envs(builder, n_envs, eval_env, no_log)
         base: Any = env.unwrapped
         base.ndqn_recipe = self._recipe
+        if type(base) is DummyVecEnv:
+            arguments = {"env_kwargs": self.eval_env_kwargs if eval_env else self.env_kwargs, "n_envs": n_envs}
+            arguments |= {"wrapper_class": builder.env_wrapper, "monitor_kwargs": builder.monitor_kwargs}
+            packages = list(getattr(self.args, "gym_packages", ()))
+            setattr(base, FACTORY, partial(_build_again, packages, gym.spec(self.env_name.gym_id), **arguments))
         for worker in base.processes if resumable else ():
             atexit.register(worker.kill)  # Python would wait for ever on a worker that ignores its SIGTERM
         return env

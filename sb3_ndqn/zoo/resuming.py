@@ -5,7 +5,7 @@ import importlib
 import pickle
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,10 +16,12 @@ from sb3_ndqn.zoo.registration import register
 from sb3_ndqn.zoo.run_folder import RunFolder
 
 
-def resume(run_dir: str | Path) -> None:
+def resume(run_dir: str | Path, actors: int | None = None) -> None:
     """Finish a Zoo run of ndqn in its own folder, with its own settings and what is left of its budget.
 
     A run that has finished is left as it is. Snapshots hold pickles, so resume only runs that you trust.
+
+    :param actors: The number of actors from now on, in place of the run's own
     """
     register()
     from sb3_ndqn.zoo.manager import NDQNManager  # importing the Zoo patches Gymnasium, so it waits until here
@@ -42,8 +44,13 @@ def resume(run_dir: str | Path) -> None:
         entry = settings["entry"]
         if entry.get("native_atari") and "native_frames" not in launch:  # written when `true` meant ALE's frames
             entry["native_atari"] = "ale"
+        if (count := launch.get("actors") if actors is None else actors) is not None:
+            own = entry.get("actors")
+            entry["actors"] = {**own, "count": count} if count and isinstance(own, Mapping) else count
         manager.reopen(run, entry)
         model, _ = manager.setup_experiment()
+        if actors is not None:  # now that it has been checked, and the folder is locked
+            run.write_launch(launch | {"actors": int(actors)})
         manager.learn(model)
         manager.save_trained_model(model)
 

@@ -57,6 +57,8 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
     context = {"entry": manager._hyperparams, "pinned": manager.custom_hyperparams or {}}
     drawn = HYPERPARAMS_SAMPLER[manager.algo](trial, manager.n_actions, manager.n_envs, context)
     if manager.n_jobs != 1:
+        if manager._hyperparams.get("actors"):
+            raise ValueError("actors cannot be used with --n-jobs, whose trials would share one Ray. Drop one of them.")
         warnings.warn(_THREADS_WARNING, stacklevel=1)
         drawn["parallel"] = False  # the trials would fight over torch's thread count
     seed = (manager.seed + trial.number) % 2**32

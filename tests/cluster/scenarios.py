@@ -15,7 +15,7 @@ import yaml
 from stable_baselines3.common.monitor import load_results
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.cluster.ray_private import kept_private
+from sb3_ndqn.common.ray_private import kept_private
 from tests.helpers import weights
 from tests.startup import warm_python
 

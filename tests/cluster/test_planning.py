@@ -1,11 +1,11 @@
 import optuna
 import pytest
 
-from sb3_ndqn.cluster import engine
 from sb3_ndqn.cluster.space import Space
 from sb3_ndqn.cluster.sweep import plan
 from sb3_ndqn.cluster.worker import _changes
 from sb3_ndqn.cluster.zoo_arguments import ZooArguments
+from sb3_ndqn.common import ray_nodes
 from tests.helpers import ndqn
 
 SWEEP = ("sweep", "--env", "CartPole-v1", "Acrobot-v1")
@@ -71,7 +71,7 @@ def test_a_bad_sweep_is_refused_before_ray_starts(tmp_path, monkeypatch, argumen
 
 @pytest.mark.parametrize("command", [SWEEP, ("tune", "--env", "CartPole-v1", "--n-trials", 1)])
 def test_without_ray_the_commands_say_how_to_install_it(tmp_path, monkeypatch, command):
-    monkeypatch.setattr(engine, "find_spec", lambda name: None)
+    monkeypatch.setattr(ray_nodes, "find_spec", lambda name: None)
     assert "pip install 'sb3-ndqn[ray]'" in ndqn(*command, "-f", tmp_path, fails=True)
 
 

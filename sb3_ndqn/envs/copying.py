@@ -1,0 +1,66 @@
+"""A vector env as bytes, from which another process makes one of its own."""
+
+import inspect
+import io
+import random
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from stable_baselines3.common.monitor import ResultsWriter
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+
+from sb3_ndqn.common.aliases import StateDict
+
+FACTORY = "ndqn_factory"  # a vector env's attribute: a function that builds it anew, without log files
+
+
+def copy_of(env: VecEnv) -> bytes:
+    """Unpickling it gives an env that has generators of its own, and writes no Monitor file."""
+    try:
+        return _Copier(rebuilds=False).dumps(env)
+    except Exception:  # pickling a user's env can raise anything
+        try:
+            return _Copier(rebuilds=True).dumps(env)
+        except Exception as error:
+            raise ValueError(
+                f"actors need copies of the env, which cannot be pickled ({error}). Register it and build it with "
+                "gym.make, so that each actor can build its own. In wrappers, open files and connections in `reset`."
+            ) from error
+
+
+class _Copier(cloudpickle.Pickler):
+    """If it `rebuilds`, a registered env is made again from its spec. Its wrappers are still copied."""
+
+    def __init__(self, rebuilds: bool) -> None:
+        self._file, self._rebuilds = io.BytesIO(), rebuilds
+        super().__init__(self._file)
+
+    def dumps(self, env: VecEnv) -> bytes:
+        self.dump(env)
+        return self._file.getvalue()
+
+    def reducer_override(self, item: Any) -> Any:
+        kind = type(item)
+        if issubclass(kind, ResultsWriter):
+            return type(None), ()
+        if kind in (np.random.Generator, np.random.RandomState, random.Random):  # or all copies would draw alike
+            return np.random.default_rng if kind is np.random.Generator else kind, ()
+        if issubclass(kind, VecEnvWrapper):  # SB3's do not survive pickling, and VecNormalize drops its env
+            state = {name: value for name, value in vars(item).items() if name != "class_attributes"}
+            return object.__new__, (kind,), state, None, None, _fill_wrapper
+        if issubclass(kind, VecEnv) and FACTORY in vars(item):
+            return vars(item)[FACTORY], ()
+        if self._rebuilds and issubclass(kind, gym.Env) and item.unwrapped is item and item.spec is not None:
+            return _bare_env, (item.spec,)
+        return super().reducer_override(item)
+
+
+def _fill_wrapper(wrapper: VecEnvWrapper, state: StateDict) -> None:
+    vars(wrapper).update(state, class_attributes=dict(inspect.getmembers(type(wrapper))))
+
+
+def _bare_env(spec: EnvSpec) -> gym.Env:
+    return gym.make(spec).unwrapped

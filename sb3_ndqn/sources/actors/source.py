@@ -1,0 +1,141 @@
+"""The Source that hands the learner its actors' steps, one at a time, as if it had taken them itself."""
+
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple, cast
+
+import cloudpickle
+import numpy as np
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from torch import nn
+
+from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.transition import ACTOR_KEY, Transition
+from sb3_ndqn.envs.idle import IdleEnv
+from sb3_ndqn.envs.vec_state import dump_statistics
+from sb3_ndqn.replay.replay import Returns
+from sb3_ndqn.settings import Actors
+from sb3_ndqn.sources.actors.env_calls import EnvCalls
+from sb3_ndqn.sources.actors.fleet import TIMEOUTS_TO_START, Briefing, Delivery, Fleet
+from sb3_ndqn.sources.actors.hosts import on_ray
+from sb3_ndqn.sources.actors.messages import Blueprint, Order, Played, Weights, unpack
+from sb3_ndqn.sources.actors.rates import Rates, Timing
+from sb3_ndqn.sources.source import Outcome, Turn
+from sb3_ndqn.sources.vec_env import VecEnvSource
+
+_PUBLICATIONS_PER_ROUND = 4  # of weights, while each actor sends one batch
+
+
+class Demand(NamedTuple):
+    """Where the learner stands."""
+
+    actors: Actors
+    epsilon: float
+    returns: Returns
+    network: nn.Module  # that no update is touching
+    updates: int
+    rng: np.random.Generator
+
+
+class ActorSource:
+    """The actors start when the first step is wanted, and end with `close`. `local` is of the learner's own env."""
+
+    def __init__(
+        self,
+        local: VecEnvSource,
+        masks: Masks,
+        blueprint: Callable[[nn.Module], Blueprint],
+        demand: Callable[[], Demand],
+        while_waiting: list[Callable[[], None]],
+    ) -> None:
+        self.env, self.stores_raw = local.env, local.stores_raw
+        self._masks, self._blueprint, self._demand, self._while_waiting = masks, blueprint, demand, while_waiting
+        self._idle, self._env_calls, self._rates = IdleEnv(self.env), EnvCalls(), Rates()
+        self._until_closed = ExitStack()
+        self._until_closed.enter_context(self._env_calls.recording(self.env))
+        self._fleet: Fleet | None = None
+        self._delivery: Delivery | None = None
+        self._steps: deque[Played] = deque()  # that are left of the delivery
+        self._delivered_at, self._age = 0.0, 0  # of the delivery, and of its weights
+        self._batches_to_publication = 0
+        self._warnings: set[str] = set()
+
+    def turn(self) -> Turn:
+        is_after_gap = not self._steps and self._take_delivery()
+        delivery, played = cast(Delivery, self._delivery), self._steps.popleft()
+        self._played, transition = played, played.transition
+        step = delivery.first_step + delivery.batch.steps - len(self._steps) - 1
+        about = {"number": delivery.member.number, "step": step} | delivery.rung._asdict()
+        for info in transition.infos:
+            info[ACTOR_KEY] = about
+        if self._masks.in_info and transition.masks is not None:
+            self._masks.remember(played.obs, transition.masks)
+        return Turn(played.obs, transition.obs, transition.actions, played.values, is_after_gap)
+
+    def masks(self, obs: Observation) -> np.ndarray | None:
+        return self._played.transition.masks
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        played = self._played
+        about = played.transition.infos[0][ACTOR_KEY]
+        self._idle.record_games(played.outcome.infos)
+        if played.unnormalized is not None:
+            raw = played.unnormalized, played.transition.rewards, played.outcome.dones
+            self._idle.update_statistics(*raw, stream=about["number"], is_new=about["step"] == 0)
+        return played.outcome
+
+    def collect(
+        self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
+    ) -> tuple[Transition, Observation]:
+        return self._played.transition, self._played.arrived  # they share their arrays with what callbacks saw
+
+    def log(self, logger: Logger) -> None:
+        if self._fleet is not None:
+            count = len(self._fleet.at_work)
+            for name, value in (
+                self._rates.figures(count) | {"count": count, "replaced": self._fleet.replaced}
+            ).items():
+                logger.record(f"actors/{name}", value, exclude="tensorboard" if isinstance(value, str) else None)
+
+    def close(self) -> None:
+        self._until_closed.close()
+
+    def _take_delivery(self) -> bool:
+        """Returns whether its steps do not follow on from the last."""
+        previous, demand = self._delivery, self._demand()
+        fleet = self._fleet or self._start(demand)
+        if self._batches_to_publication <= 0:
+            self._publish(demand)
+            self._batches_to_publication = len(fleet.at_work) // _PUBLICATIONS_PER_ROUND
+        self._batches_to_publication -= 1
+        if previous is not None:
+            batch, learning = previous.batch, time.perf_counter() - self._delivered_at
+            self._rates.add(Timing(batch.steps * self.env.num_envs, batch.seconds, learning, self._age))
+        actors = demand.actors
+        order = Order(actors["steps"], demand.epsilon, demand.returns)
+        briefing = Briefing(actors["count"], actors["timeout"], order, self._weights)
+        delivery = self._delivery = fleet.next_delivery(briefing, self._while_waiting)
+        self._delivered_at, self._age = time.perf_counter(), demand.updates - delivery.batch.updates
+        self._steps.extend(unpack(delivery.batch.content))
+        for message in set(delivery.batch.warnings) - self._warnings:
+            self._warnings.add(message)
+            warnings.warn(f"In an actor: {message}", stacklevel=1)
+        return previous is None or previous.member is not delivery.member
+
+    def _start(self, demand: Demand) -> Fleet:
+        blueprint = cloudpickle.dumps(self._blueprint(demand.network))
+        seconds = TIMEOUTS_TO_START * demand.actors["timeout"]
+        self._hosts = self._until_closed.enter_context(on_ray(blueprint, seconds))
+        self._fleet = Fleet(self._hosts, self._env_calls, demand.rng)
+        self._until_closed.callback(self._fleet.close)
+        return self._fleet
+
+    def _publish(self, demand: Demand) -> None:
+        tensors = [each.numpy(force=True) for each in (*demand.network.parameters(), *demand.network.buffers())]
+        statistics = dump_statistics(unwrap_vec_normalize(self.env))
+        self._weights = self._hosts.share(Weights(tensors, statistics, demand.updates))
