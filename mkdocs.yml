@@ -47,6 +47,7 @@ nav:
       - resuming.md
       - using.md
       - sweeps.md
+      - actors.md
   - Go further:
       - self_play.md
       - recurrent.md

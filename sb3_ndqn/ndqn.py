@@ -431,6 +431,8 @@ class NDQN(OffPolicyAlgorithm):
             wanted = settings.actors_of(self._options), epsilon, self._read(Returns)
             return Demand(*wanted, player_of(self.policy), self._n_updates, self.parts.actor.rng)
 
+        if self.backend_in_use == "native":  # or each actor on this machine would compile the kernels
+            self.parts.trainer.learner.acting_values(cast(Observation, self._last_obs), np.random.default_rng(0))
         blueprint = partial(blueprint_for, self._options, env_copy)
         source = ActorSource(local, self.parts.masks, blueprint, demand, self.parts.while_waiting)
         self.parts.until_learn_ends.callback(source.close)

@@ -46,6 +46,16 @@ def write(name, content):
     Path(name).write_text(yaml.safe_dump(content))
 
 
+def assert_only_loopback(processes):
+    addresses, commands = set(), []
+    for process in processes:
+        with suppress(psutil.Error):
+            addresses |= {end.ip for own in process.net_connections() for end in (own.laddr, own.raddr) if end}
+            commands += process.cmdline()
+    assert {address.removeprefix("::ffff:") for address in addresses} - {"::1"} == {"127.0.0.1"}, addresses
+    assert not any(word.endswith("dashboard.py") for word in commands)
+
+
 def local_sweep():
     write("mine.yml", {"default": ENTRY})
     vary = ("--vary", "policy=MlpPolicy,CnnPolicy")  # the second fails only once the env is built
@@ -53,13 +63,7 @@ def local_sweep():
     command += ("--workers", 2, "-f", "out", "--", "-n", 300, "-conf", "mine.yml")
     driver = start(*command)
     wait_for(lambda: [*Path("out").rglob("output.log")], driver)
-    addresses, commands = set(), []
-    for process in psutil.Process().children(recursive=True):  # the driver, its Ray and the jobs
-        with suppress(psutil.Error):
-            addresses |= {end.ip for own in process.net_connections() for end in (own.laddr, own.raddr) if end}
-            commands += process.cmdline()
-    assert {address.removeprefix("::ffff:") for address in addresses} - {"::1"} == {"127.0.0.1"}, addresses
-    assert not any(word.endswith("dashboard.py") for word in commands)
+    assert_only_loopback(psutil.Process().children(recursive=True))  # the driver, its Ray and the jobs
     assert "1 of 3 jobs failed" in finish(driver, 1)
 
     results = sorted(Path("out").rglob("result.json"))
