@@ -54,9 +54,13 @@ def killed_learner():
     learner = psutil.Process(int(wait_for(lambda: Path("pid").exists() and Path("pid").read_text(), zoo)))
     started = learner.children(recursive=True)
     assert_only_loopback([learner, *started])
+    agents = [process for process in started if process.name().endswith("Agent")]  # Ray's own, which wait a minute
     assert sum(process.name().startswith("ray::Shell") for process in started) == 2
     learner.kill()
-    wait_for(lambda: not any(is_running(process.pid) for process in started))
+    wait_for(lambda: not any(is_running(process.pid) for process in started if process not in agents))
+    for agent in agents:
+        with suppress(psutil.NoSuchProcess):
+            agent.kill()
 
     output = finish(start("resume", "logs/ndqn/CartPole-v1_1", "--actors", 1))
     model = NDQN.load("logs/ndqn/CartPole-v1_1/CartPole-v1")

@@ -28,6 +28,7 @@ class StampEnv(gym.Env):
         return np.float32([self.name, self.steps]), self.reward, self.steps % self.length == 0, False, {}
 
     def pay(self, reward):
+        assert self.name, "It has not been reset."
         self.reward = reward
 
 

@@ -38,8 +38,10 @@ class Player:
         self._blueprint, self._normalizer = blueprint, unwrap_vec_normalize(self.env)
         self._actions = Actions(self.env.action_space)
         self._actor = _make_actor(blueprint, self.env, self._actions)
-        repeat_calls(self.env, env_calls)
         self.env.seed(seed)
+        if env_calls:
+            self.env.reset()  # as the learner's env was, before them
+            repeat_calls(self.env, env_calls)
         self._obs = self._stored_obs = cast(Observation, deepcopy(self.env.reset()))
         require_finite("observation", self._obs, 0)
         self._source = VecEnvSource(self.env, self._actions, Masks(self._actions, self.env.observation_space))
