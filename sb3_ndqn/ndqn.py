@@ -43,7 +43,6 @@ from sb3_ndqn.common.torch_private import player_of, q_net_of
 from sb3_ndqn.common.transition import Infos, is_exploring_actors
 from sb3_ndqn.common.values import Flag, StepBudget, Whole, check
 from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
-from sb3_ndqn.envs.copying import copy_of
 from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_masks
 from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.self_play import self_play_envs, warn_without_league
@@ -76,6 +75,7 @@ from sb3_ndqn.policies import (
 )
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import Replay, Returns
+from sb3_ndqn.sources.actors.original import Original
 from sb3_ndqn.sources.actors.preparing import blueprint_for, require_fit_for_actors
 from sb3_ndqn.sources.actors.source import ActorSource, Demand
 from sb3_ndqn.sources.logged.adding import LogAdder
@@ -151,6 +151,8 @@ class NDQN(OffPolicyAlgorithm):
 
     policy: DQNPolicy
     _given: list[str]
+    _original: Original | None = None
+    _has_actors = False  # in this call of `learn`
     _own_plan: own_loop.Plan | None = None
     _own_loop: own_loop.OwnLoop | None = None
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -340,7 +342,8 @@ class NDQN(OffPolicyAlgorithm):
             self.parts.record.read_layout(self.env)
         self.parts.seed(seed, self.replay_buffer)
         self._source: Source | None = None
-        self._env_copy: bytes | None = None  # for the actors of this call of `learn`
+        if self.actors and self.env is not None:
+            self._original_for_actors()  # which notes the env's calls from here on
         self._storing: Replay | None = None
         self._background_checked = False
         self._warm_up_credit = 0.0  # the steps of `learning_starts` that logged data stands in for
@@ -414,33 +417,40 @@ class NDQN(OffPolicyAlgorithm):
     def _source_for(self, env: VecEnv | None) -> Source:
         assert env is not None
         if self._source is None or self._source.env is not env:
-            if self._source is not None and self._env_copy is not None:
+            if self._source is not None and self._has_actors:
                 raise ValueError(
                     "With actors, the env cannot be replaced during `learn`. Call set_env between two calls."
                 )
             local = VecEnvSource(env, self.parts.actions, self.parts.masks, self._against_masks())
-            self._source = local if self._env_copy is None else self._actors_beside(local, self._env_copy)
+            self._source = self._actors_beside(local) if self._has_actors else local
             if self.parts.masks.apply:
                 self._replay().keep_masks()
         return self._source
 
-    def _actors_beside(self, local: VecEnvSource, env_copy: bytes) -> Source:
+    def _original_for_actors(self) -> Original:
+        if self._original is None or self._original.env is not self.env:
+            self._original = Original(cast(VecEnv, self.env))
+        return self._original
+
+    def _actors_beside(self, local: VecEnvSource) -> Source:
+        original, at_start = self._original_for_actors(), self.actors
+
         def demand() -> Demand:
             self.parts.trainer.runner.wait()
             epsilon = 1.0 if self.num_timesteps < self.learning_starts else self.exploration_rate
-            wanted = settings.actors_of(self._options), epsilon, self._read(Returns)
+            wanted = settings.actors_of(self._options, at_start), epsilon, self._read(Returns)
             return Demand(*wanted, player_of(self.policy), self._n_updates, self.parts.actor.rng)
 
         if self.backend_in_use == "native":  # or each actor on this machine would compile the kernels
             self.parts.trainer.learner.acting_values(cast(Observation, self._last_obs), np.random.default_rng(0))
-        blueprint = partial(blueprint_for, self._options, env_copy)
-        source = ActorSource(local, self.parts.masks, blueprint, demand, self.parts.while_waiting)
+        blueprint = partial(blueprint_for, self._options, original.copy)
+        source = ActorSource(local, original, self.parts.masks, blueprint, demand, self.parts.while_waiting)
         self.parts.until_learn_ends.callback(source.close)
         return source
 
     def _forget_actors(self) -> None:
         """Their episodes end with them, so the next call of `learn` resets the env."""
-        self._source = self._env_copy = self._last_obs = None
+        self._source, self._last_obs, self._has_actors = None, None, False
 
     def _against_masks(self) -> str | None:
         if not isinstance(self.replay_buffer, CompressedReplayBuffer):
@@ -580,7 +590,8 @@ class NDQN(OffPolicyAlgorithm):
         self._source = None  # the env may have been wrapped in place
         parts.until_learn_ends.enter_context(in_training(cast(VecEnv, self.env)))
         if self.actors:
-            self._env_copy = copy_of(cast(VecEnv, self.env))  # before the reset, which may open what cannot be copied
+            self._original_for_actors().copy_again()  # before the reset, which may open what cannot be copied
+            self._has_actors = True
             parts.until_learn_ends.callback(self._forget_actors)
         if reset_num_timesteps or self._last_obs is None:
             self._episodes_restarted()
@@ -1053,7 +1064,7 @@ class NDQN(OffPolicyAlgorithm):
         self.parts.metrics.require_finite()  # without taking the means, or the log would depend on when snapshots fall
         require_finite_weights(self.policy)
         state = training_state.capture_training(self, self.parts.stateful())
-        return state | {"backend": self.backend_in_use, "had_actors": self._env_copy is not None}
+        return state | {"backend": self.backend_in_use, "had_actors": self._has_actors}
 
     def _restore_training(self, state: StateDict, name: object) -> str | None:
         """Returns the reason if the run will not go on exactly as it would have."""
@@ -1085,7 +1096,7 @@ class NDQN(OffPolicyAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]
         passing = ["_source", "_storing", "_background_checked", "_backend_told", "_own_loop", "_warm_up_credit"]
-        return [*super()._excluded_save_params(), *aliases, "parts", "_env_copy", *passing]
+        return [*super()._excluded_save_params(), *aliases, "parts", "_original", "_has_actors", *passing]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

@@ -284,10 +284,16 @@ def shape_of(name: str, option: Any) -> object:
     return {"size": option["size"]} if name == "recurrent" and option else option
 
 
-def actors_of(options: Options) -> Actors:
+def with_count(actors: object, count: int) -> object:
+    """That option with another number of actors, and its other settings as they are."""
+    return {**actors, "count": count} if count and isinstance(actors, Mapping) else count
+
+
+def actors_of(options: Options, at_start: object) -> Actors:
     """In full, for a run that has them. Returns and sequences are cut where a batch ends, so it is much longer."""
     given = check(OPTIONS["actors"], "actors", options["actors"])
-    actors: Actors = check(Actors, "actors", given if isinstance(given, Mapping) else {"count": max(given, 1)})
+    given = given if isinstance(given, Mapping) else with_count(at_start, max(given, 1))
+    actors: Actors = check(Actors, "actors", given if isinstance(given, Mapping) else {"count": given})
     sequence = options["recurrent"]["length"] + options["recurrent"]["burn_in"] if options["recurrent"] else 0
     return actors | {"steps": actors["steps"] or max(32, 4 * options["n_steps"], 2 * sequence)}
 

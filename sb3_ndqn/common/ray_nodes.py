@@ -21,7 +21,8 @@ def require_ray(user: str = "This command") -> None:
 @contextmanager
 def ray_running(address: str | None, cpus: int | None = None) -> Iterator[None]:
     """Without an `address` it starts a private Ray, which has `cpus`, or else every core."""
-    with _sigterm_kept(), kept_private() if address is None else nullcontext():
+    own_handler = signal.getsignal(signal.SIGTERM)
+    with kept_private() if address is None else nullcontext():
         import ray
 
         if address is None:
@@ -30,9 +31,13 @@ def ray_running(address: str | None, cpus: int | None = None) -> Iterator[None]:
         else:
             ray.init(address, logging_level=ERROR, log_to_driver=False)
     try:
+        if callable(own_handler):  # it may write a snapshot, where Ray's exits at once
+            _handle_sigterm(own_handler)
         yield
     finally:
         ray.shutdown()
+        if not callable(own_handler):
+            _handle_sigterm(own_handler)
 
 
 def live_nodes() -> list[Node]:
@@ -71,12 +76,6 @@ def obstacles_on(
     return obstacles
 
 
-@contextmanager
-def _sigterm_kept() -> Iterator[None]:
-    """Ray would replace a handler that writes a snapshot with one that exits at once."""
-    own = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if callable(own) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, own)
+def _handle_sigterm(handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

@@ -1,24 +1,33 @@
 """A vector env as bytes, from which another process makes one of its own."""
 
+import copy
 import inspect
 import io
+import pickle
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_ndqn.common.aliases import StateDict
 
 FACTORY = "ndqn_factory"  # a vector env's attribute: a function that builds it anew, without log files
+RECORDED_METHODS = ("set_attr", "env_method")  # an env's stand-ins for these stay behind
 
 
-def copy_of(env: VecEnv) -> bytes:
-    """Unpickling it gives an env that has generators of its own, and writes no Monitor file."""
+class Copy(NamedTuple):
+    content: bytes
+    is_whole: bool  # or some of it is built again, and lacks what was done to it since
+
+
+def copy_of(env: VecEnv) -> Copy:
+    """Unpickling its content gives an env that has generators of its own, and writes no Monitor file."""
     try:
         return _Copier(rebuilds=False).dumps(env)
     except Exception:  # pickling a user's env can raise anything
@@ -35,12 +44,12 @@ class _Copier(cloudpickle.Pickler):
     """If it `rebuilds`, a registered env is made again from its spec. Its wrappers are still copied."""
 
     def __init__(self, rebuilds: bool) -> None:
-        self._file, self._rebuilds = io.BytesIO(), rebuilds
+        self._file, self._rebuilds, self._is_whole = io.BytesIO(), rebuilds, not rebuilds
         super().__init__(self._file)
 
-    def dumps(self, env: VecEnv) -> bytes:
+    def dumps(self, env: VecEnv) -> Copy:
         self.dump(env)
-        return self._file.getvalue()
+        return Copy(self._file.getvalue(), self._is_whole)
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
@@ -51,8 +60,15 @@ class _Copier(cloudpickle.Pickler):
         if issubclass(kind, VecEnvWrapper):  # SB3's do not survive pickling, and VecNormalize drops its env
             state = {name: value for name, value in vars(item).items() if name != "class_attributes"}
             return object.__new__, (kind,), state, None, None, _fill_wrapper
-        if issubclass(kind, VecEnv) and FACTORY in vars(item):
+        has_factory = issubclass(kind, VecEnv) and FACTORY in vars(item)
+        self._is_whole &= not has_factory and not issubclass(kind, EzPickle)
+        if has_factory:
             return vars(item)[FACTORY], ()
+        if issubclass(kind, VecEnv) and RECORDED_METHODS[0] in vars(item):
+            bare = copy.copy(item)
+            for name in RECORDED_METHODS:
+                delattr(bare, name)
+            return bare.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if self._rebuilds and issubclass(kind, gym.Env) and item.unwrapped is item and item.spec is not None:
             return _bare_env, (item.spec,)
         return super().reducer_override(item)

@@ -5,13 +5,14 @@ import importlib
 import pickle
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import gymnasium as gym
 import torch as th
 from stable_baselines3.common.utils import set_random_seed
 
+from sb3_ndqn.settings import with_count
 from sb3_ndqn.zoo.registration import register
 from sb3_ndqn.zoo.run_folder import RunFolder
 
@@ -45,8 +46,7 @@ def resume(run_dir: str | Path, actors: int | None = None) -> None:
         if entry.get("native_atari") and "native_frames" not in launch:  # written when `true` meant ALE's frames
             entry["native_atari"] = "ale"
         if (count := launch.get("actors") if actors is None else actors) is not None:
-            own = entry.get("actors")
-            entry["actors"] = {**own, "count": count} if count and isinstance(own, Mapping) else count
+            entry["actors"] = with_count(entry.get("actors"), count)
         manager.reopen(run, entry)
         model, _ = manager.setup_experiment()
         if actors is not None:  # now that it has been checked, and the folder is locked

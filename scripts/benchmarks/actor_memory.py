@@ -16,11 +16,11 @@ REPLAY = 10_000  # it is full before the slowing begins, so that its own growth 
 
 
 def megabytes(processes: list[psutil.Process]) -> int:
-    """A page that several processes share counts once among them."""
+    """Resident, so a page that they share counts for each."""
     total = 0
     for process in processes:
         with suppress(psutil.Error):
-            total += process.memory_full_info().pss
+            total += process.memory_info().rss
     return round(total / 1e6)
 
 

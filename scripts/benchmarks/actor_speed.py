@@ -83,7 +83,8 @@ def pong(**changes: Any) -> NDQN:
     env = NativeAtariVecEnv(PONG, entry["n_envs"], frame_stack=entry["frame_stack"])
     not_of_the_model = {"env_wrapper", "frame_stack", "native_atari", "n_envs", "n_timesteps", "stop_when_solved"}
     settings = {key: value for key, value in entry.items() if key not in not_of_the_model}
-    return NDQN(env=env, **settings | {"parallel": False, "epsilon": 0.05} | changes)
+    settings.update(parallel=False, epsilon=0.05, **changes)
+    return NDQN(env=env, **settings)
 
 
 def cart_pole(n_envs: int, **changes: Any) -> NDQN:

@@ -58,7 +58,7 @@ class Hosts:
     def name_of(self, node):
         return node
 
-    def dismiss(self, hosts):
+    def dismiss(self, hosts, seconds):
         for host in hosts:
             host.shell.close()
             host.kill()

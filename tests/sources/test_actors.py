@@ -14,17 +14,17 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
-from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.acting.ladder import rung
 from sb3_ndqn.callbacks import EpisodeLog, SnapshotCallback, StopAtMean, TrainingInterrupted
 from sb3_ndqn.common import ray_nodes
-from sb3_ndqn.envs import NativeAtariVecEnv, SelfPlayEnv
+from sb3_ndqn.envs import NativeAtariVecEnv, SelfPlayEnv, VecCountBonus
 from sb3_ndqn.envs.copying import copy_of
 from sb3_ndqn.replay.replay import Returns
-from sb3_ndqn.sources.actors import fleet, player, shell, source
+from sb3_ndqn.sources.actors import fleet, original, player, shell, source
 from sb3_ndqn.sources.actors.priorities import first_errors
 from sb3_ndqn.sources.actors.rates import Rates, Timing
 from tests.games import Nim
@@ -41,7 +41,8 @@ def hosts(monkeypatch):
     hosts = Hosts()
     monkeypatch.setattr(source, "on_ray", hosts.on_ray)
     monkeypatch.setattr(shell, "edition", lambda: "same")  # which reads every file
-    monkeypatch.setattr(player, "HEARTBEAT_SECONDS", 600)  # so that the machine's speed decides nothing
+    monkeypatch.setattr(source, "_SECONDS_PER_ORDER", 600)  # so that the machine's speed decides nothing
+    monkeypatch.setattr(fleet, "_SECONDS_PER_LOOK", 600)
     return hosts
 
 
@@ -65,7 +66,7 @@ def test_each_counted_step_is_stored_once_while_actors_die_join_and_leave(hosts)
         if model.num_timesteps % 100 == 0:
             hosts.rng.choice(hosts.alive).kill()
         if count := {600: 5, 1400: 1}.get(model.num_timesteps):
-            model.actors = model.actors | {"count": count}
+            model.actors = count
 
     model = stamping().learn(2000, witness := Witness(disturb))
     assert assert_each_step_is_stored_once(model, witness) > 2 * 15
@@ -76,7 +77,7 @@ def test_each_counted_step_is_stored_once_while_actors_die_join_and_leave(hosts)
 def test_an_actor_goes_on_with_its_batch_after_a_heartbeat(monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr(player, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
-    monkeypatch.setattr(player, "HEARTBEAT_SECONDS", 3)
+    monkeypatch.setattr(source, "_SECONDS_PER_ORDER", 3)
     model = stamping(count=2).learn(96, witness := Witness())
     assert assert_each_step_is_stored_once(model, witness) == 4
 
@@ -91,15 +92,22 @@ def test_actors_stay_one_batch_ahead_and_the_replay_ratio_is_the_usual_one(hosts
     assert 2 * 16 <= max(leads) <= (3 + 1) * 16 and model._n_updates == (400 - 40) // 4
 
 
-def test_a_hung_actor_is_replaced(hosts, monkeypatch):
-    monkeypatch.setattr(fleet, "HEARTBEAT_SECONDS", 0)
+def test_a_slow_actor_is_sent_on_while_the_learner_works_through_a_batch(hosts, monkeypatch):
+    ticks, batches = iter(range(10**6)), []
+    monkeypatch.setattr(player, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
+    monkeypatch.setattr(source, "_SECONDS_PER_ORDER", 3)
+    monkeypatch.setattr(fleet, "_SECONDS_PER_LOOK", -1)
+    stamping(count=1).learn(16, Witness(lambda _: batches.append(hosts.all[0].batches)))
+    assert batches == [1] * 4 + [2] * 4
 
+
+def test_a_hung_actor_is_replaced(hosts):
     def hang(model):
         if model.num_timesteps == 20:
             hosts.all[0].state = "hung"
 
-    with pytest.warns(UserWarning, match="Actor 0 on here is replaced, as it did not answer for 0.01 seconds"):
-        model = stamping(count=1, timeout=0.01).learn(80, witness := Witness(hang))
+    with pytest.warns(UserWarning, match="Actor 0 on here is replaced, as it did not answer for 0.15 seconds"):
+        model = stamping(count=1, timeout=0.1).learn(80, witness := Witness(hang))
     assert assert_each_step_is_stored_once(model, witness) == 4 and hosts.all[0].state == "dead"
 
 
@@ -279,15 +287,53 @@ def test_the_learners_vec_normalize_sees_every_actors_steps(is_stacked, hosts):
     assert (model.replay_buffer.observations.max() > 10) != is_stacked
 
 
-def test_a_callbacks_changes_to_the_env_reach_present_and_later_actors():
+def test_a_callbacks_changes_to_the_env_reach_present_and_later_actors(monkeypatch):
+    monkeypatch.setattr(original, "_MAX_CALLS", 2)
+    monkeypatch.setattr(StampEnv, "render_nothing", lambda _: None, raising=False)
+
     def change(model):
         if model.num_timesteps == 8:
             model.get_env().env_method("pay", 3.0)
-            model.actors = model.actors | {"count": 2}
+            model.actors = 2
+        model.get_env().env_method("render_nothing")
 
     model = stamping(count=1, n_envs=1, steps=4).learn(40, witness := Witness(change))
     assert model.replay_buffer.rewards[:, 0].tolist() == [1] * 12 + [3] * 28
-    assert witness.actors[-1]["number"] + witness.actors[-5]["number"] == 1 and "env_method" not in vars(model.env)
+    assert witness.actors[-1]["number"] + witness.actors[-5]["number"] == 1  # still in batches of 4
+
+
+class Rebuilt(StampEnv, gym.utils.EzPickle):
+    def __init__(self):
+        StampEnv.__init__(self)
+        gym.utils.EzPickle.__init__(self)
+
+
+class Connecting(StampEnv):
+    def reset(self, **kwargs):
+        self.connection = threading.Lock()
+        return super().reset(**kwargs)
+
+
+@pytest.mark.parametrize("env_class", [StampEnv, Rebuilt, Connecting])
+def test_calls_between_two_runs_reach_the_actors_once(env_class, monkeypatch):
+    monkeypatch.setattr(StampEnv, "double", lambda env: env.pay(2 * env.reward), raising=False)
+    model = small_model(env=env_class(), actors=1)
+    for _ in range(3):
+        model.learn(4, reset_num_timesteps=False).get_env().env_method("double")
+    assert model.replay_buffer.rewards.ravel().tolist() == [1] * 4 + [2] * 4 + [4] * 4
+
+
+def test_each_monitor_gets_its_own_score():
+    inner = Monitor(StampEnv(length=4))
+    outer = Monitor(gym.wrappers.TransformReward(inner, lambda reward: reward / 2))
+    small_model(env=outer, actors=1).learn(8)
+    assert (inner.get_episode_rewards(), outer.get_episode_rewards()) == ([4, 4], [2, 2])
+
+
+def test_native_ataris_games_reach_its_monitor_files(tmp_path):
+    env = NativeAtariVecEnv(PONG, 2, monitor_dir=tmp_path, frame_stack=2, noop_max=0, episode_cap={"steps": 40})
+    model = NDQN("CnnPolicy", env, actors=1, torso="compact", backend="torch", learning_starts=100).learn(40)
+    assert load_results(tmp_path)["l"].tolist() == [game["l"] for game in model.ep_info_buffer] == [40] * 4
 
 
 def test_rates_by_hand():
@@ -324,13 +370,13 @@ def test_an_env_that_cannot_be_pickled_is_built_from_its_spec_or_refused():
 def test_copies_of_an_env_have_generators_of_their_own():
     env = Locked()
     del env.lock
-    copy = copy_of(DummyVecEnv([lambda: env]))
+    copy = copy_of(DummyVecEnv([lambda: env])).content
     assert len({cloudpickle.loads(copy).envs[0].rng.random() for _ in range(3)}) == 3
 
 
 def test_a_copy_of_native_atari_plays_as_the_original(tmp_path):
     env = NativeAtariVecEnv(PONG, 2, monitor_dir=tmp_path, frame_stack=2, frame_skip=9, noop_max=3, screen_size=42)
-    copy, frames = cloudpickle.loads(copy_of(env)), []
+    copy, frames = cloudpickle.loads(copy_of(env).content), []
     for each in (env, copy):
         each.seed(1)
         each.reset()
@@ -363,6 +409,7 @@ class OwnPredict(NDQN):
         ),
         (lambda: small_model(actors=2, algorithm=OwnPredict), "your own predict"),
         (lambda: small_model(actors=2, env=gym.make_vec("CartPole-v1", 2)), "vector env of Gymnasium's"),
+        (lambda: small_model(actors=2, env=VecCountBonus(make_vec_env("FrozenLake-v1"))), "bonus wrapper"),
         (lambda: NDQN("auto", SelfPlayEnv(Nim()), actors=2), "self-play"),
         (lambda: NDQN.from_spaces(VECTOR, gym.spaces.Discrete(2), actors=2), "from_spaces"),
     ],

@@ -14,13 +14,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from sb3_ndqn.acting.ladder import Rung, rung
-from sb3_ndqn.sources.actors.env_calls import EnvCalls
 from sb3_ndqn.sources.actors.hosts import Host, HostLostError, Hosts
-from sb3_ndqn.sources.actors.messages import HEARTBEAT_SECONDS, Batch, Order
+from sb3_ndqn.sources.actors.messages import Batch, Order
+from sb3_ndqn.sources.actors.original import Original
 from sb3_ndqn.sources.source import EnvFailedError
 
 TIMEOUTS_TO_START = 10  # imports, the env and the kernels' compiler all come before the first step
 _SECONDS_PER_LOOK = 0.2
+_SECONDS_TO_CLOSE = 2
 _MAX_FAILURES, _STEPS_THAT_FORGIVE = 5, 1000
 _MAX_DEATHS = 10
 
@@ -60,12 +61,12 @@ class Delivery(NamedTuple):
 
 
 class Fleet:
-    def __init__(self, hosts: Hosts, env_calls: EnvCalls, rng: np.random.Generator) -> None:
+    def __init__(self, hosts: Hosts, original: Original, rng: np.random.Generator) -> None:
         self.replaced = 0
-        self._hosts, self._env_calls, self._rng = hosts, env_calls, rng
+        self._hosts, self._original, self._rng = hosts, original, rng
         self._members: list[Member] = []
         self._deliveries: deque[Delivery] = deque()
-        self._has_told_of_waiting = False
+        self._has_told_of_waiting, self._looked_at = False, 0.0
 
     @property
     def at_work(self) -> list[Member]:
@@ -84,6 +85,11 @@ class Fleet:
         self._order(delivery.member)
         return delivery
 
+    def attend(self) -> None:
+        """Call it often. An actor that has answered in mid-batch stands still until it is heard."""
+        if time.monotonic() > self._looked_at + _SECONDS_PER_LOOK:
+            self._look(0)
+
     def close(self) -> None:
         self._resize(0)
 
@@ -91,7 +97,7 @@ class Fleet:
         if leaving := self._members[count:]:
             del self._members[count:]
             self._deliveries = deque(each for each in self._deliveries if each.member not in leaving)
-            self._hosts.dismiss([member.host for member in leaving])
+            self._hosts.dismiss([member.host for member in leaving], self._briefing.order.seconds + _SECONDS_TO_CLOSE)
         while len(self._members) < count:
             self._members.append(self._launch(len(self._members)))
 
@@ -112,13 +118,13 @@ class Fleet:
         member.weights = weights
 
     def _news_for(self, member: Member) -> tuple[bytes, ...]:
-        calls, member.env_calls = self._env_calls.since(member.env_calls), self._env_calls.count
+        calls, member.env_calls = self._original.calls_after(member.env_calls), self._original.calls
         return calls
 
     def _look(self, seconds: float) -> None:
+        now = self._looked_at = time.monotonic()  # before it, so that the learner's pause is not taken for an actor's
         if not (busy := [member for member in self._members if member.asked is not None]):
             return
-        now = time.monotonic()  # from before the look, so that a pause of the learner is not taken for an actor's
         answering = self._hosts.answering([member.host for member in busy], seconds)
         for member in busy:
             if member.host not in answering:
@@ -140,7 +146,7 @@ class Fleet:
             self._hosts.refuse(member.node, content)
             self._replace(member, member.failures, member.deaths)
         elif kind == "failed":
-            self._hosts.dismiss([member.host])
+            self._hosts.dismiss([member.host], _SECONDS_TO_CLOSE)
             self._replace_failed(member, f"its env raised {content.strip().splitlines()[-1]}", content)
         elif content is None:
             member.has_started = True
@@ -152,18 +158,16 @@ class Fleet:
                 each.deaths = 0
 
     def _check_patience(self, member: Member, waited: float) -> None:
-        timeout = self._briefing.timeout
+        timeout, order = self._briefing.timeout, self._briefing.order
         if member.asked == "node":  # it has no process yet, so nothing hangs
             if waited > timeout and not self._has_told_of_waiting:
                 self._has_told_of_waiting = True
                 warnings.warn(
                     f"Only {len(self.at_work)} of {len(self._members)} actors are at work. On a cluster each needs a "
-                    "free CPU, so the others start when nodes join.",
+                    "free CPU on a node that can run it, so the others start when nodes join.",
                     stacklevel=1,
                 )
-        elif waited > (
-            limit := timeout * TIMEOUTS_TO_START if member.asked == "start" else timeout + HEARTBEAT_SECONDS
-        ):
+        elif waited > (limit := timeout * TIMEOUTS_TO_START if member.asked == "start" else timeout + order.seconds):
             advice = f"If the env is only slow, raise the timeout of actors, which is {timeout:g}."
             self._replace_failed(member, f"it did not answer for {limit:g} seconds", advice)
 

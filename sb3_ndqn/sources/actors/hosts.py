@@ -9,10 +9,10 @@ from typing import Any
 
 from sb3_ndqn.common.ray_nodes import live_nodes, name_of, obstacles_on, ray_running
 from sb3_ndqn.sources.actors import shell
+from sb3_ndqn.sources.source import EnvFailedError
 
 _ADVICE = "Install the same packages, and your own modules, on every node."
 _NODE_LABEL = "ray.io/node-id"
-_SECONDS_TO_CLOSE = 2
 
 
 class HostLostError(Exception):
@@ -55,7 +55,7 @@ class Hosts:
         options: dict[str, Any] = {"num_cpus": 0 if is_private else 1, "max_restarts": 0, "max_task_retries": 0}
         self._shell = self._ray.remote(**options, enable_task_events=False)(shell.Shell)
         paths = [os.path.abspath(path) for path in sys.path] if is_private else [os.getcwd()]
-        self.kit = self.share(shell.Kit(shell.edition(), paths, blueprint))
+        self.kit = self.share(shell.Kit(None if is_private else shell.edition(), paths, blueprint))
 
     def require_fit_nodes(self, seconds: float) -> None:
         nodes = [node for node in live_nodes() if node["Resources"].get("CPU", 0) >= 1]
@@ -85,16 +85,16 @@ class Hosts:
     def refuse(self, node_id: str, obstacle: str) -> None:
         """For a node that joined after the others were checked."""
         if self._is_private:
-            raise ImportError(f"An actor's process cannot build the env. {obstacle}")
+            raise EnvFailedError(f"An actor's process cannot build the env. {obstacle}")
         if node_id not in self._unfit:
             self._unfit.append(node_id)
             warnings.warn(f"{self.name_of(node_id)} gets no actors. {_ADVICE} It says: {obstacle}", stacklevel=1)
 
-    def dismiss(self, hosts: list[Host]) -> None:
-        """Their envs get a moment to close."""
+    def dismiss(self, hosts: list[Host], seconds: float) -> None:
+        """They get that long to close their envs."""
         for host in hosts:
             host.ask("close")
-        self._ray.wait([host.promise for host in hosts], num_returns=len(hosts), timeout=_SECONDS_TO_CLOSE)
+        self._ray.wait([host.promise for host in hosts], num_returns=len(hosts), timeout=seconds)
         for host in hosts:
             host.kill()
 

@@ -10,10 +10,9 @@ from torch import nn
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.envs.monitor_relay import Row
 from sb3_ndqn.replay.replay import Returns
 from sb3_ndqn.sources.source import Outcome
-
-HEARTBEAT_SECONDS = 1.0  # an actor answers after its first step past this, with or without a batch
 
 
 class Blueprint(NamedTuple):
@@ -37,6 +36,7 @@ class Order(NamedTuple):
     """Asks an actor to go on with its batch."""
 
     steps: int  # of a whole batch
+    seconds: float  # it answers after its first step past these, with or without a batch
     epsilon: float
     returns: Returns
     env_calls: tuple[bytes, ...] = ()
@@ -51,6 +51,7 @@ class Played(NamedTuple):
     transition: Transition
     arrived: Observation  # the `obs` of the next transition
     unnormalized: Observation | None  # what the actor's VecNormalize was given
+    games: list[Row]  # that its Monitors recorded
 
 
 class Batch(NamedTuple):

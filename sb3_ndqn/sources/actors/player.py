@@ -18,13 +18,14 @@ from sb3_ndqn.acting.recurrent import RecurrentActor
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.envs.monitor_relay import RowCatcher
 from sb3_ndqn.envs.vec_state import load_statistics
 from sb3_ndqn.learning.acting_network import ActingNetwork
 from sb3_ndqn.native.evaluator import Evaluator
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
-from sb3_ndqn.sources.actors.env_calls import repeat_calls
-from sb3_ndqn.sources.actors.messages import HEARTBEAT_SECONDS, Batch, Blueprint, Order, Played, Weights, pack
+from sb3_ndqn.sources.actors.messages import Batch, Blueprint, Order, Played, Weights, pack
+from sb3_ndqn.sources.actors.original import repeat_calls
 from sb3_ndqn.sources.actors.priorities import first_errors
 from sb3_ndqn.sources.source import Outcome
 from sb3_ndqn.sources.vec_env import VecEnvSource, require_finite
@@ -36,7 +37,7 @@ class Player:
         set_random_seed(seed)
         self.env: VecEnv = cloudpickle.loads(blueprint.env)
         self._blueprint, self._normalizer = blueprint, unwrap_vec_normalize(self.env)
-        self._actions = Actions(self.env.action_space)
+        self._actions, self._games = Actions(self.env.action_space), RowCatcher(self.env)
         self._actor = _make_actor(blueprint, self.env, self._actions)
         self.env.seed(seed)
         if env_calls:
@@ -61,7 +62,7 @@ class Player:
             self._oldest_updates = self._updates
         with warnings.catch_warnings(record=True) as raised:
             repeat_calls(self.env, order.env_calls)
-            while len(self._steps) < order.steps and time.monotonic() < began + HEARTBEAT_SECONDS:
+            while len(self._steps) < order.steps and time.monotonic() < began + order.seconds:
                 self._steps.append(self._step(order.epsilon))
         self._warnings |= {str(each.message) for each in raised}
         if len(self._steps) < order.steps:
@@ -98,7 +99,7 @@ class Player:
         transition, arrived = source.collect(self._stored_obs, self._actions.to_index(flat), outcome, self._transitions)
         self._obs, self._stored_obs = outcome.obs, arrived
         unnormalized = None if self._normalizer is None else cast(Observation, self._normalizer.get_original_obs())
-        return Played(obs, values, outcome, actor.observe(transition), arrived, unnormalized)
+        return Played(obs, values, outcome, actor.observe(transition), arrived, unnormalized, self._games.take())
 
     def _with_errors(self, order: Order) -> list[Played]:
         rows = [

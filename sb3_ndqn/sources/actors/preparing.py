@@ -3,10 +3,11 @@
 from typing import Any
 
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, is_vecenv_wrapped
 from torch import nn
 
 from sb3_ndqn.common.ray_nodes import require_ray
+from sb3_ndqn.envs.bonus_wrappers import VecBonus
 from sb3_ndqn.envs.gym_vector import GymVecEnv
 from sb3_ndqn.envs.self_play import self_play_envs
 from sb3_ndqn.learning.averaging import resting_copy
@@ -32,6 +33,9 @@ def require_fit_for_actors(options: Options, env: VecEnv, buffer: ReplayBuffer |
             not isinstance(buffer, CompressedReplayBuffer)
         ),
         "your own predict, sample or _sample_action, which they would pass over. Drop it": overrides_acting,
+        "a bonus wrapper, which would count each actor's visits apart. Use the option bonus": (
+            is_vecenv_wrapped(env, VecBonus)
+        ),
         "exploration='lll', whose counts must be at hand for each action. Use bonus='e_values'": (
             options["exploration"]["kind"] == "lll"
         ),

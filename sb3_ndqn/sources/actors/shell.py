@@ -15,7 +15,7 @@ Answer = tuple[Literal["ok", "unfit", "failed"], Any]
 class Kit(NamedTuple):
     """All that a process needs to become an actor."""
 
-    edition: str | None
+    edition: str | None  # None if any will do
     import_paths: list[str]
     blueprint: bytes
 
@@ -40,7 +40,7 @@ class Shell:
         sys.path += [path for path in kit.import_paths if path not in sys.path]
         if (own := edition()) is None:
             return "unfit", "sb3-ndqn is not installed."
-        if own != kit.edition:
+        if kit.edition not in (own, None):
             return "unfit", f"It has another version of sb3-ndqn: its checksum is {own}, and not {kit.edition}."
         try:
             from sb3_ndqn.sources.actors.player import Player

@@ -5,30 +5,34 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import NamedTuple, cast
 
 import cloudpickle
 import numpy as np
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 from torch import nn
 
+from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.common.overrides import replaced
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.transition import ACTOR_KEY, Transition
-from sb3_ndqn.envs.idle import IdleEnv
+from sb3_ndqn.envs.monitor_relay import RowWriter
 from sb3_ndqn.envs.vec_state import dump_statistics
 from sb3_ndqn.replay.replay import Returns
 from sb3_ndqn.settings import Actors
-from sb3_ndqn.sources.actors.env_calls import EnvCalls
 from sb3_ndqn.sources.actors.fleet import TIMEOUTS_TO_START, Briefing, Delivery, Fleet
 from sb3_ndqn.sources.actors.hosts import on_ray
 from sb3_ndqn.sources.actors.messages import Blueprint, Order, Played, Weights, unpack
+from sb3_ndqn.sources.actors.original import Original
 from sb3_ndqn.sources.actors.rates import Rates, Timing
 from sb3_ndqn.sources.source import Outcome, Turn
 from sb3_ndqn.sources.vec_env import VecEnvSource
 
 _PUBLICATIONS_PER_ROUND = 4  # of weights, while each actor sends one batch
+_SECONDS_PER_ORDER = 10  # a slow actor is asked this often, which shows that it lives, and lets it be dismissed
 
 
 class Demand(NamedTuple):
@@ -48,6 +52,7 @@ class ActorSource:
     def __init__(
         self,
         local: VecEnvSource,
+        original: Original,
         masks: Masks,
         blueprint: Callable[[nn.Module], Blueprint],
         demand: Callable[[], Demand],
@@ -55,9 +60,10 @@ class ActorSource:
     ) -> None:
         self.env, self.stores_raw = local.env, local.stores_raw
         self._masks, self._blueprint, self._demand, self._while_waiting = masks, blueprint, demand, while_waiting
-        self._idle, self._env_calls, self._rates = IdleEnv(self.env), EnvCalls(), Rates()
+        self._original, self._monitors, self._rates = original, RowWriter(self.env), Rates()
+        self._normalizer = unwrap_vec_normalize(self.env)
+        self._returns: dict[int, np.ndarray] = {}  # by which it scales rewards, of each actor's envs
         self._until_closed = ExitStack()
-        self._until_closed.enter_context(self._env_calls.recording(self.env))
         self._fleet: Fleet | None = None
         self._delivery: Delivery | None = None
         self._steps: deque[Played] = deque()  # that are left of the delivery
@@ -66,6 +72,8 @@ class ActorSource:
         self._warnings: set[str] = set()
 
     def turn(self) -> Turn:
+        if self._fleet is not None:
+            self._fleet.attend()
         is_after_gap = not self._steps and self._take_delivery()
         delivery, played = cast(Delivery, self._delivery), self._steps.popleft()
         self._played, transition = played, played.transition
@@ -81,13 +89,10 @@ class ActorSource:
         return self._played.transition.masks
 
     def step(self, actions: np.ndarray) -> Outcome:
-        played = self._played
-        about = played.transition.infos[0][ACTOR_KEY]
-        self._idle.record_games(played.outcome.infos)
-        if played.unnormalized is not None:
-            raw = played.unnormalized, played.transition.rewards, played.outcome.dones
-            self._idle.update_statistics(*raw, stream=about["number"], is_new=about["step"] == 0)
-        return played.outcome
+        self._monitors.write(self._played.games)
+        if self._normalizer is not None:
+            self._update_statistics(self._normalizer, self._played)
+        return self._played.outcome
 
     def collect(
         self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
@@ -105,6 +110,15 @@ class ActorSource:
     def close(self) -> None:
         self._until_closed.close()
 
+    def _update_statistics(self, normalizer: VecNormalize, played: Played) -> None:
+        """Let it take the step as if its own env had."""
+        about, dones = played.transition.infos[0][ACTOR_KEY], played.outcome.dones
+        raw = played.unnormalized, played.transition.rewards, dones, [Info() for _ in dones]
+        normalizer.returns = self._returns[about["number"]] if about["step"] else np.zeros(len(dones))
+        with replaced(normalizer, "venv", SimpleNamespace(step_wait=lambda: raw)):
+            normalizer.step_wait()
+        self._returns[about["number"]] = normalizer.returns
+
     def _take_delivery(self) -> bool:
         """Returns whether its steps do not follow on from the last."""
         previous, demand = self._delivery, self._demand()
@@ -117,7 +131,7 @@ class ActorSource:
             batch, learning = previous.batch, time.perf_counter() - self._delivered_at
             self._rates.add(Timing(batch.steps * self.env.num_envs, batch.seconds, learning, self._age))
         actors = demand.actors
-        order = Order(actors["steps"], demand.epsilon, demand.returns)
+        order = Order(actors["steps"], min(actors["timeout"] / 2, _SECONDS_PER_ORDER), demand.epsilon, demand.returns)
         briefing = Briefing(actors["count"], actors["timeout"], order, self._weights)
         delivery = self._delivery = fleet.next_delivery(briefing, self._while_waiting)
         self._delivered_at, self._age = time.perf_counter(), demand.updates - delivery.batch.updates
@@ -131,11 +145,11 @@ class ActorSource:
         blueprint = cloudpickle.dumps(self._blueprint(demand.network))
         seconds = TIMEOUTS_TO_START * demand.actors["timeout"]
         self._hosts = self._until_closed.enter_context(on_ray(blueprint, seconds))
-        self._fleet = Fleet(self._hosts, self._env_calls, demand.rng)
+        self._fleet = Fleet(self._hosts, self._original, demand.rng)
         self._until_closed.callback(self._fleet.close)
         return self._fleet
 
     def _publish(self, demand: Demand) -> None:
         tensors = [each.numpy(force=True) for each in (*demand.network.parameters(), *demand.network.buffers())]
-        statistics = dump_statistics(unwrap_vec_normalize(self.env))
+        statistics = dump_statistics(self._normalizer)
         self._weights = self._hosts.share(Weights(tensors, statistics, demand.updates))
