@@ -36,7 +36,7 @@ class Hosts:
         self.rng = np.random.default_rng(0)
 
     @contextmanager
-    def on_ray(self, blueprint, seconds_to_start):
+    def on_ray(self, blueprint, actors, seconds_to_start):
         self.kit = shell.Kit(shell.edition(), [], blueprint)
         yield self
 

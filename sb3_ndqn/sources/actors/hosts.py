@@ -100,13 +100,13 @@ class Hosts:
 
 
 @contextmanager
-def on_ray(blueprint: bytes, seconds_to_start: float) -> Iterator[Hosts]:
+def on_ray(blueprint: bytes, actors: int, seconds_to_start: float) -> Iterator[Hosts]:
     """On the Ray that the program has started itself, or else the one at RAY_ADDRESS, or else a private one."""
     with ExitStack() as stack:
         is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         address = None if os.getenv("RAY_ADDRESS", "") in ("", "local") else os.environ["RAY_ADDRESS"]
         if not is_running:
-            stack.enter_context(ray_running(address, cpus=0))
+            stack.enter_context(ray_running(address, min(actors, os.cpu_count() or 1)))  # it starts so many at once
         hosts = Hosts(blueprint, is_private := not is_running and address is None)
         if not is_private:
             hosts.require_fit_nodes(seconds_to_start)

@@ -144,7 +144,7 @@ class ActorSource:
     def _start(self, demand: Demand) -> Fleet:
         blueprint = cloudpickle.dumps(self._blueprint(demand.network))
         seconds = TIMEOUTS_TO_START * demand.actors["timeout"]
-        self._hosts = self._until_closed.enter_context(on_ray(blueprint, seconds))
+        self._hosts = self._until_closed.enter_context(on_ray(blueprint, demand.actors["count"], seconds))
         self._fleet = Fleet(self._hosts, self._original, demand.rng)
         self._until_closed.callback(self._fleet.close)
         return self._fleet
