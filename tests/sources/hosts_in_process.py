@@ -32,7 +32,7 @@ class Host:
 
 class Hosts:
     def __init__(self):
-        self.all, self.chance_of_answer, self.new_state = [], 1.0, "alive"
+        self.all, self.chance_of_answer = [], 1.0
         self.rng = np.random.default_rng(0)
 
     @contextmanager
@@ -46,7 +46,6 @@ class Hosts:
 
     def launch(self):
         self.all.append(host := Host())
-        host.state = self.new_state
         return host
 
     def share(self, value):

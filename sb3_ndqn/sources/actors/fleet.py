@@ -19,11 +19,16 @@ from sb3_ndqn.sources.actors.messages import Batch, Order
 from sb3_ndqn.sources.actors.original import Original
 from sb3_ndqn.sources.source import EnvFailedError
 
-TIMEOUTS_TO_START = 10  # imports, the env and the kernels' compiler all come before the first step
 _SECONDS_PER_LOOK = 0.2
 _SECONDS_TO_CLOSE = 2
-_MAX_FAILURES, _STEPS_THAT_FORGIVE = 5, 1000
-_MAX_DEATHS = 10
+# In a row, of one actor. Machines come and go, so a death says less about the env than its own error does.
+_MAX_FAILURES, _MAX_DEATHS = 5, 25
+_STEPS_THAT_FORGIVE = 1000
+
+
+def seconds_to_start(timeout: float) -> float:
+    """Imports, the env and the kernels' compiler all come before the first step."""
+    return max(10 * timeout, 120)
 
 
 class Briefing(NamedTuple):
@@ -42,7 +47,7 @@ class Member:
     number: int
     host: Host
     failures: int = 0  # of the env, in the short lives just before this one
-    deaths: int = 0  # of those before it, since any actor last sent a batch
+    deaths: int = 0  # of their processes
     asked: Literal["node", "start", "play"] | None = None  # None while its batch waits for the learner
     asked_at: float = 0.0
     has_started: bool = False
@@ -154,8 +159,8 @@ class Fleet:
         else:
             self._deliveries.append(Delivery(member, content, member.rung, member.steps))
             member.asked, member.steps = None, member.steps + content.steps
-            for each in self._members:
-                each.deaths = 0
+            if member.steps >= _STEPS_THAT_FORGIVE:
+                member.failures = member.deaths = 0
 
     def _check_patience(self, member: Member, waited: float) -> None:
         timeout, order = self._briefing.timeout, self._briefing.order
@@ -167,13 +172,12 @@ class Fleet:
                     "free CPU on a node that can run it, so the others start when nodes join.",
                     stacklevel=1,
                 )
-        elif waited > (limit := timeout * TIMEOUTS_TO_START if member.asked == "start" else timeout + order.seconds):
+        elif waited > (limit := seconds_to_start(timeout) if member.asked == "start" else timeout + order.seconds):
             advice = f"If the env is only slow, raise the timeout of actors, which is {timeout:g}."
             self._replace_failed(member, f"it did not answer for {limit:g} seconds", advice)
 
     def _replace_failed(self, member: Member, cause: str, details: str) -> None:
-        failures = 1 + member.failures * (member.steps < _STEPS_THAT_FORGIVE)
-        if failures >= _MAX_FAILURES:
+        if (failures := member.failures + 1) >= _MAX_FAILURES:
             raise EnvFailedError(f"{self._name(member)} has failed {failures} times in a row, as {cause}.\n\n{details}")
         self._replace(member, failures, member.deaths)
         self._tell(member, cause)
@@ -181,7 +185,7 @@ class Fleet:
     def _replace_dead(self, member: Member, error: str) -> None:
         if member.deaths + 1 >= _MAX_DEATHS:
             raise EnvFailedError(
-                f"{self._name(member)} has died {_MAX_DEATHS} times, and no actor has sent a step meanwhile ({error}). "
+                f"{self._name(member)} has died {_MAX_DEATHS} times in a row ({error}). "
                 "The env may crash its process, or memory may have run out. Try it with actors=0."
             )
         self._replace(member, member.failures, member.deaths + 1)

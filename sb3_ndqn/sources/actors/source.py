@@ -23,7 +23,7 @@ from sb3_ndqn.envs.monitor_relay import RowWriter
 from sb3_ndqn.envs.vec_state import dump_statistics
 from sb3_ndqn.replay.replay import Returns
 from sb3_ndqn.settings import Actors
-from sb3_ndqn.sources.actors.fleet import TIMEOUTS_TO_START, Briefing, Delivery, Fleet
+from sb3_ndqn.sources.actors.fleet import Briefing, Delivery, Fleet, seconds_to_start
 from sb3_ndqn.sources.actors.hosts import on_ray
 from sb3_ndqn.sources.actors.messages import Blueprint, Order, Played, Weights, unpack
 from sb3_ndqn.sources.actors.original import Original
@@ -143,7 +143,7 @@ class ActorSource:
 
     def _start(self, demand: Demand) -> Fleet:
         blueprint = cloudpickle.dumps(self._blueprint(demand.network))
-        seconds = TIMEOUTS_TO_START * demand.actors["timeout"]
+        seconds = seconds_to_start(demand.actors["timeout"])
         self._hosts = self._until_closed.enter_context(on_ray(blueprint, demand.actors["count"], seconds))
         self._fleet = Fleet(self._hosts, self._original, demand.rng)
         self._until_closed.callback(self._fleet.close)
