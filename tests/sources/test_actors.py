@@ -121,7 +121,7 @@ def test_an_env_that_fails_now_and_then_is_built_again(monkeypatch):
 @pytest.mark.filterwarnings("ignore:Actor .*is replaced")
 def test_an_actor_that_keeps_dying_early_ends_the_run(hosts):
     model = stamping(count=1, n_envs=1, steps=1)
-    with pytest.raises(RuntimeError, match="Actor 0 has died 25 times in a row"):
+    with pytest.raises(RuntimeError, match="Actor 0 on here has died 25 times in a row"):
         model.learn(100, Witness(lambda _: hosts.all[-1].kill()))
     assert model.num_timesteps == 25
 
