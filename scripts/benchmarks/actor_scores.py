@@ -24,7 +24,7 @@ def train_and_score(env: str, seed: int, actors: int, **_: object) -> Row:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--envs", nargs="+", default=list(GAMES), choices=GAMES)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[41, 42, 43])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[41, 42, 43, 44, 45])
     parser.add_argument("--actors", type=int, default=4)
     args = parser.parse_args()
 
