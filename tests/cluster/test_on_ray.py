@@ -12,7 +12,8 @@ SCENARIOS |= dict.fromkeys(["killed_learner", "losses_on_a_cluster"], "tests.clu
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_on_ray(scenario, tmp_path):
+def test_on_ray(scenario, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # at Ray's low default priority, other tests starve its workers
     can_isolate = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
     command = [*(ISOLATED if can_isolate else ()), sys.executable, "-m", SCENARIOS[scenario], scenario, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=500)

@@ -64,7 +64,11 @@ def wheel_python(tmp_path):
 
 def test_a_wheel_trains_from_any_folder(wheel_python, tmp_path):
     command = [wheel_python, "-m", "rl_zoo3.train", "--algo", "ndqn", "-n", "1100"]
+    command += ["-params", "backend:'torch'"]  # or it would compile the kernels again, for their new path
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    ours, installed = ({path.relative_to(root) for path in root.glob("sb3_ndqn/**/*.py")} for root in (CHECKOUT, site))
+    assert installed == ours
     assert "site-packages/sb3_ndqn/hyperparams/ndqn.yml" in output
     assert (tmp_path / "logs/ndqn/CartPole-v1_1/CartPole-v1.zip").is_file()
 
