@@ -21,8 +21,9 @@ class RowCatcher:
 
     def __init__(self, env: VecEnv) -> None:
         self._rows: list[Row] = []
-        writers = [_Writer(self._rows, place) for place in range(len(_monitors(env)))]
-        for monitor, writer in zip(_monitors(env), writers, strict=True):
+        monitors = _monitors(env)
+        writers = [_Writer(self._rows, place) for place in range(len(monitors))]
+        for monitor, writer in zip(monitors, writers, strict=True):
             if isinstance(monitor, NativeAtariVecEnv):
                 monitor.results_writers = writers[: monitor.num_envs]  # type: ignore[assignment]
             else:

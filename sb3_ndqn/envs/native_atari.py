@@ -33,7 +33,6 @@ from sb3_ndqn.envs.sb3_game import Sb3Game
 
 Frames = Literal["sb3", "ale"]
 _GAMES: dict[Frames, Callable[[Rules, Recorder], AtariGame]] = {"sb3": Sb3Game, "ale": AleGame}
-_WRAPPER_RULES = ("noop_max", "frame_skip", "screen_size", "terminal_on_life_loss", "action_repeat_probability")
 _GAME_DEFAULTS: Settings = {  # those of ale-py's AtariEnv
     "game": None,
     "repeat_action_probability": 0.25,
@@ -109,9 +108,14 @@ class NativeAtariVecEnv(VecEnv):
             "frame_stack": frame_stack,
             "env_kwargs": env_kwargs,
             "episode_cap": episode_cap,
+            "noop_max": noop_max,
+            "frame_skip": frame_skip,
+            "screen_size": screen_size,
+            "terminal_on_life_loss": terminal_on_life_loss,
+            "clip_reward": clip_reward,
+            "action_repeat_probability": action_repeat_probability,
             "frames": frames,
         }
-        same |= {"clip_reward": clip_reward} | {name: getattr(rules, name) for name in _WRAPPER_RULES}
         if type(self) is NativeAtariVecEnv:  # a subclass may take other arguments
             setattr(self, FACTORY, partial(NativeAtariVecEnv, env_id, n_envs, **same))
 

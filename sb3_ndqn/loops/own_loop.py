@@ -13,14 +13,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
-from stable_baselines3.common.vec_env import DummyVecEnv
 from typing_extensions import TypedDict
 
 from sb3_ndqn.build import Parts
 from sb3_ndqn.common.masks import KEY, flags_in, has_mask_key, require_legal_action
 from sb3_ndqn.common.values import StepBudget, Whole, check
 from sb3_ndqn.persistence.callback_state import walk_callbacks
-from sb3_ndqn.sources.relay import Relay, Seen, checked_value
+from sb3_ndqn.sources.relay import Relay, Seen, checked_value, relay_in
 from sb3_ndqn.sources.source import Outcome, Source
 
 DEFAULT_STEPS, DEFAULT_LOG_INTERVAL = 50_000, 4
@@ -78,20 +77,13 @@ def loop_of(owner: OffPolicyAlgorithm) -> "OwnLoop":
 def require_env(owner: OffPolicyAlgorithm) -> None:
     """For `learn`, which takes over from a loop if the model has been given an env since."""
     model = cast(_Model, owner)
-    if _relay_of(model) is not None:
+    if relay_in(model.env) is not None:
         raise RuntimeError(
             "This model has no env for learn to play. Train it with act and observe, or give it an env with set_env."
         )
     if model._own_loop is not None:
         model._own_loop.close("learn has taken over")
         model._own_loop = None
-
-
-def _relay_of(model: OffPolicyAlgorithm) -> Relay | None:
-    """None if the model has a real env, or none at all."""
-    base = None if model.env is None else model.env.unwrapped
-    member = base.envs[0].unwrapped if isinstance(base, DummyVecEnv) else None
-    return member if isinstance(member, Relay) else None
 
 
 class OwnLoop:
@@ -207,7 +199,7 @@ class OwnLoop:
         plan = model._own_plan
         if plan is None:  # a model that `learn` trained goes on along the schedules of that run
             plan = make_plan(model._total_timesteps or DEFAULT_STEPS, DEFAULT_LOG_INTERVAL)
-        if (relay := _relay_of(model)) is None:
+        if (relay := relay_in(model.env)) is None:
             if model.env is not None:
                 raise RuntimeError(
                     "This model has an env, on which `learn` trains it. For act and observe, make one with "

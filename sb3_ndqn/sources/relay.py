@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ndqn.common.aliases import Info, StateDict
 from sb3_ndqn.common.fitting import NUMERIC, Field, bounds_of, fields_of, parts_of
@@ -100,3 +101,10 @@ def _copy(space: spaces.Space, value: Any, name: str, arrays: list[np.ndarray]) 
     if isinstance(space, spaces.Tuple):
         return tuple(_copy(part, each, f"{name}[{key}]", arrays) for key, part, each in parts_of(space, value, name))
     return deepcopy(value)
+
+
+def relay_in(env: VecEnv | None) -> Relay | None:
+    """None for a real env, or none at all."""
+    base = None if env is None else env.unwrapped
+    member = base.envs[0].unwrapped if isinstance(base, DummyVecEnv) else None
+    return member if isinstance(member, Relay) else None

@@ -58,6 +58,3 @@ class Source(Protocol):
 
     def log(self, logger: Logger) -> None:
         """Record what users may want to follow."""
-
-    def close(self) -> None:
-        """End what it has started. The env stays open."""

@@ -100,9 +100,6 @@ class VecEnvSource:
     def log(self, logger: Logger) -> None:
         pass
 
-    def close(self) -> None:
-        pass
-
     def _step_as_usual(self, actions: np.ndarray) -> Outcome:
         if self._normalizer is not None:
             self._statistics_before = dump_statistics(self._normalizer)

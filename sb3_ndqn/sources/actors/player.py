@@ -102,12 +102,14 @@ class Player:
         return Played(obs, values, outcome, actor.observe(transition), arrived, unnormalized, self._games.take())
 
     def _with_errors(self, order: Order) -> list[Played]:
-        rows = [
-            (cast(np.ndarray, step.values).mean(axis=1), each.actions, step.outcome.rewards, each.dones, each.timeouts)
-            for step, each in ((step, step.transition) for step in self._steps)
-        ]
-        q_values, actions, rewards, dones, timeouts = map(np.stack, zip(*rows, strict=True))
-        errors = first_errors(q_values, actions, rewards, dones.astype(bool), timeouts, order.returns)
+        errors = first_errors(
+            q_values=np.stack([cast(np.ndarray, step.values).mean(axis=1) for step in self._steps]),
+            actions=np.stack([step.transition.actions for step in self._steps]),
+            rewards=np.stack([step.outcome.rewards for step in self._steps]),
+            dones=np.stack([step.transition.dones for step in self._steps]).astype(bool),
+            timeouts=np.stack([step.transition.timeouts for step in self._steps]),
+            returns=order.returns,
+        )
         errors /= as_network(self._blueprint.network).units.deviation  # as the learner's are
         return [
             step._replace(transition=step.transition._replace(errors=row))

@@ -1,7 +1,5 @@
 """What a model and its env must be like for actors, and what they get of both."""
 
-from typing import Any
-
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, is_vecenv_wrapped
 from torch import nn
@@ -16,19 +14,17 @@ from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.settings import Options
 from sb3_ndqn.sources.actors.messages import Blueprint
-from sb3_ndqn.sources.relay import Relay
+from sb3_ndqn.sources.relay import relay_in
 
 
 def require_fit_for_actors(options: Options, env: VecEnv, buffer: ReplayBuffer | None, overrides_acting: bool) -> None:
     require_ray("actors")
-    base: Any = env.unwrapped
+    base = env.unwrapped
     conflicts = {
         "SubprocVecEnv, as each actor is a process already. Use DummyVecEnv": isinstance(base, SubprocVecEnv),
         "a vector env of Gymnasium's. Give a single env, or SB3's DummyVecEnv": isinstance(base, GymVecEnv),
         "self-play, whose opponents live in this process. Give the env a fixed opponent": self_play_envs(env),
-        "from_spaces, act or observe, which have no env to copy. Give an env": any(
-            isinstance(getattr(member, "unwrapped", None), Relay) for member in getattr(base, "envs", ())
-        ),
+        "from_spaces, act or observe, which have no env to copy. Give an env": relay_in(env) is not None,
         f"the replay_buffer_class {type(buffer).__name__}, which would sum rewards across actors. Drop it": (
             not isinstance(buffer, CompressedReplayBuffer)
         ),

@@ -102,9 +102,8 @@ class ActorSource:
     def log(self, logger: Logger) -> None:
         if self._fleet is not None:
             count = len(self._fleet.at_work)
-            for name, value in (
-                self._rates.figures(count) | {"count": count, "replaced": self._fleet.replaced}
-            ).items():
+            figures = self._rates.figures(count) | {"count": count, "replaced": self._fleet.replaced}
+            for name, value in figures.items():
                 logger.record(f"actors/{name}", value, exclude="tensorboard" if isinstance(value, str) else None)
 
     def close(self) -> None:
