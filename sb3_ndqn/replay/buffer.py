@@ -191,11 +191,15 @@ class CompressedReplayBuffer(ReplayBuffer):
     def annotate_masks(
         self, masks: np.ndarray, next_masks: np.ndarray, dones: np.ndarray, timeouts: np.ndarray
     ) -> None:
-        """Note which actions were legal before and after the newest row."""
-        # A terminal state is worth nothing whatever its mask. So is one at a time limit with no action left.
-        is_stuck = dones & ~next_masks.any(axis=1)
-        self.timeouts[self.pos - 1, is_stuck] = 0
-        legal = next_masks | (is_stuck | (dones & ~timeouts))[:, None]
+        """Note which actions were legal before and after the newest row.
+
+        A next mask that is all false is unknown, or leaves no action. No value is backed up from that state.
+        """
+        is_terminal = (dones & ~timeouts) | ~next_masks.any(axis=1)
+        if is_terminal.any():
+            for name, value in {"dones": 1, "ends": True, "timeouts": 0}.items():
+                self._table[name][self.pos - 1, is_terminal] = value
+        legal = next_masks | is_terminal[:, None]  # the learners need a best action even where its value counts for 0
         self.annotate(illegal=np.packbits(~masks, 1), next_illegal=np.packbits(~legal, 1))
 
     def notes(self, cells: np.ndarray) -> dict[str, np.ndarray]:

@@ -243,6 +243,16 @@ def test_next_masks_come_from_the_following_row_where_the_log_goes_on():
     assert legal(model, "next_illegal").tolist() == [[0, 1, 0], every, [1, 0, 0], every, [0, 0, 1], [1, 0, 0], every]
 
 
+def test_no_value_is_backed_up_from_a_state_whose_mask_the_log_lacks():
+    log = counting_log(7) | {"action_masks": np.ones((7, 3))}
+    log["truncations"][1], log["next_observations"][4] = True, -1
+    sample = everything_in(tiny(n_steps=2).add_data(log).replay_buffer)
+    assert sample.rewards.ravel().tolist() == [0.5, 1, 3.5, 5, 4, 8, 6]
+    assert sample.dones.ravel().tolist() == [1, 1, 0, 1, 1, 1, 1]
+    sample = everything_in(tiny(n_steps=2).add_data(log | {"next_action_masks": np.ones((7, 3))}).replay_buffer)
+    assert not sample.dones.any()
+
+
 def test_masks_in_the_observations_are_kept():
     masks = np.eye(3)[np.arange(5) % 3]
     log = counting_log(4) | {"observations/action_mask": masks[:-1], "next_observations/action_mask": masks[1:]}

@@ -129,14 +129,14 @@ def _with_tuples(field: Any) -> Any:
 
 
 def _following_masks(rows: Rows, following: Rows | None) -> np.ndarray:
-    """A row's next mask is that of the row after it. Where the log does not go on from there, all is legal."""
+    """A row's next mask is that of the row after it. Where the log breaks off, it is unknown, and so all false."""
     last = map_rows(lambda array: array[:1], following or rows)
     after = map_rows(lambda array, first: np.concatenate([array[1:], first]), rows._replace(next_masks=None), last)
     goes_on = ~rows.dones
     goes_on[-1] &= following is not None
     for key, arrived in rows.next_obs.items():
         goes_on &= (arrived == after.obs[key]).reshape(rows.size, -1).all(axis=1)
-    return cast(np.ndarray, after.masks) | ~goes_on[:, None]
+    return cast(np.ndarray, after.masks) & goes_on[:, None]
 
 
 def _indices(name: str, given: Any, piece: Piece, actions: Actions) -> np.ndarray:
