@@ -66,7 +66,7 @@ def checked_timeouts(infos: list[Info], n_envs: int) -> np.ndarray:
         raise ValueError(f"The replay takes infos as a list, with a dict for each of its {n_envs} envs. Got a dict.")
     # Code that copies from one of SB3's buffers gives each flag as an array.
     flags = [bool(np.any(info.get("TimeLimit.truncated", False))) for info in infos]
-    return _per_env("info", np.array(flags or [False], bool), n_envs)
+    return _per_env("info", np.array(flags, bool), n_envs)
 
 
 def _per_env(name: str, values: np.ndarray, n_envs: int) -> np.ndarray:

@@ -48,9 +48,6 @@ class Sampler:
         vars(self).update(state)
 
 
-UniformSampler = Sampler
-
-
 class PrioritizedSampler(Sampler):
     """The proportional variant of "Prioritized Experience Replay" (2016)."""
 

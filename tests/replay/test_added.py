@@ -8,7 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.replay.samplers import UniformSampler
+from sb3_ndqn.replay.samplers import Sampler
 from tests.helpers import VECTOR, small_model, weights
 from tests.masked_envs import KeyMaskEnv
 
@@ -32,6 +32,7 @@ STEP = {"obs": ZEROS, "next_obs": ZEROS, "action": np.array([1]), "reward": np.o
         ("obs", {"vector": ZEROS}, "Got a dict"),
         ("done", np.array([np.nan]), "true or false"),
         ("infos", {}, "infos as a list"),
+        ("infos", [], "one info for each of its 1 envs. Got 0"),
     ],
 )
 def test_a_bad_transition_is_refused_and_leaves_the_replay_as_it_was(name, value, message):
@@ -106,14 +107,8 @@ def test_training_skips_the_checks_but_calls_an_override_of_add(monkeypatch):
 def test_prioritized_does_not_replace_a_users_sampler_nor_give_way_to_it():
     class Choosy(CompressedReplayBuffer):
         def __init__(self, *arguments, **settings):
-            super().__init__(*arguments, **settings | {"sampler": UniformSampler()})
+            super().__init__(*arguments, **settings | {"sampler": Sampler()})
 
-    for own in ({"replay_buffer_kwargs": {"sampler": UniformSampler()}}, {"replay_buffer_class": Choosy}):
+    for own in ({"replay_buffer_kwargs": {"sampler": Sampler()}}, {"replay_buffer_class": Choosy}):
         with pytest.raises(ValueError, match=r"sampler.*prioritized.*Drop one"):
             small_model(prioritized=True, **own)
-
-
-def test_no_infos_means_no_time_limit():
-    buffer = CompressedReplayBuffer(4, VECTOR, spaces.Discrete(2))
-    buffer.add(**STEP | {"infos": []})
-    assert buffer.timeouts.tolist() == [[0]]
