@@ -23,6 +23,7 @@ from sb3_ndqn.common.values import Flag, check
 from sb3_ndqn.replay import added
 from sb3_ndqn.replay.observations import make_store
 from sb3_ndqn.replay.rewards import RewardShaping
+from sb3_ndqn.replay.rows import Rows
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler, checked_cells
 from sb3_ndqn.replay.table import Table
 from sb3_ndqn.replay.windows import Windows, discounted_returns, find_windows
@@ -157,11 +158,25 @@ class CompressedReplayBuffer(ReplayBuffer):
         table.write(self.pos, actions=actions, rewards=reward, dones=done, timeouts=timeouts, ends=done)
         if self._notes:
             table.write(self.pos, **dict.fromkeys(self._notes, 0))
-        if type(self.sampler) is not Sampler:
-            self.sampler.add(np.arange(self.pos * self.n_envs, (self.pos + 1) * self.n_envs))
-        self.written += self.n_envs
-        self.pos = (self.pos + 1) % self.buffer_size
-        self.full |= self.pos == 0
+        self._advance(1)
+
+    def add_rows(self, rows: Rows, **notes: np.ndarray) -> None:
+        """Store checked steps at once, as [step, env, ...]. They must fit between `pos` and the end of the ring."""
+        table, where = self._table, slice(self.pos, self.pos + rows.size)
+        jumps = np.zeros(rows.dones.shape, bool)
+        for key, store in self._stores.items():
+            jumps |= store.write_rows(where, self._to_stored(rows.obs[key]), self._to_stored(rows.next_obs[key]))
+        if table.rows:
+            table["ends"][self.pos - 1] |= jumps[0]
+        ends = rows.dones.copy()
+        ends[:-1] |= jumps[1:]
+        timeouts = rows.timeouts & self.handle_timeout_termination
+        actions = self._actions.from_index(rows.actions)[..., None]
+        table.write_rows(where, actions=actions, rewards=rows.rewards, dones=rows.dones, timeouts=timeouts, ends=ends)
+        table.write_rows(where, **dict.fromkeys(self._notes, 0) | notes)
+        self._advance(rows.size)
+        if rows.masks is not None and rows.next_masks is not None:
+            self._write_masks(where, rows.masks, rows.next_masks, rows.dones & ~rows.timeouts)
 
     def for_demonstrations(self) -> "CompressedReplayBuffer":
         """The part of the replay that is never overwritten. It has one env."""
@@ -195,12 +210,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
         A next mask that is all false is unknown, or leaves no action. No value is backed up from that state.
         """
-        is_terminal = (dones & ~timeouts) | ~next_masks.any(axis=1)
-        if is_terminal.any():
-            for name, value in {"dones": 1, "ends": True, "timeouts": 0}.items():
-                self._table[name][self.pos - 1, is_terminal] = value
-        legal = next_masks | is_terminal[:, None]  # the learners need a best action even where its value counts for 0
-        self.annotate(illegal=np.packbits(~masks, 1), next_illegal=np.packbits(~legal, 1))
+        self._write_masks(self.pos - 1, masks, next_masks, dones & ~timeouts)
 
     def notes(self, cells: np.ndarray) -> dict[str, np.ndarray]:
         """Those of the n-step transitions that start at the cells. One named next_* is from the last step."""
@@ -336,12 +346,30 @@ class CompressedReplayBuffer(ReplayBuffer):
         if state.get("priorities") and state.get("sampler", PrioritizedSampler.__name__) == type(self.sampler).__name__:
             self.sampler.load_state_dict(state["priorities"])
 
+    def _advance(self, rows: int) -> None:
+        if type(self.sampler) is not Sampler:
+            self.sampler.add(np.arange(self.pos * self.n_envs, (self.pos + rows) * self.n_envs))
+        self.written += rows * self.n_envs
+        self.pos = (self.pos + rows) % self.buffer_size
+        self.full |= self.pos == 0
+
+    def _write_masks(
+        self, where: int | slice, masks: np.ndarray, next_masks: np.ndarray, terminated: np.ndarray
+    ) -> None:
+        table, is_terminal = self._table, terminated | ~next_masks.any(axis=-1)
+        if is_terminal.any():
+            for name, value in {"dones": 1, "ends": True, "timeouts": 0}.items():
+                table[name][where][is_terminal] = value
+        legal = next_masks | is_terminal[..., None]  # the learners need a best action even where its value counts for 0
+        table["illegal"][where] = np.packbits(~masks, axis=-1)
+        table["next_illegal"][where] = np.packbits(~legal, axis=-1)
+
     def _windows(self, rows: np.ndarray, envs: np.ndarray) -> Windows:
         return find_windows(rows, envs, self._table["ends"], (self.pos - 1) % self.buffer_size, self.n_steps)
 
     def _to_stored(self, obs: np.ndarray) -> np.ndarray:
         obs = np.asarray(obs)
-        return obs if self.downscale == 1 else shrink(obs.reshape(self.n_envs, *self.obs_shape), self.downscale)
+        return obs if self.downscale == 1 else shrink(obs.reshape(-1, *self.obs_shape), self.downscale)
 
     def _read_all(self, side: int) -> Observation:
         parts = by_key(shrunk_space(self.observation_space, self.downscale)).values()

@@ -22,6 +22,9 @@ class ObservationStore(Protocol):
     def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> list[int]:
         """Store a row. Returns the envs whose `obs` is not the `next_obs` of the row written before."""
 
+    def write_rows(self, rows: slice, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+        """Store consecutive rows, given as [row, env, ...]. Returns a flag for each `obs` that `write` would name."""
+
     def read(
         self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -60,6 +63,14 @@ class ArrayStore:
             jumps = np.flatnonzero((obs != previous).reshape(len(obs), -1).any(axis=1)).tolist()
         table.write(row, obs=obs, next_obs=next_obs.reshape(shape))
         return jumps
+
+    def write_rows(self, rows: slice, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+        table = self._table
+        obs, next_obs = (side.reshape(-1, *self._row_shape) for side in (obs, next_obs))
+        newest = table["next_obs"][rows.start - 1] if table.rows else obs[0]
+        differs = obs != np.concatenate([newest[None], next_obs[:-1]])
+        table.write_rows(rows, obs=obs, next_obs=next_obs)
+        return differs.reshape(*obs.shape[:2], -1).any(axis=2)
 
     def read(
         self, rows: np.ndarray, next_rows: np.ndarray, envs: np.ndarray, planar: bool
@@ -105,6 +116,13 @@ class FrameStore:
             log.release(before=start)
         if self._decoded is not None:
             self._decoded.release(oldest)
+        return jumps
+
+    def write_rows(self, rows: slice, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+        obs, next_obs = (side.reshape(-1, len(self._logs), *self._shape) for side in (obs, next_obs))
+        jumps = np.zeros(obs.shape[:2], bool)
+        for step in range(len(obs)):
+            jumps[step, self.write(rows.start + step, obs[step], next_obs[step])] = True
         return jumps
 
     def read(

@@ -1,5 +1,6 @@
 """The Replay part, over each kind of buffer that a model may have."""
 
+from operator import itemgetter
 from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ from sb3_ndqn.common.transition import Cells, Sample, Transition
 from sb3_ndqn.replay.buffer import MASK_NOTES, CompressedReplayBuffer, mask_notes
 from sb3_ndqn.replay.demonstrations import NO_CELL, demonstrated_rows, mixed
 from sb3_ndqn.replay.rewards import RewardShaping
+from sb3_ndqn.replay.rows import Rows, as_transition, map_rows
 from sb3_ndqn.replay.samplers import Sampler
 
 _STOCK_METHODS = {name: getattr(CompressedReplayBuffer, name) for name in ("sample", "gather", "choose")}
@@ -102,6 +104,19 @@ class OwnReplay:
         if transition.errors is not None:
             newest = (buffer.pos - 1) % buffer.buffer_size * buffer.n_envs + np.arange(buffer.n_envs)
             self.reprioritise(Cells(newest, buffer.written), transition.errors)
+
+    def add_rows(self, rows: Rows, left_out: np.ndarray | None) -> None:
+        """Store many steps of every env, given as [step, env, ...]. A user's override of `add` gets each of them."""
+        buffer = self.buffer
+        if not is_stock(buffer, _STOCK_ADD):
+            for step in range(rows.size):
+                transition = as_transition(map_rows(itemgetter(step), rows))
+                self.add(transition._replace(left_out=None if left_out is None else left_out[step]))
+            return
+        room = buffer.buffer_size - buffer.pos
+        for steps in [slice(None)] if rows.size <= room else [slice(room), slice(room, None)]:
+            notes = {} if left_out is None else {"left_out": left_out[steps]}
+            buffer.add_rows(map_rows(itemgetter(steps), rows), **notes)
 
     def end_episodes(self) -> None:
         self.buffer.end_episodes()

@@ -33,12 +33,19 @@ class Table:
         for name, value in values.items():
             column = self._columns[name]
             if row == len(column):
-                grown = np.zeros((min(max(2 * row, _FIRST_ROWS), self._max_rows), *column.shape[1:]), column.dtype)
-                grown[:row] = column
-                column = self._columns[name] = grown
+                column = self._grow(name, row + 1)
             column[row] = value
         if row >= self.rows:
             self.rows = row + 1
+
+    def write_rows(self, rows: slice, **values: ArrayLike) -> None:
+        """Overwrite or append consecutive rows."""
+        for name, value in values.items():
+            column = self._columns[name]
+            if rows.stop > len(column):
+                column = self._grow(name, rows.stop)
+            column[rows] = value
+        self.rows = max(self.rows, rows.stop)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {name: self[name] for name in self._columns}
@@ -50,3 +57,10 @@ class Table:
             shape = (self.rows, *column.shape[1:])
             fits = name in state and state[name].shape == shape
             self._columns[name] = state[name] if fits else np.zeros(shape, column.dtype)
+
+    def _grow(self, name: str, needed: int) -> np.ndarray:
+        column = self._columns[name]
+        length = min(max(2 * len(column), needed, _FIRST_ROWS), self._max_rows)
+        grown = self._columns[name] = np.zeros((length, *column.shape[1:]), column.dtype)
+        grown[: len(column)] = column
+        return grown

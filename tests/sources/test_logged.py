@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_ndqn import NDQN
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.sources.logged import rows, strips
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, small_model
 from tests.logs import counting_log, everything_in
@@ -232,6 +233,40 @@ def test_several_envs_get_every_row_and_no_return_that_the_log_lacks(count, monk
     assert set(starts) == set(range(count)) and len(starts) == count + -count % 3
     assert sample.rewards.ravel().tolist() == [sum(range(*span)) for span in zip(starts, stops, strict=True)]
     assert max(np.subtract(stops, starts)) == (1 if count < 3 else 2)
+
+
+class AddsOneByOne(CompressedReplayBuffer):
+    calls = 0
+
+    def add(self, *arguments):
+        self.calls += 1
+        super().add(*arguments)
+
+
+@pytest.mark.filterwarnings("ignore:The log overwrites")
+@pytest.mark.parametrize("n_envs", [1, 3])
+@pytest.mark.parametrize("space", [VECTOR, spaces.Discrete(3), spaces.Box(0, 255, (24, 24), np.uint8)], ids=str)
+def test_a_log_is_stored_in_blocks_just_as_add_would_store_its_steps(space, n_envs, monkeypatch):
+    def filled(**options):
+        rng, env = (
+            np.random.default_rng(0),
+            DummyVecEnv([lambda: NoiseEnv(space, spaces.Discrete(3, start=-1))] * n_envs),
+        )
+        model = tiny(space, env=env, buffer_size=30, prioritized=True, **options)
+        for count in (18, 30, 27):
+            seen = rng.integers(3, size=(count + 1, *space.shape))
+            log = {"observations": seen[:-1], "next_observations": seen[1:].copy(), "rewards": rng.random(count)}
+            log["next_observations"][rng.random(count) < 0.2] = 2
+            log["terminations"], log["truncations"] = rng.random((2, count)) < 0.15
+            log["actions"], log["action_masks"] = rng.integers(-1, 2, count), rng.random((count, 3)) < 0.5
+            log["action_masks"][np.arange(count), log["actions"] + 1] = True
+            model.add_data(log)
+        return model.replay_buffer
+
+    stepwise = filled(replay_buffer_class=AddsOneByOne)
+    monkeypatch.delattr(CompressedReplayBuffer, "add_unchecked")  # which stores a single step
+    assert stepwise.calls == 75 // n_envs
+    np.testing.assert_equal(filled().state_dict(), stepwise.state_dict())
 
 
 def test_next_masks_come_from_the_following_row_where_the_log_goes_on():

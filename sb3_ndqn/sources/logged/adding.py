@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from copy import copy
 
+import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -12,13 +13,13 @@ from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.layout import Layout
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import from_keys
-from sb3_ndqn.common.transition import Transition
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.replay.replay import as_replay
+from sb3_ndqn.replay.replay import OwnReplay
+from sb3_ndqn.replay.rows import Rows, as_transition, map_rows
 from sb3_ndqn.sources.logged.formats import LogSource, open_log
 from sb3_ndqn.sources.logged.log import Log
 from sb3_ndqn.sources.logged.normalizing import Normalizing
-from sb3_ndqn.sources.logged.rows import RowReader, Rows
+from sb3_ndqn.sources.logged.rows import RowReader
 from sb3_ndqn.sources.logged.strips import side_by_side
 
 
@@ -58,12 +59,12 @@ class LogAdder:
             if has_masks and not self._masks.apply:  # the env's are in its infos, which only a reset would show
                 self._masks.has_method = self._masks.in_info = True
             if demonstrations:
-                self._store(log, self._buffer.for_demonstrations(), has_masks, bootstraps=[])
+                self._store(log, self._buffer.for_demonstrations(), has_masks, bootstrap=None)
             else:
                 self._warn_of_overwriting(len(log))
                 # A bonus is for what the agent itself finds new, so the other guides do not see the log.
-                bootstraps = [copy(guide) for guide in self._guides if isinstance(guide, Bootstrap)]
-                self._store(log, self._buffer, has_masks, bootstraps)
+                bootstrap = next((copy(guide) for guide in self._guides if isinstance(guide, Bootstrap)), None)
+                self._store(log, self._buffer, has_masks, bootstrap)
             return len(log)
 
     def _require_room(self, rows: int) -> None:
@@ -82,19 +83,14 @@ class LogAdder:
                 stacklevel=4,
             )
 
-    def _store(self, log: Log, buffer: CompressedReplayBuffer, has_masks: bool, bootstraps: list[Bootstrap]) -> None:
-        replay = as_replay(buffer, self._actions, None)
+    def _store(self, log: Log, buffer: CompressedReplayBuffer, has_masks: bool, bootstrap: Bootstrap | None) -> None:
+        replay = OwnReplay(buffer, self._actions, None)
         if has_masks:
             replay.keep_masks()
-        for guide in bootstraps:
-            guide.restart(buffer.n_envs, buffer.rng)
         replay.end_episodes()
         try:
             for block in side_by_side(self._read(log), buffer.n_envs, self._reader.piece_rows):
-                for step in _transitions(block):
-                    for guide in bootstraps:
-                        step = guide.observe(step, buffer.rng)
-                    replay.add(step)
+                replay.add_rows(block, None if bootstrap is None else _left_out(block, bootstrap, buffer.rng))
                 if buffer.n_envs > 1:
                     replay.end_episodes()
         finally:
@@ -109,15 +105,9 @@ class LogAdder:
             yield rows
 
 
-def _transitions(block: Rows) -> Iterator[Transition]:
-    for step, timeouts in enumerate(block.timeouts.tolist()):
-        yield Transition(
-            from_keys({key: part[step] for key, part in block.obs.items()}),
-            block.actions[step],
-            block.rewards[step],
-            from_keys({key: part[step] for key, part in block.next_obs.items()}),
-            block.dones[step],
-            [{"TimeLimit.truncated": each} for each in timeouts],
-            None if block.masks is None else block.masks[step],
-            None if block.next_masks is None else block.next_masks[step],
-        )
+def _left_out(block: Rows, bootstrap: Bootstrap, rng: np.random.Generator) -> np.ndarray | None:
+    """Which heads of an ensemble skip each transition, as [step, env, head]. None if all heads learn from all."""
+    cells = map_rows(lambda array: array.reshape(-1, *array.shape[2:]), block)
+    bootstrap.restart(cells.size, rng)
+    left_out = bootstrap.observe(as_transition(cells), rng).left_out
+    return None if left_out is None else left_out.reshape(*block.dones.shape, -1)

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn.common.spaces import by_key
-from sb3_ndqn.sources.logged.rows import Rows
+from sb3_ndqn.replay.rows import Rows
 
 
 class Normalizing:

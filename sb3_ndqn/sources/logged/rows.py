@@ -1,10 +1,10 @@
 """Checking a log's pieces against the model's spaces, and putting them in the replay's terms."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, pairwise
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -14,40 +14,13 @@ from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.layout import Layout
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
+from sb3_ndqn.replay.rows import Rows, map_rows
 from sb3_ndqn.sources.logged.columns import stacked
 from sb3_ndqn.sources.logged.log import MASKS, OBSERVATIONS, Log, Piece, rows_of
 
 _REWARD = spaces.Box(-np.inf, np.inf, (), np.float32)
 _PIECE_BYTES = 2**21  # of observations
 _MAX_PIECE_ROWS = 2**14
-
-
-class Rows(NamedTuple):
-    """Consecutive transitions that have passed the checks. Observations are as `by_key` gives them."""
-
-    obs: dict[str, np.ndarray]
-    actions: np.ndarray  # counted from 0
-    rewards: np.ndarray
-    next_obs: dict[str, np.ndarray]
-    dones: np.ndarray
-    timeouts: np.ndarray
-    masks: np.ndarray | None
-    next_masks: np.ndarray | None
-
-    @property
-    def size(self) -> int:
-        return len(self.rewards)
-
-
-def map_rows(function: Callable[..., np.ndarray], *rows: Rows) -> Rows:
-    """Call `function` on each field, with that array of each of `rows`."""
-
-    def apply(*fields: Any) -> Any:
-        if isinstance(fields[0], dict):
-            return {key: function(*(field[key] for field in fields)) for key in fields[0]}
-        return None if fields[0] is None else function(*fields)
-
-    return Rows._make(map(apply, *rows))
 
 
 class RowReader:

@@ -5,7 +5,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from sb3_ndqn.sources.logged.rows import Rows, map_rows
+from sb3_ndqn.replay.rows import Rows, map_rows
 
 _SHORTEST_STRIP = 32  # a return stops at a strip's end, and a frame stack is stored whole at its start
 
