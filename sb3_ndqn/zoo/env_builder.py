@@ -32,18 +32,17 @@ def _wrap(
     cap: dict[str, float] | None,
     in_worker: bool,
     resumable: bool,
+    outlives_signals: bool,
     has_vector_wrapper: bool,
 ) -> gym.Env:
     env = cap_inside(env, cap)
     env = plain(env if own is None else own(env), has_vector_wrapper)
     if in_worker and env.has_wrapper_attr(METHOD):
         env = ReportFinalMask(env)
-    if not resumable:
-        return env
-    # Terminals and schedulers signal the workers too, which must live on until the snapshot is written.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    return ResumableEnv(env)
+    if outlives_signals:  # terminals and schedulers signal the workers too, which must live until the run is saved
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+    return ResumableEnv(env) if resumable else env
 
 
 def _build_again(packages: list[str], spec: EnvSpec, **arguments: Any) -> VecEnv:
@@ -62,7 +61,7 @@ class EnvBuilder(ExperimentManager):
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         builder: Any = copy.copy(self)  # trials may call this from several threads
         in_worker = self.vec_env_class is SubprocVecEnv and self._native_kwargs is None
-        resumable = in_worker and self._snapshot_settings is not None
+        outlives_signals = in_worker and not self.optimize_hyperparameters
         if self._native_kwargs is not None:
             self._use_native_atari(builder, n_envs, eval_env, no_log)
         builder.env_wrapper = partial(
@@ -70,7 +69,8 @@ class EnvBuilder(ExperimentManager):
             own=self.env_wrapper,
             cap=self._episode_cap,
             in_worker=in_worker,
-            resumable=resumable,
+            resumable=in_worker and self._snapshot_settings is not None,
+            outlives_signals=outlives_signals,
             has_vector_wrapper=self.vec_env_wrapper is not None,
         )
         env = ExperimentManager.create_envs(builder, n_envs, eval_env, no_log)
@@ -81,7 +81,7 @@ class EnvBuilder(ExperimentManager):
             arguments |= {"wrapper_class": builder.env_wrapper, "monitor_kwargs": builder.monitor_kwargs}
             packages = list(getattr(self.args, "gym_packages", ()))
             setattr(base, FACTORY, partial(_build_again, packages, gym.spec(self.env_name.gym_id), **arguments))
-        for worker in base.processes if resumable else ():
+        for worker in base.processes if outlives_signals else ():
             atexit.register(worker.kill)  # Python would wait for ever on a worker that ignores its SIGTERM
         return env
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import warnings
 from collections import OrderedDict
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from pprint import pprint
 from typing import Any, cast
@@ -20,6 +20,7 @@ from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.callbacks import SnapshotCallback, TrainingInterrupted
+from sb3_ndqn.callbacks.signals import StopRequest
 from sb3_ndqn.envs.recipe import restore_statistics
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.atomic import remove_partial_files
@@ -29,6 +30,7 @@ from sb3_ndqn.zoo import config
 from sb3_ndqn.zoo.callback_builder import CallbackBuilder
 from sb3_ndqn.zoo.entry_reader import EntryReader
 from sb3_ndqn.zoo.run_folder import RunFolder, for_shell
+from sb3_ndqn.zoo.stop_at_signal import StopAtSignal, raise_if_asked
 from sb3_ndqn.zoo.trials import run_trial
 from sb3_ndqn.zoo.whole_files import CallbackList, save_normalizer
 
@@ -144,22 +146,24 @@ class NDQNManager(EntryReader, CallbackBuilder):
         logging: config.Entry = {}
         if self.log_interval != -1:
             logging["log_interval"] = self.log_interval if self.log_interval >= 0 else None
-        callback = CallbackList(self.callbacks)
+        stop = StopRequest()
+        at_signal = [StopAtSignal(stop)] if self._snapshots is None else []  # snapshots listen for themselves
+        callback = CallbackList([*self.callbacks, *at_signal])
         try:
-            model.learn(self.n_timesteps, callback, reset_num_timesteps=not self.continue_training, **logging)
+            with stop.listening() if at_signal else nullcontext():
+                model.learn(self.n_timesteps, callback, reset_num_timesteps=not self.continue_training, **logging)
         except BaseException as error:
             self._close_progress_bar()
-            if self._snapshots is None and isinstance(error, KeyboardInterrupt):
-                return  # as in the Zoo, which goes on to save the model
-            with self._held:
+            with self._held, StopRequest().listening():  # a repeated signal must not cut the saving short
                 self._report_stop(model, error)
             raise
         cast(VecEnv, model.env).close()
 
     def _report_stop(self, model: BaseAlgorithm, error: BaseException) -> None:
+        is_last_chance = self._snapshots is None and isinstance(error, KeyboardInterrupt)  # a second Ctrl-C
         try:
-            if isinstance(error, TrainingInterrupted):
-                self._save(model, self.save_replay_buffer)
+            if isinstance(error, TrainingInterrupted) or is_last_chance:
+                self._save_unfinished(model)
                 with suppress(EOFError, BrokenPipeError):
                     cast(VecEnv, model.env).close()
             elif came_from_env(error):
@@ -169,10 +173,12 @@ class NDQNManager(EntryReader, CallbackBuilder):
 
     def _save_after_env_failed(self, model: BaseAlgorithm) -> None:
         try:
-            self._save(model, self.save_replay_buffer or self._snapshots is None)  # a snapshot holds the replay
+            self._save_unfinished(model)
         except Exception as error:  # it must not hide the env's
             warnings.warn(f"The model could not be saved after the env failed ({error}).", stacklevel=1)
-            return
+
+    def _save_unfinished(self, model: BaseAlgorithm) -> None:
+        self._save(model, self.save_replay_buffer or self._snapshots is None)  # a snapshot holds the replay
         if self._snapshots is None:
             _tell(f"Stopped at step {model.num_timesteps}. To go on from there, repeat the command with:")
             _tell(f"  -i {for_shell(self._model_path)} -n {max(self._steps_left(model), 1)}")
@@ -196,7 +202,8 @@ class NDQNManager(EntryReader, CallbackBuilder):
             super()._save_config(saved_hyperparams)
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
-        with self._held:
+        stop = StopRequest()
+        with self._held, stop.listening():  # a signal waits until the model is saved
             try:
                 self._save(model, self.save_replay_buffer)
                 if self._snapshots is not None:
@@ -204,6 +211,7 @@ class NDQNManager(EntryReader, CallbackBuilder):
             except BaseException:
                 self._tell_how_to_resume(model)
                 raise
+        raise_if_asked(stop)
 
     @property
     def _model_path(self) -> Path:

@@ -1,10 +1,11 @@
-"""What a Zoo run leaves behind when its env or its disk fails."""
+"""What a Zoo run leaves behind when a signal comes, or its env or its disk fails."""
 
 import csv
 import errno
 import os
 import pickle
 import shlex
+import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -108,6 +109,43 @@ def test_without_snapshots_a_failing_env_leaves_the_model_and_the_replay(train, 
     model = NDQN.load(run.with_name(f"{POLE}_2") / POLE)
     model.load_replay_buffer(run.with_name(f"{POLE}_2") / "replay_buffer.pkl")
     assert (model.num_timesteps, model.replay_buffer.size()) == (80, 80)
+
+
+@pytest.fixture
+def send():
+    """Sends this process a signal. One that the run leaves unhandled fails the test, and does not end pytest."""
+
+    def unhandled(*_):
+        pytest.fail("The signal would have killed the run.")
+
+    previous = {number: signal.signal(number, unhandled) for number in (signal.SIGTERM, signal.SIGINT)}
+    yield signal.raise_signal
+    for number, handler in previous.items():
+        assert signal.signal(number, handler) is unhandled
+
+
+@pytest.mark.parametrize(
+    ("number", "step", "saved"), [(signal.SIGTERM, 30, 32), (signal.SIGINT, 30, 32), (signal.SIGTERM, 79, 80)]
+)
+def test_without_snapshots_a_signal_leaves_the_model_and_the_replay(train, run, send, capsys, number, step, saved):
+    Pole.events[step] = lambda *outcome: send(number) or outcome
+    with pytest.raises(SystemExit) as stop:
+        train("-params", "snapshots:False")
+    assert stop.value.code == 128 + number
+    assert capsys.readouterr().out.endswith(f"  -i {run / POLE}.zip -n {max(80 - saved, 1)}\n")
+    model = NDQN.load(run / POLE)
+    model.load_replay_buffer(run / "replay_buffer.pkl")
+    assert (model.num_timesteps, model.replay_buffer.size()) == (saved, saved)
+
+
+@pytest.mark.parametrize(("events", "saved"), [([], 80), ([30], 32)], ids=["at the end", "after a first signal"])
+def test_a_signal_waits_until_the_model_is_saved(train, run, send, monkeypatch, events, saved):
+    save = NDQN.save
+    monkeypatch.setattr(NDQN, "save", lambda *args: send(signal.SIGTERM) or save(*args))
+    Pole.events |= dict.fromkeys(events, lambda *outcome: send(signal.SIGTERM) or outcome)
+    with pytest.raises(SystemExit, match="143"):
+        train("-params", "snapshots:False")
+    assert NDQN.load(run / POLE).num_timesteps == saved
 
 
 def test_a_diverged_run_names_the_step_of_its_last_snapshot(train, run, capsys):
