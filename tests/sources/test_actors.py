@@ -368,6 +368,12 @@ def test_an_env_that_cannot_be_pickled_is_built_from_its_spec_or_refused():
         small_model(env=Locked(), actors=1).learn(12)
 
 
+def test_a_call_of_the_env_that_actors_could_not_repeat_is_refused():
+    env = small_model(actors=1).get_env()
+    with pytest.raises(ValueError, match=r"Actors cannot repeat set_attr\('lock'\)"):
+        env.set_attr("lock", threading.Lock())
+
+
 def test_copies_of_an_env_have_generators_of_their_own():
     env = Locked()
     del env.lock

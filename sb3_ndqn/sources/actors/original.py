@@ -1,6 +1,5 @@
 """The learner's env as actors get it: a copy, and what `set_attr` and `env_method` have done that the copy lacks."""
 
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -42,16 +41,19 @@ class Original:
         return tuple(call for _, call in sorted(each for own in newest for each in own))
 
     def _call(self, method: str, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = own(*args, **kwargs)
         name = args[0] if args else kwargs["attr_name" if method == "set_attr" else "method_name"]
-        if name != masks.METHOD:
-            self.calls += 1
-            try:
-                self._by_name[name].append((self.calls, cloudpickle.dumps((method, args, kwargs))))
-            except Exception as error:  # pickling a user's argument can raise anything
-                warnings.warn(
-                    f"Actors will not get {method}({name!r}), as it cannot be pickled ({error}).", stacklevel=1
-                )
+        if name == masks.METHOD:
+            return own(*args, **kwargs)
+        try:
+            call = cloudpickle.dumps((method, args, kwargs))
+        except Exception as error:  # pickling a user's argument can raise anything
+            raise ValueError(
+                f"Actors cannot repeat {method}({name!r}), as its arguments cannot be pickled ({error}). "
+                "Pass plain values, such as a file's path in place of the open file."
+            ) from error
+        result = own(*args, **kwargs)
+        self.calls += 1
+        self._by_name[name].append((self.calls, call))
         return result
 
 
