@@ -59,7 +59,6 @@ class CallbackBuilder(EnvBuilder):
             self.create_envs(n_envs, eval_env=True),
             **rule,
             eval_freq=period,
-            confirm_env=self._standard_eval_envs(n_envs),
             n_eval_episodes=self.n_eval_episodes,
             callback_on_new_best=SaveVecNormalizeCallback(save_freq=1, save_path=self.params_path),
             best_model_save_path=self.save_path,

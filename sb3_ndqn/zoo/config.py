@@ -23,7 +23,6 @@ from sb3_ndqn.common.values import (
     Range,
     StepBudget,
     Whole,
-    broken,
     check,
     reject_unknown,
 )
@@ -59,14 +58,6 @@ def _name_or_flag(value: object, flag: Handler) -> object:
     return value if is_name else value is not None and flag(value)
 
 
-def _ale_or_flag(value: object, _: Handler) -> object:
-    if isinstance(value, str) and value == "ale":
-        return value
-    if not isinstance(value, int | None) or value not in (0, 1, None):
-        raise broken("true or false, without quotes, or ale")
-    return bool(value)
-
-
 class _RunKeys(TypedDict):
     """The keys that we check, besides NDQN's options."""
 
@@ -75,7 +66,7 @@ class _RunKeys(TypedDict):
     n_timesteps: StepBudget
     n_envs: Annotated[int, Range(1, 4096)]
     frame_stack: Annotated[int, Range(1, 1024)]
-    native_atari: Annotated[object, WrapValidator(_ale_or_flag)]
+    native_atari: Flag | None
     stop_when_solved: Annotated[StopRule, Group(), _score_or_settings({"score": None}), OR_OFF]
     stop_at_mean: Annotated[MeanRule, Group(), _score_or_settings({}), OR_OFF]
     eval_freq: Annotated[int, Range(-1)] | None

@@ -20,7 +20,6 @@ from sb3_ndqn.common.masks import METHOD
 from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
 from sb3_ndqn.envs.copying import FACTORY
 from sb3_ndqn.envs.episode_cap import cap_inside
-from sb3_ndqn.envs.native_atari import Frames
 from sb3_ndqn.envs.plain_spaces import plain
 from sb3_ndqn.envs.recipe import Recipe, warn_of_lost_statistics
 from sb3_ndqn.zoo import config
@@ -53,7 +52,6 @@ def _build_again(packages: list[str], spec: EnvSpec, **arguments: Any) -> VecEnv
 
 class EnvBuilder(ExperimentManager):
     _native_kwargs: config.Entry | None = None  # AtariWrapper's arguments, if the native env stands in for it
-    _native_frames: Frames = "sb3"
     _snapshot_settings: config.Entry | None = None
     _episode_cap: dict[str, float] | None = None
     _recipe: Recipe | None = None
@@ -89,7 +87,6 @@ class EnvBuilder(ExperimentManager):
         """Note how to build the envs, and take the keys that the Zoo does not know out of the entry."""
         native = entry.pop("native_atari", False)
         self._native_kwargs = config.atari_wrapper_kwargs(entry) if native else None
-        self._native_frames = "ale" if native == "ale" else "sb3"
         self._episode_cap = entry.pop("episode_cap", None)
         env_kwargs = dict(entry.get("env_kwargs", self.env_kwargs))
         if env_kwargs.get("obs_type") == "ram" and config.atari_wrapper_kwargs(entry) is not None:
@@ -106,14 +103,6 @@ class EnvBuilder(ExperimentManager):
         }
         warn_of_lost_statistics(self._recipe)
 
-    def _standard_eval_envs(self, n_envs: int) -> VecEnv | None:
-        """SB3's wrappers, if training sees other frames than theirs. A policy can master the one and not the other."""
-        if self._native_frames == "sb3":
-            return None
-        builder = copy.copy(self)
-        builder._native_kwargs = None
-        return builder.create_envs(n_envs, eval_env=True)
-
     def _use_native_atari(self, builder: Any, n_envs: int, eval_env: bool, no_log: bool) -> None:
         # The native env stacks far faster than VecFrameStack, but the Zoo stacks after these wrappers.
         stacks_itself = self.vec_env_wrapper is None and not self.normalize
@@ -124,7 +113,6 @@ class EnvBuilder(ExperimentManager):
             frame_stack=self.frame_stack if stacks_itself else None,
             env_kwargs=self.eval_env_kwargs if eval_env else self.env_kwargs,
             episode_cap=self._episode_cap,
-            frames=self._native_frames,
             **self._native_kwargs or {},
         )
         builder.vec_env_class = lambda *_, **__: env

@@ -123,7 +123,7 @@ class NDQNManager(EntryReader, CallbackBuilder):
             if self.continue_training:
                 run.keep_starting_model(self.trained_agent)
             launch = {"settings": self._launch, "cwd": os.getcwd(), "threads": th.get_num_threads()}
-            run.write_launch(launch | {"native_frames": self._native_frames, "eval_freq_given": self._eval_freq_given})
+            run.write_launch(launch | {"eval_freq_given": self._eval_freq_given})
 
     def create_callbacks(self) -> None:
         super().create_callbacks()

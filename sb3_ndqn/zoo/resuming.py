@@ -43,8 +43,6 @@ def resume(run_dir: str | Path, actors: int | None = None) -> None:
         set_random_seed(arguments.get("seed", 0))
         manager = (settings["subclass"] or NDQNManager)(**arguments)
         entry = settings["entry"]
-        if entry.get("native_atari") and "native_frames" not in launch:  # written when `true` meant ALE's frames
-            entry["native_atari"] = "ale"
         if (count := launch.get("actors") if actors is None else actors) is not None:
             entry["actors"] = with_count(entry.get("actors"), count)
         manager.reopen(run, entry)

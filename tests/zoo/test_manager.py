@@ -11,7 +11,6 @@ from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.callbacks import evaluation
 from sb3_ndqn.zoo import config
 from sb3_ndqn.zoo.manager import NDQNManager
 from tests.helpers import PONG, NoiseEnv
@@ -170,17 +169,3 @@ def test_runs_started_together_get_a_folder_each(tmp_path):
     for manager in managers:
         manager.create_log_folder()
     assert [Path(manager.save_path).name for manager in managers] == ["CartPole-v1_1", "CartPole-v1_2"]
-
-
-@pytest.mark.parametrize(("native", "confirmed_on"), [(True, "NativeAtariVecEnv"), ("ale", "DummyVecEnv")])
-def test_a_native_run_is_confirmed_on_sb3s_frames(zoo, monkeypatch, native, confirmed_on):
-    played_on, evaluate = [], evaluation.play_games
-
-    def note_env(env, *args):
-        played_on.append(type(env.unwrapped).__name__)
-        return evaluate(env, *args)
-
-    monkeypatch.setattr(evaluation, "play_games", note_env)
-    params = ["learning_starts:8", "stop_when_solved:{'score': -21, 'games': 1}", f"native_atari:{native!r}"]
-    zoo("-n", 16, *SHORT_GAMES, "-params", *params, env=PONG)
-    assert played_on == ["NativeAtariVecEnv", confirmed_on]
