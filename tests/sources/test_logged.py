@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_ndqn import NDQN
+from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.sources.logged import rows, strips
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, small_model
@@ -129,6 +130,7 @@ def test_tuple_observations_with_text_and_a_start(form):
 
 
 ALL_LEGAL = counting_log() | {"action_masks": np.ones((12, 3)), "next_action_masks": np.ones((12, 3))}
+SHUFFLED = {key: column[::-1] for key, column in counting_log(40).items()} | {"action_masks": np.ones((40, 3))}
 RENAMED = {{"terminations": "dones", "rewards": "Reward"}.get(key, key): value for key, value in counting_log().items()}
 BAD_LOGS = {
     "rewards in row 11 holds nan": with_value("rewards", 11, np.nan),
@@ -142,6 +144,8 @@ BAD_LOGS = {
     "truncations in row 7 holds 2": with_value("truncations", 7, 2),
     "actions in row 7 holds 1, which its action mask forbids": with_value("action_masks", 7, [1, 0, 1], ALL_LEGAL),
     "row 6 .* no action is legal": with_value("next_action_masks", 6, [0, 0, 0], ALL_LEGAL),
+    "has next_action_masks but no action_masks": counting_log() | {"next_action_masks": np.ones((12, 3))},
+    "breaks off after 40 of its 40 rows.*Add next_action_masks": SHUFFLED,
     "needs 3 flags": counting_log() | {"action_masks": np.ones((12, 4))},
     "13 rows of observations and 12 of rewards, so row 12": counting_log() | {"observations": np.zeros((13, 3))},
     "Rename 'Reward' to 'rewards'.* Rename 'dones' to 'terminations'": RENAMED,
@@ -361,6 +365,35 @@ def test_a_minari_dataset_by_itself_and_by_its_id(tmp_path, monkeypatch):
         tiny(env=gym.make("CartPole-v1")).add_data("own/good-v0")
     with pytest.raises(FileNotFoundError, match="minari download own/absent-v0"):
         tiny().add_data("own/absent-v0")
+
+
+@pytest.mark.filterwarnings("ignore:.*is set to None", "ignore:.*env_spec")
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_minaris_jpeg_is_named_for_pictures_and_refused_for_codes(is_nested, tmp_path, monkeypatch, recwarn):
+    minari = pytest.importorskip("minari")
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    codes = np.random.default_rng(0).integers(6, size=(3, 32, 32), dtype=np.uint8)
+    space = spaces.Box(0, 255, (32, 32), np.uint8)
+    space = spaces.Dict(map=space) if is_nested else space
+
+    def dataset(name, *games, **options):
+        games = [{"map": frames} if is_nested else frames for frames in games]
+        episodes = [EpisodeBuffer(None, None, None, obs, [0, 1], [0, 0], [False] * 2, [False] * 2, {}) for obs in games]
+        options |= {"observation_space": space, "action_space": spaces.Discrete(3)}
+        return minari.create_dataset_from_buffers(name, episodes, **options)
+
+    model = tiny(space)
+    with pytest.raises(ValueError, match=r"grid of codes.*jpeg_encoding=False"):
+        model.add_data(dataset("codes-v0", codes))
+    model.add_data(dataset("exact-v0", codes, jpeg_encoding=False))
+    (stored,) = by_key(model.replay_buffer.observations).values()
+    assert (stored[:, 0] == codes[:2]).all()
+    assert not [each for each in recwarn if "JPEG" in str(each.message)]
+    with pytest.warns(UserWarning, match="jpeg_encoding=False"):
+        model.add_data(dataset("pictures-v0", codes * 0, codes * 50))
+    assert model.replay_buffer.size() == 6
 
 
 def test_an_id_without_minari_gives_the_install_command(monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ndqn.common.masks import KEY
+from sb3_ndqn.sources.logged.jpeg import check_jpeg
 from sb3_ndqn.sources.logged.log import Piece, rows_of
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class MinariLog:
                 "Build the model on `dataset.recover_environment()`."
             )
         self._dataset = dataset
+        check_jpeg(dataset, self._episodes())
 
     def __len__(self) -> int:
         return int(self._dataset.total_steps)

@@ -21,6 +21,9 @@ from sb3_ndqn.sources.logged.log import MASKS, OBSERVATIONS, Log, Piece, rows_of
 _REWARD = spaces.Box(-np.inf, np.inf, (), np.float32)
 _PIECE_BYTES = 2**21  # of observations
 _MAX_PIECE_ROWS = 2**14
+# A gap in a log without next masks counts as an episode's end, so many of them would make the model short-sighted.
+_FEW_GAPS = 10
+_MAX_SHARE_OF_GAPS = 0.05
 
 
 class RowReader:
@@ -31,13 +34,22 @@ class RowReader:
 
     def read(self, log: Log) -> Iterator[Rows]:
         """Raises a ValueError that names the row, at the first piece with a fault."""
-        checked = map(self._checked, log.pieces(self.piece_rows))
+        checked, gaps = map(self._checked, log.pieces(self.piece_rows)), 0
         for rows, following in pairwise(chain(checked, [None])):
             assert rows is not None
             if following is not None and (rows.masks is None) != (following.masks is None):
                 raise ValueError("Some episodes of the log have action masks, and some have none. Add them separately.")
-            lacks_next = rows.masks is not None and rows.next_masks is None
-            yield rows._replace(next_masks=_following_masks(rows, following)) if lacks_next else rows
+            if rows.masks is not None and rows.next_masks is None:
+                next_masks = _following_masks(rows, following)
+                gaps += np.count_nonzero(~next_masks.any(axis=1) & ~rows.dones)
+                rows = rows._replace(next_masks=next_masks)
+            yield rows
+        if gaps > max(_FEW_GAPS, len(log) * _MAX_SHARE_OF_GAPS):
+            raise ValueError(
+                f"The log breaks off after {gaps:,} of its {len(log):,} rows, in mid-episode. The action masks that "
+                "follow those rows are unknown, so they would teach no more than their rewards. Add "
+                "next_action_masks, or give the rows in the order in which they happened."
+            )
 
     def _checked(self, piece: Piece) -> Rows:
         obs, next_obs = (self._observations(name, piece) for name in OBSERVATIONS)
@@ -53,7 +65,8 @@ class RowReader:
         if next_masks is not None:
             advice = "so no action is legal, yet the episode has not ended."
             _require(next_masks.any(axis=1) | dones, "next action mask", next_masks, piece, advice)
-            masks = np.ones_like(next_masks) if masks is None else masks
+            if masks is None:
+                raise ValueError("The log has next_action_masks but no action_masks. Add those too.")
         return Rows(obs, actions, rewards, next_obs, dones, truncated & ~terminated, masks, next_masks)
 
     def _observations(self, name: str, piece: Piece) -> dict[str, np.ndarray]:
