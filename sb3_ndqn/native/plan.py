@@ -105,7 +105,15 @@ def read_plan(network: nn.Module) -> Plan:
     _require(all(parameter is not None for parameter in used), "layers without a bias")
     _require(sorted(map(id, used)) == sorted(map(id, network.parameters())), "unused or shared parameters")
     _require(all(map(is_plain, used)), "weights that are not contiguous float32 on the CPU")
+    _require(can_compile(), "their compiler while NUMBA_DISABLE_JIT is set")
     return plan
+
+
+def can_compile() -> bool:
+    """The kernels call LLVM directly, so they cannot run as plain Python."""
+    import numba  # slow to import, and of no use to a model on torch
+
+    return not numba.config.DISABLE_JIT
 
 
 def is_plain(tensor: object) -> bool:

@@ -11,6 +11,7 @@ import numba
 from numba.core import event
 
 from sb3_ndqn.native import records
+from sb3_ndqn.native.kernel_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., object])
 # Numba notices a change only in the file of the cached function itself, and not one of bounds checking.
@@ -36,7 +37,7 @@ def entry_point(function: F) -> F:
     function.__qualname__ += f"_{_EDITION}"
     compiled = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written
-        compiled.enable_caching()
+        compiled._cache = KernelCache(function)
     return cast(F, compiled)
 
 
