@@ -22,6 +22,8 @@ def has_fast_bf16(device: th.device) -> bool:
 def uses_bf16(precision: str, device: th.device, network: nn.Module) -> bool:
     if precision != "auto":
         return precision == "bf16"
+    if device.type == "cpu":  # it saves little time there, and has not been shown to learn as well
+        return False
     # Small fully connected networks lose more to the casts than they gain.
     return has_fast_bf16(device) and any(isinstance(module, nn.Conv2d) for module in network.modules())
 

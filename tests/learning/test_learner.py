@@ -11,7 +11,7 @@ from torch import nn, tensor
 
 from sb3_ndqn import NDQN, MlpPolicy
 from sb3_ndqn.build import make_rule
-from sb3_ndqn.learning.precision import Bf16Copy
+from sb3_ndqn.learning.precision import Bf16Copy, uses_bf16
 from sb3_ndqn.learning.targets import greedy_backup
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.q_network import QNetwork
@@ -135,12 +135,20 @@ def test_bf16_follows_fp32_and_sees_changes_to_the_target():
     assert {parameter.dtype for parameter in rounded.policy.parameters()} == {th.float32}
 
 
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_busy_images_train_in_fp32_on_a_cpu_that_has_bf16(monkeypatch, backend):
+    monkeypatch.setattr("sb3_ndqn.learning.precision.has_fast_bf16", lambda _: True)
+    models = (small_model(IMAGE, backend=backend, precision=name).learn(16) for name in ("auto", "fp32"))
+    assert th.equal(*map(weights, models))
+
+
 @pytest.mark.parametrize(
-    ("hardware", "space", "expected"), [(True, IMAGE, True), (False, IMAGE, False), (True, VECTOR, False)]
+    ("hardware", "layer", "expected"),
+    [(True, th.nn.Conv2d(1, 1, 1), True), (False, th.nn.Conv2d(1, 1, 1), False), (True, th.nn.Linear(1, 1), False)],
 )
-def test_auto_precision(monkeypatch, hardware, space, expected):
+def test_auto_precision_on_a_gpu(monkeypatch, hardware, layer, expected):
     monkeypatch.setattr("sb3_ndqn.learning.precision.has_fast_bf16", lambda _: hardware)
-    assert small_model(space, backend="torch").parts.trainer.learner._bf16 is expected
+    assert uses_bf16("auto", th.device("cuda"), layer) is expected
 
 
 def test_a_compiled_model_learns_the_same_and_loads_anywhere(monkeypatch, tmp_path):
