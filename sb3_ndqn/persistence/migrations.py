@@ -1,0 +1,141 @@
+"""Pure functions that bring the content of an older file to the newest layout. See docs/formats.md.
+
+Each takes content of any version, and leaves that of the newest as it is. So readers know one layout, and index it
+strictly. Version 1 was written by two releases, and the first of them lacks some of its keys.
+"""
+
+import pickle
+from copy import copy
+
+from sb3_ndqn.common.aliases import StateDict
+
+VERSION = 2
+MODEL_VERSION_KEY = "_ndqn_format"
+
+# Version 1 of a model has its parts' state among its attributes. Here each name has its old key, and its default.
+_FLAT_PARTS: dict[str, dict[str, tuple[str, object]]] = {
+    "pacer": {
+        "calls": ("_n_calls", 0),
+        "paused_until": ("_updates_paused_until", 0),
+        "horizon": ("_exploration_horizon", None),
+        "keeps_schedules": ("_keeps_schedules", False),
+        "final_step": ("_final_step", 0),
+        "rewards_seen": ("_rewards_seen", 0),
+        "waited": ("_steps_waited", 0),
+    },
+    "masks": {
+        "has_method": ("_has_mask_method", False),
+        "in_info": ("_has_info_masks", False),
+        "by_state": ("_masks_by_state", None),
+        "width": ("_mask_width", 0),
+    },
+    "metrics": {"last": ("_last_metrics", {})},
+    "record": {
+        "recipe": ("_env_recipe", None),
+        "origin": ("_env_origin", None),
+        "layout_data": ("_observation_layout", None),
+        "normalization": ("_normalization", None),
+    },
+    "actor": {"guides": ("_saved_guides", {})},
+    "auto": {"given": ("_given", []), "chosen": ("_chosen", {}), "head_start": ("_head_start", [False, False])},
+    "own_loop": {"plan": ("_own_plan", None)},
+}
+
+
+def model(attributes: StateDict) -> StateDict:
+    """Migrate the decoded attributes in a model's zip. One of SB3's DQN counts as version 1."""
+    if "_parts" in attributes:
+        return attributes
+    rest = dict(attributes)
+    parts = {
+        part: {name: rest.pop(key, copy(default)) for name, (key, default) in places.items()}
+        for part, places in _FLAT_PARTS.items()
+    }
+    parts["auto"]["is_auto"] = bool(parts["auto"]["chosen"])
+    return rest | {"_parts": parts, MODEL_VERSION_KEY: VERSION}
+
+
+def replay(content: StateDict) -> StateDict:
+    """Migrate the content of a replay file, which a snapshot holds too."""
+    return content
+
+
+def weights(metadata: StateDict) -> StateDict:
+    """Migrate the metadata of a weights file."""
+    return metadata
+
+
+def launch(content: StateDict) -> StateDict:
+    """Migrate the record of how a Zoo run was started."""
+    return content
+
+
+def snapshot(content: StateDict) -> StateDict:
+    """Migrate a snapshot, whose version 1 spreads the state of some parts over several places."""
+    if "training" not in content:
+        return content
+    training = content["training"]
+    env = _env_state(training["env"])
+    if training.get("had_actors"):
+        env = env | {"restart": "the envs of actors are not saved"}
+    saved_replay = training["replay"]
+    return {
+        "run": _run_state(training),
+        "settings": {"began_with": {}, "changed": pickle.dumps(content["changed_settings"])},
+        "parameters": training["parameters"],
+        "replay": replay(saved_replay) if isinstance(saved_replay, dict) else saved_replay,
+        "env": env,
+        "random": {key: state for key, state in training["random"].items() if key not in ("exploration", "updates")},
+        **_part_states(training),
+        "auto": {"head_start": None},
+        "log": {"folder": None, "first": None, "sizes": {}} | content["log"],
+        "callbacks": {name: _callback_state(state) for name, state in content["callbacks"].items()},
+        "platform": _platform(content),
+    }
+
+
+def _run_state(training: StateDict) -> StateDict:
+    of_the_pacer = ("_n_calls", "_updates_paused_until")
+    saved_replay = training["replay"]
+    return {
+        "counters": {name: value for name, value in training["counters"].items() if name not in of_the_pacer},
+        "episodes": training["episodes"],
+        "elapsed_ns": training["elapsed_ns"],
+        "is_offline": False,
+        "rollout": None,
+        "has_masks": isinstance(saved_replay, dict) and "illegal" in saved_replay["state"]["table"],
+    }
+
+
+def _part_states(training: StateDict) -> StateDict:
+    counters, random, parts = training["counters"], training["random"], training.get("parts", {})
+    pacer = {"calls": counters["_n_calls"], "paused_until": counters["_updates_paused_until"]}
+    pacer |= {"rewards_seen": 0, "waited": 0, "logged_rows": 0, "has_learnt_offline": False}
+    runner = {"reports": [], "published": {}} | parts.get("trainer", {}).get("runner", {})
+    scores = {"random": [], "random_steps": 0, "warm_up_steps": 0, "recent": [], "games": 0, "is_settled": False}
+    return {
+        "actor": {"explorer": random["exploration"], "guides": training["guides"]} | parts.get("actor", {}),
+        "trainer": {"rng": random["updates"], "runner": runner},
+        "pacer": pacer | parts.get("pacer", {}),
+        "metrics": parts.get("metrics", {"last": {}, "totals": [0.0, 0.0, 0.0], "updates": 0}),
+        "masks": parts.get("masks", {"by_state": None}),
+        "health": parts.get("health", {"limit": None, "scores": scores}),
+    }
+
+
+def _platform(content: StateDict) -> StateDict:
+    training = content["training"]
+    device = "cpu" if training["random"]["cuda"] is None else "cuda"
+    return content.get("platform", {"the device": device}) | {
+        "the backend": training.get("backend", "torch"),
+        "the number of torch's threads": str(training["threads"]),
+    }
+
+
+def _callback_state(state: StateDict) -> StateDict:
+    envs = {name: _env_state(env) for name, env in state["envs"].items()}
+    return {"values": state["values"], "as_built": {}, "changed": [], "envs": envs}
+
+
+def _env_state(state: StateDict) -> StateDict:
+    return state
