@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from logging import ERROR
 from typing import Any
 
-from sb3_ndqn.common.ray_private import kept_private
+from sb3_ndqn.common.ray_private import kept_private, on_installed_packages
 
 Node = dict[str, Any]  # as `ray.nodes` lists them
 
@@ -22,7 +22,7 @@ def require_ray(user: str = "This command") -> None:
 def ray_running(address: str | None, cpus: int | None = None) -> Iterator[None]:
     """Without an `address` it starts a private Ray, which has `cpus`, or else every core."""
     own_handler = signal.getsignal(signal.SIGTERM)
-    with kept_private() if address is None else nullcontext():
+    with kept_private() if address is None else nullcontext(), on_installed_packages():
         import ray
 
         if address is None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from sb3_ndqn.common.overrides import replaced
 
@@ -23,3 +23,13 @@ def kept_private() -> Iterator[None]:
         stack.enter_context(replaced(node.Node, "start_api_server", lambda *_, **__: None))
         stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         yield
+
+
+def on_installed_packages() -> AbstractContextManager[object]:
+    """The workers of a Ray that is started or joined in here run on what their node has installed.
+
+    Under `uv run`, Ray would instead pack the working folder with all its logs, and have uv install it for each node.
+    """
+    from ray._private import ray_constants
+
+    return replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)

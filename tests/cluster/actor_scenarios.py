@@ -72,7 +72,7 @@ def losses_on_a_cluster(kills=1):
     with kept_private():
         from ray.cluster_utils import Cluster
 
-        cluster = Cluster(enable_token_auth=False)
+        cluster = Cluster(enable_token_auth=True)
         try:
             _survive(cluster, int(kills))
         finally:

@@ -103,7 +103,7 @@ def losses_on_two_nodes():
     with kept_private():
         from ray.cluster_utils import Cluster
 
-        cluster = Cluster(enable_token_auth=False)
+        cluster = Cluster(enable_token_auth=True)
         try:
             _survive(cluster)
         finally:
