@@ -161,8 +161,10 @@ def sweep(
 ) -> None:
     """Train envs x seeds x settings on Ray.
 
-    The same command again skips finished jobs and resumes the others. --vary, -conf and -params go to the first
-    algorithm alone.
+    --vary, -conf and -params go to the first algorithm alone.
+
+    The same command again skips finished jobs and resumes the others. A resume runs the program that the job
+    recorded, so the folder must be your own.
     """
     require_ray()
     if cluster["address"] is not None and cluster["workers"] is not None:
@@ -205,7 +207,10 @@ def tune(
 ) -> None:
     """Search for NDQN's settings with Optuna, on Ray.
 
-    The folder gets study.db and best.yml. Settings given with -params are pinned. The same command again goes on.
+    The folder gets study.db and best.yml. Settings given with -params are pinned.
+
+    The same command again goes on. That runs the programs that the study and its jobs recorded, so the folder must be
+    your own.
     """
     require_ray()
     from sb3_ndqn.cluster.space import Space

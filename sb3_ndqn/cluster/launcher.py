@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
-import yaml
 from gymnasium.envs.registration import load_env_creator
 from rl_zoo3 import exp_manager, train, utils
 from stable_baselines3.common.monitor import load_results
@@ -37,7 +36,8 @@ def main(folder: Path, algo: str, env_id: str, seed: int, episodes: int, argumen
     elif not trained.exists():
         _train_afresh(folder, ["--algo", algo, "--env", env_id, "--seed", str(seed), *arguments], seed)
         trained.touch()
-    result = _score(folder, algo, env_id, episodes, _FIRST_SCORING_SEED + seed * _SCORING_ENVS)
+    zoo = ZooArguments.parse(tuple(arguments))
+    result = _score(folder, algo, env_id, episodes, _FIRST_SCORING_SEED + seed * _SCORING_ENVS, zoo)
     with atomic_write(folder / "result.json") as file:
         file.write(json.dumps(result).encode())
 
@@ -56,10 +56,9 @@ def _train_afresh(folder: Path, arguments: list[str], number: int) -> None:
             misnamed.rename(f"{name}.zip")
 
 
-def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int) -> dict[str, object]:
+def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int, zoo: ZooArguments) -> dict[str, object]:
     settings = folder / env_id.replace("/", "-")
-    arguments = yaml.load((settings / "args.yml").read_text(), yaml.UnsafeLoader)  # as the Zoo wrote and reads it
-    for package in arguments["gym_packages"]:
+    for package in zoo.packages:
         __import__(package)
     small: Any = {"buffer_size": 1} if algo in ("dqn", "qrdqn", "sac", "td3", "ddpg", "tqc", "crossq") else {}
     model = utils.ALGOS[algo].load(f"{settings}.zip", **small)
@@ -68,7 +67,7 @@ def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int) -> di
         env = model.parts.record.make_env(count, seed, None, {"steps": MAX_FRAMES})
     else:
         entry, _ = utils.get_saved_hyperparams(str(settings), test_mode=True)
-        env_kwargs = entry.get("env_kwargs") or arguments["env_kwargs"]
+        env_kwargs = entry.get("env_kwargs") or zoo.env_kwargs()
         env = utils.create_test_env(env_id, count, str(settings), seed, None, False, entry, env_kwargs, DummyVecEnv)
     set_random_seed(0)
     scores = [game.score for game in play_games(env, acting_for(model, ATARI_EPSILON * is_atari, 0), episodes)]

@@ -91,8 +91,11 @@ class ZooArguments:
         manager: Any = ExperimentManager(argparse.Namespace(), algo, env_id, "", **settings)
         with redirect_stdout(io.StringIO()):
             entry = manager._resolve_entry() if algo == "ndqn" else manager.read_hyperparameters()[0]
-        given = _as_the_zoo_reads(self.others).env_kwargs
+        given = self.env_kwargs()
         return entry | {"env_kwargs": entry.get("env_kwargs", {}) | given} if given else entry
+
+    def env_kwargs(self) -> Settings:
+        return _as_the_zoo_reads(self.others).env_kwargs or {}
 
     def asks_for_gpu(self) -> bool:
         return _as_the_zoo_reads(self.others).device.startswith("cuda")
