@@ -1,7 +1,7 @@
 """What `NDQN("auto", env)` chooses. docs/auto.md gives the reasons."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn import settings
-from sb3_ndqn.common.aliases import Settings
+from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE, coded_space, is_grid
 from sb3_ndqn.policies import NETWORK_KEYS
@@ -27,6 +27,16 @@ _GO_TOGETHER = (
     {"target_update_interval", "tau"},
     {"torso", "downscale", "center_frames"},
 )
+# While the choice on the right stands, the user's setting on the left would have no effect.
+_HIDDEN_BY = {
+    "exploration_fraction": "epsilon",
+    "exploration_initial_eps": "epsilon",
+    "exploration_final_eps": "epsilon",
+    "huber_delta": "loss",
+}
+# Any policy gets these in `learn_offline`. With DQN's defaults, values would not spread, and untried actions would win.
+_OFFLINE = {"target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
+_SAVED = ("is_auto", "given", "chosen", "head_start")
 _STREAM_KEYS = {"net_arch", "activation_fn"}
 _IMAGE_OPTIONS = {"torso", "downscale", "center_frames", "augment"}
 
@@ -93,7 +103,7 @@ def for_run(space: spaces.Space, run: Run, given: Given) -> Settings:
     chosen["batch_size"] = 32 if _has_pictures(space) else 64 if _is_wide(space) else 128
     chosen["n_steps"] = 1 if run.is_self_play else _n_steps(space, given)  # which the many random moves do not bias
     if run.is_offline:
-        chosen |= {"gamma": 0.99, "target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
+        chosen |= {"gamma": 0.99} | _OFFLINE
     else:
         total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
         horizon = float(np.clip(0.55 * total**0.5, 10, 200))  # looking further ahead takes more data
@@ -103,39 +113,82 @@ def for_run(space: spaces.Space, run: Run, given: Given) -> Settings:
 
 
 class Chooser:
-    """Sets a model's attributes. Its memory is among them too, so that the zip keeps it as plain data."""
+    """Sets the options of a model that its user has left open. Its memory is among the model's attributes too."""
+
+    MEMORY = ("_is_auto", "_given", "_chosen", "_head_start", "_planned_run")
 
     def __init__(self, attributes: Settings, defaults: Given) -> None:
         self._attributes, self._defaults = attributes, defaults
 
     @property
     def chosen(self) -> Settings:
-        """It is empty under any other policy."""
-        return self._attributes.get("_chosen") or {}
+        """The choices that stand. Under a named policy, there are some only during `learn_offline`."""
+        return self._attributes["_chosen"]
 
-    def begin(self, is_normalized: bool) -> None:
-        given = self._given() | ({"cell_codes": False} if is_normalized else {})  # which leaves no whole numbers
-        self.adopt(for_spaces(self._attributes["observation_space"], given))
+    @property
+    def head_start(self) -> list[bool]:
+        """Whether the model had learnt before its step 0, and whether its replay held data then."""
+        return self._attributes["_head_start"]
+
+    def begin(self, is_auto: bool, is_normalized: bool) -> None:
+        """Start a new model's memory, and choose what is fixed once it is built."""
+        self._attributes.update(_is_auto=is_auto, _chosen={}, _head_start=[False, False], _planned_run=None)
+        if is_auto:
+            given = self._given() | ({"cell_codes": False} if is_normalized else {})  # which leaves no whole numbers
+            self.adopt(for_spaces(self._attributes["observation_space"], given))
 
     def plan(self, run: Run) -> None:
-        """Only a run from step 0 knows of its head start, so those that go on from it take its word."""
-        space = self._attributes["observation_space"]
+        """Choose for a run. One that begins at step 0 notes its head start, and later calls reuse that note."""
+        if not self._attributes["_is_auto"]:
+            self._replace(_not_given(_OFFLINE, self._given()) if run.is_offline else {})
+            return
+        if not run.is_offline:
+            self._attributes["_planned_run"] = run
+            if run.start == 0:
+                self._attributes["_head_start"] = [run.is_pretrained, run.has_data]
+        self._choose_for(run)
         if run.start == 0:
-            self._attributes["_head_start"] = [run.is_pretrained, run.has_data]
-        is_pretrained, has_data = self._attributes.get("_head_start", (False, False))
-        self.adopt(for_run(space, run._replace(is_pretrained=is_pretrained, has_data=has_data), self._given()))
-        if run.start == 0:
-            print(in_words({"policy": policy_for(space)} | self.chosen))
+            print(in_words({"policy": policy_for(self._attributes["observation_space"])} | self.chosen))
+
+    def recall_head_start(self, head_start: list[bool] | None) -> None:
+        """Choose again for a resumed run, whose first start may have had data or training that this one skipped."""
+        if head_start is not None and head_start != self.head_start:
+            self._attributes["_head_start"] = head_start
+            if self._attributes["_planned_run"] is not None:
+                self._choose_for(self._attributes["_planned_run"])
 
     def adopt(self, chosen: Settings) -> None:
-        """Earlier choices stay, unless the user has taken charge of their group since."""
-        given, everything = self._given(), self.chosen | chosen
-        kept = _not_given(everything, given.keys() - settings.NETWORK_OPTIONS)
-        undone = {name: self._defaults[name] for name in self.chosen.keys() - kept.keys() - given.keys()}
-        self._attributes.update(settings.checked(kept | undone), _chosen=kept)
+        """Take up these choices. Under "auto" earlier ones stay, unless the user has taken charge of their group."""
+        if self._attributes["_is_auto"]:
+            self._replace(_not_given(self.chosen | chosen, self._given().keys() - settings.NETWORK_OPTIONS))
+        else:
+            self._replace({})
+
+    def leave_to_user(self, names: Collection[str]) -> None:
+        """Note that the user has set these options, and take back any choice that would hide them."""
+        hiding = {_HIDDEN_BY.get(name) for name in names} & (self.chosen.keys() - names)
+        kept = {name: value for name, value in self.chosen.items() if name not in names and name not in hiding}
+        self._attributes.update({name: self._defaults[name] for name in hiding if name is not None})
+        self._attributes.update(_chosen=kept, _given=sorted({*self._attributes["_given"], *names}))
+
+    def state_dict(self) -> StateDict:
+        return {name: self._attributes[f"_{name}"] for name in _SAVED}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._attributes.update({f"_{name}": state[name] for name in _SAVED})
+
+    def _choose_for(self, run: Run) -> None:
+        is_pretrained, has_data = self.head_start
+        run = run._replace(is_pretrained=is_pretrained, has_data=has_data)
+        self.adopt(for_run(self._attributes["observation_space"], run, self._given()))
+
+    def _replace(self, chosen: Settings) -> None:
+        dropped = self.chosen.keys() - chosen.keys()
+        undone = {name: self._defaults[name] for name in dropped - self._given().keys()} if dropped else {}
+        self._attributes.update(settings.checked(chosen | undone), _chosen=chosen)
 
     def _given(self) -> Settings:
-        """What the user has passed, or has set since."""
+        """Return the user's own settings: those passed or assigned, and any that differ from what we left there."""
         attributes = self._attributes
         for name in settings.OPTIONS.keys() - attributes["_given"]:
             expected = self.chosen.get(name, self._defaults[name])

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch as th
@@ -47,7 +47,6 @@ from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
 from sb3_ndqn.persistence.archive import read_archive, write_archive
-from sb3_ndqn.persistence.training_state import Stateful
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer, mask_notes
 from sb3_ndqn.replay.own_sampler import own_sampler, probe_sampler
 from sb3_ndqn.replay.replay import Replay, as_replay, refuse_foreign
@@ -57,32 +56,26 @@ from sb3_ndqn.replay.sequences import STATE_NOTE, in_sequences
 from sb3_ndqn.settings import Options
 from sb3_ndqn.sources.realign import Realigner
 
-# The zip's keys for what the parts keep, each with its part and attribute.
-_FLAT_KEYS = {
-    "_n_calls": ("pacer", "calls"),
-    "_updates_paused_until": ("pacer", "paused_until"),
-    "_exploration_horizon": ("pacer", "horizon"),
-    "_keeps_schedules": ("pacer", "keeps_schedules"),
-    "_final_step": ("pacer", "final_step"),
-    "_rewards_seen": ("pacer", "rewards_seen"),
-    "_steps_waited": ("pacer", "waited"),
-    "_has_mask_method": ("masks", "has_method"),
-    "_has_info_masks": ("masks", "in_info"),
-    "_masks_by_state": ("masks", "by_state"),
-    "_mask_width": ("masks", "width"),
-    "_last_metrics": ("metrics", "last"),
-    "_env_recipe": ("record", "recipe"),
-    "_env_origin": ("record", "origin"),
-    "_observation_layout": ("record", "layout_data"),
-    "_normalization": ("record", "normalization"),
+# The attributes that a zip keeps of each part.
+_SAVED = {
+    "pacer": ("calls", "paused_until", "horizon", "keeps_schedules", "final_step", "rewards_seen", "waited"),
+    "masks": ("has_method", "in_info", "by_state", "width"),
+    "metrics": ("last",),
+    "record": ("recipe", "origin", "layout_data", "normalization"),
 }
-_GUIDES_KEY = "_saved_guides"
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict) -> None: ...
 
 
 @dataclass
 class Parts:
     """What a model is made of, beside the policy, the replay buffer and the env, which SB3 has it hold itself."""
 
+    policy: DQNPolicy  # the one that they train
     actions: Actions
     masks: Masks
     actor: Actor
@@ -101,16 +94,16 @@ class Parts:
         """Those that a snapshot keeps."""
         return {name: getattr(self, name) for name in ("actor", "trainer", "pacer", "metrics", "masks", "health")}
 
-    def flat_state(self) -> StateDict:
-        """What a zip keeps of them."""
-        state = {key: getattr(getattr(self, part), name) for key, (part, name) in _FLAT_KEYS.items()}
-        return state | {_GUIDES_KEY: self.actor.state_dict()["guides"]}
+    def saved_state(self) -> StateDict:
+        """Return what a zip keeps of them, as one state for each part."""
+        state = {part: {name: getattr(getattr(self, part), name) for name in names} for part, names in _SAVED.items()}
+        return state | {"actor": {"guides": self.actor.state_dict()["guides"]}}
 
-    def load_flat_state(self, state: StateDict) -> None:
-        for key in state.keys() & _FLAT_KEYS.keys():
-            part, name = _FLAT_KEYS[key]
-            setattr(getattr(self, part), name, state[key])
-        self.actor.load_state_dict(self.actor.state_dict() | {"guides": state.get(_GUIDES_KEY, {})})
+    def load_saved_state(self, state: StateDict) -> None:
+        """Load all but the masks, which the other parts need before they are built."""
+        for part in _SAVED.keys() - {"masks"}:
+            load_saved_part(getattr(self, part), state, part)
+        self.actor.load_state_dict(self.actor.state_dict() | {"guides": state["actor"]["guides"]})
 
     def seed(self, seed: int, buffer: ReplayBuffer | None) -> None:
         """Training has generators of its own, so that evaluating on the way does not change it."""
@@ -120,23 +113,15 @@ class Parts:
             buffer.rng = replay_rng
 
 
-def take_flat_state(attributes: StateDict) -> StateDict:
-    """Remove the keys of `Parts.flat_state` from a model's attributes."""
-    return {key: attributes.pop(key) for key in (*_FLAT_KEYS, _GUIDES_KEY) if key in attributes}
-
-
-def load_masks(masks: Masks, state: StateDict) -> None:
-    """Move their keys out of a flat state, as they are needed before the other parts are built."""
-    for key, (part, name) in _FLAT_KEYS.items():
-        if part == "masks" and key in state:
-            setattr(masks, name, state.pop(key))
+def load_saved_part(part: object, state: StateDict, part_name: str) -> None:
+    for name in _SAVED[part_name]:
+        setattr(part, name, state[part_name][name])
 
 
 def make_parts(
     options: Options, policy: DQNPolicy, actions: Actions, masks: Masks, guides: list[Guide], n_envs: int
 ) -> Parts:
-    space = shrunk_space(policy.observation_space, options["downscale"])
-    probe_objective(make_rule(options, policy).objective, space, actions.count, masks.apply, policy.device)
+    _probe_update(options, policy, actions, masks)
     fuse(policy.optimizer, policy.optimizer_kwargs)
     metrics, clock = Metrics(), PhaseClock()
     record = EnvRecord(policy.observation_space, actions.space)
@@ -148,9 +133,20 @@ def make_parts(
         actor: Actor = RecurrentActor(learner.acting.step, state_width(policy.q_net), *exploring)
     else:
         actor = Actor(learner.acting_values, *exploring)
-    return Parts(
-        actions, masks, actor, Predictor(actions, masks, learner.quick_values), trainer, metrics, clock, record
-    )
+    predictor = Predictor(actions, masks, learner.quick_values)
+    return Parts(policy, actions, masks, actor, predictor, trainer, metrics, clock, record)
+
+
+def check_update(options: Options, parts: Parts) -> None:
+    """Refuse options under which these parts could not take an update, as their building would have."""
+    parts.trainer.runner.wait()
+    _probe_update(options, parts.policy, parts.actions, parts.masks)
+    _require_backend(options, parts.policy, parts.trainer.learner)
+
+
+def _probe_update(options: Options, policy: DQNPolicy, actions: Actions, masks: Masks) -> None:
+    space = shrunk_space(policy.observation_space, options["downscale"])
+    probe_objective(make_rule(options, policy).objective, space, actions.count, masks.apply, policy.device)
 
 
 def _make_runner(options: Options, learner: Learner, device: th.device) -> InlineRunner:
@@ -173,9 +169,13 @@ def _make_learner(options: Options, policy: DQNPolicy, metrics: Metrics, clock: 
     )
     on_torch = (RecurrentLearner if options["recurrent"] else TorchLearner)(policy, settings, metrics, clock)
     learner = on_torch if reason else NativeLearner(policy, on_torch, metrics, clock)
+    _require_backend(options, policy, learner)
+    return learner
+
+
+def _require_backend(options: Options, policy: DQNPolicy, learner: Learner) -> None:
     if (why_torch := learner.why_torch(make_rule(options, policy))) is not None and options["backend"] == "native":
         raise ValueError(f"backend='native' cannot be used, as {why_torch}. Change that, or set backend='auto'.")
-    return learner
 
 
 def make_rule(options: Options, policy: DQNPolicy) -> UpdateRule:

@@ -1,11 +1,10 @@
 """The algorithm: SB3's contract and the arguments. The work is done by its parts, as docs/architecture.md shows."""
 
 import inspect
-import math
 import secrets
 import warnings
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -22,7 +21,14 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import save_to_pkl
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule, TrainFreq
+from stable_baselines3.common.type_aliases import (
+    GymEnv,
+    MaybeCallback,
+    RolloutReturn,
+    Schedule,
+    TrainFreq,
+    TrainFrequencyUnit,
+)
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -30,7 +36,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_ndqn import auto, build, settings
 from sb3_ndqn.acting.actor import Exploring
 from sb3_ndqn.acting.predictor import State
-from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
+from sb3_ndqn.assignments import checking_assignments
+from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.arguments import noting_given
 from sb3_ndqn.common.generators import global_generators_kept
@@ -59,9 +66,9 @@ from sb3_ndqn.loops import offline, own_loop
 from sb3_ndqn.networks.inputs import fit_background
 from sb3_ndqn.networks.losses import LossFunction
 from sb3_ndqn.networks.network import as_network
-from sb3_ndqn.persistence import model_file, training_state
+from sb3_ndqn.persistence import migrations, model_file
 from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
-from sb3_ndqn.persistence.callback_state import walk_callbacks
+from sb3_ndqn.persistence.callback_state import announce_callbacks, walk_callbacks
 from sb3_ndqn.persistence.parameters import check_parameters, read_parameters
 from sb3_ndqn.persistence.replay_file import read_replay, write_replay
 from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
@@ -102,6 +109,7 @@ def _fields_of(kind: type[NamedTuple]) -> attrgetter:
     return attrgetter(*kind._fields)
 
 
+@checking_assignments
 class NDQN(OffPolicyAlgorithm):
     """DQN with n-step returns, double targets and a dueling network, over a compressed replay.
 
@@ -295,8 +303,7 @@ class NDQN(OffPolicyAlgorithm):
         self.average_weights = average_weights
         self.actors = actors
         self.exploration_rate = 0.0
-        if is_auto:
-            self._chooser.begin(is_normalized=bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs))
+        self._chooser.begin(is_auto, is_normalized=bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs))
         self._ndqn_format = model_file.VERSION
         if _init_setup_model:
             self._setup_model()
@@ -315,8 +322,8 @@ class NDQN(OffPolicyAlgorithm):
         return self.env
 
     def _setup_model(self) -> None:
-        for name, value in settings.checked({name: getattr(self, name) for name in settings.OPTIONS}).items():
-            setattr(self, name, value)
+        saved = self._take_saved_parts()
+        vars(self).update(settings.checked({name: getattr(self, name) for name in settings.OPTIONS}))
         options, space = self._options, self.observation_space
         settings.check_image_options(options, space)
         build.check_cell_codes(options, self._vec_normalize_env)
@@ -324,10 +331,10 @@ class NDQN(OffPolicyAlgorithm):
         self._setup_lr_schedule()
         super().set_random_seed(self.seed)
 
-        saved = self.parts.flat_state() if hasattr(self, "parts") else build.take_flat_state(vars(self))
         actions = Actions(self.action_space)
         masks = Masks(actions, space)
-        build.load_masks(masks, saved)
+        if saved is not None:
+            build.load_saved_part(masks, saved, "masks")
         if self.env is not None:
             find_masks(masks, self.env, was_reset=False)
         guides = build.make_guides(options, space, actions.count)
@@ -337,7 +344,8 @@ class NDQN(OffPolicyAlgorithm):
         self.policy = make_policy(self.policy_class, self.policy_kwargs, options, space, actions.flat, self.lr_schedule)
         self.policy.to(self.device)
         self.parts: build.Parts = build.make_parts(options, self.policy, actions, masks, guides, self.n_envs)
-        self.parts.load_flat_state(saved)
+        if saved is not None:
+            self.parts.load_saved_state(saved)
         if self.env is not None:
             self.parts.record.read_layout(self.env)
         self.parts.seed(seed, self.replay_buffer)
@@ -346,14 +354,11 @@ class NDQN(OffPolicyAlgorithm):
             self._original_for_actors()  # which notes the env's calls from here on
         self._storing: Replay | None = None
         self._background_checked = False
-        self._warm_up_credit = 0.0  # the steps of `learning_starts` that logged data stands in for
         self._backend_told: str | None = None
 
         self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
         self.batch_norm_stats, self.batch_norm_stats_target = running_stats(self.policy)
-        epsilons = self.exploration_initial_eps, self.exploration_final_eps
-        start, end = epsilons if options["exploration"]["kind"] == "epsilon" else (0.0, 0.0)
-        self.exploration_schedule = LinearSchedule(start, end, max(self.exploration_fraction, 1e-12))  # it divides
+        self._setup_exploration_schedule()
         if self.tau == 0:
             warnings.warn(
                 "tau=0 freezes the target network, so values never spread further than n_steps. "
@@ -367,31 +372,63 @@ class NDQN(OffPolicyAlgorithm):
                 stacklevel=2,
             )
 
+    def _saved_parts(self) -> StateDict:
+        """Return what a zip keeps beside the attributes: plain data, with one state for each part."""
+        return self.parts.saved_state() | {"auto": self._chooser.state_dict(), "own_loop": {"plan": self._own_plan}}
+
+    def _take_saved_parts(self) -> StateDict | None:
+        """Return the state for the parts that are about to be built: a zip's, the present parts', or none."""
+        if hasattr(self, "parts"):
+            return self._saved_parts()
+        if "_n_calls" in vars(self):  # INTERIM
+            migrated = migrations.model(vars(self))
+            vars(self).clear()
+            vars(self).update(migrated, _ndqn_format=model_file.VERSION, _planned_run=None)
+        if (saved := vars(self).pop("_parts", None)) is not None:
+            self._chooser.load_state_dict(saved["auto"])
+            self._own_plan = saved["own_loop"]["plan"]
+        return saved
+
+    def _convert_train_freq(self) -> None:
+        count, unit = check(settings.OPTIONS["train_freq"], "train_freq", self.train_freq)
+        vars(self)["train_freq"] = TrainFreq(count, TrainFrequencyUnit(unit))
+
+    def _setup_exploration_schedule(self) -> None:
+        epsilons = self.exploration_initial_eps, self.exploration_final_eps
+        start, end = epsilons if self._options["exploration"]["kind"] == "epsilon" else (0.0, 0.0)
+        fraction = max(self.exploration_fraction, 1e-12)  # the schedule divides by it
+        vars(self)["exploration_schedule"] = LinearSchedule(start, end, fraction)
+
     @property
     def _chooser(self) -> auto.Chooser:
         return auto.Chooser(vars(self), _DEFAULTS)
 
+    @contextmanager
+    def _choosing(self) -> Iterator[auto.Chooser]:
+        """Let the block make choices, and then rebuild what is derived from them."""
+        rate = self.learning_rate
+        yield self._chooser
+        self._convert_train_freq()
+        if self.learning_rate is not rate:
+            self._setup_lr_schedule()
+
     def _choose_for(self, budget: float, is_offline: bool = False, start: int = 0) -> None:
-        """Under "auto", settle what depends on the budget of a run that begins at step `start`."""
-        if (chooser := self._chooser).chosen:
-            head_start = self._n_updates > 0, build.holder_of_data(self._replay().buffer) is not None
+        """Settle what depends on the budget of a run that begins at step `start`."""
+        head_start = self._n_updates > 0, build.holder_of_data(self._replay().buffer) is not None
+        with self._choosing() as chooser:
             chooser.plan(auto.Run(budget, self.n_envs, start, is_offline, bool(self_play_envs(self.env)), *head_start))
-            self._choose_again({})
 
     def _choose_again(self, chosen: Settings) -> None:
         """For a run that is not over: go back to what "auto" had `chosen`, but for what the user has set since."""
-        if self._chooser.chosen:
-            self._chooser.adopt(chosen)
-            self._convert_train_freq()
-            self._setup_lr_schedule()
+        with self._choosing() as chooser:
+            chooser.adopt(chosen)
 
     def _check_for_training(self) -> None:
         """Kept apart from the other checks, as a model that is loaded only to predict need not pass it."""
         if self.n_envs > self.buffer_size:
             raise ValueError(f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} envs. Raise it.")
-        if self.n_envs > 1 and cast(TrainFreq, self.train_freq).unit.value == "episode":
-            raise UnsupportedEnvError(f"A train_freq in episodes needs one env, not {self.n_envs}. Give it in steps.")
-        if check(settings.OPTIONS["actors"], "actors", self.actors) and self.env is not None:
+        settings.check_train_freq(self.train_freq, self.n_envs)
+        if self.actors and self.env is not None:
             overrides_acting = self._overrides_acting() or not is_stock(self, _STOCK_SAMPLE_ACTION)
             require_fit_for_actors(self._options, self.env, self.replay_buffer, overrides_acting)
 
@@ -437,7 +474,7 @@ class NDQN(OffPolicyAlgorithm):
 
         def demand() -> Demand:
             self.parts.trainer.runner.wait()
-            epsilon = 1.0 if self.num_timesteps < self.learning_starts else self.exploration_rate
+            epsilon = 1.0 if self.num_timesteps < self._warm_up else self.exploration_rate
             wanted = settings.actors_of(self._options, at_start), epsilon, self._read(Returns)
             return Demand(*wanted, player_of(self.policy), self._n_updates, self.parts.actor.rng)
 
@@ -465,6 +502,11 @@ class NDQN(OffPolicyAlgorithm):
 
     def _current_rule(self) -> UpdateRule:
         """It also settles the backend, and tells the log of a change."""
+        if self.policy is not self.parts.policy:
+            raise ValueError(
+                "model.policy was replaced, and training would go on with the old one. Copy the weights instead, with "
+                'model.set_parameters({"policy": other.state_dict()}, exact_match=False).'
+            )
         rule = build.make_rule(self._options, self.policy)
         reason = self.parts.trainer.learner.why_torch(rule)
         news = "Using the native backend" if reason is None else f"Using the torch backend, as {reason}"
@@ -478,14 +520,16 @@ class NDQN(OffPolicyAlgorithm):
     @property
     def _n_calls(self) -> int:
         """DQN's name for the steps of the vector env."""
-        return self.parts.pacer.calls if hasattr(self, "parts") else vars(self).get("_n_calls", 0)
+        return self.parts.pacer.calls
 
     @_n_calls.setter
     def _n_calls(self, calls: int) -> None:
-        if hasattr(self, "parts"):
-            self.parts.pacer.calls = calls
-        else:
-            vars(self)["_n_calls"] = calls
+        self.parts.pacer.calls = calls
+
+    @property
+    def _warm_up(self) -> int:
+        """The steps of random play: `learning_starts`, less what logged data stands in for."""
+        return self.parts.pacer.warm_up(self.learning_starts)
 
     # The run
 
@@ -509,9 +553,32 @@ class NDQN(OffPolicyAlgorithm):
         """
         own_loop.require_env(self)
         with self.parts.trainer.runner.running(), self.parts.until_learn_ends:
-            super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+            # Callbacks read these locals, so they have SB3's names.
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            )
+            callback.on_training_start(locals(), globals())
+            while self.num_timesteps < total_timesteps:
+                rollout = self.collect_rollouts(
+                    cast(VecEnv, self.env),
+                    callback=callback,
+                    train_freq=cast(TrainFreq, self.train_freq),
+                    replay_buffer=cast(ReplayBuffer, self.replay_buffer),
+                    action_noise=self.action_noise,
+                    learning_starts=self._warm_up,
+                    log_interval=log_interval,
+                )
+                if not rollout.continue_training:
+                    break
+                self._train_if_due(rollout.episode_timesteps)
+            callback.on_training_end()
         self._record_metrics()
         return self
+
+    def _train_if_due(self, rollout_steps: int) -> None:
+        updates = self.gradient_steps if self.gradient_steps >= 0 else rollout_steps
+        if self.num_timesteps > self._warm_up and updates > 0:
+            self.train(gradient_steps=updates, batch_size=self.batch_size)
 
     @classmethod
     def from_spaces(
@@ -528,7 +595,7 @@ class NDQN(OffPolicyAlgorithm):
         """A model without an env, to train with `act` and `observe`, or on logged data.
 
         :param total_timesteps: The length of the run, which begins at the first `act`. Schedules go by it.
-        :param callback: As in `learn`
+        :param callback: As in `learn`. If it has a `SnapshotCallback` that resumes, the restored model is returned.
         :param log_interval: As in `learn`
         :param options: Any other arguments of NDQN
         """
@@ -537,6 +604,7 @@ class NDQN(OffPolicyAlgorithm):
         model = cls(policy, relay, **options)
         model._own_plan = plan
         model._own_loop = own_loop.OwnLoop(model, callback)
+        model._own_loop.take_up_earlier_run()
         return model
 
     def act(self, obs: object, action_masks: ArrayLike | None = None) -> Any:
@@ -584,9 +652,6 @@ class NDQN(OffPolicyAlgorithm):
             self._choose_for(budget, start=0 if reset_num_timesteps else step)
         else:
             self._choose_again({})
-        if self._warm_up_credit:  # SB3's loop reads the attribute
-            parts.until_learn_ends.callback(setattr, self, "learning_starts", self.learning_starts)
-            self.learning_starts = int(max(self.learning_starts - self._warm_up_credit, 0))
         self._source = None  # the env may have been wrapped in place
         parts.until_learn_ends.enter_context(in_training(cast(VecEnv, self.env)))
         if self.actors:
@@ -598,10 +663,12 @@ class NDQN(OffPolicyAlgorithm):
         if reset_num_timesteps:
             parts.health.restart()
         parts.metrics.clear()
+        # Before the callbacks start, as one of them may restore the pacer's state.
+        end = parts.pacer.plan(step, planned, budget + (0 if reset_num_timesteps else step), reset_num_timesteps)
         total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
         warn_without_league(cast(VecEnv, self.env))
         require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)
-        self._total_timesteps = parts.pacer.plan(step, planned, total, is_new=reset_num_timesteps)
+        self._total_timesteps = end
         if total > 0:
             self._follow_schedules(self._read(Pace))
         self._prepare_evaluations(callback)
@@ -611,6 +678,7 @@ class NDQN(OffPolicyAlgorithm):
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         self._source_for(self.env)  # after the reset, which shows masks in infos, and before a snapshot is restored
+        announce_callbacks(callback)
         return super()._init_callback(callback, progress_bar)
 
     def _prepare_evaluations(self, callback: BaseCallback) -> None:
@@ -636,7 +704,8 @@ class NDQN(OffPolicyAlgorithm):
     ) -> RolloutReturn:
         """SB3's loop, but a step on which a callback stops training is stored, and a NaN never is."""
         # Callbacks read these locals, so they have SB3's names.
-        num_collected_steps, num_collected_episodes, continue_training = 0, 0, True
+        num_collected_steps, num_collected_episodes = self.parts.pacer.begin_rollout()
+        continue_training = True
         lap = self.parts.clock.lap
         callback.on_rollout_start()
         lap("callbacks")
@@ -729,13 +798,11 @@ class NDQN(OffPolicyAlgorithm):
             self._storing = self._replay(replay_buffer)
         if (row := parts.realigner.to_store(transition)) is not None:
             self._storing.add(row)
-        parts.pacer.wait_for_rewards(
-            self.wait_for_rewards, transition.rewards, self.num_timesteps, self.learning_starts
-        )
+        step, total, warm_up = self.num_timesteps, self._total_timesteps, self._warm_up
+        parts.pacer.wait_for_rewards(self.wait_for_rewards, transition.rewards, step, warm_up)
         self._last_obs, self._last_original_obs = new_obs, arrived
-        step, total = self.num_timesteps, self._total_timesteps
         if not is_exploring_actors(infos):
-            parts.health.see_step(infos, step, self.learning_starts, self.exploration_rate, total, self.env)
+            parts.health.see_step(infos, step, warm_up, self.exploration_rate, total, self.env)
         for guide in parts.actor.guides:
             guide.log(self.logger, transition, self._exploration_progress())
 
@@ -760,7 +827,8 @@ class NDQN(OffPolicyAlgorithm):
 
     def _setup_lr_schedule(self) -> None:
         rate: Any = self.learning_rate
-        self.lr_schedule = FloatSchedule(value_at(rate, self.num_timesteps) if isinstance(rate, tuple) else rate)
+        present = value_at(rate, self.num_timesteps) if isinstance(rate, tuple) else rate
+        vars(self)["lr_schedule"] = FloatSchedule(present)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         parts, replay = self.parts, self._replay()
@@ -836,7 +904,8 @@ class NDQN(OffPolicyAlgorithm):
         adder = LogAdder(
             self.replay_buffer, parts.actions, parts.masks, parts.actor.guides, normalizer, parts.record.layout
         )
-        self._warm_up_credit += adder.add(source, check(Flag, "demonstrations", demonstrations))
+        with own_loop.undisturbed(self):
+            parts.pacer.logged_rows += adder.add(source, check(Flag, "demonstrations", demonstrations))
         return self
 
     def learn_offline(
@@ -860,18 +929,16 @@ class NDQN(OffPolicyAlgorithm):
         counts = check(Whole, "updates", updates), check(Whole, "log_interval", log_interval or 0)
         plan = offline.Plan(*counts, progress_bar)
         offline.require_data(self.replay_buffer)
-        has_open_run, chosen = self.num_timesteps < self._total_timesteps, self._chooser.chosen
-        self._choose_for(plan.updates, is_offline=True)
-        with offline.counting_updates(self, self.parts, tb_log_name):
-            if has_open_run and chosen:
-                self.parts.until_learn_ends.callback(self._choose_again, chosen)
-            if not self.conservative and "conservative" not in self._given:
-                offline.warn_of_no_penalty(self.replay_buffer)
-            if (ready := offline.ready_callback(self, callback)) is not None:
-                self._prepare_evaluations(ready)
-            if plan.updates:
-                self._warm_up_credit = math.inf
-            offline.run(self, self.parts, plan, ready, self._record_metrics)
+        is_in_loop = self._own_loop is not None and self._own_loop.has_begun
+        kept = self._chooser.chosen if is_in_loop or self.num_timesteps < self._total_timesteps else {}
+        with own_loop.undisturbed(self):
+            self._choose_for(plan.updates, is_offline=True)
+            with offline.counting_updates(self, self.parts, tb_log_name):
+                self.parts.until_learn_ends.callback(self._choose_again, kept)
+                if (ready := offline.ready_callback(self, callback)) is not None:
+                    self._prepare_evaluations(ready)
+                self.parts.pacer.has_learnt_offline |= plan.updates > 0
+                offline.run(self, self.parts, plan, ready, self._record_metrics)
         return self
 
     # Using the model
@@ -974,12 +1041,12 @@ class NDQN(OffPolicyAlgorithm):
         """Write SB3's zip. A save that fails, or whose weights have diverged, leaves the old file as it was."""
         self._refuse_if_diverged()
         self.parts.record.update(self.env)
-        vars(self).update(self.parts.flat_state())  # SB3 saves attributes, and the zip must name no class of a part
+        self._parts = self._saved_parts()  # SB3 saves attributes
         try:
             with atomic_write(path, ".zip") as file:
                 super().save(file, exclude, include)
         finally:
-            build.take_flat_state(vars(self))
+            del self._parts
 
     @classmethod
     def load(
@@ -1058,45 +1125,15 @@ class NDQN(OffPolicyAlgorithm):
         if truncate_last_traj:
             self._replay().end_episodes()
 
-    def _capture_training(self) -> StateDict:
-        """For a snapshot. Raises DivergenceError rather than keep a ruined model."""
-        self.parts.trainer.runner.wait()
-        self.parts.metrics.require_finite()  # without taking the means, or the log would depend on when snapshots fall
-        require_finite_weights(self.policy)
-        state = training_state.capture_training(self, self.parts.stateful())
-        return state | {"backend": self.backend_in_use, "had_actors": self._has_actors}
-
-    def _restore_training(self, state: StateDict, name: object) -> str | None:
-        """Returns the reason if the run will not go on exactly as it would have."""
-        assert self.env is not None
-        if (backend := state.get("backend", "torch")) == "torch" and self.backend == "auto":
-            self.parts.trainer.learner.keep_to_torch("the snapshot was taken on it")
-        obstacle = training_state.restore_training(self, self.parts.stateful(), state, name)
-        if self.actors or state.get("had_actors"):
-            obstacle = "the envs of actors are not saved"
-        if obstacle is not None:
-            self.env.seed(int(self.parts.actor.rng.integers(2**31)))  # the first seed would repeat the first episodes
-            self._last_obs = cast(Observation, self.env.reset())
-            if self._vec_normalize_env is not None:
-                self._last_original_obs = self._vec_normalize_env.get_original_obs()
-            self._episodes_restarted()
-            return f"{obstacle}, so the episodes restart"
-        if self.parallel and "parts" not in state:
-            return "the snapshot lacks the weights that parallel was acting on"
-        if backend != self.backend_in_use:
-            return f"the backend was {backend} and is now {self.backend_in_use}"
-        if state["threads"] != th.get_num_threads():
-            return f"torch had {state['threads']} threads and now has {th.get_num_threads()}"
-        return None
-
     def _refuse_if_diverged(self) -> None:
         self._record_metrics()
         require_finite_weights(self.policy)
 
     def _excluded_save_params(self) -> list[str]:
         aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]
-        passing = ["_source", "_storing", "_background_checked", "_backend_told", "_own_loop", "_warm_up_credit"]
-        return [*super()._excluded_save_params(), *aliases, "parts", "_original", "_has_actors", *passing]
+        passing = ["_source", "_storing", "_background_checked", "_backend_told", "_own_loop", "_original"]
+        in_parts = ["parts", "_own_plan", *auto.Chooser.MEMORY]
+        return [*super()._excluded_save_params(), *aliases, "_has_actors", *passing, *in_parts]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []

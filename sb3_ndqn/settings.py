@@ -11,6 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import TrainFreq
 from typing_extensions import TypedDict
 
+from sb3_ndqn.common.actions import UnsupportedEnvError
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.extensions import Kind, is_own
 from sb3_ndqn.common.schedules import Points, as_points
@@ -301,6 +302,12 @@ def actors_of(options: Options, at_start: object) -> Actors:
 def checked(arguments: Mapping[str, object]) -> Settings:
     """Those of `arguments` that are options, each in its proper type and with its defaults filled in."""
     options = {name: check(kind, name, arguments[name]) for name, kind in OPTIONS.items() if name in arguments}
+    check_together(options)
+    return options
+
+
+def check_together(options: Mapping[str, Any]) -> None:
+    """Refuse options that contradict each other. Each must have been checked alone."""
     head, loss = options.get("head", {}), options.get("loss", "huber")
     if head.get("kind") == "c51" and head["v_min"] >= head["v_max"]:
         raise ValueError(f"The v_min of head must be below its v_max. Got {head['v_min']} and {head['v_max']}.")
@@ -323,7 +330,11 @@ def checked(arguments: Mapping[str, object]) -> Settings:
         raise ValueError(
             "cell_codes is for grids, and downscale, center_frames and augment for pictures. Drop one kind."
         )
-    return options
+
+
+def check_train_freq(train_freq: object, n_envs: int) -> None:
+    if n_envs > 1 and _train_freq(train_freq)[1] == "episode":
+        raise UnsupportedEnvError(f"A train_freq in episodes needs one env, not {n_envs}. Give it in steps.")
 
 
 def check_image_options(options: Options, space: spaces.Space) -> None:

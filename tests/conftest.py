@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch as th
 
+from sb3_ndqn.callbacks.signals import STOP_SIGNALS
 from tests.startup import warm_python
 
 LONGEST_FILES = ("cluster/test_on_ray.py", "zoo/test_resuming.py", "zoo/test_manager.py", "zoo/test_registration.py")
@@ -60,6 +62,15 @@ def warm_commands(warm_server, monkeypatch):
 def one_thread():
     """Tiny networks run faster on one thread."""
     th.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def usual_signals():
+    """A test may leave a loop of `act` and `observe` open, whose snapshots listen for signals."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.cli import main
@@ -67,7 +66,7 @@ def _without_numbers(line):
 
 @contextmanager
 def _short_training(steps_per_env):
-    setup, learn, learn_offline = BaseAlgorithm._setup_learn, OffPolicyAlgorithm.learn, NDQN.learn_offline
+    setup, learn, learn_offline = BaseAlgorithm._setup_learn, NDQN.learn, NDQN.learn_offline
 
     def setup_briefly(model, total_timesteps, *args):
         model.learning_starts = model.n_envs * 4  # so that there are updates
@@ -84,7 +83,7 @@ def _short_training(steps_per_env):
         patch("sb3_ndqn.sources.actors.source.on_ray", Hosts().on_ray),
         patch.object(NDQN, "learn_offline", learn_offline_briefly),
         patch.object(BaseAlgorithm, "_setup_learn", setup_briefly),
-        patch.object(OffPolicyAlgorithm, "learn", learn_and_log),
+        patch.object(NDQN, "learn", learn_and_log),
     ):
         yield
 

@@ -16,7 +16,7 @@ from sb3_ndqn.common.moved import MOVED
 PACKAGE = Path(sb3_ndqn.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Each may import those after it.
-ORDER = """cli cluster __init__ zoo report callbacks use ndqn loops build auto persistence policies
+ORDER = """cli cluster __init__ zoo report callbacks use ndqn loops assignments build auto persistence policies
     sources envs native learning acting replay networks settings common""".split()  # noqa: SIM905
 
 

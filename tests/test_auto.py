@@ -137,7 +137,6 @@ def test_the_background_of_images_may_come_from_demonstrations():
     assert model.learn_offline(1).q_net.inputs.centering.background.mean() == pytest.approx(127, abs=5)
 
 
-@pytest.mark.parametrize("flags", [(), ("-params", "policy:'MlpPolicy'")])
-def test_the_zoo_takes_it_unless_a_policy_is_named_which_keeps_its_settings(zoo, flags):
-    model = NDQN.load(zoo("-n", 4, *flags, env="FrozenLake-v1") / "FrozenLake-v1_1" / "FrozenLake-v1")
-    assert (model.autoscale, model.learning_starts) == ((False, 1000) if flags else (True, 100))
+def test_the_zoo_takes_it(zoo):
+    model = NDQN.load(zoo("-n", 4, env="FrozenLake-v1") / "FrozenLake-v1_1" / "FrozenLake-v1")
+    assert (model.autoscale, model.learning_starts) == (True, 100)

@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.callbacks import SnapshotCallback
+from sb3_ndqn.callbacks import StopAtMean
 from sb3_ndqn.loops import offline
 from tests.helpers import VECTOR, NoiseEnv, small_model, weights
 from tests.logs import counting_log
@@ -95,22 +95,24 @@ def test_a_loaded_model_without_an_env_is_evaluated_and_checkpointed(tmp_path):
     assert th.equal(weights(NDQN.load(tmp_path / "rl_model_8_steps")), weights(model))
 
 
-def test_a_callback_can_stop_it_and_one_that_needs_an_env_is_refused(tmp_path):
+def test_a_callback_can_stop_it_and_one_that_needs_an_env_is_refused():
     model = with_data().learn_offline(50, lambda locals_, _: locals_["self"].num_timesteps < 3)
-    with pytest.raises(ValueError, match="SnapshotCallback follows the steps of an env"):
-        model.learn_offline(50, [SnapshotCallback(tmp_path)])
+    with pytest.raises(ValueError, match="StopAtMean follows the steps of an env"):
+        model.learn_offline(50, [StopAtMean()])
     assert (model._n_updates, model.num_timesteps) == (3, 0)
 
 
-def test_hints_come_only_where_they_apply():
-    settings = {"policy_kwargs": {"net_arch": [8]}, "target_update_interval": 2}
-    with pytest.warns(UserWarning, match="conservative is 0"):
-        small_model(**settings).add_data(counting_log()).learn_offline(2)
-    with pytest.warns(UserWarning, match="before the first sync"):
-        with_data().learn_offline(3)
+def test_a_named_policy_gets_a_penalty_and_target_syncs_for_as_long_as_it_learns_offline():
+    model, seen = NDQN("MlpPolicy", NoiseEnv(), seed=0, batch_size=4).add_data(counting_log()), set()
+    note = ConvertCallback(lambda *_: seen.add((model.conservative, model.target_update_interval)) or True)
     with warnings.catch_warnings(action="error"):
-        with_data().learn_offline(4)
-        small_model(**settings).add_data(counting_log(), demonstrations=True).learn_offline(2)
+        model.learn_offline(100, note)
+    assert seen == {(0.5, 100)} and (model.conservative, model.target_update_interval) == (0, 10_000)
+    th.testing.assert_close(model.q_net_target.state_dict(), model.q_net.state_dict())
+    model.conservative, model.target_update_interval = 0, 500
+    with pytest.warns(UserWarning, match="before the first sync"):
+        model.learn_offline(1, note)
+    assert seen == {(0.5, 100), (0, 500)}
 
 
 def test_logged_rows_shorten_the_warm_up_and_offline_training_ends_it():

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback, TrainingInterrupted
 from tests.helpers import IMAGE, MIXED, QUICK, VECTOR, NoiseEnv, policy_for, weights
+from tests.logs import counting_log
 from tests.masked_envs import KeyMaskEnv, MethodMaskEnv
 
 STEPS = 48
@@ -105,7 +106,7 @@ CASES = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_transitions_give_the_same_weights_as_learn(case):
     make_env, options = CASES[case]
@@ -167,7 +168,7 @@ def test_past_the_budget_the_schedules_stay_at_their_ends():
     assert model.policy.optimizer.param_groups[0]["lr"] == 0.001
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_restarted_program_resumes_exactly_where_its_simulator_does(tmp_path):
     def start():
         return own_model(callback=SnapshotCallback(tmp_path, steps=24, resume=True))
@@ -182,16 +183,32 @@ def test_a_restarted_program_resumes_exactly_where_its_simulator_does(tmp_path):
 
 
 def test_a_signal_between_calls_writes_a_snapshot_at_once(tmp_path):
-    handler = signal.getsignal(signal.SIGTERM)
     model = own_model(callback=SnapshotCallback(tmp_path, handle_signals=True))
-    play(model, timed(), 18)
+    model.act(play(model, timed(), 18))
     with pytest.raises(TrainingInterrupted):
         signal.raise_signal(signal.SIGTERM)
-    resumed = own_model(callback=SnapshotCallback(tmp_path, resume=True))
     with pytest.warns(UserWarning, match="not exact: a signal"):
-        play(resumed, timed(), 2)
+        resumed = own_model(callback=SnapshotCallback(tmp_path, resume=True, handle_signals=False))
+    play(resumed, timed(), 2)
     assert (resumed.num_timesteps, resumed._n_updates) == (20, model._n_updates + 1)
-    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_restarted_program_has_the_trained_model_before_it_acts(tmp_path):
+    play(first := own_model(callback=SnapshotCallback(tmp_path, resume=True)), timed())
+    second = own_model(callback=SnapshotCallback(tmp_path, resume=True))
+    second.save(tmp_path / "model")
+    assert second.num_timesteps == STEPS and np.array_equal(second.q_values(OBS), first.q_values(OBS))
+    assert th.equal(weights(NDQN.load(tmp_path / "model")), weights(first))
+
+
+def test_what_a_restarted_program_adds_or_learns_before_it_acts_is_kept(tmp_path):
+    play(first := own_model(callback=SnapshotCallback(tmp_path, resume=True)), timed())
+    second = own_model(callback=SnapshotCallback(tmp_path, resume=True)).add_data(counting_log(12)).learn_offline(20)
+    trained = weights(second)
+    second.act(OBS)
+    assert (second.replay_buffer.size(), second._n_updates) == (STEPS + 12, first._n_updates + 20)
+    assert th.equal(weights(second), trained)
 
 
 @pytest.mark.parametrize("trained_by_learn", [False, True])

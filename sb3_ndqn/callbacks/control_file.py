@@ -88,7 +88,8 @@ class ControlFile(BaseCallback):
         except (ValueError, RecursionError) as error:
             warnings.warn(f"{self.path} changes nothing: {error}", stacklevel=1)
             return False
-        vars(self.model).update(settings)
+        for name, value in settings.items():
+            setattr(self.model, name, value)
         if self.verbose >= 1:
             print(f"Step {self.num_timesteps}: set {' and '.join(settings)} from {self.path}")
         return True

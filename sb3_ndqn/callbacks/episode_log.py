@@ -67,7 +67,7 @@ class EpisodeLog(BaseCallback):
 
     def _finish(self, env: int, info: Info) -> list[object]:
         model, episode = self.model, info["episode"]
-        epsilon = 1.0 if model.num_timesteps <= model.learning_starts else model.exploration_rate
+        epsilon = 1.0 if model.num_timesteps <= model._warm_up else model.exploration_rate
         epsilon = info[ACTOR_KEY]["epsilon"] if ACTOR_KEY in info else epsilon
         max_q = self._q_sums[env] / self._q_steps[env] if self._q_steps[env] else None
         measures = [epsilon, max_q, model.parts.metrics.last.get("train/loss")]

@@ -37,6 +37,11 @@ def player_of(policy: nn.Module) -> nn.Module:
     return policy._modules.get("q_net_average", policy._modules["q_net"])  # type: ignore[return-value]
 
 
+def uncompiled(module: object) -> object:
+    """The module that `torch.compile` has wrapped. Anything else is returned as it is."""
+    return getattr(module, "_orig_mod", module)
+
+
 def hooks_made() -> int:
     """In this process, of any kind."""
     return RemovableHandle.next_id

@@ -28,6 +28,19 @@ class Pacer:
         self.final_step = 0
         self.rewards_seen = 0  # other than 0. The count stops once there are enough.
         self.waited = 0  # the steps by which waiting for them has lengthened the warm-up
+        self.logged_rows = 0  # which stand in for as many steps of the warm-up
+        self.has_learnt_offline = False
+        self.is_offline = False  # whether `learn_offline` is running, in which steps are updates
+        self.unfinished_rollout: tuple[int, int] | None = None  # its steps and episodes, after a resume
+
+    def warm_up(self, learning_starts: int) -> int:
+        """Return the steps of random play that are still needed, beside logged data."""
+        return 0 if self.has_learnt_offline else max(learning_starts - self.logged_rows, 0)
+
+    def begin_rollout(self) -> tuple[int, int]:
+        """Return the steps and episodes that the rollout has had already."""
+        done, self.unfinished_rollout = self.unfinished_rollout, None
+        return done or (0, 0)
 
     def plan(self, step: int, planned: int, total: int, is_new: bool) -> int:
         """Begin a run from `step` to `total`, after one `planned` to end there. Returns where the schedules end.
@@ -65,8 +78,12 @@ class Pacer:
         return (step - self.waited) / max((self.horizon or 0) * fraction, 1)
 
     def state_dict(self) -> dict[str, int]:
-        """The plan is left out, as a resumed run makes it again."""
-        return {name: getattr(self, name) for name in ("calls", "paused_until", "rewards_seen", "waited")}
+        """The plan is left out, as it is a setting: a resumed run makes it again."""
+        names = "calls", "paused_until", "rewards_seen", "waited", "logged_rows", "has_learnt_offline"
+        return {name: getattr(self, name) for name in names}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        vars(self).update(state)
+        self.calls, self.paused_until = state["calls"], state["paused_until"]
+        self.rewards_seen, self.waited = state["rewards_seen"], state["waited"]
+        self.logged_rows = max(self.logged_rows, state["logged_rows"])
+        self.has_learnt_offline |= bool(state["has_learnt_offline"])

@@ -38,7 +38,7 @@ class InlineRunner:
         """Return once no update is touching the online network."""
 
     def state_dict(self) -> StateDict:
-        return {}
+        return {"reports": [], "published": {}}
 
     def load_state_dict(self, state: StateDict) -> None:
         pass
@@ -71,11 +71,11 @@ class LaggingRunner(InlineRunner):
     def state_dict(self) -> StateDict:
         """What is on its way to the replay."""
         self.wait()
-        return {"reports": [[*cells, arrived(errors)] for cells, errors in self._reports]}
+        return super().state_dict() | {"reports": [[*cells, arrived(errors)] for cells, errors in self._reports]}
 
     def load_state_dict(self, state: StateDict) -> None:
         self._replay = None
-        self._reports = [Report(Cells(*cells), errors) for *cells, errors in state.get("reports", ())]
+        self._reports = [Report(Cells(*cells), errors) for *cells, errors in state["reports"]]
 
     def _finish(self) -> None:
         self.wait()
@@ -138,10 +138,10 @@ class ParallelRunner(LaggingRunner):
     def state_dict(self) -> StateDict:
         """What is on its way between the two sides."""
         self.wait()
-        return {"published": self._learner.state_dict()} | super().state_dict()
+        return super().state_dict() | {"published": self._learner.state_dict()}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._learner.load_state_dict(state.get("published", {}))
+        self._learner.load_state_dict(state["published"])
         super().load_state_dict(state)
 
 

@@ -14,10 +14,11 @@ from stable_baselines3.common.utils import configure_logger
 from tqdm.auto import tqdm
 
 from sb3_ndqn.build import Parts
-from sb3_ndqn.persistence.callback_state import walk_callbacks
+from sb3_ndqn.persistence.callback_state import announce_callbacks, callbacks_in
 
 _LARGEST_GROUP = 64  # of updates in one call. Larger ones are no quicker.
 _SCHEDULE_STAGES = 100  # schedules move between groups, so a run has at least this many
+_OF_THE_ENVS_RUN = ("num_timesteps", "_num_timesteps_at_start", "_current_progress_remaining", "start_time")
 
 
 class Plan(NamedTuple):
@@ -34,15 +35,6 @@ def require_data(buffer: ReplayBuffer | None) -> None:
         )
 
 
-def warn_of_no_penalty(buffer: ReplayBuffer | None) -> None:
-    if not _has_demonstrations(buffer):  # which have a penalty of their own
-        warnings.warn(
-            "conservative is 0, so nothing holds down the values of actions that the data never tried, and the model "
-            "may come to prefer them. Set conservative=0.5 to start with, or pass conservative=0 to silence this.",
-            stacklevel=3,
-        )
-
-
 def _has_demonstrations(buffer: ReplayBuffer | None) -> bool:
     return (shown := getattr(buffer, "demonstrations", None)) is not None and shown.size() > 0
 
@@ -53,11 +45,14 @@ def counting_updates(model: OffPolicyAlgorithm, parts: Parts, tb_log_name: str) 
 
     Afterwards a run on the env goes on from where it stood, and in its own log.
     """
-    before = model.num_timesteps, model._current_progress_remaining, parts.pacer.paused_until
+    before = {name: getattr(model, name) for name in _OF_THE_ENVS_RUN}
+    paused_until = parts.pacer.paused_until
     earlier_logger = vars(model).get("_logger")
     if not model._custom_logger:
         model._logger = configure_logger(model.verbose, model.tensorboard_log, tb_log_name)
-    model.num_timesteps, model._current_progress_remaining, parts.pacer.paused_until = model._n_updates, 1.0, 0
+    model.num_timesteps = model._num_timesteps_at_start = model._n_updates
+    model._current_progress_remaining, model.start_time = 1.0, time.time_ns()
+    parts.pacer.paused_until, parts.pacer.is_offline = 0, True
     outer, parts.until_learn_ends = parts.until_learn_ends, ExitStack()  # a run of `act` and `observe` may be open
     parts.trainer.runner.wait()
     parts.metrics.clear()
@@ -65,7 +60,8 @@ def counting_updates(model: OffPolicyAlgorithm, parts: Parts, tb_log_name: str) 
         with parts.trainer.runner.running(), parts.until_learn_ends:
             yield
     finally:
-        model.num_timesteps, model._current_progress_remaining, parts.pacer.paused_until = before
+        vars(model).update(before)
+        parts.pacer.paused_until, parts.pacer.is_offline = paused_until, False
         parts.until_learn_ends = outer
         if earlier_logger is not None and earlier_logger is not model.logger:
             model.logger.close()
@@ -76,14 +72,15 @@ def ready_callback(model: OffPolicyAlgorithm, given: MaybeCallback) -> BaseCallb
     if given is None or given == []:
         return None
     given = CallbackList(given) if isinstance(given, list) else given
-    callbacks = list(walk_callbacks(given)) if isinstance(given, BaseCallback) else []
+    callbacks = callbacks_in(given)
     for each in callbacks:
         is_ours = any(kind.__module__.startswith("sb3_ndqn.") for kind in type(each).__mro__)
-        if is_ours and not isinstance(each, EvalCallback):
+        if is_ours and not (isinstance(each, EvalCallback) or _serves_offline(each)):
             raise ValueError(
-                f"{type(each).__name__} follows the steps of an env, and learn_offline takes none. SB3's EvalCallback "
-                "and CheckpointCallback work here."
+                f"{type(each).__name__} follows the steps of an env, and learn_offline takes none. SnapshotCallback, "
+                "and SB3's EvalCallback and CheckpointCallback, work here."
             )
+    announce_callbacks(given)
     env = model.env
     # EvalCallback insists on a training env, only to compare its type with its own.
     model.env = env or next((each.eval_env for each in callbacks if isinstance(each, EvalCallback)), None)
@@ -93,13 +90,18 @@ def ready_callback(model: OffPolicyAlgorithm, given: MaybeCallback) -> BaseCallb
         model.env = env
 
 
+def _serves_offline(callback: BaseCallback) -> bool:
+    """Such a callback works between groups of updates, and does not need to see each."""
+    return getattr(callback, "serves_offline", False)
+
+
 def run(
     model: OffPolicyAlgorithm, parts: Parts, plan: Plan, callback: BaseCallback | None, record: Callable[[], None]
 ) -> None:
     """`record` waits for the updates, and hands their metrics to the logger."""
-    first, started = model.num_timesteps, time.perf_counter()
+    first = model._num_timesteps_at_start
     last, group = first + plan.updates, min(max(plan.updates // _SCHEDULE_STAGES, 1), _LARGEST_GROUP)
-    if first < last < _sync_interval(model):
+    if first < last < _sync_interval(model) and "target_update_interval" not in vars(model)["_chosen"]:
         warnings.warn(
             f"learn_offline counts target_update_interval={_sync_interval(model)} in updates, so this run ends before "
             "the first sync, and values spread no further than n_steps. Lower it, or take more updates.",
@@ -107,13 +109,18 @@ def run(
         )
     if callback is not None:
         callback.on_training_start({"self": model, "callback": callback, "total_timesteps": last}, {})
-    goes_on = True
-    with tqdm(total=plan.updates, unit="update", disable=not plan.progress_bar) as bar:
+    callbacks = [each for each in callbacks_in(callback) if not isinstance(each, CallbackList)]
+    between_groups = [each for each in callbacks if _serves_offline(each)]
+    sees_each_update = len(callbacks) > len(between_groups)
+    goes_on, done = True, model.num_timesteps - first
+    with tqdm(total=plan.updates, initial=done, unit="update", disable=not plan.progress_bar) as bar:
         while goes_on and (step := model.num_timesteps) < last:
+            for each in between_groups:
+                each.on_rollout_start()
             into_group = (step - first) % group
             model._current_progress_remaining = 1 - (step - first - into_group) / plan.updates
             due = [interval - step % interval for interval in (_sync_interval(model), plan.log_interval) if interval]
-            count = min(last - step, group - into_group, *due) if callback is None else 1
+            count = 1 if sees_each_update else min(last - step, group - into_group, *due)
             model.train(gradient_steps=count, batch_size=model.batch_size)
             model.num_timesteps = step = step + count
             if step % _sync_interval(model) == 0:
@@ -124,7 +131,7 @@ def run(
                 goes_on = bool(callback.on_step())
             if plan.log_interval and (step % plan.log_interval == 0 or step == last or not goes_on):
                 record()
-                _dump_logs(model, step - first, time.perf_counter() - started)
+                _dump_logs(model, step - first, max(time.time_ns() - model.start_time, 1) / 1e9)
     record()
     if callback is not None:
         callback.on_training_end()

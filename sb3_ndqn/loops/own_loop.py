@@ -1,8 +1,8 @@
 """Training from the user's own loop: the steps of `learn`, taken as `act` and `observe` are called."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any, NamedTuple, cast
 
@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 from sb3_ndqn.build import Parts
 from sb3_ndqn.common.masks import KEY, flags_in, has_mask_key, require_legal_action
 from sb3_ndqn.common.values import StepBudget, Whole, check
-from sb3_ndqn.persistence.callback_state import walk_callbacks
+from sb3_ndqn.persistence.callback_state import callbacks_in, walk_callbacks
 from sb3_ndqn.sources.relay import Relay, Seen, checked_value, relay_in
 from sb3_ndqn.sources.source import Outcome, Source
 
@@ -43,6 +43,8 @@ class _Model(OffPolicyAlgorithm):
     _source_for: Callable[[object], Source]
     _episodes_restarted: Callable[[], None]
     _record_metrics: Callable[[], None]
+    _train_if_due: Callable[[int], None]
+    _warm_up: int
 
 
 class _Choice(NamedTuple):
@@ -86,8 +88,22 @@ def require_env(owner: OffPolicyAlgorithm) -> None:
         model._own_loop = None
 
 
+@contextmanager
+def undisturbed(owner: OffPolicyAlgorithm) -> Iterator[None]:
+    """Keep a signal from taking a snapshot of an open loop while the block changes the model."""
+    loop = cast(_Model, owner)._own_loop
+    if loop is None or loop.is_busy:
+        yield
+        return
+    loop.is_busy = True
+    try:
+        yield
+    finally:
+        loop.become_idle()
+
+
 class OwnLoop:
-    """The run begins at the first `act`. A call whose arguments are refused changes nothing."""
+    """A new run begins at the first `act`. A call whose arguments are refused changes nothing."""
 
     def __init__(self, model: OffPolicyAlgorithm, callback: MaybeCallback = None) -> None:
         self._model = cast(_Model, model)
@@ -98,7 +114,7 @@ class OwnLoop:
         self._given_callback = callback
         self._callback: BaseCallback | None = None  # set once the run has begun
         self._updating, self._until_closed = ExitStack(), ExitStack()
-        self._is_updating = self._has_ended = self._was_stopped = False
+        self._is_updating = self._has_acted = self._has_ended = self._was_stopped = False
         self._rollout: TrainFreq | None = None  # the length of the one that is under way
         self._steps = self._episodes = 0  # of that rollout
         self._choice: _Choice | None = None  # whose outcome has not been reported
@@ -108,6 +124,33 @@ class OwnLoop:
         self._when_idle: Callable[[], None] | None = None
         self._warned: set[str] = set()
         self._closed_as: str | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._callback is not None
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether every action has had its outcome, and every outcome is stored."""
+        return self._choice is None and self._unstored is None
+
+    @property
+    def rollout_so_far(self) -> tuple[int, int] | None:
+        """The steps and episodes of the rollout that is under way, if one is."""
+        return self._model.parts.pacer.unfinished_rollout if self._rollout is None else (self._steps, self._episodes)
+
+    def take_up_earlier_run(self) -> None:
+        """Go on at once with a run that has a snapshot, so that the model is the trained one before any `act`."""
+        if any(getattr(each, "has_earlier_run", False) for each in callbacks_in(self._given_callback)):
+            stand_in = deepcopy(self._relay.observation_space).sample()  # for the reset, which the snapshot undoes
+            with undisturbed(self._model):
+                self._begin_run(self._relay.read(stand_in, "obs"))
+
+    def expect_masks(self) -> None:
+        """Be ready for the masks of a resumed run, before `act` has been given one."""
+        if not self._model.parts.masks.apply:
+            self._take_mask(np.ones(self._model.parts.actions.count, bool), is_given=True)
+            self._model._source_for(self.env)
 
     def when_idle(self, job: Callable[[], None]) -> None:
         """Run `job` where the model is whole: now, or at the end of the `act` or `observe` that is running."""
@@ -133,22 +176,20 @@ class OwnLoop:
         mask = self._mask_at(seen, action_masks, must_allow_one=True)
         self.is_busy = True
         try:
-            is_first = self._callback is None
             self._take_mask(mask, is_given=action_masks is not None)
-            if is_first:
+            if not self.has_begun:
                 self._begin_run(seen)
             self._model.parts.clock.lap("env")
             if self._unstored is not None:
                 self._store()
             self._begin_rollout()
-            self._move_to(seen, may_jump=is_first or self._choice is not None)
-            self._choice, self._may_drop_choice = (
-                _Choice(*self._model._sample_action(self._model.learning_starts)),
-                False,
-            )
+            self._move_to(seen, may_jump=not self._has_acted or self._choice is not None)
+            self._has_acted = True
+            self._choice = _Choice(*self._model._sample_action(self._model._warm_up))
+            self._may_drop_choice = False
             self._model.parts.clock.lap("act")
         finally:
-            self._become_idle()
+            self.become_idle()
         action = self._choice.actions[0]
         return int(action) if isinstance(self._model.action_space, spaces.Discrete) else deepcopy(action)
 
@@ -185,7 +226,7 @@ class OwnLoop:
             if not (lacks_mask and self._relay.is_in_episode) or self._was_stopped or self._is_at_end():
                 self._store()
         finally:
-            self._become_idle()
+            self.become_idle()
         return not self._has_ended
 
     # Taking in what the user gives
@@ -260,19 +301,22 @@ class OwnLoop:
                     "score is not logged. If you cut an episode short, pass truncated=True at its last step."
                 )
             model._episodes_restarted()
-            for callback in walk_callbacks(self._callbacks):
-                if hasattr(callback, "on_episodes_restarted"):
-                    callback.on_episodes_restarted()
+            self._tell_callbacks("on_episodes_restarted")
         assert model.env is not None
         relay.seen, relay.is_in_episode = seen, True
         model._last_obs = model.env.reset()  # type: ignore[assignment]
+
+    def _tell_callbacks(self, event: str) -> None:
+        for callback in walk_callbacks(self._callbacks):
+            if hasattr(callback, event):
+                getattr(callback, event)()
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=4)
 
-    def _become_idle(self) -> None:
+    def become_idle(self) -> None:
         self.is_busy = False
         job, self._when_idle = self._when_idle, None
         if job is not None:
@@ -311,8 +355,14 @@ class OwnLoop:
     def _begin_rollout(self) -> None:
         if self._rollout is None:
             self._begin_updating()
-            self._rollout, self._steps, self._episodes = cast(TrainFreq, self._model.train_freq), 0, 0
-            self._callbacks.on_rollout_start()
+            pacer = self._model.parts.pacer
+            is_under_way = pacer.unfinished_rollout is not None
+            self._rollout = cast(TrainFreq, self._model.train_freq)
+            self._steps, self._episodes = pacer.begin_rollout()
+            if is_under_way:
+                self._tell_callbacks("on_run_resumed")
+            else:
+                self._callbacks.on_rollout_start()
             self._model.parts.clock.lap("callbacks")
 
     def _step(self, choice: _Choice) -> None:
@@ -326,7 +376,7 @@ class OwnLoop:
             model._total_timesteps = max(model._total_timesteps, model.num_timesteps)
         names: dict[str, Any] = dict(zip(("new_obs", "rewards", "dones", "infos"), outcome, strict=True))
         names |= choice._asdict() | {"env": model.env, "replay_buffer": model.replay_buffer}
-        names |= {"train_freq": self._rollout, "learning_starts": model.learning_starts, "action_noise": None}
+        names |= {"train_freq": self._rollout, "learning_starts": model._warm_up, "action_noise": None}
         names |= {"num_collected_steps": self._steps, "num_collected_episodes": self._episodes}
         self._callbacks.update_locals(names)
         self._was_stopped |= not self._callbacks.on_step()
@@ -362,9 +412,7 @@ class OwnLoop:
         model, self._rollout = self._model, None
         self._callbacks.on_rollout_end()
         model.parts.clock.lap("callbacks")
-        updates = model.gradient_steps if model.gradient_steps >= 0 else self._steps
-        if model.num_timesteps > model.learning_starts and updates > 0:
-            model.train(gradient_steps=updates, batch_size=model.batch_size)
+        model._train_if_due(self._steps)
         if self._is_at_end():
             self._end_run()
         else:

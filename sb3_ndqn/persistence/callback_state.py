@@ -1,5 +1,7 @@
 """Saving and restoring the counters, results and evaluation envs of a run's callbacks."""
 
+import hashlib
+import inspect
 import pickle
 import zipfile
 from collections import Counter, deque
@@ -9,6 +11,7 @@ from contextlib import suppress
 import cloudpickle
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.common.aliases import StateDict
@@ -20,29 +23,72 @@ from sb3_ndqn.persistence.atomic import atomic_write
 _NOT_STATE = ("locals", "globals", "path", "dir", "folder", "file")
 
 
-def capture_callbacks(root: BaseCallback, skip: BaseCallback) -> StateDict:
-    return {
-        name: {
-            "values": cloudpickle.dumps({key: value for key, value in vars(callback).items() if _is_state(key, value)}),
+class CallbackStates:
+    """Tells a callback's state from its settings, by what its attributes were before the run began.
+
+    An attribute that the run has not changed is a setting, so an edit of the program applies to it.
+    """
+
+    def __init__(self, callbacks: list[BaseCallback], skip: BaseCallback) -> None:
+        self._as_built = {id(callback): _fingerprints(callback) for callback in callbacks if callback is not skip}
+        self._skip = skip
+
+    def capture(self, root: BaseCallback) -> StateDict:
+        return {name: self._capture(callback) for name, callback in _named(root).items() if callback is not self._skip}
+
+    def restore(self, root: BaseCallback, states: StateDict, exact: bool, episodes_restarted: bool) -> None:
+        for name, callback in _named(root).items():
+            if name not in states:
+                continue
+            self._restore_attributes(callback, states[name])
+            for key, env_state in states[name]["envs"].items():
+                if isinstance(env := getattr(callback, key, None), VecEnv):
+                    restore_vec_env(env, env_state)  # if it cannot be done, an evaluation starts with a reset anyway
+            if episodes_restarted and hasattr(callback, "on_episodes_restarted"):
+                callback.on_episodes_restarted()
+            if isinstance(callback, EvalCallback) and callback.log_path is not None:
+                _rewind_evaluations(callback, f"{callback.log_path}.npz", exact)
+
+    def _capture(self, callback: BaseCallback) -> StateDict:
+        as_built, now = self._as_built.get(id(callback), {}), _fingerprints(callback)
+        return {
+            "values": cloudpickle.dumps({key: vars(callback)[key] for key in now}),
+            "as_built": as_built,
+            "changed": [key for key in now if now[key] != as_built.get(key)],
             "envs": {key: capture_vec_env(env) for key, env in vars(callback).items() if isinstance(env, VecEnv)},
         }
-        for name, callback in _named(root).items()
-        if callback is not skip
-    }
+
+    def _restore_attributes(self, callback: BaseCallback, state: StateDict) -> None:
+        as_built = self._as_built.get(id(callback), {})
+        edited = {key for key, before in state["as_built"].items() if as_built.get(key) != before}
+        arguments = inspect.signature(type(callback)).parameters
+        for key, value in pickle.loads(state["values"]).items():
+            present = vars(callback).get(key)
+            if key in edited and key not in state["changed"]:
+                continue
+            if key in edited and key.lstrip("_") in arguments and isinstance(value, int | float | str):
+                raise ValueError(
+                    f"The program gives {type(callback).__name__} another {key.lstrip('_')} than at the run's start, "
+                    f"and the run has since moved it to {value!r}. Put it back, or choose another snapshot folder."
+                )
+            if isinstance(value, deque) and isinstance(present, deque) and key in edited:
+                value = deque(value, present.maxlen)
+            if value is not None or _is_plain(present):  # what the callback has opened since stays open
+                vars(callback)[key] = value
 
 
-def restore_callbacks(root: BaseCallback, states: StateDict, exact: bool, episodes_restarted: bool) -> None:
-    for name, callback in _named(root).items():
-        if name not in states:
-            continue
-        vars(callback).update(pickle.loads(states[name]["values"]))
-        for key, env_state in states[name]["envs"].items():
-            if isinstance(env := getattr(callback, key, None), VecEnv):
-                restore_vec_env(env, env_state)  # if it cannot be done, an evaluation starts with a reset anyway
-        if episodes_restarted and hasattr(callback, "on_episodes_restarted"):
-            callback.on_episodes_restarted()
-        if isinstance(callback, EvalCallback) and callback.log_path is not None:
-            _rewind_evaluations(callback, f"{callback.log_path}.npz", exact)
+def announce_callbacks(given: MaybeCallback) -> None:
+    """Show all the callbacks of a run to those that ask, before any is initialised."""
+    callbacks = callbacks_in(given)
+    for callback in callbacks:
+        if hasattr(callback, "on_callbacks_known"):
+            callback.on_callbacks_known(callbacks)
+
+
+def callbacks_in(given: MaybeCallback) -> list[BaseCallback]:
+    """List the callbacks in what `learn` is given, the nested ones too."""
+    roots = given if isinstance(given, list) else [given]
+    return [each for root in roots if isinstance(root, BaseCallback) for each in walk_callbacks(root)]
 
 
 def _rewind_evaluations(callback: EvalCallback, path: str, exact: bool) -> None:
@@ -84,8 +130,14 @@ def walk_callbacks(callback: BaseCallback) -> Iterator[BaseCallback]:
             yield from walk_callbacks(child)
 
 
-def _is_state(name: str, value: object) -> bool:
-    return not (name.endswith(_NOT_STATE) and isinstance(value, str | dict)) and _is_plain(value)
+def _fingerprints(callback: BaseCallback) -> dict[str, str]:
+    """Give a digest of each attribute that a snapshot can keep."""
+    digests = {}
+    for name, value in vars(callback).items():
+        with suppress(Exception):  # a list may hold itself, and pickling a user's dict can raise anything
+            if not (name.endswith(_NOT_STATE) and isinstance(value, str | dict)) and _is_plain(value):
+                digests[name] = hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
+    return digests
 
 
 def _is_plain(value: object) -> bool:
@@ -95,4 +147,4 @@ def _is_plain(value: object) -> bool:
         return all(map(_is_plain, value))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind != "O"
-    return isinstance(value, int | float | str | np.random.Generator)
+    return value is None or isinstance(value, int | float | str | np.random.Generator)

@@ -25,14 +25,14 @@ class Curves:
         values, excluded = self._logger.name_to_value, self._logger.name_to_excluded
         unwritten = [[key, value, excluded[key]] for key, value in values.items() if isinstance(value, int | float)]
         if self._output is None:
-            return {"unwritten": unwritten}
+            return {"unwritten": unwritten, "folder": None, "first": None, "sizes": {}}
         sizes = {path.name: path.stat().st_size for path in self._files()}
         return {"unwritten": unwritten, "folder": self._first.parent.name, "first": self._first.name, "sizes": sizes}
 
     def load_state_dict(self, state: StateDict) -> None:
         for key, value, excluded in state["unwritten"]:
             self._logger.record(key, value, excluded)
-        if self._output is None or "folder" not in state:
+        if self._output is None or state["folder"] is None:
             return
         writer, fresh = self._output.writer, self._first  # `learn` has just opened them
         writer.close()

@@ -67,7 +67,8 @@ def weights(metadata: StateDict) -> StateDict:
 
 def launch(content: StateDict) -> StateDict:
     """Migrate the record of how a Zoo run was started."""
-    return content
+    kept = {key: value for key, value in content.items() if key != "native_frames"}
+    return {"actors": None, "eval_freq_given": False} | kept
 
 
 def snapshot(content: StateDict) -> StateDict:

@@ -9,10 +9,9 @@ from pathlib import Path
 import filelock
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import DamagedFileError, read_archive, write_archive
 from sb3_ndqn.persistence.atomic import atomic_write, remove_partial_files
-
-VERSION = 1
 
 
 class FolderInUseError(RuntimeError):
@@ -52,7 +51,7 @@ class SnapshotFolder:
         number = 1 + max((int(path.name[:6]) for path in self.files()), default=0)
         path = self.path / f"{number:06d}-step-{step}.snapshot"
         with atomic_write(path) as file:
-            write_archive(file, "snapshot", VERSION, content)
+            write_archive(file, "snapshot", migrations.VERSION, content)
         for old in self.files()[:-keep]:
             with suppress(PermissionError):  # on Windows, while a backup reads it. The next write tries again.
                 old.unlink()
@@ -64,14 +63,14 @@ class SnapshotFolder:
         for path in reversed(self.files()):
             try:
                 with path.open("rb") as file:
-                    content = read_archive(file, path, "snapshot", VERSION)
+                    content = read_archive(file, path, "snapshot", migrations.VERSION)
             except DamagedFileError as error:
                 damaged[path] = error
                 continue
             for bad in damaged:
                 warnings.warn(f"{bad} is cut short or damaged. Falling back to {path.name}.", stacklevel=2)
                 bad.replace(bad.with_suffix(".damaged"))
-            return path, content
+            return path, migrations.snapshot(content)
         if damaged:
             names = ", ".join(path.name for path in damaged)
             raise DamagedFileError(f"Every snapshot in {self.path} is damaged ({names}). Delete them to start afresh.")

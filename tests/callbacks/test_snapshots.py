@@ -1,7 +1,7 @@
 import csv
-import shutil
 import signal
-from collections import deque
+import threading
+from collections import defaultdict, deque
 from functools import partial
 
 import ale_py
@@ -20,8 +20,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNo
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import EpisodeLog, SnapshotCallback, StopAtMean, TrainingInterrupted
 from sb3_ndqn.envs import NativeAtariVecEnv, ResumableEnv
-from sb3_ndqn.persistence import snapshot_folder
-from tests.helpers import IMAGE, MIXED, PONG, QUICK, NoiseEnv, ScriptedEnv, small_model, weights
+from sb3_ndqn.persistence import migrations, snapshot_folder
+from tests.helpers import IMAGE, MIXED, PONG, NoiseEnv, ScriptedEnv, small_model, weights
 from tests.persistence.test_atomic import files_limited_to
 
 pytestmark = pytest.mark.filterwarnings("error:This resume is not exact")
@@ -93,14 +93,11 @@ def test_a_resumed_run_ends_with_the_same_bits(name, step, tmp_path):
     assert [game["r"] for game in resumed.ep_info_buffer] == [game["r"] for game in whole.ep_info_buffer]
 
 
-def test_a_snapshot_from_torch_stays_on_torch_unless_native_is_asked_for(tmp_path):
-    whole = MODELS["torch"]().learn(120)
-    interrupt(MODELS["torch"](), tmp_path / "first", 120, 54)
-    shutil.copytree(tmp_path / "first", tmp_path / "second")
-    resumed = small_model(env=cartpole()).learn(120, SnapshotCallback(tmp_path / "first", resume=True))
-    assert resumed.backend_in_use == "torch" and th.equal(weights(resumed), weights(whole))
+def test_a_resume_on_another_backend_says_so(tmp_path):
+    interrupt(MODELS["torch"](), tmp_path, 40, 14)
     with pytest.warns(UserWarning, match="not exact: the backend was torch and is now native"):
-        small_model(env=cartpole(), backend="native").learn(120, SnapshotCallback(tmp_path / "second", resume=True))
+        resumed = small_model(env=cartpole()).learn(40, SnapshotCallback(tmp_path, resume=True))
+    assert resumed.backend_in_use == "native"
 
 
 @pytest.mark.parametrize("how", ["snapshot", "zip, the rest", "zip, more than the rest"])
@@ -169,7 +166,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(tmp_path, monkeypatch)
     with pytest.raises(ValueError, match="another network or space"):
         small_model().learn(70, SnapshotCallback(tmp_path, resume=True))
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="Upgrade"):
-        patch.setattr(snapshot_folder, "VERSION", 0)
+        patch.setattr(migrations, "VERSION", 0)
         small_model().learn(70, SnapshotCallback(tmp_path, resume=True))
     for path in files:
         path.write_bytes(b"")
@@ -186,13 +183,36 @@ def test_a_full_disk_costs_neither_the_run_nor_its_snapshots(tmp_path):
     assert [path for path in sorted(tmp_path.iterdir()) if path.name != ".lock"] == files
 
 
-def test_signals_are_handled_only_on_request_and_only_while_learning(tmp_path):
-    before, on_ctrl_c, during = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT), []
-    look = at_step(1, lambda: during.append(signal.getsignal(signal.SIGTERM)) or True)
-    NDQN("MlpPolicy", cartpole(), **QUICK).learn(4, [look, SnapshotCallback(tmp_path / "plain")])
-    interrupt(small_model(), tmp_path / "handling", 40, 5, signal.SIGINT)
-    assert during == [before] == [signal.getsignal(signal.SIGTERM)]
-    assert signal.getsignal(signal.SIGINT) is on_ctrl_c
+def signalled(folder, number, **settings):
+    send = at_step(5, lambda: signal.raise_signal(number) or True)
+    return small_model(env=cartpole()).learn(12, [SnapshotCallback(folder, **settings), send])
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGTERM, TrainingInterrupted), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_by_default_a_signal_writes_a_snapshot_and_then_ends_the_program_as_usual(number, error, tmp_path):
+    usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    before = signal.signal(number, usual)
+    try:
+        with pytest.raises(error):
+            signalled(tmp_path, number)
+        assert signal.getsignal(number) == usual
+    finally:
+        signal.signal(number, before)
+    assert len(list(tmp_path.glob("*-step-8.snapshot"))) == 1
+
+
+@pytest.mark.parametrize(("settings", "snapshots"), [({}, 1), ({"handle_signals": False}, 0)])
+def test_the_programs_own_handler_keeps_the_last_word(settings, snapshots, tmp_path):
+    heard = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
+    try:
+        model = signalled(tmp_path, signal.SIGTERM, **settings)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (heard, model.num_timesteps) == ([signal.SIGTERM], 12)
+    assert len(list(tmp_path.glob("*-step-8.snapshot"))) == snapshots
 
 
 class Annealing(BaseCallback):
@@ -241,11 +261,30 @@ def test_a_folder_serves_one_call_of_learn(tmp_path):
         model.learn(8, EveryNTimesteps(4, SnapshotCallback(tmp_path)))
 
 
-def test_a_replay_that_does_not_pickle_costs_the_snapshots_but_not_the_run(tmp_path):
-    model = small_model(replay_buffer_class=ReplayBuffer, n_steps=1)
-    model.replay_buffer.hook = lambda: None
-    with pytest.warns(UserWarning, match="No snapshot was written"):
-        assert model.learn(20, SnapshotCallback(tmp_path)).num_timesteps == 20
+def test_what_cannot_be_pickled_is_left_out_and_the_rest_resumes(tmp_path):
+    def run(last=None):
+        model, callback = small_model(env=cartpole(), replay_buffer_class=ReplayBuffer, n_steps=1), Annealing()
+        model.replay_buffer.lock = threading.Lock()
+        callback.locks, callback.ring = defaultdict(partial(id, threading.Lock())), []
+        callback.ring.append(callback.ring)
+        model.learn(40, [SnapshotCallback(tmp_path, steps=20, resume=True), callback, ConvertCallback(last)])
+        assert model.replay_buffer.lock.acquire()
+        return weights(model)
+
+    run(lambda local, _: local["self"].num_timesteps < 30)
+    assert len(list(tmp_path.glob("*-step-20.snapshot"))) == 1
+    whole = small_model(env=cartpole(), replay_buffer_class=ReplayBuffer, n_steps=1).learn(40, Annealing())
+    assert th.equal(run(), weights(whole))
+
+
+def test_a_run_that_can_get_no_snapshot_is_refused_at_its_start(tmp_path):
+    model = small_model()
+    with pytest.raises(OSError, match="too large"), files_limited_to(5000):
+        model.learn(20, SnapshotCallback(tmp_path))
+    model.policy.optimizer.param_groups[0]["note"] = object()
+    with pytest.raises(ValueError, match="cannot be saved as a snapshot"):
+        model.learn(20, SnapshotCallback(tmp_path))
+    assert model.num_timesteps == 0
 
 
 def test_a_signal_in_the_last_rollout_still_ends_the_program(tmp_path):
@@ -299,8 +338,7 @@ def test_a_resume_on_another_device_says_so(tmp_path):
     small_model(env=cartpole()).learn(4, SnapshotCallback(tmp_path))
     folder = snapshot_folder.SnapshotFolder(tmp_path)
     _, content = folder.read_newest()
-    content.pop("platform", None)  # the first release's tell of a GPU only by its generator
-    content["training"]["random"]["cuda"] = th.zeros(16, dtype=th.uint8)
+    content["platform"]["the device"] = "cuda"
     folder.write(0, content, keep=1)
     with pytest.warns(UserWarning, match="not exact: the device was cuda and is now cpu"):
         small_model(env=cartpole(), device="cpu").learn(4, SnapshotCallback(tmp_path, resume=True))

@@ -1,0 +1,152 @@
+"""An option that is set on a built model is checked, and then applies or is refused."""
+
+import pytest
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_ndqn import NDQN, settings
+from tests.helpers import NoiseEnv, small_model, weights
+
+APPLIED = {
+    "learning_rate": 0.01,
+    "learning_starts": 18,
+    "batch_size": 3,
+    "tau": 0.5,
+    "gamma": 0.5,
+    "train_freq": 2,
+    "gradient_steps": 2,
+    "n_steps": 1,
+    "target_update_interval": 3,
+    "exploration_fraction": 1,
+    "exploration_initial_eps": 0,
+    "exploration_final_eps": 0.9,
+    "max_grad_norm": 1e-9,
+    "double": False,
+    "loss": "mse",
+    "extra_loss": lambda batch, q_values: q_values.square().mean(1),
+    "huber_delta": 0.01,
+    "munchausen": True,
+    "epsilon": 0.05,
+    "reward_scale": 0.1,
+    "reward_clip": 0.1,
+    "conservative": 1,
+}
+REFUSED = {
+    "dueling": False,
+    "noisy": True,
+    "head": "qr",
+    "ensemble": 2,
+    "torso": "mlp",
+    "downscale": 2,
+    "center_frames": True,
+    "cell_codes": True,
+    "autoscale": True,
+    "recurrent": True,
+    "policy_kwargs": {"net_arch": [4]},
+    "buffer_size": 50,
+    "prioritized": True,
+    "sampler": "sb3_ndqn.Sampler",
+    "replay_buffer_class": ReplayBuffer,
+    "bonus": "counts",
+    "exploration": "lll",
+    "exploration_repeat": 5,
+    "backend": "torch",
+    "precision": "fp32",
+    "parallel": True,
+    "compile": True,
+    "average_weights": 10,
+}
+NEED_ANOTHER_RUN = {"augment", "imitation", "wait_for_rewards", "actors"}
+BASE = {"learning_rate": 0.1, "exploration_fraction": 0.9}
+
+
+def test_every_option_is_covered():
+    assert APPLIED.keys() | REFUSED.keys() | NEED_ANOTHER_RUN >= settings.OPTIONS.keys()
+
+
+@pytest.mark.parametrize("name", APPLIED)
+def test_an_assignment_trains_as_the_argument_does(name):
+    model = small_model(**BASE)
+    setattr(model, name, APPLIED[name])
+    trained = weights(model.learn(32))
+    assert th.equal(trained, weights(small_model(**BASE | {name: APPLIED[name]}).learn(32)))
+    assert not th.equal(trained, weights(small_model(**BASE).learn(32)))
+
+
+def test_what_the_built_model_cannot_follow_is_refused_and_its_zip_still_opens(tmp_path):
+    model = small_model()
+    for name, value in REFUSED.items():
+        setattr(model, name, before := getattr(model, name))
+        with pytest.raises(ValueError, match=f"^{name} .*cannot be changed"):
+            setattr(model, name, value)
+        assert getattr(model, name) == before
+    model.save(tmp_path / "model")
+    assert th.equal(weights(NDQN.load(tmp_path / "model")), weights(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "value", "message"),
+    [
+        ({}, "batch_size", 0, "batch_size must be a whole number, at least 1"),
+        ({}, "gamma", 1.5, "gamma must be a number, at least 0 and at most 1"),
+        ({}, "augment", True, "augment shifts images"),
+        ({}, "extra_loss", lambda batch: 0, "extra_loss is called as"),
+        ({"head": "c51"}, "loss", "mse", "has a loss of its own"),
+        ({"backend": "native"}, "loss", lambda q, target: (q - target) ** 2, "backend='native' cannot be used"),
+        ({"epsilon": 0.1}, "exploration_final_eps", 0.5, "epsilon replaces it"),
+        ({"replay_buffer_class": ReplayBuffer, "n_steps": 1}, "reward_scale", 2, "cannot be changed"),
+        ({"env": make_vec_env(NoiseEnv, 2)}, "train_freq", (1, "episode"), "needs one env"),
+    ],
+)
+def test_a_bad_value_is_refused_at_once(options, name, value, message):
+    model = small_model(**options)
+    before = getattr(model, name)
+    with pytest.raises(ValueError, match=message):
+        setattr(model, name, value)
+    assert getattr(model, name) == before
+
+
+@pytest.mark.parametrize("step", [0, 5])
+@pytest.mark.parametrize(
+    ("name", "value", "epsilon"),
+    [
+        ("exploration_final_eps", 0.5, 0.5),
+        ("exploration_final_eps", 0.05, 0.05),
+        ("epsilon", 0.25, 0.25),
+        ("exploration_schedule", lambda left: 0.75, 0.75),
+    ],
+)
+def test_under_auto_an_assigned_epsilon_stands(name, value, epsilon, step):
+    def assign(*_):
+        if model.num_timesteps == step:
+            setattr(model, name, value)
+        return True
+
+    model = NDQN("auto", NoiseEnv())
+    assign()
+    assert model.learn(32, ConvertCallback(assign)).exploration_rate == pytest.approx(epsilon)
+
+
+@pytest.mark.parametrize(("name", "value"), [("learning_rate", 0.25), ("lr_schedule", lambda left: 0.25)])
+@pytest.mark.parametrize("policy", ["auto", "MlpPolicy"])
+def test_an_assigned_learning_rate_reaches_the_optimiser(policy, name, value):
+    model = NDQN(policy, NoiseEnv(), learning_starts=0, train_freq=4, batch_size=2)
+    setattr(model, name, value)
+    assert model.learn(4).policy.optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_a_compiled_policy_saves_loads_predicts_and_trains(tmp_path):
+    model = small_model()
+    model.policy = th.compile(model.policy)
+    model.learn(16).save(tmp_path / "model")
+    assert th.equal(weights(NDQN.load(tmp_path / "model")), weights(small_model().learn(16)))
+    assert model.predict(model.observation_space.sample())[0] in model.action_space
+
+
+def test_a_replaced_policy_is_not_passed_over_in_training():
+    model, other = small_model(), small_model(seed=1).policy
+    model.policy = other
+    with pytest.raises(ValueError, match="set_parameters"):
+        model.learn(16)
