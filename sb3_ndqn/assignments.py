@@ -105,7 +105,7 @@ def _assign_policy(model: Any, name: str, policy: object) -> None:
 
 def _assign_rates(model: Any, name: str, schedule: Callable[[float], float]) -> None:
     """Code for SB3 sets `lr_schedule` itself. Neither "auto" nor a schedule by steps may then replace it."""
-    if "learning_rate" in model._chooser.chosen or isinstance(model.learning_rate, tuple):
+    if model._is_auto or isinstance(model.learning_rate, tuple):
         vars(model)["learning_rate"] = schedule
         model._chooser.leave_to_user({"learning_rate"})
     vars(model)[name] = schedule

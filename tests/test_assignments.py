@@ -19,7 +19,7 @@ APPLIED = {
     "gradient_steps": 2,
     "n_steps": 1,
     "target_update_interval": 3,
-    "exploration_fraction": 1,
+    "exploration_fraction": 0.1,
     "exploration_initial_eps": 0,
     "exploration_final_eps": 0.9,
     "max_grad_norm": 1e-9,

@@ -9,6 +9,8 @@ from sb3_ndqn.callbacks import SnapshotCallback, StopAtMean
 from tests.helpers import small_model
 from tests.logs import counting_log
 
+SEEN = ("observations", "next_observations")
+
 
 def run(folder, *callbacks, until=None, rows=0, **options):
     """A run of 80 steps, which leaves a snapshot of step 40 if it is stopped there."""
@@ -17,9 +19,6 @@ def run(folder, *callbacks, until=None, rows=0, **options):
         model.add_data(counting_log(rows) | {"actions": np.zeros(rows, int)} | dict.fromkeys(SEEN, np.zeros((rows, 4))))
     stop = ConvertCallback(lambda *_: model.num_timesteps != until)
     return model.learn(80, [SnapshotCallback(folder, steps=40, resume=True, verbose=0), *callbacks, stop])
-
-
-SEEN = ("observations", "next_observations")
 
 
 def test_a_callbacks_settings_follow_the_program_and_its_state_the_snapshot(tmp_path):

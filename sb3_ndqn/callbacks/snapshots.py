@@ -144,8 +144,8 @@ class SnapshotCallback(BaseCallback):
 
     def _restore(self, path: Path, content: StateDict) -> None:
         model = self.model
+        run_state.require_same_call(model, content, path)
         self._settings.require_no_undone_edit(content["settings"], path)
-        run_state.require_same_run(model, content, path)
         restarted_as = run_state.restore_run(model, content, path)
         self._settings.load_state_dict(content["settings"])
         self._curves.load_state_dict(content["log"])

@@ -53,8 +53,8 @@ def capture_run(model: Any, env: StateDict | None, rollout: tuple[int, int] | No
     }
 
 
-def require_same_run(model: Any, state: StateDict, name: object) -> None:
-    """Refuse the state of another call of `learn`, or of another network, before anything is changed."""
+def require_same_call(model: Any, state: StateDict, name: object) -> None:
+    """Refuse the state of another call of `learn` or `learn_offline`, before anything is changed."""
     calls = {True: "learn_offline", False: "learn"}
     then = calls[state["run"]["is_offline"]], state["run"]["counters"]["_num_timesteps_at_start"]
     now = calls[model.parts.pacer.is_offline], model.num_timesteps
@@ -63,11 +63,11 @@ def require_same_run(model: Any, state: StateDict, name: object) -> None:
             f"{name} is from a call of `{then[0]}` that began at step {then[1]}, and this call of `{now[0]}` begins at "
             f"step {now[1]}. Give each call a snapshot folder of its own."
         )
-    require_same_shapes(name, state["parameters"]["policy"], model.policy.state_dict())
 
 
 def restore_run(model: Any, state: StateDict, name: object) -> str | None:
     """Put a model that is about to learn back into `state`. If its episodes must restart, return why."""
+    require_same_shapes(name, state["parameters"]["policy"], model.policy.state_dict())
     run = state["run"]
     if run["has_masks"] and model._own_loop is not None and not run["is_offline"]:
         model._own_loop.expect_masks()
