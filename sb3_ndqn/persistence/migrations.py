@@ -115,7 +115,7 @@ def _part_states(training: StateDict) -> StateDict:
     runner = {"reports": [], "published": {}} | parts.get("trainer", {}).get("runner", {})
     scores = {"random": [], "random_steps": 0, "warm_up_steps": 0, "recent": [], "games": 0, "is_settled": False}
     return {
-        "actor": {"explorer": random["exploration"], "guides": training["guides"]} | parts.get("actor", {}),
+        "actor": {"explorer": random["exploration"], "guides": training.get("guides", {})} | parts.get("actor", {}),
         "trainer": {"rng": random["updates"], "runner": runner},
         "pacer": pacer | parts.get("pacer", {}),
         "metrics": parts.get("metrics", {"last": {}, "totals": [0.0, 0.0, 0.0], "updates": 0}),

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import torch as th
 from atari_100k import AGENTS, PUBLISHED, normalized
+from commits import WORKING_TREE, commit_parser, export
 from common import RESULTS, compile_kernels, final_model, game_scores, report, zoo_train
 from ledger import Ledger, Row, fingerprint
 from scipy.stats import trim_mean
-from two_trees import WORKING_TREE, commit_parser, export
 
 GAMES = ["Assault", "Asterix", "Jamesbond", "KungFuMaster", "MsPacman", "RoadRunner"]  # none was used for tuning
 

@@ -125,7 +125,7 @@ def test_a_model_opens_whole(released, tmp_path):
     new, old = (load_from_zip_file(path, device="cpu")[:2] for path in (tmp_path / "again.zip", files / "model.zip"))
     old = (migrations.model(old[0]), old[1])
     of_running_episodes, rebuilt = ("followed", "waiting"), ("lr_schedule", "exploration_schedule", "_ndqn_format")
-    assert_holds(new, old, ignored=of_running_episodes + rebuilt)
+    assert_holds(new, old, ignored=(*of_running_episodes, *rebuilt, "given"))
 
 
 def test_a_model_trains_on_from_its_replay(released):

@@ -169,5 +169,5 @@ def test_the_packages_that_register_an_env_outlast_a_load_with_a_plain_env(lone_
         monkeypatch.setitem(gym.registry, name, EnvSpec(name, f"{module}:LivesEnv"))
     for env_id, kept in [("Lives-v0", ["tests.lives_env"]), ("Sibling-v0", ["tests.lives_env"]), ("Stranger-v0", None)]:
         NDQN.load(path, env=gym.make(env_id)).save(tmp_path / "again")
-        recipe = json.loads(ZipFile(tmp_path / "again.zip").read("data"))["_env_recipe"]
+        recipe = json.loads(ZipFile(tmp_path / "again.zip").read("data"))["_parts"]["record"]["recipe"]
         assert (recipe["env_id"], recipe.get("gym_packages")) == (env_id, kept)

@@ -1,10 +1,9 @@
-"""Runs a script's functions under two versions of the package: a commit, and the working tree.
+"""For benchmarks that compare the working tree with a commit.
 
 Each side's process imports the script again, so neither may import the package, or `common`, at its top.
 """
 
 import argparse
-import inspect
 import multiprocessing
 import subprocess
 import sys
@@ -13,14 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from sb3_ndqn import NDQN
 
 WORKING_TREE = Path(__file__).resolve().parents[2]
 FIRST_RELEASE = "3e69aba"
-Settings = dict[str, Any]
 
 
 def commit_parser(description: str | None) -> argparse.ArgumentParser:
@@ -40,24 +34,6 @@ def sides(commit: str) -> Iterator[tuple[ProcessPoolExecutor, ProcessPoolExecuto
         for name, package in imports.items():
             print(f"{name}: {package.result()}", flush=True)
         yield old, new
-
-
-def new_model(**settings: Any) -> "NDQN":
-    from sb3_ndqn import NDQN
-
-    return NDQN(**_on_torch() | settings)
-
-
-def loaded_model(path: Path, **settings: Any) -> "NDQN":
-    from sb3_ndqn import NDQN
-
-    return NDQN.load(path, **_on_torch() | settings)
-
-
-def _on_torch() -> Settings:
-    from sb3_ndqn import NDQN
-
-    return {"device": "cpu"} | ({"backend": "torch"} if "backend" in inspect.signature(NDQN).parameters else {})
 
 
 def export(commit: str, folder: Path, *paths: str) -> None:
