@@ -18,10 +18,11 @@ from sb3_ndqn.common.aliases import Info, StateDict
 from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.images import shrink, shrunk_space
 from sb3_ndqn.common.masks import Masks, require_legal_action
+from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.spaces import Observation, by_key, from_keys
 from sb3_ndqn.common.values import Flag, check
 from sb3_ndqn.replay import added
-from sb3_ndqn.replay.observations import make_store
+from sb3_ndqn.replay.observations import FrameStore, is_worth_compressing, make_store
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.rows import Rows
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler, checked_cells
@@ -48,6 +49,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     `n_steps`, `gamma` and `shaping` may change at any time. `optimize_memory_usage` is accepted and has no effect.
     `keep_decoded` also keeps each frame raw, which trades memory for speed.
+    `assume_legal` lets a model with action masks learn from steps that have none, as if every action had been legal.
     """
 
     actions = _column("actions")
@@ -72,6 +74,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         shaping: RewardShaping | None = None,
         notes: dict[str, tuple[tuple[int, ...], DTypeLike]] | None = None,
         rng: np.random.Generator | None = None,
+        assume_legal: bool = False,
     ) -> None:
         """`notes` has the shape and type of each further value that a transition keeps. They start as zeros."""
         # ReplayBuffer's own constructor would allocate every row.
@@ -82,6 +85,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.gamma = gamma
         self.downscale = downscale
         self._keep_decoded = check(Flag, "keep_decoded", keep_decoded)
+        self.assume_legal = check(Flag, "assume_legal", assume_legal)
         self.sampler = sampler or Sampler()
         self.shaping = shaping or RewardShaping()
         self._notes = notes or {}
@@ -95,6 +99,8 @@ class CompressedReplayBuffer(ReplayBuffer):
         super().reset()
         self.demonstrations: CompressedReplayBuffer | None = None
         self.written = 0  # cells, counted so that the next to be written is this modulo the capacity
+        self._masked_rows = 0  # how many of the newest rows have action masks
+        self._masked_before = 0  # that count before the latest write, whose masks are noted after it
         self.sampler.reset(self.buffer_size * self.n_envs)
         self._table = Table(
             self.buffer_size,
@@ -106,10 +112,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             ends=((), bool),
             **self._notes,
         )
-        self._stores = {
-            key: make_store(space, self.buffer_size, self.n_envs, self._keep_decoded)
-            for key, space in by_key(shrunk_space(self.observation_space, self.downscale)).items()
-        }
+        self._make_stores([key for key, space in self._stored_spaces().items() if is_worth_compressing(space)])
 
     def add(
         self,
@@ -122,7 +125,8 @@ class CompressedReplayBuffer(ReplayBuffer):
     ) -> None:
         """Store one step of every env, with SB3's arguments. Masks under the key `action_mask` are kept with it.
 
-        :raises ValueError: For a NaN, an action outside the space or a wrong shape. Nothing is stored then.
+        :raises ValueError: For a NaN, an action outside the space or a wrong shape, and for a model whose masks are
+            not in its observations. Nothing is stored then.
         """
         space, n_envs = self.observation_space, self.n_envs
         obs = added.checked_observations("obs", obs, space, n_envs)
@@ -134,6 +138,9 @@ class CompressedReplayBuffer(ReplayBuffer):
             masks = self.masks.in_observations(obs, n_envs), self.masks.in_observations(next_obs, n_envs)
             require_legal_action(masks[1] | dones[:, None])
             self.keep_notes(mask_notes(self._actions))
+        elif self.masks.apply and not self.assume_legal and is_stock(self, STOCK_ADD):
+            # Training calls an override of `add`, and then notes the masks itself.
+            raise _without_masks("these steps have none. Leave them out")
         self.add_unchecked(obs, next_obs, action, reward, dones, [{"TimeLimit.truncated": each} for each in timeouts])
         if masks is not None:
             self.annotate_masks(*masks, dones, timeouts)
@@ -190,6 +197,7 @@ class CompressedReplayBuffer(ReplayBuffer):
                 downscale=self.downscale,
                 notes=mask_notes(self._actions) if self.masks.apply else None,
                 rng=np.random.default_rng(0),  # it is drawn from with ours
+                assume_legal=True,  # our own `require_masks` looks at its steps too
             )
             self.demonstrations.masks = self.masks
         return self.demonstrations
@@ -211,6 +219,11 @@ class CompressedReplayBuffer(ReplayBuffer):
         A next mask that is all false is unknown, or leaves no action. No value is backed up from that state.
         """
         self._write_masks(self.pos - 1, masks, next_masks, dones & ~timeouts)
+
+    def require_masks(self) -> None:
+        """Raise if a stored step has no action masks. Learning from it would count every action as legal."""
+        if self._lacks_masks() and not self.assume_legal:
+            raise _without_masks("steps in its replay have none. Empty it with `model.replay_buffer.reset()`")
 
     def notes(self, cells: np.ndarray) -> dict[str, np.ndarray]:
         """Those of the n-step transitions that start at the cells. One named next_* is from the last step."""
@@ -322,6 +335,8 @@ class CompressedReplayBuffer(ReplayBuffer):
             "written": self.written,
             "rng": self.rng.bit_generator.state,
             "table": self._table.state_dict(),
+            "masked_rows": min(self._masked_rows, self.size()),
+            "compressed": [key for key, store in self._stores.items() if isinstance(store, FrameStore)],
             "stores": {key: store.state_dict() for key, store in self._stores.items()},
             "sampler": type(self.sampler).__name__,
             "priorities": self.sampler.state_dict(),
@@ -332,21 +347,38 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.buffer_size = state["rows"]
         self.reset()
         self.pos, self.full = state["pos"], state["full"]
+        self.written, self._masked_rows = state["written"], state["masked_rows"]
         self.rng.bit_generator.state = state["rng"]
         if MASK_NOTES[0] in state["table"]:  # logged data may have brought masks that the env does not have
             self.keep_notes(mask_notes(self._actions))
         self._table.load_state_dict(state["table"])
+        self._make_stores(state["compressed"])
         for key, store in self._stores.items():
             store.load_state_dict(state["stores"][key])
-        if state.get("demonstrations") is not None:
+        if state["demonstrations"] is not None:
             self.for_demonstrations().load_state_dict(state["demonstrations"])
-        self.written = state.get("written", self.pos * self.n_envs)
         if filled := self.size() * self.n_envs:
             self.sampler.add(np.roll(np.arange(filled), -self.pos * self.n_envs))
-        if state.get("priorities") and state.get("sampler", PrioritizedSampler.__name__) == type(self.sampler).__name__:
+        if state["priorities"] and state["sampler"] == type(self.sampler).__name__:
             self.sampler.load_state_dict(state["priorities"])
+        if self.masks.apply and self._lacks_masks() and not self.assume_legal:
+            raise _without_masks("steps in the saved replay have none. Go on without it")
+
+    def _lacks_masks(self) -> bool:
+        shown = self.demonstrations
+        return self._masked_rows < self.size() or (shown is not None and shown._lacks_masks())
+
+    def _stored_spaces(self) -> dict[str, Any]:
+        return by_key(shrunk_space(self.observation_space, self.downscale))
+
+    def _make_stores(self, compressed: list[str]) -> None:
+        self._stores = {
+            key: make_store(space, key in compressed, self.buffer_size, self.n_envs, self._keep_decoded)
+            for key, space in self._stored_spaces().items()
+        }
 
     def _advance(self, rows: int) -> None:
+        self._masked_before, self._masked_rows = self._masked_rows, 0
         if type(self.sampler) is not Sampler:
             self.sampler.add(np.arange(self.pos * self.n_envs, (self.pos + rows) * self.n_envs))
         self.written += rows * self.n_envs
@@ -361,6 +393,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             for name, value in {"dones": 1, "ends": True, "timeouts": 0}.items():
                 table[name][where][is_terminal] = value
         legal = next_masks | is_terminal[..., None]  # the learners need a best action even where its value counts for 0
+        self._masked_rows = self._masked_before + (where.stop - where.start if isinstance(where, slice) else 1)
         table["illegal"][where] = np.packbits(~masks, axis=-1)
         table["next_illegal"][where] = np.packbits(~legal, axis=-1)
 
@@ -372,7 +405,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         return obs if self.downscale == 1 else shrink(obs.reshape(-1, *self.obs_shape), self.downscale)
 
     def _read_all(self, side: int) -> Observation:
-        parts = by_key(shrunk_space(self.observation_space, self.downscale)).values()
+        parts = self._stored_spaces().values()
         size = self.size() * self.n_envs * sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
         if size > _MAX_DECOMPRESSED_BYTES:
             raise MemoryError(f"All observations would take {size / 1e9:.0f} GB. Read some with `gather(rows, envs)`.")
@@ -389,3 +422,14 @@ class CompressedReplayBuffer(ReplayBuffer):
         if isinstance(data, dict):
             return {key: self._to_device(array) for key, array in data.items()}
         return upload(data, self.device)
+
+
+STOCK_ADD = {"add": CompressedReplayBuffer.add}
+
+
+def _without_masks(problem_and_remedy: str) -> ValueError:
+    return ValueError(
+        f"The model uses action masks, but {problem_and_remedy}, or give those steps to add_data with their "
+        "action_masks. To learn from them as if every action had been legal, build or load the model with "
+        'replay_buffer_kwargs={"assume_legal": True}.'
+    )

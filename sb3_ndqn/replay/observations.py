@@ -1,7 +1,7 @@
 """Storage for the two observations of each transition: plain for vectors, compressed for images."""
 
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -14,6 +14,7 @@ from sb3_ndqn.replay.frame_log import FrameLog
 from sb3_ndqn.replay.table import Table
 
 MIN_COMPRESSED_BYTES = 512  # below this, zstd's cost per frame outweighs the saving
+MIN_COMPRESSED_TABLE_BYTES = 4096  # a larger one may be a grey picture, and would take over 8 GB for a million steps
 MAX_OBSERVATION_BYTES = 2**24  # keeps the offsets in a block within 32 bits
 _FRAMES_WORTH_A_READ = 3  # decoding this many unwanted frames costs less than starting a second read
 
@@ -35,7 +36,16 @@ class ObservationStore(Protocol):
     def load_state_dict(self, state: StateDict) -> None: ...
 
 
-def make_store(space: spaces.Space, max_rows: int, n_envs: int, keep_decoded: bool) -> ObservationStore:
+def is_worth_compressing(space: Any) -> bool:
+    """Whether its observations are like pictures. A small table of floats is not: it hardly shrinks."""
+    is_table = len(space.shape) == 2 and space.dtype.kind == "f"
+    smallest = MIN_COMPRESSED_TABLE_BYTES if is_table else MIN_COMPRESSED_BYTES
+    return len(space.shape) >= 2 and math.prod(space.shape) * space.dtype.itemsize >= smallest
+
+
+def make_store(
+    space: spaces.Space, is_compressed: bool, max_rows: int, n_envs: int, keep_decoded: bool
+) -> ObservationStore:
     shape = get_obs_shape(space)
     assert isinstance(shape, tuple)
     dtype = np.dtype(space.dtype)
@@ -45,7 +55,7 @@ def make_store(space: spaces.Space, max_rows: int, n_envs: int, keep_decoded: bo
             f"An observation of shape {shape} takes {size:,} bytes, above the replay's limit of "
             f"{MAX_OBSERVATION_BYTES:,}. Shrink it with an env wrapper."
         )
-    if len(shape) >= 2 and size >= MIN_COMPRESSED_BYTES:
+    if is_compressed:
         return FrameStore(shape, dtype, max_rows, n_envs, keep_decoded)
     return ArrayStore(shape, dtype, max_rows, n_envs)
 

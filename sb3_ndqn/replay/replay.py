@@ -14,14 +14,14 @@ from sb3_ndqn.common.devices import upload
 from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.common.transition import Cells, Sample, Transition
-from sb3_ndqn.replay.buffer import MASK_NOTES, CompressedReplayBuffer, mask_notes
+from sb3_ndqn.replay.buffer import MASK_NOTES, STOCK_ADD, CompressedReplayBuffer, mask_notes
 from sb3_ndqn.replay.demonstrations import NO_CELL, demonstrated_rows, mixed
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.rows import Rows, as_transition, map_rows
 from sb3_ndqn.replay.samplers import Sampler
 
 _STOCK_METHODS = {name: getattr(CompressedReplayBuffer, name) for name in ("sample", "gather", "choose")}
-_STOCK_ADD, _STOCK_SAMPLE = {"add": CompressedReplayBuffer.add}, {"sample": CompressedReplayBuffer.sample}
+_STOCK_SAMPLE = {"sample": CompressedReplayBuffer.sample}
 
 
 class Returns(NamedTuple):
@@ -91,8 +91,11 @@ class OwnReplay:
     def add(self, transition: Transition) -> None:
         buffer = self.buffer
         obs, taken, rewards, next_obs, dones, infos = transition[:6]
-        add = buffer.add_unchecked if is_stock(buffer, _STOCK_ADD) else buffer.add
+        add = buffer.add_unchecked if is_stock(buffer, STOCK_ADD) else buffer.add
+        written = buffer.written
         add(obs, next_obs, self._actions.from_index(taken), rewards, dones, infos)
+        if buffer.written == written:  # a user's `add` has left this step out, so the newest row is another's
+            return
         if transition.bonuses is not None:
             buffer.annotate(bonuses=transition.bonuses)
         if transition.left_out is not None:
@@ -108,7 +111,7 @@ class OwnReplay:
     def add_rows(self, rows: Rows, left_out: np.ndarray | None) -> None:
         """Store many steps of every env, given as [step, env, ...]. A user's override of `add` gets each of them."""
         buffer = self.buffer
-        if not is_stock(buffer, _STOCK_ADD):
+        if not is_stock(buffer, STOCK_ADD):
             for step in range(rows.size):
                 transition = as_transition(map_rows(itemgetter(step), rows))
                 self.add(transition._replace(left_out=None if left_out is None else left_out[step]))
@@ -123,8 +126,11 @@ class OwnReplay:
 
     def keep_masks(self) -> None:
         self.buffer.keep_notes(mask_notes(self._actions))
+        self.buffer.require_masks()
 
     def follow(self, returns: Returns, progress: float) -> None:
+        if self.buffer.masks.apply:
+            self.buffer.require_masks()
         self.buffer.n_steps, self.buffer.gamma = returns.n_steps, returns.gamma
         self.buffer.shaping = RewardShaping(returns.reward_scale, returns.reward_clip)
         self.buffer.sampler.anneal(progress)

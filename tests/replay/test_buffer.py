@@ -205,3 +205,34 @@ def test_decoded_frames_are_the_same_frames_and_leave_with_their_rows():
                 assert np.array_equal(buffer.next_observations, plain.next_observations)
     (store,) = fast._stores.values()
     assert 600 < len(store._decoded._ring) < 760
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "is_compressed"),
+    [
+        ((50, 4), "f4", False),
+        ((50, 4), "f8", False),
+        ((32, 32), "f4", True),
+        ((24, 24), "u1", True),
+        ((8, 8, 3), "f4", True),
+    ],
+)
+def test_pictures_are_compressed_and_small_tables_of_floats_are_not(shape, dtype, is_compressed):
+    buffer = CompressedReplayBuffer(4, spaces.Box(0, 9, shape, np.dtype(dtype)), ACTIONS)
+    (store,) = buffer.state_dict()["stores"].values()
+    assert ("logs" in store) == is_compressed
+
+
+def test_a_table_that_was_saved_compressed_opens_whole_and_takes_more_steps(monkeypatch):
+    space = spaces.Box(0, 1, (50, 4), np.float32)
+    tables = np.random.default_rng(0).random((141, 1, 50, 4), np.float32)
+    loaded = CompressedReplayBuffer(200, space, ACTIONS)
+    with monkeypatch.context() as patch:
+        patch.setattr("sb3_ndqn.replay.observations.MIN_COMPRESSED_TABLE_BYTES", 0)
+        saved = CompressedReplayBuffer(200, space, ACTIONS)
+    for step in range(139):
+        saved.add(tables[step], tables[step + 1], np.zeros(1), 0, False, [{}])
+    loaded.load_state_dict(saved.state_dict())
+    loaded.add(tables[139], tables[140], np.zeros(1), 0, False, [{}])
+    assert np.array_equal(loaded.observations, tables[:-1])
+    assert np.array_equal(loaded.next_observations, tables[1:])

@@ -300,13 +300,6 @@ def test_masks_in_the_observations_are_kept():
     assert (legal(model, "next_illegal") == masks[1:]).all()
 
 
-def test_a_log_without_the_masks_that_the_env_has_is_warned_of():
-    env = NoiseEnv()
-    env.action_masks = lambda: [True] * 3
-    with pytest.warns(UserWarning, match="the log has none"):
-        tiny(env=env).add_data(counting_log())
-
-
 def test_the_heads_of_an_ensemble_each_skip_their_own_rows():
     model = tiny(ensemble=4).add_data(counting_log(100))
     left_out = model.replay_buffer._table["left_out"][:, 0]

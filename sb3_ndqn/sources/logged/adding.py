@@ -50,11 +50,12 @@ class LogAdder:
             if not demonstrations:
                 self._require_room(len(log))
             has_masks = {rows.masks is not None for rows in self._reader.read(log)} == {True}
-            if self._masks.apply and not has_masks:
-                warnings.warn(
-                    "The model uses action masks and the log has none, so its targets take every action as legal. "
-                    "Add action_masks and next_action_masks to it.",
-                    stacklevel=3,
+            if has_masks:
+                self._buffer.require_masks()
+            elif self._masks.apply and not self._buffer.assume_legal:
+                raise ValueError(
+                    "The model uses action masks and the log has none, so it would learn from illegal actions. Add "
+                    "action_masks and next_action_masks to the log: all true, if every action was legal."
                 )
             if has_masks and not self._masks.apply:  # the env's are in its infos, which only a reset would show
                 self._masks.has_method = self._masks.in_info = True
