@@ -4,6 +4,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 
 from sb3_ndqn import NDQN
+from sb3_ndqn.persistence import migrations
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from tests.helpers import VECTOR, NoiseEnv, small_model
 from tests.logs import counting_log
@@ -154,3 +155,14 @@ def test_the_masks_of_a_step_that_an_override_of_add_drops_are_dropped_too():
 
     log = counting_log(2) | {"action_masks": np.ones((2, 3))}  # the second row's next mask is unknown
     assert model_on(replay_buffer_class=OnlyFirst).add_data(log).replay_buffer.sample(1).dones.item() == 0
+
+
+def test_steps_of_the_first_release_without_masks_load_only_as_part_of_a_snapshot():
+    content = {"state": model_on().learn(4).replay_buffer.state_dict()}
+    for key in ("written", "masked_rows", "compressed", "sampler", "priorities", "demonstrations"):
+        del content["state"][key]
+    buffer = model_on(MethodMasks).replay_buffer
+    with pytest.raises(ValueError, match="saved replay"):
+        buffer.load_state_dict(migrations.replay(content)["state"])
+    buffer.load_state_dict(migrations.replay(content, assume_legal=True)["state"])
+    assert buffer.size() == buffer.written == 4
