@@ -301,7 +301,7 @@ def test_the_action_that_was_really_taken_is_stored():
 
 
 def test_masks_may_begin_late_and_be_unknown_at_a_time_limit():
-    model = own_model(steps=4, n_steps=1)
+    model = own_model(steps=4, n_steps=1, replay_buffer_kwargs={"assume_legal": True})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for mask, truncated in [(None, False), ([0, 1, 0], False), ([0, 0, 1], True), ([1, 0, 0], False)]:

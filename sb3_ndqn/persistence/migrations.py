@@ -55,9 +55,28 @@ def model(attributes: StateDict) -> StateDict:
     return rest | {"_parts": parts, MODEL_VERSION_KEY: VERSION}
 
 
-def replay(content: StateDict) -> StateDict:
-    """Migrate the content of a replay file, which a snapshot holds too."""
-    return content
+def replay(content: StateDict, assume_legal: bool = False) -> StateDict:
+    """Migrate the content of a replay file, which a snapshot holds too.
+
+    With `assume_legal`, steps without action masks count as having masks that are all true. A snapshot needs that to
+    resume, as the first release did not see every kind of mask.
+    """
+    if "masked_rows" in content["state"]:
+        return content
+    return content | {"state": _replay_state(content["state"], assume_legal)}
+
+
+def _replay_state(state: StateDict, assume_legal: bool) -> StateDict:
+    filled_rows, n_envs = state["table"]["rewards"].shape
+    priorities, shown = state.get("priorities"), state.get("demonstrations")
+    return state | {
+        "written": state.get("written", state["pos"] * n_envs),
+        "masked_rows": filled_rows if assume_legal or "illegal" in state["table"] else 0,
+        "compressed": [key for key, store in state["stores"].items() if "logs" in store],
+        "sampler": state.get("sampler", "PrioritizedSampler" if priorities else "Sampler"),
+        "priorities": priorities,
+        "demonstrations": None if shown is None else _replay_state(shown, assume_legal),
+    }
 
 
 def weights(metadata: StateDict) -> StateDict:
@@ -84,7 +103,7 @@ def snapshot(content: StateDict) -> StateDict:
         "run": _run_state(training),
         "settings": {"began_with": {}, "changed": pickle.dumps(content["changed_settings"])},
         "parameters": training["parameters"],
-        "replay": replay(saved_replay) if isinstance(saved_replay, dict) else saved_replay,
+        "replay": replay(saved_replay, assume_legal=True) if isinstance(saved_replay, dict) else saved_replay,
         "env": env,
         "random": {key: state for key, state in training["random"].items() if key not in ("exploration", "updates")},
         **_part_states(training),
@@ -116,7 +135,7 @@ def _part_states(training: StateDict) -> StateDict:
     scores = {"random": [], "random_steps": 0, "warm_up_steps": 0, "recent": [], "games": 0, "is_settled": False}
     return {
         "actor": {"explorer": random["exploration"], "guides": training.get("guides", {})} | parts.get("actor", {}),
-        "trainer": {"rng": random["updates"], "runner": runner},
+        "trainer": {"rng": random.get("updates", random["exploration"]), "runner": runner},
         "pacer": pacer | parts.get("pacer", {}),
         "metrics": parts.get("metrics", {"last": {}, "totals": [0.0, 0.0, 0.0], "updates": 0}),
         "masks": parts.get("masks", {"by_state": None}),

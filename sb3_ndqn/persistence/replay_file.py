@@ -8,10 +8,11 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
+from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import read_archive, reporting_damage, require_match, write_archive
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
-VERSION = 1
+VERSION = migrations.VERSION
 _SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 
 
@@ -40,7 +41,7 @@ def replay_content(buffer: CompressedReplayBuffer) -> StateDict:
 
 def restore_replay(content: StateDict, name: object, buffer: CompressedReplayBuffer) -> None:
     require_match(name, content["layout"], _layout(buffer) | {"downscale": buffer.downscale})
-    buffer.load_state_dict(content["state"])
+    buffer.load_state_dict(migrations.replay(content)["state"])
 
 
 def _layout(buffer: ReplayBuffer) -> StateDict:

@@ -17,9 +17,9 @@ WORKING_TREE = Path(__file__).resolve().parents[2]
 FIRST_RELEASE = "3e69aba"
 
 
-def commit_parser(description: str | None) -> argparse.ArgumentParser:
+def commit_parser(description: str | None, default: str = FIRST_RELEASE) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--commit", default=FIRST_RELEASE, metavar="REV", help="what the working tree is compared with")
+    parser.add_argument("--commit", default=default, metavar="REV", help="what the working tree is compared with")
     return parser
 
 

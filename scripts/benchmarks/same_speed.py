@@ -4,17 +4,18 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ale_py
 import gymnasium as gym
 import torch as th
 import yaml
+from commits import WORKING_TREE, commit_parser, sides
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
-from two_trees import WORKING_TREE, Settings, commit_parser, new_model, sides
 
+Settings = dict[str, Any]
 PONG, CARTPOLE = "PongNoFrameskip-v4", "CartPole-v1"
 ZOO_KEYS = {"env_wrapper", "frame_stack", "native_atari", "n_envs", "n_timesteps", "stop_when_solved"}
 # Epsilon and the learning rate are held constant, so that every round does the same work.
@@ -67,7 +68,9 @@ CASES = {
 @cache
 def warmed_up(name: str, threads: int) -> BaseAlgorithm:
     th.set_num_threads(threads)
-    model = new_model(**UNDER_WAY | CASES[name].settings())
+    from sb3_ndqn import NDQN  # only now, as each side has its own
+
+    model = NDQN(**{"device": "cpu", "backend": "torch"} | UNDER_WAY | CASES[name].settings())
     return model.learn(model.learning_starts + CASES[name].steps_per_round)
 
 
@@ -79,7 +82,7 @@ def steps_per_second(name: str, threads: int) -> float:
 
 
 def main() -> None:
-    parser = commit_parser(__doc__)
+    parser = commit_parser(__doc__, "HEAD")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--threads", type=int, default=th.get_num_threads(), help="torch's, on each side")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
