@@ -46,6 +46,8 @@ def resume(run_dir: Path, actors: int | None) -> None:
     """Finish the interrupted Zoo run in RUN_DIR.
 
     RUN_DIR is a folder such as logs/ndqn/PongNoFrameskip-v4_1.
+
+    A resume runs the program that the folder records, pickles and all, so the folder must be your own.
     """
     sb3_ndqn.resume(run_dir, actors)
 

@@ -19,7 +19,7 @@ from sb3_ndqn.common.values import (
     Range,
 )
 from sb3_ndqn.use.atari_scores import human_normalized
-from sb3_ndqn.use.models import open_model
+from sb3_ndqn.use.models import find_zip, open_model, use_evaluation_env
 from sb3_ndqn.use.scoring import Player, count_distinct, interval, play_games
 
 _EPISODES, _ENVS = 30, 10
@@ -37,6 +37,7 @@ _EPISODES, _ENVS = 30, 10
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def evaluate(
     model_path: Path,
+    trust: bool,
     episodes: int | None,
     frames: int | None,
     envs: int | None,
@@ -53,13 +54,15 @@ def evaluate(
 ) -> None:
     """Score a model on whole games, with raw rewards.
 
-    MODEL is a zip, or a run's folder.
+    MODEL is a zip, or a run's folder. A run that had --eval-env-kwargs is scored with those.
     """
     if episodes is not None and frames is not None:
         raise click.UsageError("Give --episodes or --frames, not both.")
     wanted = math.inf if frames else episodes or _EPISODES
     with redirect_stdout(sys.stderr):
-        model = open_model(model_path, env_id, gym_packages, wrappers)
+        model_path = find_zip(model_path)
+        model = open_model(model_path, env_id, gym_packages, wrappers, trust)
+        use_evaluation_env(model, model_path, trust)
         player, games = Player(model, epsilon, seed), []
         n_envs = int(min(envs or (_ENVS if frames is None else 4), wanted))
         env = env_to_play(model, n_envs, seed, sticky, max_frames, SubprocVecEnv if subproc else None, env_kwargs)
@@ -70,8 +73,11 @@ def evaluate(
                 games.append(game)
                 bar.update(game.frames if frames else 1)
     scores = [game.score for game in games]
+    recipe = model.parts.record.recipe or {}
     result = {
-        "env": (model.parts.record.recipe or {})["env_id"],
+        "model": str(model_path),
+        "env": recipe["env_id"],
+        "env_kwargs": recipe["env_kwargs"] | env_kwargs,
         "mean": statistics.fmean(scores),
         "interval": interval(scores),
         "human_normalized": human_normalized(game_name, statistics.fmean(scores)),
@@ -81,7 +87,7 @@ def evaluate(
         "distinct": count_distinct(games),
         **{"epsilon": player.epsilon, "sticky": sticky, "max_frames": max_frames, "seed": seed},
     }
-    click.echo(json.dumps(result) if as_json else _in_words(result, is_atari=game_name is not None))
+    click.echo(json.dumps(result, default=repr) if as_json else _in_words(result, is_atari=game_name is not None))
 
 
 def _in_words(result: dict[str, Any], is_atari: bool) -> str:
@@ -97,4 +103,5 @@ def _in_words(result: dict[str, Any], is_atari: bool) -> str:
         lines.append(f"Human-normalised: {result['human_normalized']:.1%}")
     if result["truncated"]:
         lines.append(f"{result['truncated']} ended at a time limit or the frame cap")
-    return "\n".join(lines)
+    arguments = ", ".join(f"{key}={value!r}" for key, value in result["env_kwargs"].items())
+    return "\n".join([*lines, f"Model: {result['model']}", f"Arguments of the env: {arguments or 'none'}"])

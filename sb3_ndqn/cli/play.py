@@ -39,6 +39,7 @@ _ATARI_DELAY = 1000 / 15  # ms: four frames, at 60 a second
 @playing_options
 def play(
     model_path: Path,
+    trust: bool,
     video: Path | None,
     dump: Path | None,
     episodes: int,
@@ -60,7 +61,7 @@ def play(
     """
     if dump is not None and dump.suffix not in ("", ".npz"):
         raise ValueError(f"--dump writes an .npz, and would overwrite or misname {dump}. Give it that suffix.")
-    model = open_model(model_path, env_id, gym_packages, wrappers)
+    model = open_model(model_path, env_id, gym_packages, wrappers, trust)
     env = env_to_play(model, 1, seed, sticky, max_frames, None, env_kwargs | {"render_mode": "rgb_array"})
     if delay is None:
         delay = (

@@ -71,7 +71,10 @@ def stacked(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return decorate
 
 
-model_argument = click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path))
+model_argument = stacked(
+    click.argument("model_path", metavar="MODEL", type=click.Path(path_type=Path)),
+    click.option("--trust", is_flag=True, help="Run any code that the model's files hold or name."),
+)
 playing_options = stacked(
     click.option(
         "--epsilon", type=Checked(Fraction), help="Chance of a random action.  [default: 0.001 for Atari, else 0]"

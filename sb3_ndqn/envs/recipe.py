@@ -3,17 +3,15 @@
 import copy
 import importlib
 import inspect
-import json
 import warnings
-from collections import UserDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
+from gymnasium.wrappers import NormalizeObservation
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.preprocessing import is_image_space
@@ -54,7 +52,8 @@ def recipe_of(env: VecEnv) -> Recipe | None:
 def origin_of(env: VecEnv) -> Recipe | None:
     """As much of a recipe as can be told from an env that was built in Python.
 
-    It has an id only if the env is registered. Of `wrappers`, it has the import paths but not the arguments.
+    It has an id only if the env is registered. Each of its `wrappers` is an import path, alone or as the key to the
+    arguments that the wrapper has recorded.
     """
     layer: Any = env
     stack = layer.venv if isinstance(layer, VecTransposeImage) else layer
@@ -64,9 +63,9 @@ def origin_of(env: VecEnv) -> Recipe | None:
     origin: Recipe = {"frame_stack": stack.stacked_obs.n_stack} if isinstance(stack, VecFrameStack) else {}
     if isinstance(layer, DummyVecEnv):
         spec, settings = layer.envs[0].spec, _configured(layer.envs[0].unwrapped)
-        wrappers = [] if spec is None else [each.entry_point.replace(":", ".") for each in spec.additional_wrappers]
+        wrappers = [] if spec is None else [_as_in_an_entry(each) for each in spec.additional_wrappers]
     elif isinstance(layer, GymVecEnv) and (spec := layer.vector_env.spec) is not None:
-        if not spec.entry_point or not _has_neutral_wrappers(layer.vector_env):
+        if not _is_vector_of_single_envs(spec) or not _has_neutral_wrappers(layer.vector_env):
             return origin
         settings, wrappers = {}, [path_of(wrapper) for wrapper in spec.kwargs.get("wrappers", ())]
     else:
@@ -80,8 +79,25 @@ def origin_of(env: VecEnv) -> Recipe | None:
     kwargs = {key: value for key, value in given.items() if key not in implied or repr(value) != repr(implied[key])}
     for key in ("render_mode", *(_VECTOR_ARGUMENTS if isinstance(layer, GymVecEnv) else ())):
         kwargs.pop(key, None)
-    wrappers = [path for path in wrappers if path.rpartition(".")[2] not in _NEUTRAL_WRAPPERS]
+    wrappers = [each for each in wrappers if wrapper_name(each) not in _NEUTRAL_WRAPPERS]
     return {"env_id": spec.id, "env_kwargs": kwargs} | origin | ({"wrappers": wrappers} if wrappers else {})
+
+
+def _as_in_an_entry(wrapper: WrapperSpec) -> str | Settings:
+    path = wrapper.entry_point.replace(":", ".")
+    return {path: wrapper.kwargs} if wrapper.kwargs else path
+
+
+def wrapper_name(wrapper: str | Settings) -> str:
+    """The name of a recorded wrapper's class."""
+    return str(next(iter(wrapper)) if isinstance(wrapper, dict) else wrapper).rpartition(".")[2]
+
+
+def _is_vector_of_single_envs(spec: EnvSpec) -> bool:
+    """A vector env that has a module of its own may be another env, as ALE's is, which shrinks and stacks frames."""
+    if spec.kwargs.get("vectorization_mode") != "vector_entry_point":
+        return bool(spec.entry_point)
+    return _module_of(spec.entry_point) == _module_of(spec.vector_entry_point)
 
 
 def _has_neutral_wrappers(env: Any) -> bool:
@@ -120,17 +136,11 @@ def with_packages_of(earlier: Recipe | None, recipe: Recipe) -> Recipe:
 
 
 def _package_of(env_id: str) -> str:
-    entry_point = gym.registry.get(env_id, EnvSpec(env_id)).entry_point
-    module = entry_point if isinstance(entry_point, str) else getattr(entry_point, "__module__", "")
-    return module.partition(":")[0].partition(".")[0]
+    return _module_of(gym.registry.get(env_id, EnvSpec(env_id)).entry_point).partition(".")[0]
 
 
-def keeping_types(recipe: Recipe | None) -> Any:
-    """SB3 saves what it can as JSON, which would turn tuples into lists. This makes it pickle such a recipe."""
-    with suppress(TypeError, ValueError):
-        if json.loads(json.dumps(recipe)) == recipe:
-            return recipe
-    return UserDict(recipe)
+def _module_of(entry_point: object) -> str:
+    return entry_point.partition(":")[0] if isinstance(entry_point, str) else getattr(entry_point, "__module__", "")
 
 
 def on_other_env(recipe: Recipe, env_id: str) -> Recipe:
@@ -142,12 +152,24 @@ def on_other_env(recipe: Recipe, env_id: str) -> Recipe:
 
 
 def warn_of_lost_statistics(recipe: Recipe) -> None:
-    if "NormalizeObservation" in repr(recipe.get("env_wrapper")):
+    if "NormalizeObservation" in repr(recipe.get("env_wrapper")) and not recipe.get("wrapper_statistics"):
         warnings.warn(
-            "No model or evaluation keeps the statistics of NormalizeObservation, so they act on other inputs than "
-            "in training. Train with the key normalize in its place.",
+            "The statistics of NormalizeObservation do not reach the Zoo's evaluations and enjoy, nor a model that "
+            "was trained in subprocesses, so these act on other inputs than training did. Train with the key "
+            "normalize in its place.",
             stacklevel=2,
         )
+
+
+def wrapper_statistics_of(env: VecEnv) -> Recipe:
+    """What the first env's NormalizeObservation wrappers have learnt, as a recipe's key. Workers are not asked."""
+    normalizers = _normalizers_in(env.unwrapped.envs[0]) if isinstance(env.unwrapped, DummyVecEnv) else []
+    return {"wrapper_statistics": [copy.deepcopy(vars(each.obs_rms)) for each in normalizers]} if normalizers else {}
+
+
+def _normalizers_in(env: gym.Env) -> list[NormalizeObservation]:
+    inner = _normalizers_in(env.env) if isinstance(env, gym.Wrapper) else []
+    return [*inner, env] if isinstance(env, NormalizeObservation) else inner
 
 
 def usual_recipe(env_id: str, space: spaces.Space) -> Recipe:
@@ -201,7 +223,8 @@ def build_env(
     from rl_zoo3.utils import get_wrapper_class
 
     wrap_vector = get_wrapper_class(recipe, "vec_env_wrapper")
-    make, wrap = gym.spec(recipe["env_id"]).make, partial(_wrap, cap, get_wrapper_class(recipe), bool(wrap_vector))
+    make = gym.spec(recipe["env_id"]).make
+    wrap = partial(_wrap, cap, get_wrapper_class(recipe), recipe.get("wrapper_statistics", []), bool(wrap_vector))
     env_kwargs = recipe["env_kwargs"] | env_kwargs
     env = make_vec_env(make, n_envs, seed, wrapper_class=wrap, env_kwargs=env_kwargs, vec_env_cls=vec_env_cls)
     if wrap_vector is not None:
@@ -219,10 +242,18 @@ def normalized_and_stacked(env: VecEnv, normalization: StateDict | None, frames:
 
 
 def _wrap(
-    cap: dict[str, float] | None, wrap: Callable[[gym.Env], gym.Env] | None, has_vector_wrapper: bool, env: gym.Env
+    cap: dict[str, float] | None,
+    wrap: Callable[[gym.Env], gym.Env] | None,
+    statistics: list[StateDict],
+    has_vector_wrapper: bool,
+    env: gym.Env,
 ) -> gym.Env:
     env = cap_inside(env, cap)
-    return plain(env if wrap is None else wrap(env), has_vector_wrapper)
+    env = env if wrap is None else wrap(env)
+    for normalizer, saved in zip(_normalizers_in(env), statistics, strict=False):
+        _restore(normalizer.obs_rms, saved)
+        normalizer.update_running_mean = False
+    return plain(env, has_vector_wrapper)
 
 
 def _normalized(env: VecEnv, clip: float, epsilon: float, parts: StateDict) -> VecNormalize:
@@ -240,7 +271,11 @@ def _normalized(env: VecEnv, clip: float, epsilon: float, parts: StateDict) -> V
 
 def restore_statistics(normalizer: VecNormalize, parts: StateDict) -> None:
     for key, statistic in by_key(normalizer.obs_rms).items():
-        vars(statistic).update({name: copy.copy(parts[key][name]) for name in ("mean", "var", "count")})
+        _restore(statistic, parts[key])
+
+
+def _restore(statistic: object, saved: StateDict) -> None:
+    vars(statistic).update({name: copy.copy(saved[name]) for name in ("mean", "var", "count")})
 
 
 def require_fit(

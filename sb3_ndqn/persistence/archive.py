@@ -26,6 +26,7 @@ _SIGNS_OF_DAMAGE = (
     NotImplementedError,
     KeyError,
     EOFError,
+    json.JSONDecodeError,
     pickle.UnpicklingError,
     SafetensorError,
 )
@@ -43,10 +44,10 @@ class Streamed:
 
 
 @contextmanager
-def reporting_damage(name: object) -> Iterator[None]:
+def reporting_damage(name: object, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     try:
         yield
-    except _SIGNS_OF_DAMAGE as error:
+    except (*_SIGNS_OF_DAMAGE, *also) as error:
         raise DamagedFileError(f"{name} is cut short or damaged ({error}). Use an earlier copy.") from error
 
 
@@ -134,6 +135,8 @@ def _decode(node: Any, blobs: IO[bytes]) -> Any:
         case {"tensor": array}:
             return th.from_numpy(_decode(array, blobs))
         case {"array": [dtype, shape]}:
+            if np.dtype(dtype).hasobject:  # its bytes would be taken for pointers
+                raise zipfile.BadZipFile("it has an array of objects")
             array = np.empty(shape, dtype)
             flat = array.reshape(-1).view(np.uint8)
             for start in range(0, len(flat), _CHUNK_BYTES):

@@ -1,97 +1,124 @@
-"""What a model zip says about itself, read before SB3 loads it."""
+"""A model's zip. It has SB3's members, and its `data` holds the attributes as JSON."""
 
-import base64
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
+import zipfile
+from collections.abc import Iterable, Mapping
+from typing import IO, Any
 
-from gymnasium import spaces
+import stable_baselines3
+import torch as th
+from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.utils import get_system_info
 
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.extensions import is_own_option
-from sb3_ndqn.common.spaces import describe
+from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.values import reject_unknown
-from sb3_ndqn.persistence.archive import check_version, open_zip
-from sb3_ndqn.persistence.gym_spaces import read_gym_space
+from sb3_ndqn.encoding.json_values import from_json, to_json
+from sb3_ndqn.persistence import migrations
+from sb3_ndqn.persistence.archive import DamagedFileError, check_version, open_zip, reporting_damage
+from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write
+from sb3_ndqn.persistence.migrations import MODEL_VERSION_KEY, VERSION
+from sb3_ndqn.persistence.parameters import VARIABLES
+from sb3_ndqn.persistence.replay_file import write_replay
+from sb3_ndqn.persistence.saved_code import OPTIMIZER, names_code, still_withheld
+from sb3_ndqn.persistence.weights_file import is_weights_file
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.settings import NETWORK_OPTIONS, OPTIONS, checked, shape_of
 
-VERSION = 1
-VERSION_KEY = "_ndqn_format"
+REPLAY_MEMBER, SYSTEM_MEMBER = "replay", "system_info.txt"
 _DQN_KEYS = {"target_update_interval", "exploration_final_eps", "policy_class"}
 _SETTINGS = {*OPTIONS, "replay_buffer_class", "replay_buffer_kwargs"}
-_PICKLE = ":serialized:"
+# A model builds these again, so they are neither written nor read.
+_REBUILT = {"lr_schedule", "exploration_schedule", "batch_norm_stats", "batch_norm_stats_target", "_withheld"}
+
+
+def save_model(
+    model: Any, path: PathOrFile, exclude: Iterable[str] | None, include: Iterable[str] | None, parts: StateDict
+) -> None:
+    """Write the attributes that SB3 would, and the state of the `parts`."""
+    with_state, variables = model._get_torch_save_params()
+    left_out = {*(exclude or ()), *model._excluded_save_params()} - set(include or ())
+    left_out |= _REBUILT | {name.partition(".")[0] for name in with_state + variables}
+    attributes, members = dict(vars(model)), model.get_parameters()
+    for key, withheld in still_withheld(vars(model)).items():
+        attributes[key] = withheld.saved
+        members |= {OPTIMIZER: withheld.optimizer_state} if withheld.optimizer_state else {}
+    members[VARIABLES] = {name: recursive_getattr(model, name) for name in variables}
+    attributes = {key: value for key, value in attributes.items() if key not in left_out}
+    attributes |= {"_parts": parts, MODEL_VERSION_KEY: VERSION}
+    has_replay = isinstance(attributes.get("replay_buffer"), CompressedReplayBuffer)
+    replay = attributes.pop("replay_buffer") if has_replay else None
+    data = json.dumps({key: to_json(value) for key, value in attributes.items()}, indent=1)
+    with atomic_write(path, ".zip") as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("data", data)
+        for name, content in members.items():
+            with archive.open(f"{name}.pth", "w", force_zip64=True) as member:
+                th.save(content, member)
+        if replay is not None:
+            with archive.open(REPLAY_MEMBER, "w", force_zip64=True) as member:
+                write_replay(member, replay)
+        archive.writestr("_stable_baselines3_version", stable_baselines3.__version__)
+        archive.writestr(SYSTEM_MEMBER, get_system_info(print_info=False)[1])
 
 
 class ModelFile:
-    """Refuses what NDQN cannot load."""
+    """What a zip says about its model. Reading that runs no code, and refuses what NDQN cannot load."""
 
     def __init__(self, file: IO[bytes], name: object) -> None:
+        if is_weights_file(file):
+            raise ValueError(
+                f"{name} holds weights alone. Build a model with the settings that they were trained with, and call "
+                "its load_weights."
+            )
         with open_zip(file, name, "data", verify=True) as archive:
             if "data" not in archive.namelist():
                 raise ValueError(f"{name} is a zip, but not a Stable-Baselines3 model. Check the path.")
             self._data: Settings = json.loads(archive.read("data"))
+        if not isinstance(self._data, dict):
+            raise DamagedFileError(f"{name} is a zip, but not a Stable-Baselines3 model. Check the path.")
         self._name = name
-        self._implied = {} if VERSION_KEY in self._data else _dqn_settings(self._data, name)
-        check_version(name, self._data.get(VERSION_KEY, 0), VERSION)
+        self.version = self._data.get(MODEL_VERSION_KEY, 0)  # 0 is SB3's DQN
+        check_version(name, self.version, VERSION)
+        self._implied = {} if self.version else _dqn_settings(self._data, name)
 
-    def settings(self, overrides: Settings, custom_objects: Settings, known: set[str]) -> Settings:
-        """What the user asks for, plus what the zip was trained with but does not store."""
+    def attributes(self, skipped: Iterable[str] = ()) -> StateDict:
+        """Decode the saved attributes, in the newest layout. Whatever needs code is a `Reference` among them."""
+        unread = {*_REBUILT, *skipped, *self._implied}
+        return migrations.model({key: self._decoded(key) for key in self._data if key not in unread} | self._implied)
+
+    def replacements(self, overrides: Settings, custom_objects: Settings, known: set[str]) -> Settings:
+        """What the user gives in place of saved attributes."""
         reject_unknown(overrides, known | self._data.keys(), "NDQN.load")
         # SB3 skips a custom object that the zip lacks, and a zip of DQN lacks most options.
-        overrides = {key: value for key, value in custom_objects.items() if key in _SETTINGS} | overrides
-        if (misfit := self.misfit(overrides)) is not None:
-            raise ValueError(misfit)
-        return self._implied | overrides
+        return {
+            key: value for key, value in custom_objects.items() if key in _SETTINGS or key in self._data
+        } | overrides
 
     def misfit(self, overrides: Settings) -> str | None:
         """Why the saved weights cannot be loaded with these settings, if they cannot."""
-        saved = NETWORK_OPTIONS | self._data | self._implied
         for key, value in checked(overrides).items():
-            is_other = key in NETWORK_OPTIONS and shape_of(key, value) != shape_of(key, saved[key])
-            if is_other and not (_is_users(value) and _is_users(saved[key])):
+            if key not in NETWORK_OPTIONS:
+                continue
+            saved = self._decoded(key) if key in self._data and key not in self._implied else NETWORK_OPTIONS[key]
+            # A user's class may have moved, so one can stand in for another. Its weights must still fit.
+            if shape_of(key, value) != shape_of(key, saved) and not (names_code(value) and names_code(saved)):
                 return (
-                    f"{self._name} has the weights of a network with {key}={saved[key]!r}, so it cannot be loaded with "
+                    f"{self._name} has the weights of a network with {key}={saved!r}, so it cannot be loaded with "
                     f"{key}={value!r}. Leave {key} out, or train a new model."
                 )
         return None
 
-    def stand_ins(self, custom_objects: Settings, env: object) -> Settings:
-        """`custom_objects`, and more of them for what an old SB3 pickled and this Python cannot read."""
-        # These are built again in any case, and were pickled as the bytecode of the Python that saved them.
-        objects: Settings = dict.fromkeys(("lr_schedule", "exploration_schedule")) if self._implied else {}
-        for key in {"observation_space", "action_space"} - custom_objects.keys():
-            if self._data.get(key, {}).get(":type:", "").startswith("<class 'gym.spaces."):
-                saved, present = read_gym_space(self._pickled(key)), getattr(env, key, None)
-                # Gymnasium has changed the bounds of some envs, CartPole among them.
-                is_alike = isinstance(present, spaces.Space) and describe(present) == describe(saved)
-                objects[key] = present if is_alike else saved
-        return objects | custom_objects
+    def is_from_gym(self, key: str) -> bool:
+        """Whether that attribute is a space of OpenAI Gym."""
+        saved = self._data.get(key)
+        return isinstance(saved, Mapping) and saved.get(":type:", "").startswith("<class 'gym.spaces.")
 
-    @contextmanager
-    def naming_missing_modules(self) -> Iterator[None]:
-        try:
-            yield
-        except ModuleNotFoundError as error:
-            if not (keys := [key for key in self._data if error.name and error.name.encode() in self._pickled(key)]):
-                raise
-            raise ModuleNotFoundError(
-                f"{error.msg}, which {self._name} needs for its {keys[0]}. Make that module importable, or pass "
-                f"another object in its place: custom_objects={{{keys[0]!r}: ...}}.",
-                name=error.name,
-            ) from error
-
-    def _pickled(self, key: str) -> bytes:
-        item = self._data[key]
-        return base64.b64decode(item.get(_PICKLE, "")) if isinstance(item, dict) else b""
-
-
-def _is_users(option: object) -> bool:
-    """A user's class may have moved, so one can stand in for another. Its weights must still fit."""
-    return is_own_option(option) or (isinstance(option, dict) and _PICKLE in option)
+    def _decoded(self, key: str) -> Any:
+        with reporting_damage(self._name, also=(ValueError, TypeError, RuntimeError)):
+            return from_json(self._data[key])
 
 
 def _dqn_settings(data: Settings, name: object) -> Settings:
+    """What DQN trains with, but does not store."""
     if not data.keys() >= _DQN_KEYS or "n_quantiles" in data:
         origin = data.get("policy_class", {}).get("__module__", "an unknown module")
         raise ValueError(f"{name} is another algorithm's model (its policy is from {origin}). Load it with that class.")

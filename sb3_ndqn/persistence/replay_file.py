@@ -4,15 +4,21 @@ import pickle
 from typing import IO, Any
 
 import numpy as np
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
+from sb3_ndqn.encoding.gate import Gate, RefusedError
+from sb3_ndqn.encoding.pickles import read_large_pickle
+from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import read_archive, reporting_damage, require_match, write_archive
+from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
+from sb3_ndqn.persistence.migrations import VERSION
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
-VERSION = migrations.VERSION
 _SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 
 
@@ -20,12 +26,49 @@ def write_replay(file: IO[bytes], buffer: CompressedReplayBuffer) -> None:
     write_archive(file, "replay", VERSION, replay_content(buffer))
 
 
-def read_replay(file: IO[bytes], name: object, buffer: CompressedReplayBuffer) -> None:
+def save_replay(path: PathOrFile, buffer: ReplayBuffer | None) -> None:
+    """Write our own buffer as an archive, and any other as the pickle that SB3 would."""
+    with atomic_write(path, ".pkl") as file:
+        if isinstance(buffer, CompressedReplayBuffer):
+            write_replay(file, buffer)
+        else:
+            pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
+
+
+def read_replay(path: PathOrFile, buffer: CompressedReplayBuffer, trust: bool) -> None:
     """Replace what `buffer` holds. As in SB3, it takes the capacity of the file, so no transition is dropped."""
-    if _is_pickle(file):
-        _import_sb3_replay(file, name, buffer)
-    else:
-        restore_replay(read_archive(file, name, "replay", VERSION), name, buffer)
+    with open_to_read(path, ".pkl") as file:
+        if _is_pickle(file):
+            _import_sb3_replay(_unpickled_buffer(file, Gate(path, trust)), path, buffer)
+        else:
+            restore_replay(read_archive(file, path, "replay", VERSION), path, buffer)
+
+
+def read_foreign_replay(path: PathOrFile, env: VecEnv | None, ends_episodes: bool, trust: bool) -> ReplayBuffer:
+    """Read the pickle of a user's `replay_buffer_class`, and make it ready as SB3 does."""
+    with open_to_read(path, ".pkl") as file:
+        if not _is_pickle(file):
+            raise ValueError(f"{path} is no replay of a replay_buffer_class. Load it into a model that has none.")
+        buffer = _unpickled_buffer(file, Gate(path, trust))
+    if isinstance(buffer, HerReplayBuffer):
+        assert env is not None, "You must pass an environment at load time when using `HerReplayBuffer`"
+        buffer.set_env(env)
+        if ends_episodes:
+            buffer.truncate_last_trajectory()
+    return buffer
+
+
+def _unpickled_buffer(file: IO[bytes], gate: Gate) -> ReplayBuffer:
+    try:
+        with reporting_damage(gate.name):
+            buffer = unpickle(file) if gate.trust else gate.admit(read_large_pickle(file))
+    except RefusedError as error:
+        raise gate.explained(error, "part of its replay", "No custom_objects can stand in for that.") from error
+    if not isinstance(buffer, ReplayBuffer):
+        raise ValueError(f"{gate.name} holds a {type(buffer).__name__}, and no replay buffer. Check the path.")
+    if not hasattr(buffer, "handle_timeout_termination"):  # early versions of SB3 had no timeouts
+        buffer.handle_timeout_termination, buffer.timeouts = False, np.zeros_like(buffer.dones)
+    return buffer
 
 
 def _is_pickle(file: IO[bytes]) -> bool:
@@ -52,13 +95,9 @@ def _layout(buffer: ReplayBuffer) -> StateDict:
     }
 
 
-def _import_sb3_replay(file: IO[bytes], name: object, buffer: CompressedReplayBuffer) -> None:
-    with reporting_damage(name):
-        source: Any = pickle.load(file)
+def _import_sb3_replay(source: Any, name: object, buffer: CompressedReplayBuffer) -> None:
     if type(source) not in _SB3_BUFFERS:
-        raise ValueError(
-            f"{name} holds a {type(source).__name__}. If that is a replay buffer, pass it as replay_buffer_class."
-        )
+        raise ValueError(f"{name} holds a {type(source).__name__}. Pass that class as replay_buffer_class.")
     require_match(name, _layout(source), _layout(buffer))
 
     def at(column: Any, row: int) -> Any:

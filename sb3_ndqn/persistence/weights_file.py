@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors
 import safetensors.torch
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from sb3_ndqn.common.extensions import Kind, is_own_option, path_of
 from sb3_ndqn.common.spaces import describe
+from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
+from sb3_ndqn.persistence.migrations import VERSION
 from sb3_ndqn.settings import NETWORK_OPTIONS, shape_of
 
-VERSION = 1
 _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
 
 
@@ -38,6 +39,13 @@ def write_weights(path: str | Path, network: nn.Module, layout: Kind) -> None:
         file.write(safetensors.torch.save(tensors, {_METADATA_KEY: metadata}))
 
 
+def is_weights_file(file: IO[bytes]) -> bool:
+    """Whether an open file is safetensors, which begin with the length of their JSON in eight bytes."""
+    start, head = file.tell(), file.read(10)
+    file.seek(start)
+    return head[4:] == b'\0\0\0\0{"'
+
+
 def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> None:
     with reporting_damage(path), safetensors.safe_open(path_to_read(path, _SUFFIX), "pt") as file:
         metadata = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
@@ -45,6 +53,7 @@ def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> N
     if metadata is None:
         raise ValueError(f"{path} is not an sb3-ndqn weights file. Check the path.")
     check_version(path, metadata["version"], VERSION)
+    metadata = migrations.weights(metadata)
     require_match(path, NETWORK_OPTIONS | metadata["layout"], layout)
     require_same_shapes(path, tensors, networks[0].state_dict())
     for network in networks:

@@ -39,6 +39,7 @@ class Agent:
     :param seed: Seeds the random actions
     :param env: The env that you will step, if you wrap or configure it yourself as in training. `act` then takes its
         observations, and asks its `action_masks` method if it has one. An env that does not fit the model is refused.
+    :param trust: Whether to run any code that the zip holds or names, as in `NDQN.load`
     """
 
     def __init__(
@@ -48,8 +49,10 @@ class Agent:
         frame_skip: int | None = None,
         seed: int | None = None,
         env: gym.Env | None = None,
+        *,
+        trust: bool = False,
     ) -> None:
-        self.model = model if isinstance(model, NDQN) else open_model(model)
+        self.model = model if isinstance(model, NDQN) else open_model(model, trust=trust)
         self._player = Player(self.model, check(Annotated[Fraction, OR_OFF], "epsilon", epsilon), seed)
         self._ask_for_masks: Callable[[], ArrayLike] | None = None
         if env is None:

@@ -1,12 +1,16 @@
 """Opening a model to use it."""
 
-import warnings
+import re
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.envs.recipe import Recipe, import_packages, on_other_env, usual_recipe, with_wrappers
+from sb3_ndqn.envs.recipe import Recipe, import_packages, on_other_env, usual_recipe, with_wrappers, wrapper_name
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.use.run_arguments import evaluation_kwargs
+
+_CHANGES_NO_PLAY = re.compile("^((Clip|Normalize|Transform)Reward|RecordVideo|HumanRendering|RenderCollection)$")
 
 
 def open_model(
@@ -14,37 +18,55 @@ def open_model(
     env_id: str | None = None,
     gym_packages: tuple[str, ...] = (),
     wrappers: Sequence[str | Settings] = (),
+    trust: bool = False,
 ) -> NDQN:
-    """From a zip, or a run's folder. `env_id` replaces the recorded one, or stands in for a record.
+    """Load a zip, or the model of a run's folder. `env_id` replaces the recorded one, or stands in for a record.
 
     `wrappers` are written as in an entry's `env_wrapper`, and go on after any that are recorded.
     """
-    model = NDQN.load(find_zip(Path(path)))
-    recipe, origin = model.parts.record.recipe, model.parts.record.origin or {}
-    if recipe is None and wrappers:
-        env_id = env_id or origin.get("env_id")
+    for package in gym_packages:  # first, as it may define a class that the zip names
+        import_module(package)
+    model = NDQN.load(find_zip(Path(path)), trust=trust)
+    record = model.parts.record
+    if record.recipe is None and wrappers:
+        env_id = env_id or (record.origin or {}).get("env_id")
+    if env_id is None and (record.recipe is None or not (wrappers or gym_packages)):
+        return model
+    recipe = record.recipe and record.admitted(record.recipe)
     if env_id is not None:
-        import_packages({"env_id": env_id, "gym_packages": gym_packages})
+        import_packages({"env_id": env_id})
         recipe = _stand_in(model, env_id, wrappers) if recipe is None else on_other_env(recipe, env_id)
-    if recipe is not None:
-        recipe = with_wrappers(recipe, wrappers)
-        model.parts.record.recipe = recipe | {"gym_packages": [*recipe.get("gym_packages", ()), *gym_packages]}
+    assert recipe is not None
+    packages = [*recipe.get("gym_packages", ()), *gym_packages]
+    record.replace_recipe(with_wrappers(recipe, wrappers) | {"gym_packages": packages})
     return model
+
+
+def use_evaluation_env(model: NDQN, path: Path, trust: bool) -> None:
+    """Give the env the arguments that it had in the evaluations of the run whose zip is at `path`."""
+    record = model.parts.record
+    if record.recipe is not None and (kwargs := evaluation_kwargs(path, trust)):
+        recipe = record.admitted(record.recipe)
+        import_packages(recipe)
+        kwargs = {key: value for key, value in kwargs.items() if key != "render_mode"}
+        record.replace_recipe(on_other_env(recipe | {"env_kwargs": kwargs}, recipe["env_id"]))
 
 
 def _stand_in(model: NDQN, env_id: str, wrappers: Sequence[str | Settings]) -> Recipe:
     """For a model that has no recipe, from what it does know of its env."""
-    recipe, origin = usual_recipe(env_id, model.observation_space), model.parts.record.origin or {}
+    record, recipe = model.parts.record, usual_recipe(env_id, model.observation_space)
     if "env_wrapper" in recipe and with_wrappers(recipe, wrappers) is recipe:  # an Atari game, wrapped as SB3 does
         return recipe
-    if len(wrappers) < len(trained_with := origin.get("wrappers", ())):
-        warnings.warn(
-            f"The model was trained under the wrappers {', '.join(trained_with)}. Name those that change what it sees "
-            "or does with --wrapper.",
-            stacklevel=1,
+    origin = record.admitted(record.origin or {})
+    needed = [name for name in map(wrapper_name, origin.get("wrappers", ())) if not _CHANGES_NO_PLAY.search(name)]
+    if len(wrappers) < len(needed):
+        raise ValueError(
+            f"The model was trained under the wrappers {', '.join(needed)}, and its scores would be wrong without. "
+            f"Name each with --wrapper, or give gymnasium.Wrapper for one that should be left out. {record.advice()}"
         )
     kwargs = origin["env_kwargs"] if origin.get("env_id") == env_id else {}
-    return {"env_id": env_id, "env_kwargs": kwargs, "frame_stack": origin.get("frame_stack")}
+    kept = {key: origin[key] for key in ("frame_stack", "wrapper_statistics") if key in origin}
+    return {"env_id": env_id, "env_kwargs": kwargs} | kept
 
 
 def find_zip(path: Path) -> Path:

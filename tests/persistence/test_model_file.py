@@ -184,14 +184,6 @@ def test_a_zip_from_sb3_1_opens_without_gym(space, tmp_path):
     assert wider.learn(12)._n_updates == 1
 
 
-def test_a_missing_module_is_named_with_the_object_that_needs_it(saved):
-    with installed("left_behind") as make:
-        resave(saved, learning_rate=make("Schedule"))
-    with pytest.raises(ModuleNotFoundError, match=r"'left_behind'.*custom_objects=\{'learning_rate'"):
-        NDQN.load(saved)
-    assert NDQN.load(saved, custom_objects={"learning_rate": 0.5}).learning_rate == 0.5
-
-
 @pytest.mark.parametrize("exact_match", [True, False])
 def test_dqns_weights_need_a_model_without_dueling(exact_match, tmp_path):
     (theirs := small_model(algorithm=DQN, seed=1)).save(tmp_path / "dqn")

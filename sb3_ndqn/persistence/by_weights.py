@@ -1,0 +1,90 @@
+"""Telling a network's options from its weights, for a zip of version 1 whose options were assigned after the build."""
+
+import re
+import warnings
+from itertools import product
+
+from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.common.aliases import Settings, StateDict
+from sb3_ndqn.networks.torsos import TORSOS
+from sb3_ndqn.persistence.model_file import ModelFile
+from sb3_ndqn.policies import make_policy
+from sb3_ndqn.settings import NETWORK_OPTIONS, checked
+
+# Options that are on if a weight of the online network has such a name.
+_SIGNS = {
+    "dueling": r"q_net\.value\.",
+    "noisy": r".*\.weight_sigma",
+    "autoscale": r"(inputs\.|value_)scale\.",
+    "center_frames": r"inputs\.centering\.",
+}
+_LAST_LAYERS = re.compile(r"q_net\.(advantage\.)?\d+\.bias")
+_HEAD_OF_SIZE = {51: "c51", 200: "qr"}  # their defaults. Other sizes fit either head.
+
+
+def options_by_weights(
+    name: str, saved: ModelFile, attributes: StateDict, given: Settings, members: StateDict
+) -> Settings:
+    """Find the options under which the weights fit, and keep those `given`. It is empty if the saved ones fit."""
+    weights = members.get("policy", {})
+    shapes = {key.removeprefix("q_net."): each.shape for key, each in weights.items() if key.startswith("q_net.")}
+    recorded = {key: value for key, value in saved.attributes().items() if key in given and key in NETWORK_OPTIONS}
+    attributes = NETWORK_OPTIONS | attributes
+    if _fits(attributes | recorded, shapes):
+        return {}
+    choices = _choices(attributes, shapes) | {key: [given[key]] for key in NETWORK_OPTIONS if key in given}
+    for values in sorted(product(*map(enumerate, choices.values())), key=lambda row: sum(i > 0 for i, _ in row)):
+        options = {key: value for key, (_, value) in zip(choices, values, strict=True)}
+        if _fits(attributes | options, shapes):
+            _tell_of_guesses(name, attributes, options)
+            return options
+    if not _fits(attributes | recorded, None):
+        return {}  # the network cannot be built at all, and the first error says why
+    raise ValueError(
+        f"The weights in {name} do not fit its settings, as when head, ensemble or torso was assigned after the model "
+        "had been built. Pass those that it was built with to NDQN.load, as in head={'kind': 'qr', 'quantiles': 32}."
+    )
+
+
+def _choices(attributes: StateDict, shapes: StateDict) -> dict[str, list[object]]:
+    """For each option the values to try, of which the first is the likeliest."""
+    is_on = {key: any(re.match(sign, name) for name in shapes) for key, sign in _SIGNS.items()}
+    choices: dict[str, list[object]] = {key: [on and (attributes[key] or True)] for key, on in is_on.items()}
+    widths = [shape[0] for name, shape in shapes.items() if _LAST_LAYERS.fullmatch(name)]
+    outputs = widths[-1] // Actions(attributes["action_space"]).count if widths else 1
+    counts = [outputs // atoms for atoms in (1, *_HEAD_OF_SIZE, _atoms_of(attributes["head"])) if outputs % atoms == 0]
+    ensembles = [{"heads": count, "shared": shared} for count in set(counts) - {1} for shared in (True, False)]
+    memory = [{"size": shape[1]} for name, shape in shapes.items() if re.match(r"memory\..*weight_hh", name)]
+    cosines = [shape[1] for name, shape in shapes.items() if name == "embedding.linear.weight"]
+    heads = [{"kind": "iqn", "cosines": count} for count in cosines] or ["scalar", *_HEAD_OF_SIZE.values()]
+    chosen = attributes["_parts"]["auto"]["chosen"]
+    others = {"head": heads, "ensemble": [1, *ensembles], "torso": [chosen.get("torso"), None, *TORSOS]}
+    others["recurrent"] = memory[:1] or [False]
+    return choices | {key: [attributes[key], *values] for key, values in others.items()}
+
+
+def _atoms_of(head: object) -> int:
+    return head.get("atoms") or head.get("quantiles") or 1 if isinstance(head, dict) else 1
+
+
+def _fits(attributes: StateDict, shapes: StateDict | None) -> bool:
+    """Whether a network with these attributes can be built, and has weights of those shapes if any are given."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            options = checked({key: attributes[key] for key in NETWORK_OPTIONS}) | {"average_weights": 0}
+            spaces = attributes["observation_space"], Actions(attributes["action_space"]).flat
+            policy = make_policy(attributes["policy_class"], attributes["policy_kwargs"], options, *spaces, float)
+    except (ValueError, RuntimeError, TypeError, KeyError, AssertionError):
+        return False
+    return shapes is None or shapes == {key: each.shape for key, each in policy.q_net.state_dict().items()}
+
+
+def _tell_of_guesses(name: str, attributes: StateDict, options: Settings) -> None:
+    """Weights do not show every setting, such as the range of c51."""
+    guessed = {key: value for key, value in options.items() if value != attributes[key] and key not in _SIGNS}
+    if guessed := {key: value for key, value in guessed.items() if value not in ("scalar", 1, None, False)}:
+        warnings.warn(
+            f"The settings in {name} do not fit its weights, which are those of {guessed}. Any further settings of "
+            "these are taken to be the defaults. If they were not, pass them to NDQN.load.",
+            stacklevel=2,
+        )

@@ -1,0 +1,140 @@
+"""Which of a model's attributes may name which code, and what becomes of code that only training needs."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch as th
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from sb3_ndqn.common.aliases import Settings, StateDict
+from sb3_ndqn.common.extensions import is_own
+from sb3_ndqn.encoding.gate import Gate, Kinds, RefusedError
+from sb3_ndqn.encoding.references import Reference, present_path
+from sb3_ndqn.networks.heads import Head
+from sb3_ndqn.replay.samplers import Sampler
+
+_LAYERS = (nn.Module,)  # the classes that may stand anywhere else, such as an activation among a torso's settings
+_CLASS_OPTIONS: dict[str, Kinds] = {
+    "torso": (BaseFeaturesExtractor,),
+    "head": (Head,),
+    "sampler": (Sampler,),
+    "loss": (),  # a function is of no kind that could be checked
+    "extra_loss": (),
+}
+_KINDS: dict[str, Kinds] = {
+    "policy_class": (BasePolicy,),
+    "replay_buffer_class": (ReplayBuffer,),
+    "features_extractor_class": (BaseFeaturesExtractor,),
+    "optimizer_class": (th.optim.Optimizer,),
+    "learning_rate": (),
+}
+# The settings that only training needs, each with a value under which a model can be built to predict.
+_IDLE: Settings = {"learning_rate": 0.0, "loss": "huber", "extra_loss": None, "sampler": None, "action_noise": None}
+_IDLE_BUFFER: Settings = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
+_OPTIMIZER_KEYS = ("optimizer_class", "optimizer_kwargs")
+OPTIMIZER = "policy.optimizer"
+
+
+class Withheld(NamedTuple):
+    """A saved setting that was not let in. The model cannot train until it is replaced, and saves it as it came."""
+
+    saved: Any
+    idle: Any  # what the attribute holds in its place
+    message: str
+    optimizer_state: StateDict | None = None
+
+
+def admit_attributes(
+    saved: StateDict, gate: Gate, model_class: type, optimizer_state: StateDict | None, has_env: bool
+) -> tuple[StateDict, dict[str, Withheld]]:
+    """Turn the references among a model's attributes into classes and objects. Also returns what it withheld."""
+    attributes, withheld = {}, {}
+    for key, value in saved.items():
+        try:
+            _require_own_place(key, value, gate, model_class)
+            attributes[key] = _admitted(key, value, gate)
+        except RefusedError as error:
+            remedy = f"Pass your own to NDQN.load, as custom_objects={{{key!r}: ...}}."
+            try:
+                idle = _idle_value(key, value, gate)
+            except (KeyError, RefusedError):
+                raise gate.explained(error, f"its {key}", remedy) from error
+            message = f"This model can predict, but not train: {gate.explained(error, f'its {key}', remedy)}"
+            withheld[key] = Withheld(value, idle, message, optimizer_state if key == "policy_kwargs" else None)
+    withheld |= _withheld_buffer(saved, attributes, withheld, has_env)
+    return attributes | {key: each.idle for key, each in withheld.items()}, withheld
+
+
+def still_withheld(attributes: Mapping[str, Any]) -> dict[str, Withheld]:
+    """Of a model's withheld settings, those that the user has not assigned since."""
+    return {key: each for key, each in attributes.get("_withheld", {}).items() if attributes[key] == each.idle}
+
+
+def require_training_code(attributes: Mapping[str, Any]) -> None:
+    """Refuse to train a model that was loaded without some of the code that it was trained with."""
+    if withheld := still_withheld(attributes):
+        raise ValueError("\n".join(dict.fromkeys(each.message for each in withheld.values())))
+
+
+def _require_own_place(key: str, value: object, gate: Gate, model_class: type) -> None:
+    """An attribute must not hide a method, and an env's id makes Gymnasium import the module that it names."""
+    is_method = inspect.isroutine(getattr(model_class, key, None))
+    if not gate.trust and (is_method or (key == "env" and isinstance(value, str))):
+        raise RefusedError(f"{value!r:.100}, which could run code")
+
+
+def _admitted(key: str, value: Any, gate: Gate) -> Any:
+    if key == "_parts":
+        return {name: _admitted_part(name, state, gate) for name, state in value.items()}
+    if key == "policy_kwargs" and isinstance(value, dict):
+        return {name: gate.admit(item, _KINDS.get(name, _LAYERS)) for name, item in value.items()}
+    if key not in _CLASS_OPTIONS:
+        return gate.admit(value, _KINDS.get(key, _LAYERS))
+    if isinstance(value, dict):
+        return {
+            name: _admitted(key, item, gate) if name == "kind" else gate.admit(item, _LAYERS)
+            for name, item in value.items()
+        }
+    if isinstance(value, str) and is_own(value):  # an import path, which the model will follow
+        gate.find(value, _CLASS_OPTIONS[key])
+        return present_path(value)
+    return gate.admit(value, _CLASS_OPTIONS[key])
+
+
+def _admitted_part(name: str, state: StateDict, gate: Gate) -> StateDict:
+    if name == "record":  # it is checked when the env is built, which a model that only predicts may never ask for
+        return state
+    admitted = gate.admit(state)
+    if name == "auto":  # its choices become the model's settings
+        admitted["chosen"] = {key: _admitted(key, value, gate) for key, value in state["chosen"].items()}
+    return admitted
+
+
+def _idle_value(key: str, saved: Any, gate: Gate) -> Any:
+    """Raises a KeyError or a RefusedError if the model needs the saved value to predict."""
+    if key == "policy_kwargs" and isinstance(saved, dict):
+        return _admitted(key, {name: item for name, item in saved.items() if name not in _OPTIMIZER_KEYS}, gate)
+    return (_IDLE | _IDLE_BUFFER)[key]
+
+
+def _withheld_buffer(
+    saved: StateDict, attributes: StateDict, withheld: dict[str, Withheld], has_env: bool
+) -> dict[str, Withheld]:
+    """A buffer's class and its arguments only work together, and HER's only with an env."""
+    messages = [withheld[key].message for key in _IDLE_BUFFER if key in withheld]
+    buffer_class = attributes.get("replay_buffer_class")
+    if not has_env and isinstance(buffer_class, type) and issubclass(buffer_class, HerReplayBuffer):
+        messages.append("This model can predict, but not train: its HerReplayBuffer needs an env. Load it with env=.")
+    keys = [key for key in _IDLE_BUFFER if key in saved and messages]
+    return {key: Withheld(saved[key], {} if key.endswith("kwargs") else None, messages[0]) for key in keys}
+
+
+def names_code(option: object) -> bool:
+    """Whether an option, as it was saved or as it is given, is a class or a function of the user's."""
+    kind = option.get("kind") if isinstance(option, Mapping) else option
+    return is_own(kind) or isinstance(kind, Reference)
