@@ -1,7 +1,6 @@
 """DQN for Stable-Baselines3 and RL Zoo, with n-step returns, double targets and a dueling network."""
 
 from sb3_ndqn import callbacks, envs  # noqa: F401 (so that `import sb3_ndqn` is enough to reach them)
-from sb3_ndqn.common.moved import keep_old_paths
 from sb3_ndqn.common.transition import Sample
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.heads import Head, Target
@@ -24,5 +23,3 @@ __all__ = [
     "register",
     "resume",
 ]
-
-keep_old_paths()

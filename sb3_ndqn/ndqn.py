@@ -1,10 +1,9 @@
 """The algorithm: SB3's contract and the arguments. The work is done by its parts, as docs/architecture.md shows."""
 
 import inspect
-import secrets
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -20,9 +19,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.save_util import save_to_pkl
 from stable_baselines3.common.type_aliases import (
-    GymEnv,
     MaybeCallback,
     RolloutReturn,
     Schedule,
@@ -40,7 +37,6 @@ from sb3_ndqn.assignments import checking_assignments
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.arguments import noting_given
-from sb3_ndqn.common.generators import global_generators_kept
 from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.observation_checks import check_observation
 from sb3_ndqn.common.overrides import is_stock
@@ -66,11 +62,11 @@ from sb3_ndqn.loops import offline, own_loop
 from sb3_ndqn.networks.inputs import fit_background
 from sb3_ndqn.networks.losses import LossFunction
 from sb3_ndqn.networks.network import as_network
-from sb3_ndqn.persistence import migrations, model_file
-from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
+from sb3_ndqn.persistence import loading, model_file, replay_file
+from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
 from sb3_ndqn.persistence.callback_state import announce_callbacks, walk_callbacks
 from sb3_ndqn.persistence.parameters import check_parameters, read_parameters
-from sb3_ndqn.persistence.replay_file import read_replay, write_replay
+from sb3_ndqn.persistence.saved_code import require_training_code
 from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
 from sb3_ndqn.policies import (
     CnnPolicy,
@@ -304,7 +300,6 @@ class NDQN(OffPolicyAlgorithm):
         self.actors = actors
         self.exploration_rate = 0.0
         self._chooser.begin(is_auto, is_normalized=bool(self._vec_normalize_env and self._vec_normalize_env.norm_obs))
-        self._ndqn_format = model_file.VERSION
         if _init_setup_model:
             self._setup_model()
             self._check_for_training()
@@ -380,10 +375,6 @@ class NDQN(OffPolicyAlgorithm):
         """Return the state for the parts that are about to be built: a zip's, the present parts', or none."""
         if hasattr(self, "parts"):
             return self._saved_parts()
-        if "_n_calls" in vars(self):  # INTERIM
-            migrated = migrations.model(vars(self))
-            vars(self).clear()
-            vars(self).update(migrated, _ndqn_format=model_file.VERSION, _planned_run=None)
         if (saved := vars(self).pop("_parts", None)) is not None:
             self._chooser.load_state_dict(saved["auto"])
             self._own_plan = saved["own_loop"]["plan"]
@@ -425,6 +416,7 @@ class NDQN(OffPolicyAlgorithm):
 
     def _check_for_training(self) -> None:
         """Kept apart from the other checks, as a model that is loaded only to predict need not pass it."""
+        require_training_code(vars(self))
         if self.n_envs > self.buffer_size:
             raise ValueError(f"buffer_size={self.buffer_size} cannot hold one step of {self.n_envs} envs. Raise it.")
         settings.check_train_freq(self.train_freq, self.n_envs)
@@ -831,6 +823,7 @@ class NDQN(OffPolicyAlgorithm):
         vars(self)["lr_schedule"] = FloatSchedule(present)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        require_training_code(vars(self))
         parts, replay = self.parts, self._replay()
         if self.num_timesteps < parts.pacer.paused_until:
             return
@@ -1027,7 +1020,7 @@ class NDQN(OffPolicyAlgorithm):
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
             with open_to_read(load_path_or_dict, ".zip") as file:
-                parameters = read_parameters(file, load_path_or_dict, device)
+                parameters = read_parameters(file, load_path_or_dict, device, self._get_torch_save_params()[0])
         aliases = {"q_net": self.q_net, "q_net_target": self.q_net_target}
         check_parameters(parameters, dict(self.policy.named_modules(prefix="policy")) | aliases, exact_match)
         self.parts.trainer.runner.wait()
@@ -1041,12 +1034,7 @@ class NDQN(OffPolicyAlgorithm):
         """Write SB3's zip. A save that fails, or whose weights have diverged, leaves the old file as it was."""
         self._refuse_if_diverged()
         self.parts.record.update(self.env)
-        self._parts = self._saved_parts()  # SB3 saves attributes
-        try:
-            with atomic_write(path, ".zip") as file:
-                super().save(file, exclude, include)
-        finally:
-            del self._parts
+        model_file.save_model(self, path, exclude, include, self._saved_parts())
 
     @classmethod
     def load(
@@ -1057,9 +1045,11 @@ class NDQN(OffPolicyAlgorithm):
         custom_objects: Settings | None = None,
         print_system_info: bool = False,
         force_reset: bool = True,
+        *,
+        trust: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """Open a zip saved by NDQN, or by the DQN of SB3 1.0 or later. It holds pickles, so trust its source.
+        """Open a zip saved by NDQN, or by the DQN of SB3 1.0 or later. No code in it runs, unless you `trust` it.
 
         Given an `env` or a `seed`, it seeds the global generators of Python, NumPy and torch, as SB3 does. Given
         neither, it leaves them alone, so loading an opponent does not disturb a run.
@@ -1067,24 +1057,14 @@ class NDQN(OffPolicyAlgorithm):
         :param path: The zip, with or without its suffix, or an open file
         :param env: The env to train on. A model that only predicts needs none.
         :param device: Where the networks go
-        :param custom_objects: Objects to use in place of saved ones, which are then not unpickled
+        :param custom_objects: Objects to use in place of saved ones, which are then not read
         :param print_system_info: Whether to print the versions that saved the zip, and the present ones
         :param force_reset: Whether the next `learn` resets `env`
+        :param trust: Whether to run the pickles in the zip, and to import and call whatever it names
         :param kwargs: Settings that replace the saved ones, apart from those that shape the network
         """
-        known = {*settings.OPTIONS, *inspect.signature(cls).parameters}
-        is_bystander = env is None and kwargs.get("seed") is None
-        with open_to_read(path, ".zip") as file, global_generators_kept() if is_bystander else nullcontext():
-            saved = model_file.ModelFile(file, path)
-            overrides = saved.settings(kwargs, custom_objects or {}, known)
-            with saved.naming_missing_modules():
-                objects = saved.stand_ins(custom_objects or {}, env)
-                any_env = cast(GymEnv, env)  # `_wrap_env` converts it
-                model = super().load(file, any_env, device, objects, print_system_info, force_reset, **overrides)
-        model._given = sorted({*model._given, *overrides})
-        if is_bystander and model.seed is None:  # its seed came from a generator that was put back, and would repeat
-            model.parts.seed(secrets.randbits(31), model.replay_buffer)
-        return model
+        request = loading.Request(env, device, custom_objects or {}, print_system_info, force_reset, trust, kwargs)
+        return loading.load_model(cls, path, request)
 
     def save_weights(self, path: str | Path) -> None:
         """Write the Q-network alone as safetensors, which holds no pickle and so is safe to take from a stranger."""
@@ -1101,28 +1081,25 @@ class NDQN(OffPolicyAlgorithm):
 
     def save_replay_buffer(self, path: PathOrFile) -> None:
         """Write the replay, still compressed. Only a `replay_buffer_class` of the user's is pickled."""
-        with atomic_write(path, ".pkl") as file:
-            if isinstance(self.replay_buffer, CompressedReplayBuffer):
-                write_replay(file, self.replay_buffer)
-            else:
-                save_to_pkl(file, self.replay_buffer)
+        replay_file.save_replay(path, self.replay_buffer)
 
-    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True, *, trust: bool = False) -> None:
         """Read a replay saved by NDQN or by SB3's DQN. Its n-step returns follow this model's `n_steps` and `gamma`.
 
         :param path: The file, with or without its suffix, or an open file
         :param truncate_last_traj: Whether the newest transition ends its episode, as the env will start afresh
+        :param trust: Whether to run any code that the file holds
         """
         parts, wanted = self.parts, self._read(build.BufferSettings)
-        with open_to_read(path, ".pkl") as file:
-            if not issubclass(self.replay_buffer_class or CompressedReplayBuffer, CompressedReplayBuffer):
-                return super().load_replay_buffer(file, truncate_last_traj)
-            # A bad file must leave the present one whole.
+        is_ours = issubclass(self.replay_buffer_class or CompressedReplayBuffer, CompressedReplayBuffer)
+        if is_ours:  # into a new one, as a bad file must leave the present one whole
             buffer = build.make_buffer(self._options, wanted, parts.actions, parts.masks, parts.actor.guides)
-            read_replay(file, path, cast(CompressedReplayBuffer, buffer))
+            replay_file.read_replay(path, cast(CompressedReplayBuffer, buffer), trust)
+        else:
+            buffer = replay_file.read_foreign_replay(path, self.env, truncate_last_traj, trust)
         buffer.device = self.device
         self.replay_buffer = buffer
-        if truncate_last_traj:
+        if truncate_last_traj and is_ours:
             self._replay().end_episodes()
 
     def _refuse_if_diverged(self) -> None:

@@ -2,22 +2,19 @@
 
 import ast
 import re
-from importlib import import_module
 from pathlib import Path
 
-import pytest
 import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 import sb3_ndqn
 from sb3_ndqn.common import torch_private
-from sb3_ndqn.common.moved import MOVED
 
 PACKAGE = Path(sb3_ndqn.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Each may import those after it.
 ORDER = """cli cluster __init__ zoo report callbacks use ndqn loops assignments build auto persistence policies
-    sources envs native learning acting replay networks settings common""".split()  # noqa: SIM905
+    sources envs native learning acting replay networks settings encoding common""".split()  # noqa: SIM905
 
 
 def imported_places(text):
@@ -60,8 +57,3 @@ def test_torchs_private_names_still_do_what_we_need():
     torch_private.copy_each([second], [first])
     assert (torch_private.norm_of_each([second])[0], torch_private.version(first) > before) == (5, True)
     assert isinstance(th.nn.Dropout2d(), torch_private.DROPOUT) and torch_private.cpu_has_bf16() in (True, False)
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_a_moved_module_is_found_at_its_old_path(old):
-    assert import_module(f"sb3_ndqn.{old}") is import_module(f"sb3_ndqn.{MOVED[old]}")

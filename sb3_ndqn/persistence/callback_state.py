@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import pickle
 import zipfile
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.log_failures import only_warning
+from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.persistence.atomic import atomic_write
 
@@ -62,7 +62,7 @@ class CallbackStates:
         as_built = self._as_built.get(id(callback), {})
         edited = {key for key, before in state["as_built"].items() if as_built.get(key) != before}
         arguments = inspect.signature(type(callback)).parameters
-        for key, value in pickle.loads(state["values"]).items():
+        for key, value in unpickle(state["values"]).items():
             present = vars(callback).get(key)
             if key in edited and key not in state["changed"]:
                 continue

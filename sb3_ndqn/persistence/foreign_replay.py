@@ -1,12 +1,12 @@
 """Keeping a `replay_buffer_class` of the user's in a snapshot, as a pickle."""
 
-import pickle
 from copy import copy
 from types import SimpleNamespace
 
 import cloudpickle
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.persistence.archive import Streamed
 
 _OF_THE_PROCESS = ("env", "device")
@@ -21,7 +21,7 @@ def capture_foreign(buffer: ReplayBuffer) -> Streamed:
 
 
 def restore_foreign(pickled: bytes, buffer: ReplayBuffer) -> None:
-    saved = vars(pickle.loads(pickled))
+    saved = vars(unpickle(pickled))
     vars(buffer).update({name: value for name, value in saved.items() if name not in _OF_THE_PROCESS})
 
 

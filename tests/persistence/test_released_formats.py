@@ -14,8 +14,10 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 import sb3_ndqn
 from sb3_ndqn import NDQN, resume
+from sb3_ndqn.encoding.gate import Gate
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import read_archive
+from sb3_ndqn.persistence.model_file import ModelFile
 from tests.fixtures.cases import CASES, LAST_STEPS
 from tests.helpers import IMAGE, NoiseEnv
 
@@ -122,8 +124,11 @@ def test_a_model_opens_whole(released, tmp_path):
     assert_holds(json.loads(json.dumps(attributes)), values["attributes"])
 
     model.save(tmp_path / "again.zip")
-    new, old = (load_from_zip_file(path, device="cpu")[:2] for path in (tmp_path / "again.zip", files / "model.zip"))
-    old = (migrations.model(old[0]), old[1])
+    data, old_weights, _ = load_from_zip_file(files / "model.zip", device="cpu")  # as SB3 unpickles it
+    with (tmp_path / "again.zip").open("rb") as file:
+        saved = Gate("again", trust=True).admit(ModelFile(file, "again").attributes())
+    new = saved, load_from_zip_file(tmp_path / "again.zip", load_data=False, device="cpu")[1]
+    old = migrations.model(data), old_weights
     of_running_episodes, rebuilt = ("followed", "waiting"), ("lr_schedule", "exploration_schedule", "_ndqn_format")
     assert_holds(new, old, ignored=(*of_running_episodes, *rebuilt, "given"))
 
