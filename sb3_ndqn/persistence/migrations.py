@@ -135,7 +135,7 @@ def _part_states(training: StateDict) -> StateDict:
     scores = {"random": [], "random_steps": 0, "warm_up_steps": 0, "recent": [], "games": 0, "is_settled": False}
     return {
         "actor": {"explorer": random["exploration"], "guides": training.get("guides", {})} | parts.get("actor", {}),
-        "trainer": {"rng": random.get("updates", random["exploration"]), "runner": runner},
+        "trainer": {"rng": random.get("updates", random["exploration"]["rng"]), "runner": runner},
         "pacer": pacer | parts.get("pacer", {}),
         "metrics": parts.get("metrics", {"last": {}, "totals": [0.0, 0.0, 0.0], "updates": 0}),
         "masks": parts.get("masks", {"by_state": None}),
