@@ -4,15 +4,6 @@ default:
   policy: auto
   n_timesteps: 1_000_000
 
-named_policy:  # in place of default, if -params names another policy
-  policy: MlpPolicy
-  n_timesteps: 1_000_000
-  learning_rate: 0.0005
-  batch_size: 128
-  learning_starts: 1000
-  target_update_interval: 500
-  policy_kwargs: {net_arch: [128, 128]}
-
 atari:
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
   frame_stack: 4

@@ -20,6 +20,7 @@ from sb3_ndqn.common.yaml_text import dump_yaml
 from sb3_ndqn.report.runs import read_evaluations
 from sb3_ndqn.zoo import config, search_space
 from sb3_ndqn.zoo.config import Entry
+from sb3_ndqn.zoo.overlay import overlay_trial
 from sb3_ndqn.zoo.trials import short_warm_up
 
 if TYPE_CHECKING:  # Ray must not be imported before it is told to keep to loopback
@@ -53,7 +54,7 @@ class Search:
         as_yaml(setup.env, self.base)
         if setup.space is not None:
             setup.space.check(self._entry_with, self._pinned)
-            config.warn_of_replaced_decay(self.base, setup.space.settings)
+            config.refuse_replaced_decay(self.base, setup.space.settings)
         self._lock = threading.Lock()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         storage = f"sqlite:///{str(root / 'study.db').replace('%', '%25').replace('?', '%3F')}"
@@ -138,7 +139,7 @@ class Search:
         return search_space.sample(trial, 0, self.base.get("n_envs", 1), {"entry": self.base, "pinned": self._pinned})
 
     def _entry_with(self, drawn: Entry) -> Entry:
-        return self._as_trial(config.clean(config.overlay(self.base, drawn)), drawn)
+        return self._as_trial(config.clean(overlay_trial(self.base, drawn)), drawn)
 
     def _fail(self, trial: optuna.Trial, reason: str) -> None:
         trial.set_user_attr("error", reason)

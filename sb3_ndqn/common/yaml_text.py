@@ -2,7 +2,6 @@
 
 import ast
 import re
-import warnings
 from itertools import pairwise
 from typing import Any
 
@@ -47,14 +46,14 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_sequence_node(anchor)
         if node.flow_style:
             _refuse_split_values(node.value)
-            _warn_of_thousands(node.value)
+            _refuse_thousands(node.value)
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)  # before `<<` is merged, whose keys may be given again
         if node.flow_style:
             _refuse_split_values([part for pair in node.value for part in pair])
-        _refuse_repeated_keys(node.value)
+        _refuse_repeated_keys([key for key, _ in node.value])
         return node
 
 
@@ -76,13 +75,13 @@ for _kind in (_Loader, _Dumper):
 _Loader.add_constructor(_TUPLE, _tuple_or_text)
 
 
-def _refuse_repeated_keys(pairs: list[tuple[yaml.Node, yaml.Node]]) -> None:
-    earlier: dict[tuple[str, str], tuple[int, object]] = {}
-    for key, value in pairs:
+def _refuse_repeated_keys(keys: list[yaml.Node]) -> None:
+    lines: dict[tuple[str, str], int] = {}
+    for key in keys:
         if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-            line, first = earlier.setdefault((key.tag, key.value), (key.start_mark.line + 1, value.value))
-            if first != value.value:
-                raise ValueError(f"{_place(key)} gives {key.value} again, after line {line}. Keep one of them.")
+            if (name := (key.tag, key.value)) in lines:
+                raise ValueError(f"{_place(key)} gives {key.value} again, after line {lines[name]}. Keep one of them.")
+            lines[name] = key.start_mark.line + 1
 
 
 def _refuse_split_values(parts: list[yaml.Node]) -> None:
@@ -102,15 +101,14 @@ def _refuse_split_values(parts: list[yaml.Node]) -> None:
             )
 
 
-def _warn_of_thousands(items: list[yaml.Node]) -> None:
+def _refuse_thousands(items: list[yaml.Node]) -> None:
     """`[64,128]` is two numbers. In `[500, 1,500]` the spaces suggest otherwise, but cannot prove it."""
     joined = [pair for pair in pairwise(items) if _is_one_number(*pair, r"\d{3}")]
     if joined and not all(_touch(*pair) for pair in pairwise(items)):
         left, right = joined[0]
-        warnings.warn(
-            f"{_place(left)} has {left.value},{right.value}, which is read as two numbers. "
-            f"If it is one, write {left.value}{right.value}.",
-            stacklevel=1,
+        raise ValueError(
+            f"{_place(left)} has {left.value},{right.value}, which may be one number or two. "
+            f"Write {left.value}{right.value}, or put a space after the comma."
         )
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,6 +62,7 @@ class _RunKeys(TypedDict):
 
     stats_window_size: Whole | None
     optimize_memory_usage: Flag | None
+    auto_settings: Flag
     n_timesteps: StepBudget
     n_envs: Annotated[int, Range(1, 4096)]
     frame_stack: Annotated[int, Range(1, 1024)]
@@ -126,28 +126,17 @@ def reject_unknown_keys(entry: Entry) -> None:
     reject_unknown(entry, KEYS - _SET_BY_FLAGS.keys(), "ndqn")
 
 
-def warn_of_replaced_decay(entry: Entry, given: Entry) -> None:
-    """`given` is laid over a checked entry, whose `epsilon` would prevail over DQN's own settings of the decay."""
+def refuse_replaced_decay(entry: Entry, given: Entry) -> None:
+    """Refuse those of DQN's settings for the decay that the `epsilon` of the checked entry would override."""
     if entry.get("epsilon") is None or entry["epsilon"] is False or "epsilon" in given:
         return
     is_lll = settings.checked({"exploration": entry.get("exploration", "epsilon")})["exploration"]["kind"] == "lll"
     keys = {"exploration_initial_eps", "exploration_final_eps"} | (set() if is_lll else {"exploration_fraction"})
     if idle := sorted(keys & given.keys()):
-        warnings.warn(
+        raise ValueError(
             f"The entry's epsilon replaces {' and '.join(idle)}. Change epsilon instead, "
-            "or add epsilon:None to -params.",
-            stacklevel=2,
+            "or add epsilon:None to -params."
         )
-
-
-def overlay(entry: Entry, trial: Entry) -> Entry:
-    """The entry with a trial's settings on top. Those `policy_kwargs` that the trial did not draw stay."""
-    merged = entry | trial
-    own, drawn = entry.get("policy_kwargs"), trial.get("policy_kwargs")
-    if own and drawn and isinstance(own, str | dict) and isinstance(drawn, str | dict):
-        is_text = isinstance(own, str) or isinstance(drawn, str)  # which the Zoo evaluates
-        merged["policy_kwargs"] = f"({own}) | {drawn}" if is_text else own | drawn  # type: ignore[operator]
-    return merged
 
 
 def atari_wrapper_kwargs(entry: Entry) -> Entry | None:

@@ -9,22 +9,16 @@ from pathlib import Path
 
 import gymnasium as gym
 
-from sb3_ndqn import auto
 from sb3_ndqn.common.yaml_text import anchored_keys, parse_yaml
 from sb3_ndqn.zoo.config import KEYS, SHIPPED, Entry
 
 _LIKENESS_OF_A_TYPO = 0.85
 
 
-def read_entry(source: str, env_id: str, is_atari: bool, policy: object = None) -> tuple[str, Entry]:
-    """The entry that the Zoo would choose, and its name. An error in a Python file is passed on as it is.
-
-    `policy` is the command line's. The shipped default has no settings for any but "auto", so it hands over.
-    """
+def read_entry(source: str, env_id: str, is_atari: bool) -> tuple[str, Entry]:
+    """The entry that the Zoo would choose, and its name. An error in a Python file is passed on as it is."""
     entries = _read_entries(source)
     fallback = "atari" if is_atari else "default"
-    if not is_atari and policy not in (None, auto.NAME) and Path(source) == SHIPPED / "ndqn.yml":
-        fallback = "named_policy"
     name = env_id if env_id in entries else fallback
     if name != env_id:
         _refuse_near_miss(source, [str(key) for key in entries], env_id)
@@ -85,9 +79,9 @@ def _refuse_near_miss(source: str, keys: Collection[str], env_id: str) -> None:
             continue
         is_close = difflib.SequenceMatcher(None, _plain(key), _plain(env_id)).ratio() >= _LIKENESS_OF_A_TYPO
         problem = f"{source} has no entry for {env_id}, but it has one for {key!r}, which is no env's id."
-        if _plain(key) in shortened:
+        if _plain(key) in shortened or (is_close and re.findall(r"\d+", key) == re.findall(r"\d+", env_id)):
             raise ValueError(f"{problem} Spell that key {env_id}, or add an entry of that name.")
-        if is_close:  # a typo, or a sibling of the env, which this program may not have registered
+        if is_close:  # another size or version of the env, which this program may not have registered
             warnings.warn(f"{problem} That entry is not used.", stacklevel=1)
 
 

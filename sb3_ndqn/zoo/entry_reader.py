@@ -5,19 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn.persistence.model_file import ModelFile
-from sb3_ndqn.settings import NETWORK_OPTIONS
 from sb3_ndqn.zoo import config
+from sb3_ndqn.zoo.auto_settings import with_auto_settings
 from sb3_ndqn.zoo.config_file import read_entry
+from sb3_ndqn.zoo.overlay import overlay, overlay_trial
 from sb3_ndqn.zoo.python_values import with_objects
 from sb3_ndqn.zoo.trials import short_warm_up
-
-# With these, a command brings an env, a network or a replay of its own.
-_BEYOND_TUNED_PONG = {
-    *("env_kwargs", "env_wrapper", "vec_env_wrapper", "monitor_kwargs", "frame_stack"),
-    *("policy", "policy_kwargs", "downscale", "cell_codes", "replay_buffer_class", "train_freq"),
-}
 
 
 class EntryReader(ExperimentManager):
@@ -25,19 +20,19 @@ class EntryReader(ExperimentManager):
         """The checked entry for this env, under the trial's settings and the command line's."""
         print(f"Loading hyperparameters from: {self.config}")
         pinned = self.custom_hyperparams or {}
-        name, entry = self._choose_entry(pinned)
+        name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari)
         print(f"Using its entry {name!r}")
         if self.trial_id is not None:
-            entry = config.overlay(entry, self._read_trial())
-        entry = config.clean(entry | pinned | ({"n_timesteps": self.n_timesteps} if self.n_timesteps > 0 else {}))
+            entry = overlay_trial(entry, self._read_trial())
+        length = {"n_timesteps": self.n_timesteps} if self.n_timesteps > 0 else {}
+        entry = config.clean(overlay(entry, pinned) | length)
         if "env_kwargs" in entry:  # the Zoo would let one --env-kwargs drop all of the entry's
             entry["env_kwargs"] = {**entry["env_kwargs"], **self.env_kwargs}
-        config.warn_of_replaced_decay(entry, pinned)
+        config.refuse_replaced_decay(entry, pinned)
         if Path(self.config).stem == "qrdqn" and "head" not in entry:
-            warnings.warn(
-                f"The entry {name!r} of {self.config} has no n_quantiles, so it trains the scalar head. "
-                "For QR-DQN, add -params \"head:'qr'\".",
-                stacklevel=2,
+            raise ValueError(
+                f"The entry {name!r} of {self.config} has no n_quantiles, so it would train the scalar head. "
+                "For QR-DQN, add -params \"head:'qr'\"."
             )
         if self.optimize_hyperparameters or self.trial_id is not None:
             entry |= short_warm_up(entry, pinned)
@@ -49,29 +44,19 @@ class EntryReader(ExperimentManager):
             )
         return entry
 
-    def _choose_entry(self, pinned: config.Entry) -> tuple[str, config.Entry]:
-        """Sticky Pong once took the `atari` entry, and its own must not fail a command that ran on that."""
-        name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari, pinned.get("policy"))
-        if Path(self.config) == config.SHIPPED / "ndqn.yml" and name == "ALE/Pong-v5":
-            is_other_task = self.env_kwargs or pinned.keys() & _BEYOND_TUNED_PONG
-            if is_other_task or not self._fits_model(entry | pinned):
-                return read_entry(self.config, "atari", is_atari=True)
-        return name, entry
-
-    def _fits_model(self, entry: config.Entry) -> bool:
-        """Whether the model that `-i` names, if any, has the entry's network."""
-        if not self.continue_training:
-            return True
-        network = {key: value for key, value in with_objects(entry).items() if key in NETWORK_OPTIONS}
-        with open(self.trained_agent, "rb") as file:
-            return ModelFile(file, self.trained_agent).misfit(network) is None
-
     def _preprocess_hyperparams(self, hyperparams: config.Entry) -> Any:
         entry = with_objects(hyperparams)
         # The Zoo takes a policy only as text.
         policy = {"policy": entry.pop("policy")} if isinstance(entry.get("policy"), type) else {}
         arguments, *wrappers_and_callbacks = super()._preprocess_hyperparams(entry)
         return arguments | policy, *wrappers_and_callbacks
+
+    def _preprocess_action_noise(self, hyperparams: config.Entry, saved: config.Entry, env: VecEnv) -> config.Entry:
+        """The Zoo calls this once the env is built, for the arguments of the model."""
+        arguments = super()._preprocess_action_noise(hyperparams, saved, env)
+        if arguments.pop("auto_settings", False) and not self.continue_training:
+            return with_auto_settings(arguments, env, self.n_timesteps, self.n_envs)
+        return arguments
 
     @staticmethod
     def _preprocess_schedules(hyperparams: config.Entry) -> config.Entry:

@@ -17,7 +17,8 @@ from sb3_ndqn import auto
 from sb3_ndqn.callbacks.evaluation import Evaluation
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.zoo.config import Entry, overlay
+from sb3_ndqn.zoo.config import Entry
+from sb3_ndqn.zoo.overlay import overlay_trial
 
 _EVALUATION_EPSILON = 0.005  # for Atari. At each trial's own, the lowest would simply win.
 _DEFAULT_WARM_UP = inspect.signature(NDQN).parameters["learning_starts"].default
@@ -47,7 +48,8 @@ class _TrialEvaluation(Evaluation):
 
 def short_warm_up(entry: Entry, pinned: Entry) -> dict[str, int]:
     """Atari's usual warm-up is longer than a whole short trial, so it gets a tenth of the steps at most."""
-    if "learning_starts" in pinned or (entry["policy"] == auto.NAME and "learning_starts" not in entry):
+    is_auto = entry["policy"] == auto.NAME or entry.get("auto_settings")
+    if "learning_starts" in pinned or (is_auto and "learning_starts" not in entry):
         return {}
     return {"learning_starts": min(entry.get("learning_starts", _DEFAULT_WARM_UP), entry["n_timesteps"] // 10)}
 
@@ -74,7 +76,7 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
                 seed=seed,
                 verbose=manager.verbose if manager.verbose >= 2 else 0,
                 device=manager.device,
-                **overlay(manager._hyperparams, drawn),
+                **overlay_trial(manager._hyperparams, drawn),
             )
         evaluation = _TrialEvaluation(
             trial,

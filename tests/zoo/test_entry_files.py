@@ -36,7 +36,9 @@ def read(tmp_path, monkeypatch):
         ("gamma: 0.5", "gamma is outside every entry"),
         ("policy_kwargs: {net_arch: [8]}", "policy_kwargs is outside every entry"),
         ("  gamma: 0.5\n  gamma: 0.9", "Line 6 of own.yml.* gives gamma again, after line 5"),
+        ("  gamma: 0.5\n  gamma: 0.5", "gives gamma again"),
         (ENTRY, "gives default again"),
+        ("  policy_kwargs: {net_arch: [500, 1,500]}", "1,500, which may be one number or two"),
         ("  prioritized: {alpha: 0.5, alpha: 1}", "gives alpha again"),
         ("  epsilon: {0: 1, 50,000: 0.1}", "50,000, which YAML reads as two numbers"),
         ("  policy_kwargs: {net_arch: (16, 16)}", r"net_arch.*Write a list as \[16, 16\]"),
@@ -70,23 +72,15 @@ def test_a_bad_policy_is_named(read, policy, cause):
         read(ENTRY.replace("MlpPolicy", policy))
 
 
-@pytest.mark.parametrize("key", ["cartpole-v1", "CartPole_v1", "CartPole"])
+@pytest.mark.parametrize("key", ["cartpole-v1", "CartPole_v1", "CartPole", "CartPol-v1"])
 def test_a_near_miss_of_the_envs_id_is_refused(read, key):
     with pytest.raises(ValueError, match=f"no entry for CartPole-v1, but it has one for '{key}'"):
         read(ENTRY + ENTRY.replace("default", key))
 
 
-@pytest.mark.parametrize(
-    ("lines", "doubt"),
-    [
-        ("CartPol-v1: {}", "'CartPol-v1'.* not used"),
-        ("CartPole-v7: {}", "'CartPole-v7'.* not used"),
-        ("  policy_kwargs: {net_arch: [500, 1,500]}", "1,500, which is read as two numbers"),
-    ],
-)
-def test_what_may_be_meant_only_warns(read, lines, doubt):
-    with pytest.warns(UserWarning, match=doubt):
-        assert read(ENTRY + lines)["n_timesteps"] == 12
+def test_an_entry_for_another_version_of_the_env_only_warns(read):
+    with pytest.warns(UserWarning, match="'CartPole-v7'.* not used"):
+        assert read(ENTRY + "CartPole-v7: {}")["n_timesteps"] == 12
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -96,8 +90,26 @@ def test_anchors_merges_and_other_envs_entries_are_no_slips(read):
     assert (entry["n_timesteps"], entry["gamma"], entry["policy_kwargs"]) == (30, 0.5, {"net_arch": [64, 128]})
 
 
-def test_a_line_that_is_only_repeated_is_no_slip(read):
-    assert read(ENTRY + "  gamma: 0.5\n" * 2)["gamma"] == 0.5
+@pytest.mark.parametrize(
+    ("name", "own", "given", "expected"),
+    [
+        ("munchausen", {"tau": 0.5, "alpha": 0.8}, {"tau": 0.1}, {"tau": 0.1, "alpha": 0.8}),
+        ("prioritized", {"beta": 0.7}, True, {"beta": 0.7}),
+        ("prioritized", {"beta": 0.7}, False, False),
+        ("head", {"kind": "iqn", "cosines": 5}, "iqn", {"kind": "iqn", "cosines": 5}),
+        ("head", {"kind": "iqn", "cosines": 5}, "qr", "qr"),
+        ("head", "qr", {"quantiles": 5}, {"kind": "qr", "quantiles": 5}),
+        ("ensemble", {"heads": 3, "prior_scale": 2}, 5, {"heads": 5, "prior_scale": 2}),
+        ("ensemble", {"heads": 3, "prior_scale": 2}, 1, 1),
+        ("actors", {"count": 2, "timeout": 300}, 4, {"count": 4, "timeout": 300}),
+        ("actors", {"count": 2, "timeout": 300}, 0, 0),
+        ("actors", 2, 4, 4),
+        ("epsilon", {0: 1, 9: 0.5}, {0: 0.1}, {0: 0.1}),
+    ],
+    ids=str,
+)
+def test_params_keep_the_settings_of_an_option_that_they_do_not_name(read, name, own, given, expected):
+    assert read(f"{ENTRY}  {name}: {own}", "-params", f"{name}:{given!r}")[name] == expected
 
 
 def test_none_means_what_it_does_in_params(read):
@@ -144,7 +156,7 @@ def test_the_zoos_qrdqn_file_trains_a_quantile_head(zoo):
 
 
 def test_an_entry_of_that_file_without_quantiles_names_the_head():
-    with pytest.warns(UserWarning, match="head:'qr'"):
+    with pytest.raises(ValueError, match="head:'qr'"):
         ZooArguments.parse(("-conf", str(QRDQN))).entry("ndqn", "FrozenLake-v1")
 
 
@@ -170,6 +182,6 @@ def test_a_source_without_entries_is_named(read):
         ZooArguments.parse(("-conf", "rainbw")).entry("ndqn", "CartPole-v1")
 
 
-def test_params_that_the_entrys_epsilon_replaces_are_called_out(read):
-    with pytest.warns(UserWarning, match="epsilon replaces exploration_final_eps"):
+def test_params_that_the_entrys_epsilon_replaces_are_refused(read):
+    with pytest.raises(ValueError, match="epsilon replaces exploration_final_eps"):
         read(ENTRY + "  epsilon: {0: 1, 9: 0.1}", "-params", "exploration_final_eps:0.5")

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import rl_zoo3
 import yaml
-from gymnasium.spaces import Box
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
@@ -13,7 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from sb3_ndqn import NDQN
 from sb3_ndqn.zoo import config
 from sb3_ndqn.zoo.manager import NDQNManager
-from tests.helpers import PONG, NoiseEnv
+from tests.helpers import PONG
 
 TYPED = """\
 CartPole-v1:
@@ -73,30 +72,19 @@ def chosen_entry(params=None, **arguments):
     return manager.read_hyperparameters()[1]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "steps"),
-    [
-        ({}, 800_000),
-        ({"params": {"prioritized": True, "gamma": 0.99}}, 800_000),
-        ({"env_kwargs": {"mode": 1}}, 10_000_000),
-        ({"params": {"policy_kwargs": "dict(features_extractor_kwargs=dict(features_dim=64))"}}, 10_000_000),
-        ({"params": {"policy": "MlpPolicy", "env_wrapper": None, "frame_stack": None}}, 10_000_000),
-    ],
-    ids=str,
-)
-def test_sticky_pong_with_an_env_or_network_of_ones_own_gets_the_atari_entry(arguments, steps):
-    assert chosen_entry(**arguments)["n_timesteps"] == steps
+@pytest.mark.parametrize("arguments", [{"env_kwargs": {"mode": 1}}, {"params": {"train_freq": 2}}], ids=str)
+def test_sticky_pong_keeps_its_entry_whatever_the_command_changes(arguments):
+    assert chosen_entry(**arguments)["n_timesteps"] == 800_000
 
 
-def test_models_of_earlier_entries_train_further(tmp_path):
-    def entry_for(options, config=None):
-        NDQN("CnnPolicy", NoiseEnv(Box(0, 255, (4, 84, 84), np.uint8)), buffer_size=8, **options).save(tmp_path / "m")
-        return chosen_entry(trained_agent=str(tmp_path / "m.zip"), config=config)
-
-    small = {"downscale": 2, "center_frames": True}
-    assert entry_for({"torso": "compact"})["n_timesteps"] == 10_000_000
-    assert entry_for(small | {"torso": chosen_entry()["torso"]})["n_timesteps"] == 800_000
-    assert entry_for(small | {"torso": "compact"}, "fast")["torso"] == "compact"
+@pytest.mark.parametrize(("policy", "has_autos_network"), [("MlpPolicy", True), ("sb3_ndqn.policies.MlpPolicy", False)])
+def test_a_named_policy_gets_the_other_settings_of_auto(zoo, policy, has_autos_network):
+    env = "FrozenLake-v1"
+    logs = zoo("-n", 32, "-params", f"policy:{policy!r}", "batch_size:4", env=env)
+    named, auto = NDQN.load(logs / f"{env}_1/{env}"), NDQN("auto", env).learn(32)
+    for name in ("gamma", "epsilon", "train_freq", "gradient_steps", "target_update_interval", "learning_starts"):
+        assert getattr(named, name) == getattr(auto, name)
+    assert (named.batch_size, named.torso) == (4, auto.torso if has_autos_network else None)
 
 
 def test_fast_keeps_a_torso_that_takes_small_frames():

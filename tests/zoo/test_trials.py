@@ -77,6 +77,23 @@ def test_a_search_and_then_training_its_first_trial(zoo, storage):
         zoo("--trial-id", 7, *study)
 
 
+def test_a_drawn_option_keeps_the_entrys_other_settings(zoo, monkeypatch):
+    own = "munchausen: {alpha: 0.5}, prioritized: {beta: 0.7}, head: {kind: c51, atoms: 5}"
+    Path("own.yml").write_text(f"default: {{policy: MlpPolicy, n_timesteps: 2, {own}}}")
+    drawn = {"munchausen": True, "munchausen_tau": 0.1, "prioritized": True, "prioritized_alpha": 0.3}
+    drawn |= {"head": "c51", "c51_limit": 7.0, "train_freq": 1, "subsample_steps": 1, "net_arch": "small"}
+    optuna.create_study(storage="sqlite:///study.db", study_name="study", direction="maximize").enqueue_trial(drawn)
+    models, learn = [], NDQN.learn
+    monkeypatch.setattr(NDQN, "learn", lambda model, *args, **kwargs: models.append(learn(model, *args, **kwargs)))
+    zoo(*SEARCH, *SQLITE, "--n-trials", 1, "-conf", "own.yml")
+    zoo("--trial-id", 0, *SQLITE, "-conf", "own.yml")
+    assert len(models) == 2
+    for model in models:
+        assert (model.munchausen["tau"], model.munchausen["alpha"]) == (0.1, 0.5)
+        assert (model.prioritized["alpha"], model.prioritized["beta"]) == (0.3, 0.7)
+        assert (model.head["v_max"], model.head["atoms"]) == (7, 5)
+
+
 def test_a_short_atari_trial_trains(zoo):
     short = ["--env-kwargs", "max_num_frames_per_episode:100", "-params", "batch_size:4"]
     zoo(*SEARCH, *SQLITE, "--n-trials", 1, "-n", 40, *short, env="BreakoutNoFrameskip-v4")
