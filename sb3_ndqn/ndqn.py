@@ -657,6 +657,8 @@ class NDQN(OffPolicyAlgorithm):
         parts.metrics.clear()
         # Before the callbacks start, as one of them may restore the pacer's state.
         end = parts.pacer.plan(step, planned, budget + (0 if reset_num_timesteps else step), reset_num_timesteps)
+        if not reset_num_timesteps and step > 0 and build.holder_of_data(self._replay().buffer) is None:
+            parts.pacer.pause_to_refill(step, budget, self.learning_starts)
         total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
         warn_without_league(cast(VecEnv, self.env))
         require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)

@@ -175,3 +175,14 @@ def test_a_tau_of_zero_freezes_the_target_with_a_warning(options):
     model.learn(36)
     assert all(map(th.equal, model.q_net_target.parameters(), before))
     assert not all(map(th.equal, model.q_net.parameters(), before))
+
+
+@pytest.mark.parametrize(("has_replay", "updates"), [(False, 40 - 3), (True, 40)])
+def test_a_loaded_model_refills_an_empty_replay_before_it_takes_updates(has_replay, updates, tmp_path):
+    model = small_model(train_freq=1).learn(12)
+    model.save(tmp_path / "model")
+    loaded = NDQN.load(tmp_path / "model", model.get_env())
+    if has_replay:
+        model.save_replay_buffer(tmp_path / "replay")
+        loaded.load_replay_buffer(tmp_path / "replay")
+    assert loaded.learn(40, reset_num_timesteps=False)._n_updates == model._n_updates + updates

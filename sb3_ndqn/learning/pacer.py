@@ -1,5 +1,6 @@
 """The Pacer part: what is due at each step, and where the schedules stand."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,11 @@ class Pacer:
         if is_new:
             self.paused_until = self.waited = 0
         return max(planned, total) if continues else total
+
+    def pause_to_refill(self, step: int, budget: float, learning_starts: int) -> None:
+        """Hold back the updates of a loaded model while its replay fills, as a few rows would ruin its weights."""
+        longest = budget // 10 if 0 < budget < math.inf else learning_starts
+        self.paused_until = max(self.paused_until, step + int(min(learning_starts, longest)))
 
     def tick(self, pace: Pace) -> bool:
         """Count a step of the vector env. Returns whether a target sync is due."""
