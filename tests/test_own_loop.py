@@ -219,7 +219,7 @@ def test_a_loaded_model_goes_on(tmp_path, trained_by_learn):
     else:
         play(model := own_model(timed(IMAGE), **options), timed(IMAGE), 12)
     model.save(tmp_path / "model")
-    play(loaded := NDQN.load(tmp_path / "model"), timed(IMAGE), 12)
+    play(loaded := NDQN.load(tmp_path / "model", trust=True), timed(IMAGE), 12)
     assert (loaded.num_timesteps, loaded.exploration_rate, loaded._n_updates) == (24, 0.5, model._n_updates + 1)
 
 
