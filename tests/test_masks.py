@@ -66,7 +66,7 @@ def test_a_worker_reports_its_final_mask_only_if_wrapped():
 
     assert backup(model(ReportFinalMask)) == 2
     with pytest.warns(UserWarning, match="ReportFinalMask"):
-        assert backup(model(lambda env: env)) == 9
+        assert backup(model(lambda env: env)) == 0
 
 
 def test_predict_obeys_masks_greedily_and_at_random():
@@ -77,8 +77,9 @@ def test_predict_obeys_masks_greedily_and_at_random():
     assert np.bincount(actions) == pytest.approx([1000, 0, 1000], rel=0.15)
     with pytest.raises(ValueError, match="needs 3 flags"):
         model.predict([0], action_masks=[1, 1])
-    with pytest.warns(UserWarning, match="trained with action masks"):
+    with pytest.raises(ValueError, match="trained with action masks, and got none"):
         model.predict([0])
+    assert model.predict([0], deterministic=True, action_masks=[True] * 3)[0] == 0
 
 
 OPTIONS = [

@@ -44,6 +44,8 @@ class Predictor:
 
         `is_stock` is whether the policy's methods are ours.
         """
+        if _is_empty_batch(obs):
+            return self._actions.decode(np.zeros(0, np.int64)), state
         masks, deterministic = None, epsilon is None
         if is_stock and (quick := self._quick_values(player_of(policy), obs)) is not None:
             policy.set_training_mode(False)
@@ -71,6 +73,8 @@ class Predictor:
     def q_values(
         self, policy: DQNPolicy, obs: Observation, state: State = None, episode_start: np.ndarray | None = None
     ) -> np.ndarray:
+        if _is_empty_batch(obs):
+            return np.zeros((0, self._actions.count), np.float32)
         if state_width(player_of(policy)):
             by_head, is_batch, _ = values_by_head(policy, obs, state, episode_start, deterministic=True)
             values = by_head[:, 0].numpy()
@@ -79,6 +83,16 @@ class Predictor:
             tensor, is_batch = policy.obs_to_tensor(obs)
             values = player_of(policy)(tensor).float().numpy(force=True)
         return values if is_batch else values[0]
+
+
+def _is_empty_batch(obs: Observation) -> bool:
+    if isinstance(obs, dict):
+        return bool(obs) and all(_has_no_rows(part) for part in obs.values())
+    return _has_no_rows(obs)
+
+
+def _has_no_rows(values: object) -> bool:
+    return values.shape[:1] == (0,) if isinstance(values, np.ndarray) else isinstance(values, list) and not values
 
 
 @th.no_grad()

@@ -8,7 +8,7 @@ from sb3_ndqn.acting.actor import Actor, Exploring
 from sb3_ndqn.acting.guides import Guide
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.common.spaces import Observation, all_finite
 from sb3_ndqn.common.transition import Transition
 
 # From observations and states, [envs, width], to the Q-values, [envs, 1, A], and the next states.
@@ -56,7 +56,15 @@ class RecurrentActor(Actor):
 
 def joined(state: tuple[np.ndarray, ...] | None, starts: np.ndarray | None, rows: int, width: int) -> np.ndarray:
     """From RecurrentPPO's form, which is two arrays of [1, rows, size], to ours. An episode starts from zeros."""
+    if starts is not None and np.size(starts) not in (1, rows):
+        raise ValueError(f"episode_start needs a flag for each of {rows} observations. Got {np.size(starts)}.")
     if state is None:
+        if starts is not None and not np.all(starts):
+            raise ValueError(
+                "This recurrent model got state=None in mid-episode, so it would play without its memory. Pass the "
+                "state that the last call of predict returned. sb3-contrib's masked evaluate_policy drops it: use "
+                "stable_baselines3.common.evaluation.evaluate_policy, on sb3_ndqn.envs.pass_masks(env) for masks."
+            )
         return np.zeros((rows, width), np.float32)
     if len(state) != 2 or any(np.shape(part) != (1, rows, width // 2) for part in state):
         raise ValueError(
@@ -65,9 +73,9 @@ def joined(state: tuple[np.ndarray, ...] | None, starts: np.ndarray | None, rows
         )
     states = np.concatenate([part[0] for part in state], axis=1, dtype=np.float32)
     if starts is not None:
-        if np.size(starts) not in (1, rows):
-            raise ValueError(f"episode_start needs a flag for each of {rows} observations. Got {np.size(starts)}.")
-        states *= ~np.reshape(starts, (-1, 1)).astype(bool)
+        states = np.where(np.reshape(starts, (-1, 1)), np.float32(0), states)
+    if not all_finite(states):
+        raise ValueError("state holds NaN or infinity. Pass what the last call of predict returned, or None.")
     return states
 
 

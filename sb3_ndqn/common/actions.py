@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 MAX_JOINT_ACTIONS = 4096
+MAX_CHOICES = 4_000_000  # of a discrete space. Each takes a row of weights, which training holds five times over.
 
 
 class UnsupportedEnvError(ValueError, AssertionError):
@@ -38,8 +39,13 @@ class Actions:
             else:
                 self.table = rows.reshape(-1, *space.shape).astype(space.dtype)
             space = spaces.Discrete(len(self.table))
-        self.flat: spaces.Discrete = space
         self.count, self.first = int(space.n), int(space.start)
+        if self.count > MAX_CHOICES:
+            raise UnsupportedEnvError(
+                f"NDQN learns a value for each action, up to {MAX_CHOICES:,}, and {space} has more. "
+                "Offer fewer with an ActionWrapper."
+            )
+        self.flat = spaces.Discrete(self.count, start=self.first) if space.dtype != np.int64 else space
 
     def from_index(self, indices: np.ndarray) -> np.ndarray:
         """Flat actions, from their places among the Q-values."""
@@ -49,12 +55,13 @@ class Actions:
         return flat - self.first if self.first else flat
 
     def decode(self, flat: np.ndarray) -> np.ndarray:
-        return flat if self.table is None else self.table[flat]
+        """The env's own actions, in the type of its space."""
+        return flat.astype(self.space.dtype, copy=False) if self.table is None else self.table[flat]
 
     def encode(self, actions: np.ndarray) -> np.ndarray:
         """The inverse of `decode`, for a batch."""
         if self.table is None or self._sizes is None:
-            return actions
+            return np.asarray(actions, np.int64)
         if self.table.dtype == object:
             actions = np.array([list(_numbers(self.space, action)) for action in actions])
         choices = np.reshape(actions, (len(actions), -1)) - self._starts
@@ -69,6 +76,8 @@ class Actions:
     def masks(self, given: ArrayLike, rows: int) -> np.ndarray:
         """Which actions are legal, [rows, count]. Takes a flag for each, or sb3-contrib's for each part's choices."""
         flags = np.asarray(given).astype(bool)
+        if flags.size == rows * self.count and self._sizes is None:
+            return flags.reshape(rows, -1)
         if flags.size % rows:
             raise ValueError(f"There are {rows} observations, but the action masks have shape {flags.shape}.")
         return flags.reshape(rows, -1)[:, self.mask_columns(flags.size // rows)].min(axis=2)
@@ -79,7 +88,10 @@ class Actions:
             return self._parts + np.cumsum([0, *self._sizes[:-1]])
         if width != self.count:
             per_part = f", or {sum(self._sizes)} with one per choice of each part" if self._sizes else ""
-            raise ValueError(f"An action mask needs {self.count} flags{per_part}. Got {width}.")
+            raise ValueError(
+                f"An action mask needs {self.count} flags{per_part}. Got {width}. If the env has something else "
+                "under the name action_mask, rename that."
+            )
         return np.arange(self.count)[:, None]
 
     def names(self, env: VecEnv) -> list[str]:

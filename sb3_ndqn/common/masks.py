@@ -1,17 +1,20 @@
-"""Where a model finds its action masks: the env's `action_masks()` method, or a key of its infos or observations."""
+"""Reading action masks. A mask that the env offers is obeyed, or the call is refused.
 
-import warnings
+Masks travel as the env gave them, and `Masks.legal` alone turns them into the legal actions.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import ArrayLike
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.spaces import Observation, by_key
 
 METHOD, KEY = "action_masks", "action_mask"
+NAMES = (KEY, METHOD)  # under which an info or an observation may hold a mask
 FINAL_KEY = "final_action_mask"  # in the info of a step that ends at a time limit
 _MAX_REMEMBERED = 10**6  # flags: states times actions
 
@@ -38,23 +41,71 @@ def with_masks(obs: Any, masks: object) -> Any:
     return carrier
 
 
-def flat_mask(mask: Any) -> np.ndarray:
-    """A new row of flags, also from the tuple with a mask for each part that Gymnasium's `sample` takes."""
-    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
-        return np.concatenate([flat_mask(part) for part in mask])
-    return np.array(mask, bool).ravel()
-
-
 def flags_in(mask: Any) -> np.ndarray:
-    """A user's mask as a new row of flags. A list of the legal actions is refused, as it could pass for one."""
-    numbers = np.hstack([np.ravel(part) for part in mask]) if isinstance(mask, tuple) and mask else np.array(mask)
-    if numbers.dtype.kind not in "biuf" or not ((numbers == 0) | (numbers == 1)).all():
-        raise ValueError(f"A mask must be a flag for each action, true or 1 where it is legal. Got {mask!r:.100}.")
-    return numbers.astype(bool).ravel()
+    """One mask as a new row of flags. It may be a list or tuple with a mask for each part of the action."""
+    return _flags(mask).ravel()
+
+
+flat_mask = flags_in
+
+
+def _flags(masks: Any) -> np.ndarray:
+    """Other numbers are refused, as a list of the legal actions, or terms to add to logits, could pass for flags."""
+    try:
+        numbers = np.asarray(masks)
+    except ValueError:  # its parts differ in length
+        return np.concatenate([flags_in(part) for part in masks])
+    if numbers.dtype.kind == "O" and numbers.ndim and numbers.size:
+        return np.concatenate([flags_in(part) for part in numbers])
+    if numbers.dtype.kind in "biuf":
+        flags = numbers.astype(bool)
+        if numbers.dtype.kind == "b" or (flags == numbers).all():
+            return flags
+    raise ValueError(f"A mask must be a flag for each action, true or 1 where it is legal. Got {masks!r:.100}.")
+
+
+def _flag_rows(masks: Any, rows: int) -> np.ndarray:
+    flags = _flags(masks)
+    if rows > 1 and flags.ndim and not np.isscalar(masks[0]):
+        if len(masks) != rows:
+            raise ValueError(f"There are {rows} observations, but {len(masks)} action masks. Give one for each.")
+        if flags.ndim == 1 and len({flags_in(mask).size for mask in masks}) > 1:
+            raise ValueError("The action masks of the envs differ in length. Each needs a flag for every action.")
+    return flags
+
+
+def mask_in(entries: Mapping[Any, Any]) -> Any:
+    """The mask in an info or an observation, or None. Without one at the top, it is looked for in nested dicts."""
+    for name in NAMES:
+        if name in entries:
+            return entries[name]
+    found = {}
+    for key, entry in entries.items():
+        if isinstance(entry, dict) and key != "terminal_observation" and (mask := mask_in(entry)) is not None:
+            found[key] = mask
+    if len(found) > 1:
+        raise _several_masks(list(found))
+    return next(iter(found.values()), None)
+
+
+def mask_keys(space: spaces.Space) -> list[str]:
+    """The keys of the model's observations that hold masks. A nested key reads as in "player/action_mask"."""
+    keys = [key for key in space.spaces if isinstance(key, str)] if isinstance(space, spaces.Dict) else []
+    for name in NAMES:
+        if name in keys:
+            return [name]
+    return [key for key in keys if any(step.rstrip("_") in NAMES for step in key.split("/"))]
 
 
 def has_mask_key(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Dict) and KEY in space.spaces and space[KEY].shape is not None
+
+
+def _several_masks(keys: list[str]) -> ValueError:
+    return ValueError(
+        f"The env has action masks under each of {keys}, and NDQN cannot tell which to obey. Give the mask as one "
+        f"array, under the outermost key {KEY!r} or from a method {METHOD}()."
+    )
 
 
 def require_legal_action(masks: np.ndarray) -> np.ndarray:
@@ -67,8 +118,11 @@ def require_legal_action(masks: np.ndarray) -> np.ndarray:
 
 
 class Masks:
+    """What a model knows of its env's masks: whether there are any, and where they come from."""
+
     def __init__(self, actions: Actions, space: spaces.Space) -> None:
-        self.has_key = has_mask_key(space)
+        self._keys = mask_keys(space)
+        self.has_key = bool(self._keys)
         self.has_method = False  # whether masks come beside the observations: from the method, or from infos
         self.in_info = False
         self.width = 0  # of the key's flags in one frame, or 0 for all of them
@@ -81,9 +135,22 @@ class Masks:
     def apply(self) -> bool:
         return self.has_method or self.has_key
 
+    @property
+    def key(self) -> str:
+        """Where the observations hold their mask, if `has_key`."""
+        if len(self._keys) > 1:
+            raise _several_masks(self._keys)
+        return self._keys[0]
+
+    def legal(self, masks: Any, rows: int) -> np.ndarray:
+        """The legal actions, [rows, A], under masks in any form that an env or a user may give."""
+        return self._actions.masks(_flag_rows(masks, rows), rows)
+
+    def flags_in_observations(self, obs: Observation, rows: int) -> np.ndarray:
+        return np.reshape(by_key(obs)[self.key], (rows, -1))[:, -self.width :]  # a frame stack stacks the masks too
+
     def in_observations(self, obs: Observation, rows: int) -> np.ndarray:
-        flags = np.asarray(by_key(obs)[KEY]).reshape(rows, -1)
-        return self._actions.masks(flags[:, -self.width :], rows)  # a frame stack stacks the masks too
+        return self.legal(self.flags_in_observations(obs, rows), rows)
 
     def remember(self, obs: Observation, masks: np.ndarray) -> None:
         """Keep the mask of each Discrete state, for loops that drop infos, as `evaluate_policy` on a bare env does."""
@@ -96,36 +163,46 @@ class Masks:
             if ((known != masks) & known.any(axis=1, keepdims=True)).any() or (self.by_state[states] != masks).any():
                 self.by_state = self.by_state[:0]  # the state does not settle the mask
 
+    @property
+    def source(self) -> str | None:
+        """Where masks come from if they come beside the observations: "method" or "info"."""
+        return ("info" if self.in_info else "method") if self.has_method else None
+
+    def expect(self, source: str | None) -> None:
+        """Take note that the model's new weights were trained with masks from that `source`, if any."""
+        if source is not None and not self.has_method:
+            self.has_method, self.in_info = True, source == "info"
+
     def state_dict(self) -> StateDict:
         return {"by_state": self.by_state}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.by_state = None if state["by_state"] is None else np.array(state["by_state"])
 
-    def concern(self, obs: Observation, given: ArrayLike | None) -> bool:
+    def concern(self, obs: Observation, given: object) -> bool:
         """Whether `to_obey` has anything to say."""
         return self.apply or given is not None or getattr(obs, METHOD, None) is not None
 
-    def to_obey(self, obs: Observation, given: ArrayLike | None, rows: int) -> np.ndarray | None:
-        """For a user's observations: the masks that were `given`, or else those that came with them."""
+    def to_obey(self, obs: Observation, given: object, rows: int) -> np.ndarray | None:
+        """The legal actions for a user's observations, by the masks that were `given` or else came with them."""
         given = getattr(obs, METHOD, None) if given is None else given
         if given is not None:
-            return require_legal_action(
-                self._actions.masks(flat_mask(given) if isinstance(given, tuple) else given, rows)
-            )
+            return require_legal_action(self.legal(given, rows))
         if self.has_key:
             return require_legal_action(self.in_observations(obs, rows))
-        known = None
+        if not self.has_method:
+            return None
         if self.in_info and self.by_state is not None and len(self.by_state):
             known = self.by_state[np.ravel(obs).astype(int)]  # type: ignore[arg-type]
             if known.any(axis=1).all():
                 return known
-            known |= ~known.any(axis=1, keepdims=True)
-        if self.has_method:
-            source = f"info[{KEY!r}]" if self.in_info else f"env.{METHOD}()"
-            warnings.warn(
-                "This model was trained with action masks, and without them it may choose an illegal action. "
-                f"Pass action_masks={source} to predict, or play on model.make_env() or model.get_env().",
-                stacklevel=4,
-            )
-        return known
+        raise self.none_given()
+
+    def none_given(self) -> ValueError:
+        """The error for a model that needs masks beside its observations, and got none."""
+        source = f"info[{KEY!r}]" if self.in_info else f"env.{METHOD}()"
+        return ValueError(
+            f"This model was trained with action masks, and got none. Pass action_masks={source}, or all true to "
+            "allow every action. For a loop that passes none, such as evaluate_policy, use the env "
+            "sb3_ndqn.envs.pass_masks(env)."
+        )

@@ -4,128 +4,123 @@ SB3 keeps each env's info from its last reset in `reset_infos`. The mask in it i
 so that masks from infos can be asked for at any time, as those of the method can, whoever reset the env.
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 import gymnasium as gym
-import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import Info
-from sb3_ndqn.common.masks import FINAL_KEY, KEY, METHOD, Masks, flags_in, flat_mask, has_mask_key, with_masks
+from sb3_ndqn.common.masks import KEY, METHOD, Masks, mask_in, mask_keys, with_masks
 from sb3_ndqn.common.masks import ArrayWithMasks as _ArrayWithMasks  # noqa: F401 (earlier releases pickled them here)
 from sb3_ndqn.common.masks import DictWithMasks as _DictWithMasks  # noqa: F401
 from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.common.vec_envs import layers_of, members_have
+from sb3_ndqn.envs.adapting import AnyEnv, as_vec_env
 from sb3_ndqn.envs.gym_vector import GymVecEnv
+from sb3_ndqn.envs.last_step import ReportFinalMask  # noqa: F401
 from sb3_ndqn.envs.whole_games import real_reset
 
 _IN_TRAINING: WeakSet[VecEnv] = WeakSet()
 
 
-def has_mask_method(env: VecEnv) -> bool:
+def vector_mask_method(env: VecEnv) -> Callable[[], Any] | None:
+    """The outermost method of the vector env itself or of its wrappers. It gives a mask for each env."""
+    for layer in layers_of(env):
+        if callable(vars(layer).get(METHOD) or getattr(type(layer), METHOD, None)):
+            return getattr(layer, METHOD)
+    return None
+
+
+def _members_have_method(env: VecEnv) -> bool:
     # Some vector envs answer None for any attribute. A worker would send its whole env along with a method.
     has_workers = isinstance(env.unwrapped, SubprocVecEnv | GymVecEnv)
-    return env.has_attr(METHOD) and (has_workers or callable(env.get_attr(METHOD)[0]))
+    return members_have(env, METHOD) and (has_workers or callable(env.get_attr(METHOD)[0]))
+
+
+def has_mask_method(env: VecEnv) -> bool:
+    return vector_mask_method(env) is not None or _members_have_method(env)
+
+
+def members_have_masks(env: VecEnv) -> bool:
+    """Whether the envs inside offer masks from a method or in their infos, whatever the wrappers around them do."""
+    return _members_have_method(env) or any(mask is not None for mask in info_masks(env))
 
 
 def has_info_masks(env: VecEnv) -> bool:
-    """It shows only once the env has been reset. A mask in the observations is preferred."""
-    return any(mask is not None for mask in info_masks(env)) and not has_mask_key(env.observation_space)
+    """Whether the env's masks are those in its infos, which shows only once it has been reset."""
+    if mask_keys(env.observation_space) or has_mask_method(env):
+        return False
+    return any(mask is not None for mask in info_masks(env))
 
 
 def find_masks(masks: Masks, env: VecEnv, was_reset: bool = True) -> None:
-    """Note where this env has its masks. Before its first reset, what is known of its infos stands."""
-    has_method = has_mask_method(env)
-    masks.in_info = not has_method and (has_info_masks(env) if was_reset else masks.in_info)
-    masks.has_method = has_method or masks.in_info
-    unstacked = env.unwrapped.observation_space
-    if has_mask_key(unstacked):
-        masks.width = gym.spaces.flatdim(by_key(unstacked)[KEY])
+    """Note where this env has its masks. Until it is reset for training, a model that had masks still needs them."""
+    if has_mask_method(env):
+        masks.has_method, masks.in_info = True, False
+    elif was_reset:
+        masks.has_method = masks.in_info = has_info_masks(env)
+    unstacked = layers_of(env)[-1].observation_space
+    if keys := mask_keys(unstacked):
+        masks.width = gym.spaces.flatdim(by_key(unstacked)[keys[0]])
 
 
 def info_masks(env: VecEnv) -> list[Any]:
     """Each env's mask where it stands, or None."""
-    return [info.get(KEY) if isinstance(info, dict) else None for info in getattr(env.unwrapped, "reset_infos", ())]
+    infos = getattr(layers_of(env)[-1], "reset_infos", ())
+    return [mask_in(info) if isinstance(info, dict) else None for info in infos]
 
 
 def set_info_masks(env: VecEnv, masks: Sequence[object]) -> None:
-    base = env.unwrapped
+    base = layers_of(env)[-1]
     base.reset_infos = [info | {KEY: mask} for info, mask in zip(base.reset_infos, masks, strict=True)]
 
 
-def follow_infos(env: VecEnv, dones: np.ndarray, infos: Sequence[Info]) -> None:
-    """Call it after each step."""
+def step_following_infos(env: VecEnv, step: Callable[[], Any]) -> Any:
+    """Take the step, and bring `info_masks` up to date."""
+    set_info_masks(env, [None] * env.num_envs)  # a vector env that keeps no infos of its resets must leave no old mask
+    outcome = step()
+    _, _, dones, infos = outcome
     after_reset = info_masks(env)
-    set_info_masks(env, [after_reset[index] if dones[index] else info.get(KEY) for index, info in enumerate(infos)])
+    set_info_masks(env, [after_reset[index] if dones[index] else mask_in(info) for index, info in enumerate(infos)])
+    return outcome
 
 
-def current_masks(env: VecEnv, in_info: bool) -> np.ndarray:
-    """The flags as the envs give them, [envs, flags]."""
-    given = info_masks(env) if in_info else env.env_method(METHOD)
-    if in_info and any(mask is None for mask in given):
-        warnings.warn(
-            f"Some of the env's infos have no {KEY!r}, so all actions count as legal there. "
-            "Give it in the info of every reset and step.",
-            stacklevel=1,
-        )
-        width = next((flat_mask(mask).size for mask in given if mask is not None), 0)
-        given = [np.ones(width or Actions(env.action_space).count, bool) if mask is None else mask for mask in given]
-    return np.array([flat_mask(mask) for mask in given])
+def current_masks(env: VecEnv, in_info: bool) -> Any:
+    """A mask for each env where it stands, as the env gives it."""
+    if not in_info:
+        method = vector_mask_method(env)
+        return env.env_method(METHOD) if method is None else method()
+    masks = info_masks(env)
+    if any(mask is None for mask in masks):
+        raise missing_from_infos()
+    return masks
 
 
-def why_unfit(env: VecEnv) -> str | None:
-    """What is wrong with the masks in the env's infos. It may have that key for ends of its own."""
-    try:
-        for mask in info_masks(env):
-            if mask is not None:
-                flags_in(tuple(mask) if isinstance(mask, list) else mask)
-        Actions(env.action_space).masks(current_masks(env, in_info=True), env.num_envs)
-    except ValueError as error:
-        return f"it does not fit the actions ({str(error).rstrip('.')})"
+def missing_from_infos() -> ValueError:
+    return ValueError(
+        f"Some of the env's infos have an {KEY!r}, and some have none. Give it in the info of every `reset` and every "
+        f"`step`, all true where every action is legal. Or give it in the observation, or from a method {METHOD}()."
+    )
+
+
+def why_unfit(env: VecEnv) -> None:
     return None
 
 
-class ReportFinalMask(gym.Wrapper):
-    """Adds the action mask to the info of a step that ends at a time limit, as `info["final_action_mask"]`.
+def pass_masks(env: AnyEnv) -> VecEnv:
+    """The env as a `VecEnv` whose observations bring their action masks to `predict`.
 
-    Wrap each env of a `SubprocVecEnv` in it if they have an `action_masks` method. Otherwise an env is reset before
-    NDQN can ask which actions were legal in its last state.
+    Use it for loops that pass no masks, as in `evaluate_policy(model, pass_masks(env))`. Apply it after all wrappers.
+
+    :param env: A single env, or a vector env. One of SB3's is changed in place.
     """
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if truncated and not terminated:
-            info = info | {FINAL_KEY: flat_mask(self.env.get_wrapper_attr(METHOD)())}
-        return obs, reward, terminated, truncated, info
-
-
-class _KeepFinalMask(gym.Wrapper):
-    """An env may write its next mask into the same array, or even the same dict, before SB3 copies the last info."""
-
-    def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if truncated and info.get(KEY) is not None:
-            info = info | {FINAL_KEY: flat_mask(info[KEY])}
-        return obs, reward, terminated, truncated, info
-
-
-@contextmanager
-def reporting_final_masks(env: VecEnv, in_info: bool = False) -> Iterator[None]:
-    """Wrap the envs of this process for one step, so that callbacks find them as they were."""
-    base = env.unwrapped
-    if not isinstance(base, DummyVecEnv):
-        yield
-        return
-    own, base.envs = base.envs, [(_KeepFinalMask if in_info else ReportFinalMask)(member) for member in base.envs]
-    try:
-        yield
-    finally:
-        base.envs = own
+    vector = as_vec_env(env)
+    attach_masks(vector)
+    return vector
 
 
 def attach_masks(env: VecEnv) -> Callable[[], None]:
@@ -165,15 +160,15 @@ def _detach(env: VecEnv) -> None:
 
 
 def _reset(env: VecEnv) -> object:
-    obs, has_method = real_reset(env), has_mask_method(env)
-    if not has_method and not (has_info_masks(env) and why_unfit(env) is None):
+    obs = real_reset(env)
+    in_info = has_info_masks(env)
+    if not (in_info or has_mask_method(env)):
         return obs
-    vars(env)["step_wait"] = partial(_step_wait, env, not has_method)
-    return with_masks(obs, current_masks(env, not has_method))
+    vars(env)["step_wait"] = partial(_step_wait, env, in_info)
+    return with_masks(obs, deepcopy(current_masks(env, in_info)))
 
 
 def _step_wait(env: VecEnv, in_info: bool = False) -> object:
-    obs, rewards, dones, infos = type(env).step_wait(env)
-    if in_info:
-        follow_infos(env, dones, infos)
-    return with_masks(obs, current_masks(env, in_info)), rewards, dones, infos
+    step = partial(type(env).step_wait, env)
+    obs, rewards, dones, infos = step_following_infos(env, step) if in_info else step()
+    return with_masks(obs, deepcopy(current_masks(env, in_info))), rewards, dones, infos

@@ -1,7 +1,6 @@
 """One seat of a PettingZoo game as a Gymnasium env, which makes the other seat's moves itself."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Hashable
 from copy import deepcopy
 from typing import Any, NamedTuple, TypedDict
@@ -15,9 +14,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
 from sb3_ndqn.common.aliases import Info, StateDict
-from sb3_ndqn.common.masks import KEY, METHOD, flat_mask, has_mask_key
+from sb3_ndqn.common.masks import FINAL_KEY, KEY, METHOD, NAMES, mask_in
 from sb3_ndqn.common.values import Flag, check
+from sb3_ndqn.common.vec_envs import members_have
 from sb3_ndqn.envs.self_play_games import Game, dump_game, load_game, require_two_in_turns
+from sb3_ndqn.envs.self_play_padding import padded_mask
 from sb3_ndqn.envs.self_play_seats import SeatWatch
 
 _SEAT = "seat"
@@ -36,7 +37,7 @@ class Match(TypedDict):
     last_observation: object  # the learner's
 
 
-# From the game, the opponent's observation and its mask if there is one, to its action. None asks for a random one.
+# From the game, the opponent's observation and its flags if there is a mask, to its action. None asks for a random one.
 Move = Callable[[Match, Any, np.ndarray | None, np.random.Generator], Any]
 
 
@@ -56,7 +57,8 @@ class SelfPlayEnv(gym.Env):
 
     :param aec_env: The game, as an `AECEnv`
     :param opponent: A model, a function from an observation and the mask of legal actions to an action, or "random".
-        If there is none, the `SelfPlay` callback supplies opponents, and outside it they make random legal moves.
+        If there is none, the `SelfPlay` callback supplies opponents, and `learn` refuses to go without it.
+        Outside `learn`, they make random legal moves.
     :param seat: Where the learner sits: one of the game's `possible_agents`, or its place in them. By default it is
         drawn for each game.
     :param show_seat: Whether to add the key "seat" to observations. One that is not a dict goes under "observation".
@@ -76,7 +78,7 @@ class SelfPlayEnv(gym.Env):
         self.league: League | None = None
         self.action_space = deepcopy(aec_env.action_space(self._players[0]))
         self._actions = Actions(self.action_space)
-        self._opponent = None if opponent is None else _as_move(opponent, self._actions.count)
+        self._opponent = None if opponent is None else _as_move(opponent, self._actions)
         self._seat = None if seat is None else _place_of(seat, self._players)
         self._show_seat = check(Flag, "show_seat", show_seat)
         space = deepcopy(aec_env.observation_space(self._players[0]))
@@ -93,8 +95,9 @@ class SelfPlayEnv(gym.Env):
                 f"The game's observations do not fit its observation_space, {space}. "
                 f'For a dict with "observation" and "{KEY}", declare a Dict space with both keys.'
             )
-        self._has_mask_key = has_mask_key(space)
-        self._has_mask_info = not self._has_mask_key and KEY in aec_env.infos.get(aec_env.agent_selection, {})
+        self._has_mask_key = isinstance(space, spaces.Dict) and mask_in(self._first_observation) is not None
+        first_info = aec_env.infos.get(aec_env.agent_selection, {})
+        self._has_mask_info = not self._has_mask_key and mask_in(first_info) is not None
         if self._has_mask_info:  # having this method is what tells a model that there are masks
             setattr(self, METHOD, self._learners_mask)
 
@@ -116,7 +119,10 @@ class SelfPlayEnv(gym.Env):
         while not self._start(_new_match(seat, opponent), opening, options):
             opening //= 2
         self._reply()
-        return self._learners_view(self._is_out(self._learner))
+        observation, info = self._learners_view()
+        if self._is_out(self._learner):
+            return _with_all_legal(observation), _with_all_legal(info)
+        return observation, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
         """The reward is all that the learner has earned since its last step, on its own move or the opponent's."""
@@ -124,11 +130,13 @@ class SelfPlayEnv(gym.Env):
         if not self._is_out(player):
             self._move(action)
             self._reply()
-        observation, info = self._learners_view(is_over := self._is_out(player))
+        observation, info = self._learners_view()
         own, others = match["scores"][match["seat"]], match["scores"][1 - match["seat"]]
         reward, match["paid"] = own - match["paid"], own
-        if not is_over:
+        if not self._is_out(player):
             return observation, reward, False, False, info
+        if self._has_mask_info:
+            info[FINAL_KEY] = info[KEY]
         info["outcome"] = (own > others) - (own < others)
         if self.league is not None:
             self.league.record(match["opponent"], info["outcome"])
@@ -207,17 +215,20 @@ class SelfPlayEnv(gym.Env):
         if not self.action_space.contains(action):
             return False
         batch: Any = [action] if self.action_space.shape is None else action[None]
-        return mask is None or bool(mask[self._actions.to_index(self._actions.encode(batch))[0]])
+        return mask is None or bool(self._legal(mask)[self._actions.to_index(self._actions.encode(batch))[0]])
+
+    def _legal(self, mask: np.ndarray) -> np.ndarray:
+        return self._actions.masks(mask, 1)[0]
 
     def _random_action(self, mask: np.ndarray | None) -> Any:
-        legal = np.arange(self._actions.count) if mask is None else np.flatnonzero(mask)
+        legal = np.arange(self._actions.count) if mask is None else np.flatnonzero(self._legal(mask))
         return self._actions.decode(self._actions.from_index(legal[self.np_random.integers(len(legal))]))
 
     def _turn(self, player: Hashable) -> tuple[Any, np.ndarray | None]:
         """The observation and the mask of the player who is to move."""
         observation = self.game.observe(player)
         mask = self._mask(player, observation)
-        if mask is not None and not mask.any():
+        if mask is not None and not self._legal(mask).any():
             raise ValueError(
                 f"It is the turn of {player}, whose action mask allows no action. "
                 "End the game there, give the turn to the other player, or add an action that passes."
@@ -225,10 +236,15 @@ class SelfPlayEnv(gym.Env):
         return self._shown(observation, player), mask
 
     def _mask(self, player: Hashable, observation: Any) -> np.ndarray | None:
-        flags = (observation if self._has_mask_key else self.game.infos.get(player, {})).get(KEY)
-        if flags is not None and not (self._has_mask_key or self._has_mask_info):
-            raise ValueError(f"The game's infos have an {KEY} now, but had none after reset. Give it there too.")
-        return None if flags is None else self._actions.masks(flat_mask(flags), 1)[0]
+        """The player's flags, in the game's own form."""
+        mask = mask_in(observation if self._has_mask_key else self.game.infos.get(player, {}))
+        has_masks = self._has_mask_key or self._has_mask_info
+        if (mask is not None) != has_masks and not self._is_out(player):
+            raise ValueError(
+                f"Some of the game's infos have an {KEY}, and some have none. Give it to the player whose turn it is, "
+                "after reset and after every move."
+            )
+        return None if mask is None else padded_mask(self.game, player, mask)
 
     def _shown(self, observation: Any, player: Hashable) -> Any:
         if not self._show_seat:
@@ -236,25 +252,23 @@ class SelfPlayEnv(gym.Env):
         parts = observation if isinstance(observation, dict) else {"observation": observation}
         return parts | {_SEAT: self._players.index(player)}
 
-    def _learners_view(self, is_over: bool) -> tuple[Any, Info]:
+    def _learners_view(self) -> tuple[Any, Info]:
         match, player = self._match, self._learner
         observation = _copied(self.game.observe(player))  # a game may hand out the board that it goes on to change
         if observation is None:  # which a game may give a player who is out
             observation = self._first_observation if match["last_observation"] is None else match["last_observation"]
         match["last_observation"] = observation
         info = self.game.infos.get(player, {}) | {_SEAT: match["seat"]}
-        if self._has_mask_info:
-            info[KEY] = self._learners_mask().astype(np.int8)
-        elif self._has_mask_key and is_over and not np.any(observation[KEY]):
-            observation = observation | {KEY: np.ones_like(observation[KEY])}
+        if not self._has_mask_key and (mask := self._mask(player, observation)) is not None:
+            info[KEY] = mask.astype(np.int8)
+        elif self._has_mask_info:  # a player who is out has none, and so no value is backed up
+            info[KEY] = np.zeros(self._actions.count, np.int8)
         return self._shown(observation, player), info
 
     def _learners_mask(self) -> np.ndarray:
-        """Games blank the mask of a player who is out, but a truncated game's last state still needs a value."""
-        mask = self._mask(self._learner, None)
-        if mask is None or (not mask.any() and self._is_out(self._learner)):
-            return np.ones(self._actions.count, bool)
-        return mask
+        """A learner who is out may be asked for the one action that the env ignores, so all is legal then."""
+        mask = None if self._is_out(self._learner) else self._mask(self._learner, None)
+        return np.ones(self._actions.count, bool) if mask is None else mask
 
 
 def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
@@ -265,13 +279,11 @@ def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
 
 
 def warn_without_league(env: VecEnv) -> None:
-    is_elsewhere = not isinstance(env.unwrapped, DummyVecEnv) and env.has_attr("needs_opponents")
+    is_elsewhere = not isinstance(env.unwrapped, DummyVecEnv) and members_have(env, "needs_opponents")
     if any(env.get_attr("needs_opponents") if is_elsewhere else (each.league is None for each in self_play_envs(env))):
-        warnings.warn(
-            "This SelfPlayEnv's opponent will only make random moves. For self-play, give `learn` the callback "
-            "sb3_ndqn.callbacks.SelfPlay(), and any vector env as a DummyVecEnv. "
-            'If random moves are what you want, give the env opponent="random".',
-            stacklevel=2,
+        raise ValueError(
+            "This SelfPlayEnv has no opponent. For self-play, give `learn` the callback sb3_ndqn.callbacks.SelfPlay(), "
+            'and any vector env as a DummyVecEnv. To play against random moves, give the env opponent="random".'
         )
 
 
@@ -279,6 +291,13 @@ def _copied(observation: Any) -> Any:
     if isinstance(observation, dict):
         return {key: _copied(part) for key, part in observation.items()}
     return observation.copy() if isinstance(observation, np.ndarray) else deepcopy(observation)
+
+
+def _with_all_legal(entries: Any) -> Any:
+    """An observation or an info, with a mask that allows every action in place of its own."""
+    if not isinstance(entries, dict):
+        return entries
+    return {key: np.ones_like(entry) if key in NAMES else _with_all_legal(entry) for key, entry in entries.items()}
 
 
 def _new_match(seat: int, opponent: int | None) -> Match:
@@ -301,7 +320,7 @@ def _with_seat_space(space: spaces.Space) -> spaces.Dict:
     return spaces.Dict({**parts, _SEAT: spaces.Discrete(2)})
 
 
-def _as_move(opponent: Any, actions: int) -> Move:
+def _as_move(opponent: Any, actions: Actions) -> Move:
     if hasattr(opponent, "predict"):
         takes_masks = METHOD in inspect.signature(opponent.predict).parameters
 
@@ -323,7 +342,8 @@ def _as_move(opponent: Any, actions: int) -> Move:
         ) from None
 
     def call(_: Match, observation: Any, mask: np.ndarray | None, __: np.random.Generator) -> Any:
-        action = opponent(observation, np.ones(actions, bool) if mask is None else mask.copy())
+        legal = np.ones(actions.count, bool) if mask is None else actions.masks(mask, 1)[0]
+        action = opponent(observation, legal)
         if action is None:
             raise ValueError("The opponent returned None. It must return an action.")
         return action

@@ -55,12 +55,12 @@ def _problem(game: Game) -> str | None:
         )
     if any(isinstance(game.action_space(player), spaces.Box) for player in players):
         return f"this env's actions are continuous. Make them Discrete, or use {_MULTI_AGENT}"
-    for kind, padding in (("observation", "PadObservationsV1"), ("action", "PadActionSpaceV1")):
+    for kind in ("observation", "action"):
         first, second = map(getattr(game, f"{kind}_space"), players)
         if first != second:
             return (
                 f"one network plays both, and their {kind} spaces differ: {first} and {second}. "
-                f"Give them one space, as PettingZoo's wrapper {padding} does, or use {_MULTI_AGENT}"
+                f"Give them one space, as sb3_ndqn.envs.pad_seats(env) does, or use {_MULTI_AGENT}"
             )
     return None
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from sb3_ndqn.common.masks import KEY
+from sb3_ndqn.common.masks import NAMES
 from sb3_ndqn.envs.self_play_games import Game
 
 _MOVES_WATCHED = 2000
@@ -54,6 +54,6 @@ class SeatWatch:
 def _digest(value: object) -> bytes:
     """Of all but the action mask, which is blank for the player who waits."""
     if isinstance(value, dict | tuple):
-        parts = [part for key, part in value.items() if key != KEY] if isinstance(value, dict) else value
+        parts = [part for key, part in value.items() if key not in NAMES] if isinstance(value, dict) else value
         return b"".join(map(_digest, parts))
     return hashlib.sha1(pickle.dumps(np.asarray(value).tolist()), usedforsecurity=False).digest()

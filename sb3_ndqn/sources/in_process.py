@@ -25,7 +25,7 @@ def step_dummy(env: DummyVecEnv, actions: np.ndarray) -> Outcome:
         env.buf_dones[index], env.buf_infos[index] = terminated or truncated, info
         info["TimeLimit.truncated"] = truncated and not terminated
         if terminated or truncated:
-            info["terminal_observation"] = obs
+            info["terminal_observation"] = deepcopy(obs)  # the reset may write into the same array
             obs, env.reset_infos[index] = member.reset()
         observations[index] = obs
         is_flat = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))

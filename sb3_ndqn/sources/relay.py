@@ -38,6 +38,9 @@ class Relay(gym.Env):
         """An env has masks if it has the method, so it gets that only once the user gives one."""
         setattr(self, METHOD, self._mask)
 
+    def stands_at(self, seen: Seen) -> bool:
+        return self.seen is not None and self.seen.content == seen.content
+
     def read(self, observation: object, name: str) -> Seen:
         """Raises a ValueError that calls it `name`."""
         arrays: list[np.ndarray] = []

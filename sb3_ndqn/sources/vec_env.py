@@ -1,21 +1,32 @@
 """Transitions from one of SB3's vector envs."""
 
+import operator
 import traceback
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import cast
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Info, StateDict
-from sb3_ndqn.common.masks import FINAL_KEY, KEY, Masks, flat_mask, require_legal_action
+from sb3_ndqn.common.masks import FINAL_KEY, Masks, mask_in, mask_keys, require_legal_action
+from sb3_ndqn.common.observation_checks import choice_counts
 from sb3_ndqn.common.spaces import Observation, all_finite, by_key
 from sb3_ndqn.common.transition import Transition
-from sb3_ndqn.envs.masks import current_masks, find_masks, follow_infos, reporting_final_masks, why_unfit
+from sb3_ndqn.envs.last_step import keeping_last_steps, members_in_process
+from sb3_ndqn.envs.masks import (
+    current_masks,
+    find_masks,
+    info_masks,
+    members_have_masks,
+    missing_from_infos,
+    step_following_infos,
+    vector_mask_method,
+)
 from sb3_ndqn.envs.steps import final_observations
 from sb3_ndqn.envs.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.sources.in_process import is_stock_dummy, step_dummy
@@ -23,29 +34,28 @@ from sb3_ndqn.sources.source import EnvFailedError, Outcome
 
 
 class VecEnvSource:
-    """Make it once the env has been reset, as only then do masks in its infos show.
+    """Make it once the env has been reset, as only then do masks in its infos show."""
 
-    `against_masks` names what would keep training from obeying masks. Those in infos are then ignored, with a warning.
-    """
-
-    def __init__(self, env: VecEnv, actions: Actions, masks: Masks, against_masks: str | None = None) -> None:
+    def __init__(self, env: VecEnv, actions: Actions, masks: Masks, against_masks: object = None) -> None:
         self.env = env
-        self._actions, self._masks = actions, masks
+        self._masks = masks
         self._normalizer = normalizer = unwrap_vec_normalize(env)
         # The replay normalises when it samples, unless a later wrapper, such as a frame stack, has reshaped them.
         self._can_store_raw = normalizer is not None and normalizer.observation_space == env.observation_space
         self._acted_under: np.ndarray | None = None
         self._statistics_before: StateDict = {}
-        self._step: Callable[[np.ndarray], Outcome] = (
-            partial(step_dummy, cast(DummyVecEnv, env)) if is_stock_dummy(env) else self._step_as_usual
-        )
+        self._is_first_step = True
+        self._choices = _choices_of(env.observation_space)
+        self._members = members_in_process(env)
         find_masks(masks, env)
-        self._expects_no_masks = not masks.apply
-        if masks.in_info and (reason := against_masks or why_unfit(env)) is not None:
-            masks.in_info = masks.has_method = False
-            _warn_of_ignored_masks(reason)
-        if masks.apply and normalizer is not None and normalizer.norm_obs and KEY in (normalizer.norm_obs_keys or ()):
-            raise ValueError(f"VecNormalize would turn {KEY} into nonsense. List the other keys in norm_obs_keys.")
+        normalized_keys = normalizer.norm_obs_keys or () if normalizer is not None and normalizer.norm_obs else ()
+        if scaled := set(normalized_keys) & set(mask_keys(env.observation_space)):
+            raise ValueError(
+                f"VecNormalize would turn {min(scaled)} into nonsense. List the other keys in norm_obs_keys."
+            )
+        # Under a vector wrapper's own method, the final masks that the envs inside report may allow too much.
+        self._trusts_final_masks = vector_mask_method(env) is None or not members_have_masks(env)
+        self._is_stock_dummy = is_stock_dummy(env)
 
     @property
     def stores_raw(self) -> bool:
@@ -55,6 +65,9 @@ class VecEnvSource:
         return None
 
     def masks(self, obs: Observation) -> np.ndarray | None:
+        if self._is_first_step:  # `collect` checks all later observations
+            self._require_choices(obs, "after its reset")
+            self._is_first_step = False
         if self._masks.apply:
             self._acted_under = require_legal_action(self._current_masks(obs))
             if self._masks.in_info:
@@ -62,21 +75,18 @@ class VecEnvSource:
         return self._acted_under
 
     def step(self, actions: np.ndarray) -> Outcome:
-        if not self._masks.has_method:
-            return self._step(actions)
-        with reporting_final_masks(self.env, self._masks.in_info):
-            outcome = self._step(actions)
-        if self._masks.in_info:
-            follow_infos(self.env, outcome.dones, outcome.infos)
-        return outcome
+        if self._is_stock_dummy and not self._masks.has_method:
+            return step_dummy(cast(DummyVecEnv, self.env), actions)
+        with keeping_last_steps(self._members):
+            step = partial(self._step, actions)
+            return step_following_infos(self.env, step) if self._masks.in_info else step()
 
     def collect(
         self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
     ) -> tuple[Transition, Observation]:
         arrived, rewards, dones, infos = outcome
-        if self._expects_no_masks and KEY in infos[0]:
-            self._expects_no_masks = False
-            _warn_of_ignored_masks("`step` gives one and `reset` does not")
+        if not self._masks.apply and mask_in(infos[0]) is not None:
+            raise missing_from_infos()
         unnormalize = None
         if (normalizer := self._normalizer) is not None:
             rewards = normalizer.get_original_reward()
@@ -89,6 +99,10 @@ class VecEnvSource:
             if isinstance(next_obs, dict) or not (all_finite(next_obs) and all_finite(rewards)):
                 require_finite("observation", next_obs, step)
                 require_finite("reward", rewards, step)
+            if self._choices:
+                self._require_choices(next_obs, f"at step {step}")
+                if next_obs is not arrived:
+                    self._require_choices(arrived, f"at step {step}")
         except ValueError:
             load_statistics(normalizer, self._statistics_before)  # a model saved with that NaN would be useless
             raise
@@ -100,39 +114,62 @@ class VecEnvSource:
     def log(self, logger: Logger) -> None:
         pass
 
-    def _step_as_usual(self, actions: np.ndarray) -> Outcome:
+    def _step(self, actions: np.ndarray) -> Outcome:
+        if self._is_stock_dummy:
+            return step_dummy(cast(DummyVecEnv, self.env), actions)
         if self._normalizer is not None:
             self._statistics_before = dump_statistics(self._normalizer)
-        return Outcome._make(self.env.step(actions))
+        obs, rewards, dones, infos = self.env.step(actions)
+        return Outcome(cast(Observation, obs), rewards, np.asarray(dones, bool), infos)
+
+    def _require_choices(self, obs: Observation, when: str) -> None:
+        """A network has an input for each choice of a discrete space, and none for other numbers."""
+        for key, (space, counts) in self._choices.items():
+            for env, row in enumerate(by_key(obs)[key].reshape(self.env.num_envs, -1).tolist()):
+                if min(row) < 0 or any(map(operator.ge, row, counts)):
+                    where = f" (key {key!r})" if isinstance(obs, dict) else ""
+                    raise ValueError(
+                        f"Env {env} returned the observation {row}{where} {when}, which lies outside {space}. "
+                        "Fix the env, or widen its observation_space."
+                    )
 
     def _current_masks(self, obs: Observation) -> np.ndarray:
         if self._masks.has_method:
-            return self._actions.masks(current_masks(self.env, self._masks.in_info), self.env.num_envs)
+            return self._masks.legal(current_masks(self.env, self._masks.in_info), self.env.num_envs)
         return self._masks.in_observations(obs, self.env.num_envs)
 
     def _masks_after(self, transition: Transition) -> np.ndarray:
         masks = self._current_masks(transition.next_obs)
-        if self._masks.has_method:  # which now speaks of the next episode
-            for index in np.flatnonzero(transition.timeouts):
-                masks[index] = self._final_mask(transition.infos[index])
+        if self._masks.has_method:  # which speaks of the next episode, where one was cut short
+            for index, info in enumerate(transition.infos):
+                if info.get("TimeLimit.truncated") or FINAL_KEY in info:
+                    masks[index] = self._final_mask(index, info)
         return masks
 
-    def _final_mask(self, info: Info) -> np.ndarray | bool:
-        if (mask := info.get(FINAL_KEY, info.get(KEY) if self._masks.in_info else None)) is not None:
-            return self._actions.masks(flat_mask(mask), 1)[0]
-        advice = "Wrap each env in sb3_ndqn.envs.ReportFinalMask."
+    def _final_mask(self, index: int, info: Info) -> np.ndarray | bool:
+        """All false if it is unknown, so that the replay backs up no value from that state."""
+        mask = info.get(FINAL_KEY) if self._trusts_final_masks else None
+        if mask is None and self._masks.in_info:
+            mask = mask_in(info)
+            if isinstance(mask, np.ndarray) and mask is info_masks(self.env)[index]:
+                mask = None  # a worker's reset has written into it
+        if mask is not None:
+            return self._masks.legal(mask, 1)[0]
         warnings.warn(
-            "The action mask at a time limit is unknown, so the target there takes all actions as legal. "
-            + ("Give it in the info of an episode's last step too." if self._masks.in_info else advice),
+            "The action mask at a time limit is unknown, so no value is backed up from that state. Wrap each env in "
+            f"sb3_ndqn.envs.ReportFinalMask, or give that mask in the last step's info[{FINAL_KEY!r}].",
             stacklevel=1,
         )
-        return True
+        return False
 
 
-def _warn_of_ignored_masks(reason: str) -> None:
-    warnings.warn(
-        f"The env's info[{KEY!r}] is ignored, as {reason}. So training may take illegal actions.", stacklevel=1
-    )
+def _choices_of(space: spaces.Space) -> dict[str, tuple[spaces.Space, list[int]]]:
+    """Each discrete part of the observations, with the number of choices of each of its numbers."""
+    return {
+        key: (part, choice_counts(part))
+        for key, part in by_key(space).items()
+        if isinstance(part, spaces.Discrete | spaces.MultiDiscrete)
+    }
 
 
 def came_from_env(error: BaseException | None) -> bool:

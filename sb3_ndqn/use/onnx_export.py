@@ -14,6 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_ndqn.common.masks import KEY as MASK_KEY
+from sb3_ndqn.common.observation_checks import LARGEST, choice_counts
 from sb3_ndqn.common.spaces import by_key, from_keys
 from sb3_ndqn.common.torch_private import player_of
 from sb3_ndqn.ndqn import NDQN
@@ -55,13 +56,16 @@ class _Graph(nn.Module):
             self.dtypes[key] = np.dtype(part["dtype"])
         self.observed, self.state_width = list(self.spaces), state_width(self.network)
         self.fields = {} if (layout := model.parts.record.layout) is None else layout.fields
-        actions = model.parts.actions
-        self.mask_width = model.parts.masks.width or actions.count
-        self.mask_columns = th.from_numpy(actions.mask_columns(self.mask_width)) if MASK_KEY in self.spaces else None
-        if model.parts.masks.has_method and MASK_KEY not in self.spaces:
+        actions, masks = model.parts.actions, model.parts.masks
+        self.mask_key = masks.key if masks.has_key else MASK_KEY
+        self.mask_width = masks.width or actions.count
+        self.mask_columns = th.from_numpy(actions.mask_columns(self.mask_width)) if masks.has_key else None
+        if masks.has_method and not masks.has_key:
             self.spaces[MASK_KEY], self.dtypes[MASK_KEY] = spaces.MultiBinary(actions.count), np.dtype(bool)
             self.mask_columns = th.arange(actions.count)[:, None]
-        self.actions = th.from_numpy(actions.as_numbers().astype(np.int64))
+        numbers = actions.as_numbers().astype(np.int64)
+        no_action = np.full_like(numbers[:1], min(-1, numbers.min() - 1))
+        self.actions = th.from_numpy(np.concatenate([numbers, no_action]))
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         """A recurrent network's state comes last, among the inputs and among the outputs."""
@@ -69,18 +73,27 @@ class _Graph(nn.Module):
         for key, field in self.fields.items():  # the file takes each as the env gives it
             values = parts[key] if field.start is None else parts[key] - th.tensor(field.start)
             parts[key] = values.reshape(values.shape[0], -1) if field.flat else values
+        is_sound = th.stack([_is_sound(parts[key], self.spaces[key]) for key in self.observed]).all(dim=0)
+        if self.state_width:
+            is_sound = is_sound & _is_sound(inputs[-1], None)
+        for key in self.observed:  # the network cannot look up a choice that does not exist
+            if isinstance(self.spaces[key], spaces.Discrete | spaces.MultiDiscrete):
+                parts[key] = parts[key] * is_sound.reshape(-1, *[1] * (parts[key].ndim - 1))
         obs = from_keys(
             {key: self.normalizers[key](parts[key]) if key in self.normalizers else parts[key] for key in self.observed}
         )
         by_head, *state = (
             self.network.step(obs, inputs[-1]) if self.state_width else [as_network(self.network).by_head(obs)]
         )
-        allowed = by_head
+        allowed, has_answer = by_head, is_sound
         if self.mask_columns is not None:
-            flags = (parts[MASK_KEY].flatten(1)[:, -self.mask_width :] != 0).float()
-            allowed = by_head.masked_fill(flags[:, self.mask_columns].amin(dim=2)[:, None] == 0, -th.inf)
+            flags = (parts[self.mask_key].flatten(1)[:, -self.mask_width :] != 0).float()
+            is_legal = flags[:, self.mask_columns].amin(dim=2) != 0
+            allowed = by_head.masked_fill(~is_legal[:, None], -th.inf)
+            has_answer = is_sound & is_legal.any(dim=1)
         choices = vote(allowed) if by_head.shape[1] > 1 else allowed[:, 0].argmax(dim=1)
-        return by_head.mean(dim=1), self.actions[choices], *state
+        choices = th.where(has_answer, choices, len(self.actions) - 1)
+        return by_head.mean(dim=1).masked_fill(~is_sound[:, None], th.nan), self.actions[choices], *state
 
     def examples(self, rows: int) -> list[Tensor]:
         rng, batches = np.random.default_rng(rows), []
@@ -93,7 +106,7 @@ class _Graph(nn.Module):
                     rng.standard_normal(shape) * self.normalizers[key].deviation.numpy()
                     + self.normalizers[key].mean.numpy()
                 )
-            elif dtype.kind == "f" and key != MASK_KEY:
+            elif dtype.kind == "f" and key != self.mask_key:
                 values = self._in_units(key, rng.standard_normal(shape)).clip(space.low, space.high)  # type: ignore[attr-defined]
             else:
                 space.seed(rows)
@@ -113,6 +126,16 @@ class _Graph(nn.Module):
             return normal
         mean, gain = (each[scale.places[key]].view(normal.shape[1:]).numpy() for each in (scale.mean, scale.gain))
         return mean + normal / gain
+
+
+def _is_sound(batch: Tensor, space: spaces.Space | None) -> Tensor:
+    """For each row, whether `predict` would take it. A file cannot raise an error."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        rows = batch.reshape(batch.shape[0], -1).long()
+        return ((rows >= 0) & (rows < th.tensor(choice_counts(space)))).all(dim=1)
+    if batch.is_floating_point():
+        return (batch.reshape(batch.shape[0], -1).float().abs() <= LARGEST).all(dim=1)
+    return th.ones(batch.shape[0], dtype=th.bool)
 
 
 def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:

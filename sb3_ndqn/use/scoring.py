@@ -50,7 +50,7 @@ class Player:
         best, self.state = model.predict(obs, state=self.state, episode_start=starts, deterministic=True, **given)
         if self.epsilon == 0:
             return best
-        masks = model.parts.masks.to_obey(obs, action_masks, len(best))
+        masks = model.parts.masks.to_obey(model.parts.record.as_the_model_takes(obs), action_masks, len(best))
         flat, _ = epsilon_greedy(lambda: actions.encode(best), self.epsilon, len(best), actions.flat, self._rng, masks)
         return actions.decode(flat)
 
@@ -100,6 +100,7 @@ def play_games(
         for part in by_key(obs).values() if with_checksums else ():
             checksums = [zlib.crc32(row.tobytes(), so_far) for row, so_far in zip(part, checksums, strict=True)]
         obs, rewards, dones, infos = env.step(act(obs, dones))
+        dones = np.asarray(dones, bool)
         scores, steps = scores + rewards, steps + 1
         for index in np.flatnonzero(dones & counts):
             info = infos[index]

@@ -184,9 +184,9 @@ def test_a_loaded_model_plays_both_seats_on_pettingzoos_own_observations(tmp_pat
     assert env.reset(seed=0)[0]["action_mask"].sum() == 8
 
 
-def test_learning_without_the_callback_warns_unless_an_opponent_is_named():
+def test_learning_without_the_callback_is_refused_unless_an_opponent_is_named():
     for env in (SelfPlayEnv(Nim()), gym.vector.SyncVectorEnv([lambda: SelfPlayEnv(Nim())])):
-        with pytest.warns(UserWarning, match="will only make random moves"):
+        with pytest.raises(ValueError, match="has no opponent"):
             model_on(env).learn(4)
     with warnings.catch_warnings(action="error"):
         model_on(SelfPlayEnv(Nim(), "random")).learn(4)

@@ -1,6 +1,7 @@
 """`InfoMaskEnv` raises at an illegal action, and shows its mask as its observation."""
 
 import warnings
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -75,7 +76,7 @@ def test_every_way_of_playing_obeys_them(tmp_path):
 
     agent, (obs, info) = Agent(path), InfoMaskEnv().reset()
     assert info["action_mask"][agent.act(obs, info["action_mask"]) + 2]
-    with pytest.warns(UserWarning, match=r"action_masks=info\['action_mask'\]"):
+    with pytest.raises(ValueError, match=r"action_masks=info\['action_mask'\]"):
         agent.act(obs)
 
 
@@ -131,19 +132,29 @@ class Reported(gym.Wrapper):
 LEFT = {"action_mask": [1, 0]}
 
 
+class OwnPredict(NDQN):
+    def predict(self, *args, **kwargs):
+        return super().predict(*args, **kwargs)
+
+
 @pytest.mark.parametrize(
-    ("env", "options", "warning"),
+    ("infos", "build", "error"),
     [
-        (Reported({}, LEFT), {}, "`reset` does not"),
-        (Reported(LEFT, {}), {}, "all actions count as legal"),
-        (Reported(*[{"action_mask": [1, 0, 1]}] * 2), {}, "needs 2 flags. Got 3"),
-        (Reported(LEFT, LEFT), {"replay_buffer_class": ReplayBuffer}, "cannot store masks"),
+        (({}, LEFT), NDQN, "some have none"),
+        ((LEFT, {}), NDQN, "some have none"),
+        (({}, {"state": {"action_masks": [1, 0]}}), NDQN, "some have none"),
+        ([{"action_mask": [1, 0, 1]}] * 2, NDQN, "needs 2 flags. Got 3"),
+        ([{"action_mask": [0, -1e9]}] * 2, NDQN, "must be a flag for each action"),
+        ([{"mine": LEFT, "theirs": LEFT}] * 2, NDQN, "cannot tell which to obey"),
+        ((LEFT, LEFT), partial(NDQN, replay_buffer_class=ReplayBuffer), "cannot apply action masks"),
+        ((LEFT, LEFT), OwnPredict, "your own predict"),
     ],
 )
-def test_a_program_whose_masks_cannot_be_obeyed_goes_on_with_a_warning(env, options, warning):
-    with pytest.warns(UserWarning, match=warning):
-        model = NDQN("MlpPolicy", env, **SMALL | options).learn(12)
-    assert set(model.replay_buffer.actions[:12].ravel()) == {0, 1}
+def test_masks_that_cannot_be_obeyed_are_refused_before_a_step_is_stored(infos, build, error):
+    model = build("MlpPolicy", Reported(*infos), **SMALL)
+    with pytest.raises(ValueError, match=error):
+        model.learn(12)
+    assert model.replay_buffer.size() == 0
 
 
 def test_taxi_takes_no_illegal_action_even_where_predict_gets_no_mask(tmp_path):
@@ -155,7 +166,7 @@ def test_taxi_takes_no_illegal_action_even_where_predict_gets_no_mask(tmp_path):
     loaded, states = NDQN.load(tmp_path / "model"), sample.observations[:, 0].long().numpy()
     loaded.exploration_rate = 0.5
     assert all(taxi.unwrapped.action_mask(s)[a] for s, a in zip(states, loaded.predict(states)[0], strict=True))
-    with pytest.warns(UserWarning, match="trained with action masks"):
+    with pytest.raises(ValueError, match="trained with action masks"):
         loaded.predict(np.arange(500))
 
 
@@ -166,8 +177,8 @@ def test_masks_are_not_remembered_if_the_state_does_not_settle_them():
     assert masks.to_obey(np.array([2]), None, 1).tolist() == [[True, False]]
     for mask in ([False, True], [True, False]):
         masks.remember(np.array([2]), np.array([mask]))
-    with pytest.warns(UserWarning, match="trained with action masks"):
-        assert masks.to_obey(np.array([2]), None, 1) is None
+    with pytest.raises(ValueError, match="trained with action masks"):
+        masks.to_obey(np.array([2]), None, 1)
 
 
 def test_a_model_that_learnt_masks_from_a_log_obeys_them(tmp_path):
@@ -178,12 +189,3 @@ def test_a_model_that_learnt_masks_from_a_log_obeys_them(tmp_path):
     model.save(tmp_path / "model")
     for env in (model.get_env(), NDQN.load(tmp_path / "model").make_env()):
         assert evaluate_policy(model, env, 5)[0] > 0  # an illegal action raises
-
-
-def test_numbers_that_are_not_flags_are_no_mask():
-    class Additive(InfoMaskEnv):
-        def reset(self, **kwargs):
-            return super().reset(**kwargs)[0], {"action_mask": np.where(self.mask, 0, -1e9)}
-
-    with pytest.warns(UserWarning, match="A mask must be a flag for each action"):
-        assert not NDQN("MlpPolicy", Additive(), **SMALL).learn(0).parts.masks.apply

@@ -74,12 +74,12 @@ def test_the_learner_plays_on_when_the_opponent_is_out():
 
 
 @pytest.mark.parametrize("masks", ["observation", "infos"])
-def test_a_truncated_game_ends_on_a_mask_with_legal_actions(masks):
+def test_a_truncated_game_ends_on_the_games_own_blank_mask(masks):
     env = SelfPlayEnv(Nim(masks, limit=1), seat=0)
     env.reset(seed=0)
     observation, _, terminated, truncated, info = env.step(0)
     assert (terminated, truncated, info["outcome"]) == (False, True, 0)
-    assert (observation["action_mask"] if masks == "observation" else env.action_masks()).all()
+    assert not (observation["action_mask"] if masks == "observation" else info["final_action_mask"]).any()
 
 
 @pytest.mark.parametrize("masks", ["observation", "infos", None])
@@ -175,8 +175,14 @@ def with_spaces(**methods):
         (lambda: Game("a"), "has 1. Write it as a Gymnasium env"),
         (lambda: Game("abc"), "has 3 players.*RLlib"),
         (lambda: with_spaces(actions=spaces.Box(0, 1)), "continuous. Make them Discrete"),
-        (lambda: with_spaces(action_space=lambda player: spaces.Discrete(ord(player))), "PadActionSpaceV1"),
-        (lambda: with_spaces(observation_space=lambda player: spaces.Discrete(ord(player))), "PadObservationsV1"),
+        (
+            lambda: with_spaces(action_space=lambda player: spaces.Discrete(ord(player))),
+            "action spaces differ.*pad_seats",
+        ),
+        (
+            lambda: with_spaces(observation_space=lambda player: spaces.Discrete(ord(player))),
+            "observation spaces differ.*pad_seats",
+        ),
     ],
 )
 def test_any_other_env_is_told_what_to_use(make, advice):

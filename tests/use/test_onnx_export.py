@@ -37,9 +37,16 @@ def test_the_file_gives_the_models_answers(space, actions, options, tmp_path):
     if isinstance(actions, spaces.Discrete):
         model.learn(20)
     obs = model.env.reset()
-    q_values, chosen = exported(model, tmp_path)(obs)
+    run = exported(model, tmp_path)
+    q_values, chosen = run(obs)
     assert q_values == pytest.approx(model.q_values(obs), abs=1e-4)
     assert np.array_equal(chosen, model.predict(obs, deterministic=True)[0])
+    if isinstance(space, spaces.Discrete):
+        assert run(np.int64([5, -1]))[1].tolist() == [-1, -1]
+    elif space is MIXED:
+        obs["vector"][:2, 0] = np.nan, 3e38
+        q_values, marked = run(obs)
+        assert marked.tolist() == [-1, -1, *chosen[2:]] and np.isnan(q_values[:2]).all()
 
 
 def test_scales_and_grids_are_inside_and_a_memory_is_passed_along(tmp_path):
@@ -77,7 +84,9 @@ def test_the_action_obeys_an_observed_mask_and_a_file_that_disagrees_is_not_writ
     monkeypatch.setattr(th.onnx, "export", export_once)
     env = make_vec_env(KeyMaskEnv, 16)
     model, obs = small_model(env.observation_space, env=env), env.reset()
-    assert np.array_equal(exported(model, tmp_path)(obs)[1], model.predict(obs, deterministic=True)[0])
+    run = exported(model, tmp_path)
+    assert np.array_equal(run(obs)[1], model.predict(obs, deterministic=True)[0])
+    assert set(run(obs | {"action_mask": 0 * obs["action_mask"]})[1]) == {-3}  # -1 and -2 are actions
 
     (folder := tmp_path / "other").mkdir()
     with pytest.raises(ValueError, match="disagrees"):
