@@ -13,6 +13,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from stable_baselines3.common.utils import get_device
 from stable_baselines3.dqn import policies as dqn
 from torch import nn
 
@@ -22,8 +23,11 @@ from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable,
 from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.common.torch_private import player_of, q_net_of
+from sb3_ndqn.encoding.gate import LAYERS, Gate, RefusedError
+from sb3_ndqn.encoding.torch_file import read_torch_file
 from sb3_ndqn.learning.averaging import resting_copy
 from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE
+from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.inputs import blank_batch, extractor_space
 from sb3_ndqn.networks.network import has_stock_forward
 from sb3_ndqn.networks.q_network import QNetwork
@@ -32,6 +36,8 @@ from sb3_ndqn.networks.watch import LayerWatch
 from sb3_ndqn.settings import NETWORK_OPTIONS, Ensemble, Noisy, Recurrent
 
 NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
+_CLASS_OPTIONS = {"torso": (BaseFeaturesExtractor,), "head": (Head,)}
+_CLASS_ARGUMENTS = {"features_extractor_class": (BaseFeaturesExtractor,), "optimizer_class": (th.optim.Optimizer,)}
 
 
 class NDQNPolicy(dqn.DQNPolicy):
@@ -81,6 +87,15 @@ class NDQNPolicy(dqn.DQNPolicy):
         if keeps_average:
             self.q_net_average = resting_copy(self.q_net)
         self._layers = LayerWatch(self)
+
+    @classmethod
+    def load(cls, path: str, device: th.device | str = "auto", *, trust: bool = False) -> Self:
+        """Open a file of `save`. No code in it runs, unless you `trust` it."""
+        saved = read_torch_file(path, trust)
+        arguments = _admitted_arguments(saved["data"], Gate(path, trust))
+        policy = cls(**arguments | {"lr_schedule": cls._dummy_schedule})
+        policy.load_state_dict(saved["state_dict"])
+        return policy.to(get_device(device))
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         space = extractor_space(self.observation_space, self._extras["downscale"], self._extras["cell_codes"])
@@ -145,6 +160,20 @@ class NDQNPolicy(dqn.DQNPolicy):
             | self._extras
             | ({"keeps_average": True} if self._keeps_average else {})
         )
+
+
+def admit_policy_argument(name: str, saved: object, gate: Gate) -> object:
+    """Let in one of a policy's arguments from a file, with classes of the kind that it takes."""
+    if name in _CLASS_OPTIONS:
+        return gate.admit_option(saved, _CLASS_OPTIONS[name])
+    return gate.admit(saved, _CLASS_ARGUMENTS.get(name, LAYERS))
+
+
+def _admitted_arguments(saved: Settings, gate: Gate) -> Settings:
+    try:
+        return {name: admit_policy_argument(name, item, gate) for name, item in saved.items() if name != "lr_schedule"}
+    except RefusedError as error:
+        raise gate.explained(error, "an argument of its policy", "Build the policy yourself.") from error
 
 
 def _with_average(weights: Mapping[str, Any], is_wanted: bool) -> StateDict:

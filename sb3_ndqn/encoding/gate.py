@@ -16,10 +16,12 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from sb3_ndqn.common.extensions import is_own
 from sb3_ndqn.encoding.references import Reference, present_path
 
 Kinds = tuple[type, ...]
 
+LAYERS: Kinds = (th.nn.Module,)  # the classes that may stand among settings, as an activation does
 SCHEDULES = {
     "sb3_ndqn.auto:Decay",
     "stable_baselines3.common.utils:ConstantSchedule",
@@ -60,6 +62,18 @@ class Gate:
         if kind is deque:
             return deque(self.admit(list(value), kinds), value.maxlen)
         return self._built(value, kinds) if kind is Reference else value
+
+    def admit_option(self, option: Any, kinds: Kinds) -> Any:
+        """Admit an option that takes a class or its import path, alone or as the "kind" of a dict of its settings."""
+        if isinstance(option, dict):
+            return {
+                name: self.admit_option(item, kinds) if name == "kind" else self.admit(item, LAYERS)
+                for name, item in option.items()
+            }
+        if isinstance(option, str) and is_own(option):  # the model will follow the path itself
+            self.find(option, kinds)
+            return present_path(option)
+        return self.admit(option, kinds)
 
     def find(self, path: str, kinds: Kinds) -> Any:
         """Find what an import path names, among what is installed or what the running program defines."""

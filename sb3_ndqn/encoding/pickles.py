@@ -95,7 +95,7 @@ def _stand_in(module: str, name: str, has_code: bool = False) -> type[_Call]:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _stand_in(module, name)
+        return _stand_in("builtins" if module == "__builtin__" else module, name)
 
 
 class _Reader:
@@ -157,12 +157,16 @@ class _Reader:
         match module.partition(".")[0], name:
             case "numpy", "dtype" | "scalar" | "_frombuffer" | "_reconstruct" | "__generator_ctor":
                 return self._of_numpy(name, call)
+            case "_codecs", "encode" if arguments[1:] == ("latin1",):  # protocol 2, which torch uses, has no bytes
+                return str.encode(arguments[0], "latin1")
+            case "builtins", "bytes" if not arguments:
+                return b""
             case "torch", "_rebuild_tensor_v2":
                 return self._tensor(*arguments[:4])
             case "torch", "device":
                 return th.device(*self._plain(arguments))
             case "collections", "OrderedDict":
-                return OrderedDict(self._mapping(call.pairs, route))
+                return self._ordered(call, route)
             case "collections", "UserDict":
                 return self.value(call.state["data"], route)
             case "collections", "deque":
@@ -176,6 +180,12 @@ class _Reader:
                     name, self._plain({key: call.state[key] for key in GYM_ATTRIBUTES if key in call.state})
                 )
         return self._of_class(call, route)
+
+    def _ordered(self, call: _Call, route: Route) -> OrderedDict[Any, Any]:
+        ordered = OrderedDict(self._mapping(call.pairs, route))
+        if call.state:  # torch hangs the versions of a network's layers on its state dict
+            vars(ordered)["_metadata"] = self._plain(call.state["_metadata"])
+        return ordered
 
     def _of_class(self, call: _Call, route: Route) -> Reference:
         match call:

@@ -57,9 +57,11 @@ def present_path(path: str) -> str:
 
 def unpickle(source: bytes | IO[bytes]) -> Any:
     """Load a trusted pickle, which may name modules that have moved since. It runs whatever code the pickle holds."""
-    return _MovedUnpickler(io.BytesIO(source) if isinstance(source, bytes) else source).load()
+    return MovedUnpickler(io.BytesIO(source) if isinstance(source, bytes) else source).load()
 
 
-class _MovedUnpickler(pickle.Unpickler):
+class MovedUnpickler(pickle.Unpickler):
+    """Python's own unpickler, with the present names of what has moved."""
+
     def find_class(self, module: str, name: str) -> Any:
         return super().find_class(*present_path(f"{module}:{name}").split(":"))

@@ -4,35 +4,20 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch as th
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from torch import nn
 
 from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.extensions import is_own
-from sb3_ndqn.encoding.gate import Gate, Kinds, RefusedError
-from sb3_ndqn.encoding.references import Reference, present_path
-from sb3_ndqn.networks.heads import Head
+from sb3_ndqn.encoding.gate import LAYERS, Gate, Kinds, RefusedError
+from sb3_ndqn.encoding.references import Reference
+from sb3_ndqn.policies import admit_policy_argument
 from sb3_ndqn.replay.samplers import Sampler
+from sb3_ndqn.settings import NETWORK_OPTIONS
 
-_LAYERS = (nn.Module,)  # the classes that may stand anywhere else, such as an activation among a torso's settings
-_CLASS_OPTIONS: dict[str, Kinds] = {
-    "torso": (BaseFeaturesExtractor,),
-    "head": (Head,),
-    "sampler": (Sampler,),
-    "loss": (),  # a function is of no kind that could be checked
-    "extra_loss": (),
-}
-_KINDS: dict[str, Kinds] = {
-    "policy_class": (BasePolicy,),
-    "replay_buffer_class": (ReplayBuffer,),
-    "features_extractor_class": (BaseFeaturesExtractor,),
-    "optimizer_class": (th.optim.Optimizer,),
-    "learning_rate": (),
-}
+_FUNCTION_OPTIONS = ("loss", "extra_loss", "learning_rate")  # a function is of no kind that could be checked
+_KINDS: dict[str, Kinds] = {"policy_class": (BasePolicy,), "replay_buffer_class": (ReplayBuffer,)}
 # The settings that only training needs, each with a value under which a model can be built to predict.
 _IDLE: Settings = {"learning_rate": 0.0, "loss": "huber", "extra_loss": None, "sampler": None, "action_noise": None}
 _IDLE_BUFFER: Settings = {"replay_buffer_class": None, "replay_buffer_kwargs": {}}
@@ -92,18 +77,15 @@ def _admitted(key: str, value: Any, gate: Gate) -> Any:
     if key == "_parts":
         return {name: _admitted_part(name, state, gate) for name, state in value.items()}
     if key == "policy_kwargs" and isinstance(value, dict):
-        return {name: gate.admit(item, _KINDS.get(name, _LAYERS)) for name, item in value.items()}
-    if key not in _CLASS_OPTIONS:
-        return gate.admit(value, _KINDS.get(key, _LAYERS))
-    if isinstance(value, dict):
-        return {
-            name: _admitted(key, item, gate) if name == "kind" else gate.admit(item, _LAYERS)
-            for name, item in value.items()
-        }
-    if isinstance(value, str) and is_own(value):  # an import path, which the model will follow
-        gate.find(value, _CLASS_OPTIONS[key])
-        return present_path(value)
-    return gate.admit(value, _CLASS_OPTIONS[key])
+        return {name: admit_policy_argument(name, item, gate) for name, item in value.items()}
+    if key in NETWORK_OPTIONS:
+        return admit_policy_argument(key, value, gate)
+    if key == "sampler":
+        return gate.admit_option(value, (Sampler,))
+    if key in _FUNCTION_OPTIONS:
+        is_path = key != "learning_rate" and isinstance(value, str)
+        return gate.admit_option(value, ()) if is_path else gate.admit(value)
+    return gate.admit(value, _KINDS.get(key, LAYERS))
 
 
 def _admitted_part(name: str, state: StateDict, gate: Gate) -> StateDict:

@@ -19,6 +19,7 @@ from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_f
 from sb3_ndqn import NDQN
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, small_model, weights
+from tests.saved_files import data_of, with_members
 
 
 @pytest.fixture
@@ -215,3 +216,47 @@ def test_two_loads_of_an_unseeded_model_explore_differently(tmp_path):
     small_model(seed=None).save(tmp_path / "model")
     first, second = (NDQN.load(tmp_path / "model").parts.actor.rng.random() for _ in range(2))
     assert first != second
+
+
+def as_version_1(path, **assigned):
+    """The releases saved whatever had been assigned to an option."""
+    data = {key: value for key, value in data_of(path).items() if key != "_parts"}
+    return with_members(path, {"data": json.dumps(data | assigned | {"_ndqn_format": 1})})
+
+
+@pytest.mark.filterwarnings("ignore:The settings in")
+@pytest.mark.parametrize(
+    ("built", "assigned"),
+    [
+        ({}, {"dueling": False, "noisy": True}),
+        ({"dueling": False, "noisy": True}, {"dueling": True, "noisy": False}),
+        ({}, {"head": "c51"}),
+        ({"head": "c51"}, {"head": "scalar"}),
+        ({"head": "iqn"}, {"head": "qr"}),
+        ({}, {"ensemble": 5}),
+        ({"ensemble": {"heads": 3, "shared": False}}, {"ensemble": 1}),
+        ({}, {"torso": "mlp"}),
+        ({"torso": "mlp"}, {"torso": None}),
+        ({"autoscale": True, "recurrent": {"size": 4}}, {"autoscale": False, "recurrent": False}),
+    ],
+    ids=str,
+)
+def test_a_released_zip_whose_options_were_assigned_goes_by_its_weights(built, assigned, tmp_path):
+    model, obs = small_model(policy_kwargs={"net_arch": [4]}, backend="torch", **built), VECTOR.sample()
+    model.save(path := tmp_path / "model.zip")
+    NDQN.load(as_version_1(path, **assigned)).save(path)
+    assert np.array_equal(NDQN.load(path).q_values(obs), model.q_values(obs))
+
+
+def test_what_the_weights_do_not_show_is_asked_for(tmp_path):
+    head, obs = {"kind": "qr", "quantiles": 5}, VECTOR.sample()
+    (model := small_model(policy_kwargs={"net_arch": []}, head=head)).save(path := tmp_path / "model.zip")
+    with pytest.raises(ValueError, match="Pass those that it was built with"):
+        NDQN.load(edited := as_version_1(path, head="scalar"))
+    assert np.array_equal(NDQN.load(edited, head=head).q_values(obs), model.q_values(obs))
+
+
+def test_a_weights_file_is_named_as_one(tmp_path):
+    small_model().save_weights(path := tmp_path / "weights.safetensors")
+    with pytest.raises(ValueError, match=r"holds weights alone.*load_weights"):
+        NDQN.load(path)
