@@ -12,6 +12,8 @@ from typing import IO, Any, Literal, NamedTuple
 _MOVED = {
     "sb3_ndqn.exploration": "sb3_ndqn.acting",
     "sb3_ndqn.learning.heads": "sb3_ndqn.networks.heads",
+    "sb3_ndqn.envs.masks:_ArrayWithMasks": "sb3_ndqn.common.masks:ArrayWithMasks",
+    "sb3_ndqn.envs.masks:_DictWithMasks": "sb3_ndqn.common.masks:DictWithMasks",
     "sb3_ndqn.replay.samplers:UniformSampler": "sb3_ndqn.replay.samplers:Sampler",
     "sb3_ndqn.replay.samplers.UniformSampler": "sb3_ndqn.replay.samplers.Sampler",
 }
