@@ -7,7 +7,7 @@ import numpy as np
 from ale_py import Action, ALEInterface, ALEState, LoggerMode, roms
 
 from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.envs.atari_game import Rules
+from sb3_ndqn.envs.atari_rules import Rules
 
 
 class Emulator:

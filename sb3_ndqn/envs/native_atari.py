@@ -2,56 +2,34 @@
 
 import math
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import gymnasium as gym
 import numpy as np
-from ale_py import roms
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from sb3_ndqn.common.aliases import Info, Settings, StateDict
-from sb3_ndqn.common.values import (
-    Count,
-    Fraction,
-    Group,
-    Range,
-    Whole,
-    check,
-    choice,
-    reject_unknown,
-)
-from sb3_ndqn.envs.ale_game import AleGame
-from sb3_ndqn.envs.atari_game import AtariGame, Recorder, Rules
+from sb3_ndqn.common.values import Count, Fraction, Group, Range, Whole, check
+from sb3_ndqn.envs.atari_game import AtariGame
+from sb3_ndqn.envs.atari_rules import Rules, game_settings
 from sb3_ndqn.envs.copying import FACTORY
 from sb3_ndqn.envs.episode_cap import Cap
-from sb3_ndqn.envs.sb3_game import Sb3Game
-
-Frames = Literal["sb3", "ale"]
-_GAMES: dict[Frames, Callable[[Rules, Recorder], AtariGame]] = {"sb3": Sb3Game, "ale": AleGame}
-_GAME_DEFAULTS: Settings = {  # those of ale-py's AtariEnv
-    "game": None,
-    "repeat_action_probability": 0.25,
-    "full_action_space": False,
-    "max_num_frames_per_episode": None,
-}
 
 
 class NativeAtariVecEnv(VecEnv):
-    """A faster stand-in for SB3's `make_atari_env`. It cannot render, and `reset` always starts new games.
+    """A faster stand-in for SB3's `make_atari_env`, which plays the same games, bit for bit.
 
+    It cannot render, and `reset` always starts new games.
     The arguments that are not listed here are those of `make_atari_env` and `AtariWrapper`.
 
     :param env_id: Any of ale-py's ids. Its own frame skip is ignored, so an action lasts `frame_skip` frames.
     :param frame_stack: Stack this many frames, channel-first. Without it, frames are [height, width, 1].
     :param env_kwargs: `repeat_action_probability`, `full_action_space` or `max_num_frames_per_episode`
     :param episode_cap: The arguments of `EpisodeCap`, whose steps are frames here
-    :param frames: "sb3" plays as `make_atari_env` does, bit for bit. "ale" plays on ale-py's C++ env, whose frames and
-        no-op starts differ, and which cannot save its state.
     """
 
     def __init__(
@@ -70,12 +48,11 @@ class NativeAtariVecEnv(VecEnv):
         terminal_on_life_loss: bool = True,
         clip_reward: bool = True,
         action_repeat_probability: float = 0.0,
-        frames: Frames = "sb3",
     ) -> None:
         n_envs, size = check(Annotated[int, Range(1, 1024)], "n_envs", n_envs), check(Count, "screen_size", screen_size)
         cap = check(Annotated[Cap, Group()], "episode_cap", episode_cap or {})
         rules = Rules(
-            **_game_settings(env_id, env_kwargs or {}),
+            **game_settings(env_id, env_kwargs or {}),
             max_score=cap.get("score", math.inf),
             max_frames=cap.get("steps", math.inf),
             noop_max=check(Whole, "noop_max", noop_max),
@@ -84,8 +61,7 @@ class NativeAtariVecEnv(VecEnv):
             terminal_on_life_loss=bool(terminal_on_life_loss),
             action_repeat_probability=check(Fraction, "action_repeat_probability", action_repeat_probability),
         )
-        make_game = _GAMES[check(Annotated[Frames, choice(Frames)], "frames", frames)]
-        self._games = [make_game(rules, partial(self._record, index)) for index in range(n_envs)]
+        self._games = [AtariGame(rules, partial(self._record, index)) for index in range(n_envs)]
         self._clip_reward = clip_reward
         self.action_meanings = self._games[0].action_meanings()
         depth = 1 if frame_stack is None else check(Count, "frame_stack", frame_stack)
@@ -114,7 +90,6 @@ class NativeAtariVecEnv(VecEnv):
             "terminal_on_life_loss": terminal_on_life_loss,
             "clip_reward": clip_reward,
             "action_repeat_probability": action_repeat_probability,
-            "frames": frames,
         }
         if type(self) is NativeAtariVecEnv:  # a subclass may take other arguments
             setattr(self, FACTORY, partial(NativeAtariVecEnv, env_id, n_envs, **same))
@@ -130,15 +105,14 @@ class NativeAtariVecEnv(VecEnv):
         chosen = np.asarray(actions).reshape(self.num_envs).tolist()
         if not 0 <= min(chosen) <= max(chosen) < len(self.action_meanings):
             raise ValueError(f"The actions {chosen} are not all in {self.action_space}.")
-        for game, action in zip(self._games, chosen, strict=True):
-            game.send(action)
+        self._actions = chosen
 
     def step_wait(self) -> VecEnvStepReturn:
         stacks = np.empty_like(self._stacks)  # callers keep the previous one
         stacks[:, :-1] = self._stacks[:, 1:]
         rewards, dones, infos = np.empty(self.num_envs, np.float32), np.empty(self.num_envs, bool), []
         for index, game in enumerate(self._games):
-            stacks[index, -1], reward, terminated, truncated, info = game.receive()
+            stacks[index, -1], reward, terminated, truncated, info = game.step(self._actions[index])
             rewards[index] = (reward > 0) - (reward < 0) if self._clip_reward else reward
             dones[index] = done = terminated or truncated
             info["TimeLimit.truncated"] = truncated and not terminated
@@ -191,18 +165,3 @@ class NativeAtariVecEnv(VecEnv):
         if self.results_writers:
             self.results_writers[index].write_row(row)
         return row
-
-
-def _game_settings(env_id: str, env_kwargs: Settings) -> Settings:
-    spec = gym.spec(env_id)
-    if "AtariEnv" not in str(spec.entry_point) or "game" not in spec.kwargs:
-        raise ValueError(
-            f"Native Atari needs one of ale-py's games, such as PongNoFrameskip-v4, not {env_id}. "
-            "In the Zoo, add -params native_atari:False."
-        )
-    reject_unknown(env_kwargs, (*_GAME_DEFAULTS, "frameskip"), "native Atari")
-    settings = {key: (spec.kwargs | env_kwargs).get(key, default) for key, default in _GAME_DEFAULTS.items()}
-    if settings["game"] not in roms.get_all_rom_ids():  # ALE would end the process
-        raise ValueError(f"ale-py has no ROM named {settings['game']!r}.")
-    stickiness = check(Fraction, "repeat_action_probability", settings["repeat_action_probability"])
-    return settings | {"repeat_action_probability": stickiness}

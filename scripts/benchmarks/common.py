@@ -31,7 +31,6 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from sb3_ndqn import NDQN
 from sb3_ndqn.envs import NativeAtariVecEnv, PlainSpaces
 from sb3_ndqn.envs.masks import attach_masks
-from sb3_ndqn.envs.native_atari import Frames
 from sb3_ndqn.learning.precision import has_fast_bf16
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.use.scoring import ATARI_EPSILON, acting_for, play_games
@@ -159,9 +158,9 @@ def atari_scores(model: DQN | NDQN, env_id: str, games: int, epsilon: float, sti
     return scores
 
 
-def game_scores(model: NDQN, env_id: str, games: int, frames: Frames = "sb3") -> list[float]:
+def game_scores(model: NDQN, env_id: str, games: int) -> list[float]:
     """The same at epsilon 0.001, on the quicker native env, with the sticky actions that `env_id` has."""
-    env = NativeAtariVecEnv(env_id, min(games, 10), seed=10_000, frame_stack=4, frames=frames)
+    env = NativeAtariVecEnv(env_id, min(games, 10), seed=10_000, frame_stack=4)
     return [game.score for game in play_games(env, acting_for(model, ATARI_EPSILON, 0), games)]
 
 

@@ -11,7 +11,6 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -34,9 +33,7 @@ def run(case: Row, side: str, tree: Path, core: int) -> Row:
     flags += ["-params", f"callback:[{deadline}]"]
     folder, _ = zoo_train((RESULTS / "equal_time" / side).resolve(), "ndqn", env_id, case["seed"], *flags, cwd=tree)
     model = final_model(folder, env_id)
-    # The first release trains on ale-py's frames, and each side is scored on its own.
-    frames: Any = "sb3" if (tree / "sb3_ndqn/envs/sb3_game.py").exists() else "ale"
-    return {"steps": model.num_timesteps, "scores": game_scores(model, env_id, case["games"], frames)}
+    return {"steps": model.num_timesteps, "scores": game_scores(model, env_id, case["games"])}
 
 
 def compare(case: Row, trees: dict[str, Path]) -> Row:

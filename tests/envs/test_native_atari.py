@@ -70,17 +70,6 @@ def test_the_usual_sizes_get_the_kernel():
     assert [screens._kernel_is_exact(210, 160, size) for size in (84, 64, 42, 10, 200)] == [True] * 3 + [False] * 2
 
 
-def test_ales_frames_are_nearly_sb3s(tmp_path):
-    """ALE takes the maximum of two frames in grey, and SB3 in colour, so moving edges differ a little."""
-    ours = NativeAtariVecEnv(BREAKOUT, 1, 0, tmp_path / "ours", frame_stack=4, noop_max=0, frames="ale")
-    theirs = wrapped(BREAKOUT, 1, 0, tmp_path / "theirs", noop_max=0)
-    ours.reset(), theirs.reset()
-    for step, expected in zip(play(ours, 220), play(theirs, 220), strict=True):
-        assert (np.abs(step["obs"].astype(int) - expected["obs"]) > 2).mean() < 0.01
-        assert (step["rewards"], step["dones"]) == (expected["rewards"], expected["dones"])
-    assert games(tmp_path / "ours") == games(tmp_path / "theirs") != []
-
-
 @pytest.mark.parametrize(
     ("env_id", "settings"),
     [(BREAKOUT, {"action_repeat_probability": 0.5}), ("ALE/Pong-v5", {"screen_size": 10})],
@@ -133,9 +122,8 @@ def test_evaluation_counts_whole_games():
     assert lengths[0] > 400  # five lives, of about 100 frames each
 
 
-@pytest.mark.parametrize("frames", ["sb3", "ale"])
-def test_large_seeds_work_and_fix_the_no_op_starts(frames):
-    env = NativeAtariVecEnv("ALE/Pong-v5", 2, frames=frames)
+def test_large_seeds_work_and_fix_the_no_op_starts():
+    env = NativeAtariVecEnv("ALE/Pong-v5", 2)
 
     def starts(seed):
         env.seed(seed)
@@ -157,7 +145,6 @@ def test_large_seeds_work_and_fix_the_no_op_starts(frames):
         ("CartPole-v1", {}, "ale-py's games"),
         (PONG, {"env_kwargs": {"game": "pnog"}}, "no ROM"),
         (PONG, {"env_kwargs": {"mode": 1}}, "'mode' is not"),
-        (PONG, {"frames": "gym"}, "frames must be"),
     ],
 )
 def test_what_it_cannot_run_is_refused(env_id, settings, message):
