@@ -60,17 +60,20 @@ class AtariGame:
         return frame
 
     def state_dict(self) -> StateDict:
-        state = {"counters": [getattr(self, name) for name in _COUNTERS], "rng": self._rng.bit_generator.state}
-        if not self._emulator.has_played:
-            return state
-        return state | {"emulator": self._emulator.state_dict(), "screens": self._screens.state_dict()}
+        has_played = self._emulator.has_played
+        return {
+            "counters": [getattr(self, name) for name in _COUNTERS],
+            "rng": self._rng.bit_generator.state,
+            "emulator": self._emulator.state_dict() if has_played else None,
+            "screens": self._screens.state_dict() if has_played else None,
+        }
 
     def load_state_dict(self, state: StateDict) -> None:
-        vars(self).update(zip(_COUNTERS, state["counters"], strict=True))
-        self._rng.bit_generator.state = state["rng"]
-        if "emulator" in state:
+        if state["emulator"] is not None:
             self._emulator.load_state_dict(state["emulator"])
             self._screens.load_state_dict(state["screens"])
+        vars(self).update(zip(_COUNTERS, state["counters"], strict=True))
+        self._rng.bit_generator.state = state["rng"]
 
     @cached_property
     def _screens(self) -> ScreenPair:

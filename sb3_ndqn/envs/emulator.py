@@ -3,11 +3,29 @@
 import pickle
 from collections.abc import Callable
 
+import ale_py
 import numpy as np
 from ale_py import Action, ALEInterface, ALEState, LoggerMode, roms
 
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.envs.atari_rules import Rules
+
+
+def dump_ale_state(state: ALEState | None) -> StateDict:
+    """Return ALE's state as bytes, with the version of ale-py that can read them."""
+    return {"version": ale_py.__version__, "state": pickle.dumps(state)}
+
+
+def load_ale_state(ale: ALEInterface, saved: StateDict, load_rom: Callable[[], None]) -> None:
+    """Restore what `dump_ale_state` gave, or raise a ValueError and leave the emulator ready for a new game."""
+    # ALE checks no format. It would take bytes of another for the lengths of strings, and ask for gigabytes.
+    if saved["version"] != ale_py.__version__:
+        raise ValueError(f"ale-py was {saved['version']} and is now {ale_py.__version__}")
+    try:
+        ale.restoreState(pickle.loads(saved["state"]))
+    except Exception as error:  # errors of C++ arrive as all kinds
+        load_rom()
+        raise ValueError("ale-py cannot read the emulator's state") from error
 
 
 class Emulator:
@@ -29,6 +47,8 @@ class Emulator:
 
     def load(self) -> None:
         self.ale.loadROM(roms.get_rom_path(self._rules.game))  # type: ignore[arg-type]
+        self._choose("mode", self._rules.mode, self.ale.getAvailableModes(), self.ale.setMode)
+        self._choose("difficulty", self._rules.difficulty, self.ale.getAvailableDifficulties(), self.ale.setDifficulty)
         self.actions = self.ale.getLegalActionSet() if self._rules.full_action_space else self.ale.getMinimalActionSet()
         self.has_played = False
 
@@ -48,17 +68,23 @@ class Emulator:
 
     def state_dict(self) -> StateDict:
         start = self._start if self._is_sticky else self.ale.cloneState(include_rng=True)
-        return {"start": pickle.dumps(start), "moves": bytes(self._moves)}
+        return {"start": dump_ale_state(start), "moves": bytes(self._moves)}
 
     def load_state_dict(self, state: StateDict) -> None:
         if not self.actions:
             self.load()
-        self.ale.restoreState(pickle.loads(state["start"]))
+        load_ale_state(self.ale, state["start"], self.load)
         self.has_played = True
         if self._is_sticky:
             self.reset()
             for move in state["moves"]:
                 self.act(Action(move))
+
+    def _choose(self, name: str, value: int | None, choices: list[int], choose: Callable[[int], None]) -> None:
+        if value in choices:
+            choose(value)
+        elif value is not None:
+            raise ValueError(f"The {name} of {self._rules.game} must be one of {choices}. Got {value!r}.")
 
     def _act_and_note(self, action: Action) -> int:
         self._moves.append(action.value)

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from sb3_ndqn.common.aliases import Info, Settings, StateDict
 from sb3_ndqn.common.values import Count, Fraction, Group, Range, Whole, check
 from sb3_ndqn.envs.atari_game import AtariGame
-from sb3_ndqn.envs.atari_rules import Rules, game_settings
+from sb3_ndqn.envs.atari_rules import Rules, frame_limit, game_settings
 from sb3_ndqn.envs.copying import FACTORY
 from sb3_ndqn.envs.episode_cap import Cap
 
@@ -28,7 +28,8 @@ class NativeAtariVecEnv(VecEnv):
 
     :param env_id: Any of ale-py's ids. Its own frame skip is ignored, so an action lasts `frame_skip` frames.
     :param frame_stack: Stack this many frames, channel-first. Without it, frames are [height, width, 1].
-    :param env_kwargs: `repeat_action_probability`, `full_action_space` or `max_num_frames_per_episode`
+    :param env_kwargs: `mode`, `difficulty`, `repeat_action_probability`, `full_action_space`,
+        `max_num_frames_per_episode`, or `max_episode_steps`, whose steps are frames
     :param episode_cap: The arguments of `EpisodeCap`, whose steps are frames here
     """
 
@@ -54,7 +55,7 @@ class NativeAtariVecEnv(VecEnv):
         rules = Rules(
             **game_settings(env_id, env_kwargs or {}),
             max_score=cap.get("score", math.inf),
-            max_frames=cap.get("steps", math.inf),
+            max_frames=min(cap.get("steps", math.inf), frame_limit(env_id, env_kwargs or {})),
             noop_max=check(Whole, "noop_max", noop_max),
             frame_skip=check(Count, "frame_skip", frame_skip),
             screen_size=size,
@@ -67,7 +68,8 @@ class NativeAtariVecEnv(VecEnv):
         depth = 1 if frame_stack is None else check(Count, "frame_stack", frame_stack)
         self._stacks = np.zeros((n_envs, depth, size, size), np.uint8)
         self._shape = (size, size, 1) if frame_stack is None else (depth, size, size)
-        self._layout = f"{n_envs} x {self._shape}, {rules}"
+        settings = rules._asdict() | {"n_envs": n_envs, "shape": self._shape}
+        self._settings = {name: repr(value) for name, value in settings.items()}
         self.spec = gym.spec(env_id)
         self.render_mode = None
         actions = gym.spaces.Discrete(len(self.action_meanings))
@@ -126,11 +128,12 @@ class NativeAtariVecEnv(VecEnv):
 
     def state_dict(self) -> StateDict:
         games = [game.state_dict() for game in self._games]
-        return {"layout": self._layout, "games": games, "stacks": self._stacks.copy()}
+        return {"settings": self._settings, "games": games, "stacks": self._stacks.copy()}
 
     def load_state_dict(self, state: StateDict) -> None:
-        if state["layout"] != self._layout:
-            raise ValueError(f"the env was built as {state['layout']}, and is now {self._layout}")
+        for name, now in self._settings.items():
+            if state["settings"][name] != now:
+                raise ValueError(f"its {name} was {state['settings'][name]} and is now {now}")
         for game, own in zip(self._games, state["games"], strict=True):
             game.load_state_dict(own)
         self._stacks = state["stacks"].copy()

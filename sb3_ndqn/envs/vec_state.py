@@ -1,6 +1,8 @@
 """Saving and restoring a vector env: exactly where it can be done, and otherwise what can be kept."""
 
+import warnings
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import (
@@ -15,45 +17,45 @@ from stable_baselines3.common.vec_env import (
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.common.masks import flat_mask
 from sb3_ndqn.common.spaces import by_key
-from sb3_ndqn.envs.attributes import (
-    dump_attributes,
-    dump_monitors,
-    forgive_writers,
-    load_attributes,
-    load_monitors,
-    reread_monitors,
-)
+from sb3_ndqn.envs.attributes import dump_what_pickles, load_attributes
+from sb3_ndqn.envs.edits import Builds, Stack
 from sb3_ndqn.envs.masks import has_info_masks, has_mask_method, info_masks, set_info_masks, why_unfit
+from sb3_ndqn.envs.monitor_files import dump_monitors, forgive_writers, load_monitors, reread_monitors
 from sb3_ndqn.envs.native_atari import NativeAtariVecEnv
 from sb3_ndqn.envs.resumable import ResumableEnv
+from sb3_ndqn.envs.source_hints import names_drawn_by_the_program
+from sb3_ndqn.envs.whole_games import abandon_games
 
+_Restored = tuple[list[str], str | None]  # the names of the edited settings, and any obstacle
 _BUILT_OTHERWISE = "the envs are not built as they were"
+_AS_BUILT: WeakKeyDictionary[VecEnv, list[list[StateDict]]] = WeakKeyDictionary()
+
+
+def note_settings(env: VecEnv) -> None:
+    """Note how the program has built the env, before `learn` resets it. A resume tells edits from state by that."""
+    *wrappers, base = _layers(env)
+    members = [_call(base, index, "fingerprint_env") for index in _members(base)]
+    _AS_BUILT[env] = [Stack(wrappers).fingerprints(), *members]
 
 
 def capture_vec_env(env: VecEnv) -> StateDict:
-    layers = _layers(env)
-    base = layers[-1]
-    members = [_call(base, index, "capture_env") for index in range(env.num_envs)] if _reaches_members(base) else []
-    obstacles = [member["obstacle"] for member in members if "obstacle" in member]
-    native = None
-    if isinstance(base, NativeAtariVecEnv):
-        try:
-            native = base.state_dict()
-        except NotImplementedError as error:
-            obstacles.append(f"{type(base).__name__} cannot save its state ({error})")
-    elif not members:
+    """Return all of the env that can be saved. If that is not everything, the "obstacle" says why."""
+    *wrappers, base = layers = _layers(env)
+    captured = [_call(base, index, "capture_env") for index in _members(base)]
+    obstacles = [obstacle for _, obstacle in captured]
+    native = base.state_dict() if isinstance(base, NativeAtariVecEnv) else None
+    if native is None and not captured:
         advice = " unless its envs are wrapped in ResumableEnv" * isinstance(base, SubprocVecEnv)
         obstacles.append(f"{type(base).__name__} cannot save its state{advice}")
-    try:
-        wrappers = dump_attributes(layers[:-1], layers[:-1])
-    except Exception as error:  # pickling a user's wrapper can raise anything
-        wrappers = None
-        obstacles.append(f"a VecEnv wrapper cannot save its state ({error})")
+    inner = [part for member in vars(base).get("envs", ()) for part in (member, getattr(member, "unwrapped", None))]
+    attributes, obstacle = dump_what_pickles(wrappers, wrappers, links=[base, *inner])
     return {
-        "obstacle": next(iter(obstacles), None),
-        "members": members,
+        "obstacle": next(filter(None, [*obstacles, obstacle]), None),
+        "restart": None,
+        "as_built": _as_built(env),
+        "members": [state for state, _ in captured],
         "native": native,
-        "wrappers": wrappers,
+        "wrappers": attributes,
         "seeds": list(base._seeds),
         "info_masks": _dump_info_masks(env),
         "monitors": dump_monitors(layers),
@@ -76,7 +78,7 @@ def capture_failed_vec_env(env: VecEnv, earlier: StateDict, seconds_later: float
 
 
 def holds_emulator(state: StateDict) -> bool:
-    return state.get("native") is not None or any("emulator" in member.get("state", ()) for member in state["members"])
+    return state["native"] is not None or any(member["emulator"] is not None for member in state["members"])
 
 
 def dump_statistics(normalizer: VecNormalize | None) -> StateDict:
@@ -86,35 +88,75 @@ def dump_statistics(normalizer: VecNormalize | None) -> StateDict:
 
 def load_statistics(normalizer: VecNormalize | None, state: StateDict) -> None:
     for name, statistic in _statistics(normalizer).items():
-        vars(statistic).update(state.get(name, {}))
+        vars(statistic).update(state.get(name, {}))  # an edited program may keep more of them
 
 
 def forgive_monitors(env: VecEnv) -> None:
     """Make a Monitor file that cannot be written a warning."""
     layers = _layers(env)
     forgive_writers(layers)
-    for index in range(env.num_envs) if _reaches_members(layers[-1]) else ():
+    for index in _members(layers[-1]):
         _call(layers[-1], index, "forgive_monitors")
 
 
 def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     """Returns None if the env is back where it was. Otherwise it says why not, and the caller must reset the env."""
-    layers = _layers(env)
-    base = layers[-1]
+    *wrappers, base = layers = _layers(env)
     load_monitors(layers, state["monitors"])
-    obstacle = _restore_native(base, state) if isinstance(base, NativeAtariVecEnv) else _restore_members(base, state)
-    obstacle = obstacle or _restore_wrappers(layers, state) or _restore_info_masks(env, state)
+    of_wrappers, *of_members = _builds(env, state)
+    results = [*_restore_base(base, state, of_members), _restore_wrappers(wrappers, state, of_wrappers)]
     load_statistics(unwrap_vec_normalize(env), state["statistics"])  # last, as they may be newer than the wrappers
-    return state.get("restart", obstacle)
+    obstacle = state["restart"] or state["obstacle"] or next((found for _, found in results if found), None)
+    if edits := sorted({name for names, _ in results for name in names}):
+        warnings.warn(
+            f"The program has changed {', '.join(edits)} since the run began, and the run goes on with the change. "
+            "If it is a random draw, seed it so that a resume finds the same env.",
+            stacklevel=1,
+        )
+    elif obstacle is None and state["as_built"] is not None:
+        _AS_BUILT[env] = state["as_built"]  # what was drawn at random is the first build's again
+    if obstacle := obstacle or _restore_info_masks(env, state):
+        abandon_games(env)
+    else:
+        base._seeds = state["seeds"]
+    return obstacle
 
 
-def _restore_wrappers(layers: list[VecEnv], state: StateDict) -> str | None:
+def _as_built(env: VecEnv) -> list[list[StateDict]]:
+    """The fingerprints of the vector wrappers, then of each member. An evaluation's env is unused when first asked."""
+    if env not in _AS_BUILT:
+        note_settings(env)
+    return _AS_BUILT[env]
+
+
+def _builds(env: VecEnv, state: StateDict) -> list[Builds]:
+    then, now = state["as_built"], _as_built(env)
+    drawn = set() if then in (None, now) else names_drawn_by_the_program()
+    return [Builds(then[at] if then and at < len(then) else None, own, drawn) for at, own in enumerate(now)]
+
+
+def _restore_base(base: VecEnv, state: StateDict, builds: list[Builds]) -> list[_Restored]:
+    if isinstance(base, NativeAtariVecEnv):
+        return [([], _restore_native(base, state["native"]))]
+    if not builds or len(builds) != len(state["members"]):
+        return [([], _BUILT_OTHERWISE)]
+    results = []
+    for index, member in enumerate(state["members"]):
+        _call(base, index, "restore_monitors", member["monitors"])
+        results.append(_call(base, index, "restore_env", member, builds[index]))
+    return results
+
+
+def _restore_wrappers(wrappers: list[VecEnv], state: StateDict, builds: Builds) -> _Restored:
+    edits: list[str] = []
+    if state["wrappers"] is None:
+        return edits, "the snapshot lacks the VecEnv wrappers"
     try:
-        load_attributes(layers[:-1], layers[:-1], state["wrappers"])
-    except Exception as error:
-        return f"a VecEnv wrapper cannot restore its state ({error})"
-    layers[-1]._seeds = state["seeds"]
-    return None
+        with Stack(wrappers).keeping_edits(builds) as edits:
+            load_attributes(wrappers, wrappers, state["wrappers"])
+    except Exception as error:  # unpickling a user's wrapper can raise anything
+        return edits, f"a VecEnv wrapper cannot restore its state ({error})"
+    return edits, None
 
 
 def _dump_info_masks(env: VecEnv) -> list[Any] | None:
@@ -124,29 +166,19 @@ def _dump_info_masks(env: VecEnv) -> list[Any] | None:
 
 
 def _restore_info_masks(env: VecEnv, state: StateDict) -> str | None:
-    if "info_masks" not in state and has_info_masks(env) and not has_mask_method(env):
-        return "the snapshot lacks the action masks of the env's infos"
-    if state.get("info_masks") is not None:
+    if state["info_masks"] is not None:
         set_info_masks(env, state["info_masks"])
+    elif _dump_info_masks(env) is not None and not has_mask_method(env):
+        return "the snapshot lacks the action masks of the env's infos"
     return None
 
 
-def _restore_members(base: VecEnv, state: StateDict) -> str | None:
-    obstacle = state["obstacle"]
-    if not _reaches_members(base) or len(state["members"]) != base.num_envs:
-        return obstacle or _BUILT_OTHERWISE
-    for index, member in enumerate(state["members"]):
-        _call(base, index, "restore_monitors", member["monitors"])
-        obstacle = obstacle or _call(base, index, "restore_env", member["state"])
-    return obstacle
-
-
-def _restore_native(base: NativeAtariVecEnv, state: StateDict) -> str | None:
-    if state["obstacle"] or state.get("native") is None:
-        return state["obstacle"] or _BUILT_OTHERWISE
+def _restore_native(base: NativeAtariVecEnv, state: StateDict | None) -> str | None:
+    if state is None:
+        return _BUILT_OTHERWISE
     try:
-        base.load_state_dict(state["native"])
-    except Exception as error:  # ALE may refuse the state of another of its versions
+        base.load_state_dict(state)
+    except (ValueError, KeyError) as error:  # another machine may keep its screens in another form
         return f"{type(base).__name__} cannot restore its state ({error})"
     return None
 
@@ -155,8 +187,10 @@ def _layers(env: VecEnv) -> list[VecEnv]:
     return [env, *_layers(env.venv)] if isinstance(env, VecEnvWrapper) else [env]
 
 
-def _reaches_members(base: VecEnv) -> bool:
-    return isinstance(base, DummyVecEnv) or (isinstance(base, SubprocVecEnv) and base.has_attr("capture_env"))
+def _members(base: VecEnv) -> range:
+    """The indices of the envs inside, or none if they are out of reach."""
+    reaches = isinstance(base, DummyVecEnv) or (isinstance(base, SubprocVecEnv) and base.has_attr("capture_env"))
+    return range(base.num_envs if reaches else 0)
 
 
 def _call(base: VecEnv, index: int, method: str, *args: Any) -> Any:

@@ -1,8 +1,9 @@
 import io
 
+import gymnasium as gym
 import numpy as np
 import pytest
-from ale_py import ALEInterface
+from ale_py import ALEInterface, AtariEnv
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -90,7 +91,7 @@ def test_a_restored_env_goes_on_exactly(env_id, settings, tmp_path):
 
 def test_the_state_of_another_game_is_refused():
     state = capture_vec_env(NativeAtariVecEnv(PONG))
-    assert "the env was built as" in restore_vec_env(NativeAtariVecEnv(BREAKOUT), state)
+    assert "its game was 'pong' and is now 'breakout'" in restore_vec_env(NativeAtariVecEnv(BREAKOUT), state)
 
 
 def test_each_rom_is_loaded_once_and_a_reset_starts_whole_games(monkeypatch):
@@ -144,9 +145,46 @@ def test_large_seeds_work_and_fix_the_no_op_starts():
     [
         ("CartPole-v1", {}, "ale-py's games"),
         (PONG, {"env_kwargs": {"game": "pnog"}}, "no ROM"),
-        (PONG, {"env_kwargs": {"mode": 1}}, "'mode' is not"),
+        (PONG, {"env_kwargs": {"mode": 9}}, r"mode of pong must be one of \[0, 1\]"),
+        (PONG, {"env_kwargs": {"obs_type": "ram"}}, "'obs_type' is not"),
     ],
 )
 def test_what_it_cannot_run_is_refused(env_id, settings, message):
     with pytest.raises(ValueError, match=message):
         NativeAtariVecEnv(env_id, **settings)
+
+
+@pytest.fixture
+def register_breakout():
+    def register(entry_point="ale_py.env:AtariEnv", limit=None, **kwargs):
+        usual = {"game": "breakout", "frameskip": 1, "repeat_action_probability": 0.0}
+        gym.register("OwnBreakout-v0", entry_point, max_episode_steps=limit, kwargs=usual | kwargs)
+        return "OwnBreakout-v0"
+
+    yield register
+    del gym.registry["OwnBreakout-v0"]
+
+
+def test_an_id_is_played_with_its_mode_difficulty_and_time_limit(register_breakout, tmp_path):
+    env_id = register_breakout(limit=150, mode=8, difficulty=1)
+    ours, theirs = NativeAtariVecEnv(env_id, 1, 3, tmp_path, frame_stack=4), wrapped(env_id, 1, 3, tmp_path / "theirs")
+    np.testing.assert_equal(ours.reset(), theirs.reset())
+    np.testing.assert_equal(play(ours, 70), play(theirs, 70))
+    assert {frames for _, frames in games(tmp_path)} == {150}
+
+
+class OwnAtariEnv(AtariEnv):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("registered", "message"),
+    [
+        ({"obs_type": "ram"}, "obs_type='ram'"),
+        ({"entry_point": OwnAtariEnv}, "ale-py's games"),
+        ({"limit": 100, "frameskip": 4}, "Give the limit in frames"),
+    ],
+)
+def test_an_id_of_a_game_that_it_would_not_play_is_refused(register_breakout, registered, message):
+    with pytest.raises(ValueError, match=message):
+        NativeAtariVecEnv(register_breakout(**registered))
