@@ -38,7 +38,7 @@ from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.arguments import noting_given
 from sb3_ndqn.common.masks import Masks
-from sb3_ndqn.common.observation_checks import check_observation
+from sb3_ndqn.common.observation_checks import check_observation, require_usable_space
 from sb3_ndqn.common.overrides import is_stock
 from sb3_ndqn.common.schedules import value_at
 from sb3_ndqn.common.spaces import Observation
@@ -64,7 +64,7 @@ from sb3_ndqn.networks.losses import LossFunction
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.persistence import loading, model_file, replay_file
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
-from sb3_ndqn.persistence.callback_state import announce_callbacks, walk_callbacks
+from sb3_ndqn.persistence.callback_state import announce_callbacks, announce_env, walk_callbacks
 from sb3_ndqn.persistence.parameters import check_parameters, read_parameters
 from sb3_ndqn.persistence.saved_code import require_training_code
 from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
@@ -233,6 +233,7 @@ class NDQN(OffPolicyAlgorithm):
             env = adapted(maybe_make_env(env, verbose))  # type: ignore[arg-type]
             policy = policy_for_layout(policy, env)
             Actions(env.action_space)  # before SB3 trips over a space that it cannot store
+            require_usable_space(env.observation_space)
         is_auto = isinstance(policy, str) and policy == auto.NAME
         if is_auto and env is None:
             raise ValueError('The policy "auto" goes by the spaces. Pass an env, or use NDQN.from_spaces.')
@@ -450,7 +451,7 @@ class NDQN(OffPolicyAlgorithm):
                 raise ValueError(
                     "With actors, the env cannot be replaced during `learn`. Call set_env between two calls."
                 )
-            local = VecEnvSource(env, self.parts.actions, self.parts.masks, self._against_masks())
+            local = VecEnvSource(env, self.parts.actions, self.parts.masks)
             self._source = self._actors_beside(local) if self._has_actors else local
             if self.parts.masks.apply:
                 self._replay().keep_masks()
@@ -480,11 +481,6 @@ class NDQN(OffPolicyAlgorithm):
     def _forget_actors(self) -> None:
         """Their episodes end with them, so the next call of `learn` resets the env."""
         self._source, self._last_obs, self._has_actors = None, None, False
-
-    def _against_masks(self) -> str | None:
-        if not isinstance(self.replay_buffer, CompressedReplayBuffer):
-            return "your replay_buffer_class cannot store masks"
-        return "your own predict or sample chooses the actions" if self._overrides_acting() else None
 
     @property
     def backend_in_use(self) -> str:
@@ -659,6 +655,7 @@ class NDQN(OffPolicyAlgorithm):
         end = parts.pacer.plan(step, planned, budget + (0 if reset_num_timesteps else step), reset_num_timesteps)
         if not reset_num_timesteps and step > 0 and build.holder_of_data(self._replay().buffer) is None:
             parts.pacer.pause_to_refill(step, budget, self.learning_starts)
+        announce_env(callback, cast(VecEnv, self.env))
         total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
         warn_without_league(cast(VecEnv, self.env))
         require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)

@@ -296,7 +296,7 @@ def test_the_action_that_was_really_taken_is_stored():
             model.observe(OBS, 0, True, False, action=action)
     for action in (6, 5, 5, 6):
         model.observe(OBS, 0, True, False, action=action)
-        model.act(OBS)
+        model.act(OBS, [1, 1, 1])
     assert model.replay_buffer.actions.ravel().tolist() == [6, 5, 5, 6]
 
 
@@ -338,9 +338,21 @@ def test_a_model_that_needs_its_normaliser_takes_no_raw_observations(tmp_path):
             call()
 
 
-def test_a_model_still_has_masks_after_acting_without_one(tmp_path):
+def test_act_refuses_to_go_without_the_masks_that_the_model_had(tmp_path):
     NDQN("MlpPolicy", MethodMaskEnv(), policy_kwargs=TINY).save(tmp_path / "model")
     model = NDQN.load(tmp_path / "model")
-    with pytest.warns(UserWarning, match="act got none"):
-        model.act(OBS)
-    assert model.parts.masks.has_method
+    for _ in range(2):  # before the loop has had a mask, and after
+        with pytest.raises(ValueError, match="trained with action masks, and got none"):
+            model.act(OBS)
+        assert model.act(OBS, np.arange(9) == 4) == 2
+        model.observe(OBS, 0, False, False)
+
+
+@pytest.mark.filterwarnings("ignore:The action mask at a time limit", "ignore:act got another")
+@pytest.mark.parametrize(("truncated", "following"), [(True, OBS), (False, OBS + 1)], ids=["time limit", "jump"])
+def test_no_value_is_backed_up_from_a_state_whose_mask_never_came(truncated, following):
+    model = own_model(n_steps=1)
+    model.act(OBS, [1, 1, 0])
+    model.observe(OBS, 0, False, truncated)
+    model.act(following, [0, 1, 1])
+    assert model.replay_buffer.sample(4).dones.all()

@@ -13,6 +13,7 @@ from typing import Annotated
 from weakref import WeakValueDictionary
 
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
 from typing_extensions import TypedDict
 
 from sb3_ndqn.callbacks.signals import StopRequest
@@ -22,7 +23,7 @@ from sb3_ndqn.common.values import (
     Range,
     check_each,
 )
-from sb3_ndqn.envs.vec_state import capture_failed_vec_env, capture_vec_env
+from sb3_ndqn.envs.vec_state import capture_failed_vec_env, capture_vec_env, note_settings
 from sb3_ndqn.loops import run_state
 from sb3_ndqn.loops.own_loop import OwnLoop
 from sb3_ndqn.loops.run_settings import RunSettings
@@ -97,6 +98,10 @@ class SnapshotCallback(BaseCallback):
     def on_callbacks_known(self, callbacks: list[BaseCallback]) -> None:
         """Note how the run's callbacks were built, so that a resume can tell their settings from their state."""
         self._callback_states = CallbackStates(callbacks, skip=self)
+
+    def on_env_known(self, env: VecEnv) -> None:
+        """Note how the env was built, so that a resume can tell its settings from its state."""
+        note_settings(env)
 
     def read(self) -> None:
         """Read the snapshot to resume from, if that has not been done. `learn` does it otherwise."""

@@ -16,7 +16,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from typing_extensions import TypedDict
 
 from sb3_ndqn.build import Parts
-from sb3_ndqn.common.masks import KEY, flags_in, has_mask_key, require_legal_action
+from sb3_ndqn.common.masks import flags_in, require_legal_action
 from sb3_ndqn.common.values import StepBudget, Whole, check
 from sb3_ndqn.persistence.callback_state import callbacks_in, walk_callbacks
 from sb3_ndqn.sources.relay import Relay, Seen, checked_value, relay_in
@@ -174,8 +174,12 @@ class OwnLoop:
             )
         seen = self._read(observation, "obs")
         mask = self._mask_at(seen, action_masks, must_allow_one=True)
+        if mask is None and (self._relay.has_masks or self._model.parts.masks.has_method):
+            raise self._model.parts.masks.none_given()
         self.is_busy = True
         try:
+            if self._unstored is not None and not self._relay.stands_at(seen):
+                self._store()  # this mask is another state's, so that of the step's next state stays unknown
             self._take_mask(mask, is_given=action_masks is not None)
             if not self.has_begun:
                 self._begin_run(seen)
@@ -212,11 +216,13 @@ class OwnLoop:
         mask = self._mask_at(seen, action_masks, must_allow_one=not (is_terminal or is_cut))
         choice = self._choice if action is None else self._overridden(action)
         lacks_mask = self._relay.has_masks and action_masks is None
-        if lacks_mask and is_cut and not is_terminal and not self._model.parts.masks.has_key:
-            self._warn_once(
-                "The action mask at a time limit is unknown, so the target there takes all actions as legal. "
-                "Pass it to observe as action_masks."
-            )
+        if lacks_mask and mask is None:
+            mask = np.zeros(self._model.parts.actions.count, bool)  # unknown, so no value is backed up from there
+            if is_cut and not is_terminal:
+                self._warn_once(
+                    "The action mask at a time limit is unknown, so no value is backed up from that state. "
+                    "Pass it to observe as action_masks."
+                )
         self.is_busy = True
         try:
             self._choice, self._relay.seen, self._relay.mask = None, seen, mask
@@ -259,23 +265,19 @@ class OwnLoop:
         return self._relay.read(record.as_the_model_takes(observation) if self._is_flat else observation, name)
 
     def _mask_at(self, seen: Seen, given: ArrayLike | None, must_allow_one: bool) -> np.ndarray | None:
-        """The flags in the user's own form, or None if nothing has spoken of masks."""
-        actions = self._model.parts.actions
-        if given is None and has_mask_key(self._relay.observation_space):
-            given = np.ravel(seen.value[KEY])[-self._model.parts.masks.width :] != 0
+        """The flags in the user's own form, or None if they gave none and the observation holds none."""
+        parts = self._model.parts
+        if given is None and parts.masks.has_key:
+            given = parts.masks.flags_in_observations(parts.record.as_the_model_takes(seen.value), 1)
         if given is None:
-            return np.ones(actions.count, bool) if self._relay.has_masks else None
+            return None
         flags = flags_in(given)
-        legal = actions.masks(flags, 1)
+        legal = parts.masks.legal(flags, 1)
         if must_allow_one:
             require_legal_action(legal)
         return flags
 
     def _take_mask(self, mask: np.ndarray | None, is_given: bool) -> None:
-        parts = self._model.parts
-        if mask is None and parts.masks.has_method:
-            self._warn_once("This model was trained with action masks, and act got none. Pass action_masks.")
-            mask, is_given = np.ones(parts.actions.count, bool), True
         self._relay.mask = mask
         if is_given and not self._relay.has_masks:
             self._model._source = None  # the next one finds the masks
@@ -293,7 +295,7 @@ class OwnLoop:
     def _move_to(self, seen: Seen, may_jump: bool) -> None:
         model, relay = self._model, self._relay
         if relay.is_in_episode:
-            if relay.seen is not None and relay.seen.content == seen.content:
+            if relay.stands_at(seen):
                 return
             if not may_jump:
                 self._warn_once(

@@ -12,6 +12,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.vec_envs import seed_if_able
 from sb3_ndqn.envs.vec_state import restore_vec_env
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.persistence.foreign_replay import capture_foreign, restore_foreign
@@ -96,7 +97,7 @@ def _restore_episodes(model: Any, state: StateDict) -> str | None:
     model.ep_info_buffer = deque(games, model._stats_window_size)
     model.ep_success_buffer = deque(successes, model._stats_window_size)
     model.parts.pacer.unfinished_rollout = run["rollout"]
-    if state["env"].get("restart") and model.train_freq.unit is TrainFrequencyUnit.STEP:
+    if state["env"]["restart"] and model.train_freq.unit is TrainFrequencyUnit.STEP:
         # It may have stopped within a rollout, and must still end on its budget.
         steps = (model.num_timesteps - model._num_timesteps_at_start) // model.n_envs % model.train_freq.frequency
         model.parts.pacer.unfinished_rollout = (steps, 0) if steps else None
@@ -105,7 +106,7 @@ def _restore_episodes(model: Any, state: StateDict) -> str | None:
 
 
 def _restart_episodes(model: Any) -> None:
-    model.env.seed(int(model.parts.actor.rng.integers(2**31)))  # the first seed would repeat the first episodes
+    seed_if_able(model.env, int(model.parts.actor.rng.integers(2**31)))  # or the first episodes would repeat
     model._last_obs = model.env.reset()
     if (normalizer := model.get_vec_normalize_env()) is not None:
         model._last_original_obs = normalizer.get_original_obs()

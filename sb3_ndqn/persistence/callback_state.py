@@ -85,6 +85,13 @@ def announce_callbacks(given: MaybeCallback) -> None:
             callback.on_callbacks_known(callbacks)
 
 
+def announce_env(given: MaybeCallback, env: VecEnv) -> None:
+    """Show the training env to the callbacks that ask, before `learn` resets it."""
+    for callback in callbacks_in(given):
+        if hasattr(callback, "on_env_known"):
+            callback.on_env_known(env)
+
+
 def callbacks_in(given: MaybeCallback) -> list[BaseCallback]:
     """List the callbacks in what `learn` is given, the nested ones too."""
     roots = given if isinstance(given, list) else [given]

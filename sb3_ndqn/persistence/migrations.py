@@ -5,6 +5,7 @@ strictly. Version 1 was written by two releases, and the first of them lacks som
 """
 
 import pickle
+import re
 from copy import copy
 
 from sb3_ndqn.common.aliases import StateDict
@@ -158,4 +159,42 @@ def _callback_state(state: StateDict) -> StateDict:
 
 
 def _env_state(state: StateDict) -> StateDict:
-    return state
+    native = state.get("native")
+    return (
+        {"restart": None, "info_masks": None}
+        | state
+        | {
+            "as_built": None,  # so all attributes are restored, settings too
+            "members": [_member_state(member) for member in state["members"]],
+            "native": native and _native_atari_state(native),
+            "monitors": _monitor_files(state["monitors"]),
+        }
+    )
+
+
+def _member_state(member: StateDict) -> StateDict:
+    saved = {"attributes": None, "own": None, "emulator": None} | member.get("state", {})
+    emulator = saved["emulator"] and _ale_state(saved["emulator"])
+    return saved | {"emulator": emulator, "monitors": _monitor_files(member["monitors"])}
+
+
+def _native_atari_state(state: StateDict) -> StateDict:
+    sizes, rules = state["layout"].split(", Rules")  # "2 x (4, 84, 84), Rules(game='pong', ...)"
+    n_envs, shape = sizes.split(" x ")
+    settings = {"n_envs": n_envs, "shape": shape, "mode": "None", "difficulty": "None"}
+    games = [{"emulator": None, "screens": None} | game for game in state["games"]]
+    for game in games:
+        game["emulator"] = game["emulator"] and game["emulator"] | {"start": _ale_state(game["emulator"]["start"])}
+    return {
+        "settings": settings | dict(re.findall(r"(\w+)=([^,)]+)", rules)),
+        "games": games,
+        "stacks": state["stacks"],
+    }
+
+
+def _ale_state(pickled: bytes) -> StateDict:
+    return {"version": "0.12.1", "state": pickled}  # the newest ale-py at the time of both releases
+
+
+def _monitor_files(files: list[StateDict]) -> list[StateDict]:
+    return [{"path": file.get("path"), "content": file["text"].encode(), "seconds": file["seconds"]} for file in files]

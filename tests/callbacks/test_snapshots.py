@@ -121,12 +121,6 @@ def test_epsilon_goes_on_down_the_same_line(how, tmp_path):
     [
         (lambda folder: VecNormalize(make_vec_env(NoiseEnv, monitor_dir=folder)), "NoiseEnv cannot save"),
         (lambda folder: make_vec_env("LunarLander-v3", monitor_dir=folder), "LunarLander cannot save"),
-        (
-            lambda folder: NativeAtariVecEnv(
-                PONG, 1, 0, folder, screen_size=8, frames="ale", env_kwargs={"max_num_frames_per_episode": 99}
-            ),
-            "NativeAtariVecEnv cannot save",
-        ),
     ],
 )
 def test_an_inexact_resume_says_so_and_keeps_the_rest(make_env, reason, tmp_path):
@@ -352,7 +346,7 @@ def test_another_version_of_ale_matters_only_to_atari(tmp_path, monkeypatch):
     run("pole"), run("pong")
     monkeypatch.setattr(ale_py, "__version__", "9.9")
     run("pole")
-    with pytest.warns(UserWarning, match=r"not exact: ale-py was .* and is now 9\.9"):
+    with pytest.warns(UserWarning, match=r"not exact: .*ale-py was .* and is now 9\.9"):
         run("pong")
 
 
