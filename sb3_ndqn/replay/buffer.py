@@ -220,6 +220,12 @@ class CompressedReplayBuffer(ReplayBuffer):
         """
         self._write_masks(self.pos - 1, masks, next_masks, dones & ~timeouts)
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether it keeps action masks, and has them for every step."""
+        parts = [self] if self.demonstrations is None else [self, self.demonstrations]
+        return any(part.size() and MASK_NOTES[0] in part._notes for part in parts) and not self._lacks_masks()
+
     def require_masks(self) -> None:
         """Raise if a stored step has no action masks. Learning from it would count every action as legal."""
         if self._lacks_masks() and not self.assume_legal:

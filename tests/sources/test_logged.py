@@ -146,6 +146,8 @@ BAD_LOGS = {
     "row 6 .* no action is legal": with_value("next_action_masks", 6, [0, 0, 0], ALL_LEGAL),
     "has next_action_masks but no action_masks": counting_log() | {"next_action_masks": np.ones((12, 3))},
     "breaks off after 40 of its 40 rows.*Add next_action_masks": SHUFFLED,
+    "action masks in 'infos/action_mask'": counting_log() | {"infos/action_mask": np.ones((12, 3))},
+    "action masks in 'infos'": counting_log() | {"infos": [{"game": {"action_masks": [1, 1, 1]}}] * 12},
     "needs 3 flags": counting_log() | {"action_masks": np.ones((12, 4))},
     "13 rows of observations and 12 of rewards, so row 12": counting_log() | {"observations": np.zeros((13, 3))},
     "Rename 'Reward' to 'rewards'.* Rename 'dones' to 'terminations'": RENAMED,
@@ -292,6 +294,20 @@ def test_no_value_is_backed_up_from_a_state_whose_mask_the_log_lacks():
     assert not sample.dones.any()
 
 
+@pytest.mark.parametrize("form", ["rows", "columns", "keys"])
+def test_a_log_may_have_a_mask_for_each_part_of_the_action(form):
+    parts = np.array([[0, 1, 1]] * 4), np.array([[1, 0]] * 4)
+    masks = {
+        "rows": {"action_masks": [[[False, True, True], [True, False]]] * 4},
+        "columns": {"action_masks": parts},
+        "keys": {"action_masks/0": parts[0], "action_masks/1": parts[1]},
+    }[form]
+    model = tiny(env=NoiseEnv(action_space=spaces.MultiDiscrete([3, 2])))
+    model.add_data(counting_log(4) | {"actions": [[1, 0]] * 4} | masks)
+    illegal = model.replay_buffer.state_dict()["table"]["illegal"]
+    assert np.unpackbits(illegal[:, 0], 1, 6).tolist() == [[1, 1, 0, 1, 0, 1]] * 4
+
+
 def test_masks_in_the_observations_are_kept():
     masks = np.eye(3)[np.arange(5) % 3]
     log = counting_log(4) | {"observations/action_mask": masks[:-1], "next_observations/action_mask": masks[1:]}
@@ -337,9 +353,10 @@ def test_a_minari_dataset_by_itself_and_by_its_id(tmp_path, monkeypatch):
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    def episode(first, steps, reward=1.0):
+    def episode(first, steps, reward=1.0, first_mask=0):
         obs, flags = counting_log(steps + 1, first)["observations"], [False] * steps
-        infos = {"action_mask": np.int8([[1, 0, 1]] * steps + [[0, 1, 0]])}
+        masks = np.int8([[1, 0, 1]] * steps + [[0, 1, 0]])[first_mask:]
+        infos = {"game": {"action_masks": masks}} if first else {"action_mask": masks}
         rewards = [1.0] * (steps - 1) + [reward]
         return EpisodeBuffer(None, None, None, obs, [2] * steps, rewards, flags, flags, infos)
 
@@ -354,6 +371,8 @@ def test_a_minari_dataset_by_itself_and_by_its_id(tmp_path, monkeypatch):
         assert legal(model, "next_illegal")[:, 1].tolist() == [0, 1, 0, 0, 0, 0, 0, 1]
     with pytest.raises(ValueError, match="rewards in row 6 of episode 1"):
         tiny().add_data(dataset("own/bad-v0", episode(0, 2), episode(2, 7, np.nan)))
+    with pytest.raises(ValueError, match="action masks in the infos of episode 0"):
+        tiny().add_data(dataset("own/no-first-mask-v0", episode(0, 2, first_mask=1)))
     with pytest.raises(ValueError, match=r"actions from Discrete\(3\)"):
         tiny(env=gym.make("CartPole-v1")).add_data("own/good-v0")
     with pytest.raises(FileNotFoundError, match="minari download own/absent-v0"):

@@ -50,15 +50,9 @@ class LogAdder:
             if not demonstrations:
                 self._require_room(len(log))
             has_masks = {rows.masks is not None for rows in self._reader.read(log)} == {True}
-            if has_masks:
-                self._buffer.require_masks()
-            elif self._masks.apply and not self._buffer.assume_legal:
-                raise ValueError(
-                    "The model uses action masks and the log has none, so it would learn from illegal actions. Add "
-                    "action_masks and next_action_masks to the log: all true, if every action was legal."
-                )
-            if has_masks and not self._masks.apply:  # the env's are in its infos, which only a reset would show
-                self._masks.has_method = self._masks.in_info = True
+            self._check_masks(log, has_masks)
+            if has_masks and not self._masks.apply:
+                self._masks.expect("info")  # the env's are in its infos, which only a reset would show
             if demonstrations:
                 self._store(log, self._buffer.for_demonstrations(), has_masks, bootstrap=None)
             else:
@@ -67,6 +61,20 @@ class LogAdder:
                 bootstrap = next((copy(guide) for guide in self._guides if isinstance(guide, Bootstrap)), None)
                 self._store(log, self._buffer, has_masks, bootstrap)
             return len(log)
+
+    def _check_masks(self, log: Log, has_masks: bool) -> None:
+        if has_masks:
+            self._buffer.require_masks()
+        elif log.unread_masks is not None:
+            raise ValueError(
+                f"The log has action masks in {log.unread_masks}, and they would be passed over. Give add_data a dict "
+                "or an .npz with the keys action_masks, from before each step, and next_action_masks, from after it."
+            )
+        elif self._masks.apply and not self._buffer.assume_legal:
+            raise ValueError(
+                "The model uses action masks and the log has none, so it would learn from illegal actions. Add "
+                "action_masks and next_action_masks to the log: all true, if every action was legal."
+            )
 
     def _require_room(self, rows: int) -> None:
         n_envs = self._buffer.n_envs

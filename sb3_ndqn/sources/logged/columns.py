@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_ndqn.common.masks import NAMES, mask_in
 from sb3_ndqn.sources.logged.log import MASKS, OBSERVATIONS, REQUIRED, Piece, rows_of
 
 # What other libraries call them.
@@ -27,6 +28,7 @@ class ColumnLog:
     def __init__(self, given: Mapping[str, Any]) -> None:
         names = {str(key).partition("/")[0] for key in given}
         _check_names(names)
+        self.unread_masks = next((repr(key) for key in given if _holds_masks(str(key), given[key])), None)
         self._fields: dict[str, Any] = {}
         lengths: dict[str, int] = {}
         rewards = _columns("rewards", given.get("rewards"), 0, lengths)
@@ -67,6 +69,12 @@ def _check_names(names: Collection[str]) -> None:
                 "Terminations mark an episode's real end, and truncations a time limit: zeros, if it had none."
             )
         raise ValueError(" ".join([f"The log lacks {', '.join(problems)}. It has {sorted(names)}.", *advice]))
+
+
+def _holds_masks(key: str, column: Any) -> bool:
+    """Whether masks lie inside a column, as in "infos/action_mask" or in a list of infos."""
+    entries = column[0] if isinstance(column, list | np.ndarray) and _length(column) else column
+    return key.split("/")[-1] in NAMES or (isinstance(entries, Mapping) and mask_in(entries) is not None)
 
 
 def _put(fields: dict[str, Any], path: list[str], columns: object) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ndqn.common.masks import KEY
+from sb3_ndqn.common.masks import mask_in
 from sb3_ndqn.sources.logged.jpeg import check_jpeg
 from sb3_ndqn.sources.logged.log import Piece, rows_of
 
@@ -38,6 +38,7 @@ class MinariLog:
                 "Build the model on `dataset.recover_environment()`."
             )
         self._dataset = dataset
+        self.unread_masks: str | None = None
         check_jpeg(dataset, self._episodes())
 
     def __len__(self) -> int:
@@ -56,8 +57,11 @@ class MinariLog:
                 "terminations": episode.terminations,
                 "truncations": truncations,
             }
-            if len(masks := (episode.infos or {}).get(KEY, ())) == steps + 1:
+            masks = mask_in(episode.infos or {})
+            if isinstance(masks, np.ndarray) and len(masks) == steps + 1:
                 fields |= {"action_masks": masks[:-1], "next_action_masks": masks[1:]}
+            elif masks is not None:
+                self.unread_masks = f"the infos of episode {episode.id}, but not as an array with one for each state"
             for start in range(0, steps, rows):
                 stop = min(start + rows, steps)
                 yield Piece(rows_of(fields, start, stop), stop - start, start, int(episode.id))

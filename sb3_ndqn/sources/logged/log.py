@@ -22,6 +22,8 @@ class Piece(NamedTuple):
 
 
 class Log(Protocol):
+    unread_masks: str | None  # where it has action masks that its pieces do not offer. Known once they have been read.
+
     def __len__(self) -> int:
         """The number of transitions."""
 

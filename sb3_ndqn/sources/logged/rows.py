@@ -41,7 +41,7 @@ class RowReader:
                 raise ValueError("Some episodes of the log have action masks, and some have none. Add them separately.")
             if rows.masks is not None and rows.next_masks is None:
                 next_masks = _following_masks(rows, following)
-                gaps += np.count_nonzero(~next_masks.any(axis=1) & ~rows.dones)
+                gaps += int(np.count_nonzero(~next_masks.any(axis=1) & ~rows.dones))
                 rows = rows._replace(next_masks=next_masks)
             yield rows
         if gaps > max(_FEW_GAPS, len(log) * _MAX_SHARE_OF_GAPS):
@@ -86,7 +86,7 @@ class RowReader:
         if name not in piece.fields:
             in_obs = self._masks.has_key and not (self._masks.has_method and MASKS[0] in piece.fields)
             return self._masks.in_observations(from_keys(obs), piece.rows) if in_obs else None
-        flags = _flags(name, piece, None)
+        flags = _flags(name, piece._replace(fields={name: _parts_joined(piece.fields[name])}), None)
         try:
             return self._actions.masks(flags, piece.rows)
         except ValueError as error:
@@ -112,6 +112,16 @@ def _with_tuples(field: Any) -> Any:
         return field.tolist() if isinstance(field, np.ndarray) and field.dtype == object else field
     parts, numbers = {key: _with_tuples(part) for key, part in field.items()}, list(map(str, range(len(field))))
     return tuple(parts[number] for number in numbers) if parts.keys() == set(numbers) else parts
+
+
+def _parts_joined(masks: Any) -> Any:
+    """Masks with one row of flags for each step, also if they came with a mask for each part of the action."""
+    masks = _with_tuples(masks)
+    if isinstance(masks, tuple):
+        return np.column_stack(masks)
+    if isinstance(masks, list) and all(isinstance(row, list | tuple) and len(row) > 0 for row in masks):
+        return [row if np.isscalar(row[0]) else np.hstack(row) for row in masks]
+    return masks
 
 
 def _following_masks(rows: Rows, following: Rows | None) -> np.ndarray:
