@@ -20,12 +20,14 @@ class Original:
 
     def __init__(self, env: VecEnv) -> None:
         self.env, self.copy, self.calls = env, b"", 0
+        self._calls_before_run = 0
         self._by_name: defaultdict[str, deque[tuple[int, bytes]]] = defaultdict(partial(deque, maxlen=_MAX_CALLS))
         base = env.unwrapped
         vars(base).update({name: partial(self._call, name, getattr(base, name)) for name in RECORDED_METHODS})
 
     def copy_again(self) -> None:
         """If a reset has since opened what cannot be copied, the earlier copy stands."""
+        self._calls_before_run = self.calls
         try:
             self.copy, is_whole = copy_of(self.env)
         except ValueError:
@@ -40,6 +42,16 @@ class Original:
         newest = (takewhile(lambda each: each[0] > count, reversed(own)) for own in self._by_name.values())
         return tuple(call for _, call in sorted(each for own in newest for each in own))
 
+    def calls_of_run(self) -> list[tuple[str, bytes]]:
+        """Return the calls since `learn` began, for a snapshot. A program that resumes makes the earlier ones again."""
+        numbered = ((number, name, call) for name, own in self._by_name.items() for number, call in own)
+        return [(name, call) for number, name, call in sorted(numbered) if number > self._calls_before_run]
+
+    def note_call(self, name: str, call: bytes) -> None:
+        """Have every actor repeat this pickled call."""
+        self.calls += 1
+        self._by_name[name].append((self.calls, call))
+
     def _call(self, method: str, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         name = args[0] if args else kwargs["attr_name" if method == "set_attr" else "method_name"]
         if name == masks.METHOD:
@@ -52,8 +64,7 @@ class Original:
                 "Pass plain values, such as a file's path in place of the open file."
             ) from error
         result = own(*args, **kwargs)
-        self.calls += 1
-        self._by_name[name].append((self.calls, call))
+        self.note_call(name, call)
         return result
 
 
