@@ -61,7 +61,8 @@ def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int, zoo: 
     for package in zoo.packages:
         __import__(package)
     small: Any = {"buffer_size": 1} if algo in ("dqn", "qrdqn", "sac", "td3", "ddpg", "tqc", "crossq") else {}
-    model = utils.ALGOS[algo].load(f"{settings}.zip", **small)
+    own = {"trust": True} if algo == "ndqn" else {}  # the job wrote this file itself
+    model = utils.ALGOS[algo].load(f"{settings}.zip", **small, **own)
     count, is_atari = min(episodes, _SCORING_ENVS), exp_manager.ExperimentManager.is_atari(env_id)
     if isinstance(model, sb3_ndqn.NDQN):
         env = model.parts.record.make_env(count, seed, None, {"steps": MAX_FRAMES})

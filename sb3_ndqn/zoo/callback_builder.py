@@ -20,10 +20,9 @@ _FILES = {"episode_log": (EpisodeLog, "episodes.csv"), "control_file": (ControlF
 
 class CallbackBuilder(EnvBuilder):
     @cached_property
-    def _eval_freq_given(self) -> bool:
+    def _is_eval_freq_typed(self) -> bool:
         """The Zoo passes its default on as if it had been typed, so only the command line can tell them apart."""
-        is_typed = any(word.startswith("--eval-f") for word in sys.argv)  # argparse takes abbreviations
-        return is_typed or self.eval_freq != _ZOO_EVAL_FREQ or not hasattr(self.args, "eval_freq")
+        return any(word.startswith("--eval-f") for word in sys.argv)  # argparse takes abbreviations
 
     def _take_callback_settings(self, entry: Entry) -> None:
         self._stop_rule, self._mean_rule = entry.pop("stop_when_solved", None), entry.pop("stop_at_mean", None)
@@ -31,8 +30,9 @@ class CallbackBuilder(EnvBuilder):
         self._entry_eval_freq = entry.pop("eval_freq", None)
 
     def create_callbacks(self) -> None:
-        is_timer_asked_for = self._eval_freq_given or self._entry_eval_freq is not None
-        if not self._eval_freq_given and self._entry_eval_freq is not None:
+        is_given = self._is_eval_freq_typed or self.eval_freq != _ZOO_EVAL_FREQ or not hasattr(self.args, "eval_freq")
+        is_timer_asked_for = is_given or self._entry_eval_freq is not None
+        if not is_given and self._entry_eval_freq is not None:
             self.eval_freq = min(self._entry_eval_freq, self.n_timesteps)  # so that a short run has a best model too
         if self._stop_rule is None or self.optimize_hyperparameters:
             with (

@@ -63,6 +63,7 @@ class _RunKeys(TypedDict):
     stats_window_size: Whole | None
     optimize_memory_usage: Flag | None
     auto_settings: Flag
+    trust: Flag
     n_timesteps: StepBudget
     n_envs: Annotated[int, Range(1, 4096)]
     frame_stack: Annotated[int, Range(1, 1024)]

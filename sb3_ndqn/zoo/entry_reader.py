@@ -60,9 +60,9 @@ class EntryReader(ExperimentManager):
 
     @staticmethod
     def _preprocess_schedules(hyperparams: config.Entry) -> config.Entry:
-        """The Zoo refuses a learning rate that is given as points."""
-        is_points = isinstance(hyperparams.get("learning_rate"), dict | list | tuple)
-        return hyperparams if is_points else ExperimentManager._preprocess_schedules(hyperparams)
+        """The Zoo refuses a learning rate that is given as points, or as a function."""
+        is_known = isinstance(hyperparams.get("learning_rate"), str | int | float)
+        return ExperimentManager._preprocess_schedules(hyperparams) if is_known else hyperparams
 
     def _read_trial(self) -> config.Entry:
         if not (self.storage and self.study_name):

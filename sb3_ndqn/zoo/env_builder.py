@@ -7,13 +7,14 @@ import signal
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
 
 from sb3_ndqn.callbacks.signals import STOP_SIGNALS
 from sb3_ndqn.common.masks import METHOD
@@ -23,6 +24,7 @@ from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.plain_spaces import plain
 from sb3_ndqn.envs.recipe import Recipe, warn_of_lost_statistics
 from sb3_ndqn.zoo import config
+from sb3_ndqn.zoo.normalizer_file import read_normalizer
 
 
 def _wrap(
@@ -82,6 +84,20 @@ class EnvBuilder(ExperimentManager):
         for worker in base.processes if outlives_signals else ():
             atexit.register(worker.kill)  # Python would wait for ever on a worker that ignores its SIGTERM
         return env
+
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        """Do as the Zoo does, but run no code from the statistics beside the model that `-i` names."""
+        saved = Path(self.trained_agent).parent / self.env_name / "vecnormalize.pkl"
+        if self.continue_training and saved.exists():
+            print("Loading saved VecNormalize stats")
+            normalizer = read_normalizer(saved, env)
+        elif self.normalize:
+            normalizer = VecNormalize(env, **self.normalize_kwargs)
+        else:
+            return env
+        if eval_env:
+            normalizer.training = normalizer.norm_reward = False
+        return normalizer
 
     def _take_env_settings(self, entry: config.Entry) -> None:
         """Note how to build the envs, and take the keys that the Zoo does not know out of the entry."""

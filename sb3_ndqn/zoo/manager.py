@@ -4,6 +4,7 @@ import inspect
 import os
 import shutil
 import warnings
+from argparse import Namespace
 from collections import OrderedDict
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
@@ -14,13 +15,14 @@ import cloudpickle
 import gymnasium as gym
 import optuna
 import torch as th
-from rl_zoo3.utils import get_latest_run_id
+from rl_zoo3.utils import ALGOS, get_latest_run_id
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import ProgressBarCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.callbacks import SnapshotCallback, TrainingInterrupted
 from sb3_ndqn.callbacks.signals import StopRequest
+from sb3_ndqn.common.overrides import replaced
 from sb3_ndqn.envs.recipe import restore_statistics
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.atomic import remove_partial_files
@@ -29,6 +31,7 @@ from sb3_ndqn.sources.vec_env import came_from_env
 from sb3_ndqn.zoo import config
 from sb3_ndqn.zoo.callback_builder import CallbackBuilder
 from sb3_ndqn.zoo.entry_reader import EntryReader
+from sb3_ndqn.zoo.python_values import with_code_as_text
 from sb3_ndqn.zoo.run_folder import RunFolder, for_shell
 from sb3_ndqn.zoo.stop_at_signal import StopAtSignal, raise_if_asked
 from sb3_ndqn.zoo.trials import run_trial
@@ -50,7 +53,7 @@ class NDQNManager(EntryReader, CallbackBuilder):
     def reopen(self, run: RunFolder, entry: config.Entry) -> None:
         """Go on in an earlier run's folder, with the entry that it started with."""
         self._launch_entry = entry
-        self._eval_freq_given = run.read_launch().get("eval_freq_given", self._eval_freq_given)
+        self._is_eval_freq_typed = run.read_launch()["eval_freq_given"]
         self._use_folder(run.path)
         if run.starting_model.exists() and (SnapshotFolder(run.snapshots).files() or not self.continue_training):
             self.trained_agent, self.continue_training = str(run.starting_model), True  # the original may have changed
@@ -86,6 +89,7 @@ class NDQNManager(EntryReader, CallbackBuilder):
         self._take_env_settings(entry)
         self._take_callback_settings(entry)
         entry.pop("snapshots", None)
+        self._trusts_model = entry.pop("trust", False) or self._launch_entry is not None  # a resume runs code anyway
         return entry, saved
 
     def create_log_folder(self) -> None:
@@ -123,7 +127,7 @@ class NDQNManager(EntryReader, CallbackBuilder):
             if self.continue_training:
                 run.keep_starting_model(self.trained_agent)
             launch = {"settings": self._launch, "cwd": os.getcwd(), "threads": th.get_num_threads()}
-            run.write_launch(launch | {"eval_freq_given": self._eval_freq_given})
+            run.write_launch(launch | {"eval_freq_given": self._is_eval_freq_typed, "actors": None})
 
     def create_callbacks(self) -> None:
         super().create_callbacks()
@@ -131,7 +135,15 @@ class NDQNManager(EntryReader, CallbackBuilder):
             self.callbacks.insert(0, self._snapshots)
 
     def _load_pretrained_agent(self, hyperparams: config.Entry, env: VecEnv) -> NDQN:
-        model = cast(NDQN, super()._load_pretrained_agent(hyperparams, env))
+        """Open what `-i` names as the Zoo does, which has no way to pass on `trust`."""
+        print("Loading pretrained agent")
+        options = {name: value for name, value in hyperparams.items() if name not in ("policy", "policy_kwargs")}
+        flags = {name: getattr(self, name) for name in ("seed", "tensorboard_log", "verbose", "device")}
+        algorithm = cast(type[NDQN], ALGOS[self.algo])
+        model = algorithm.load(self.trained_agent, env, trust=self._trusts_model, **flags, **options)
+        if (replay := Path(self.trained_agent).with_name("replay_buffer.pkl")).exists():
+            print("Loading replay buffer")
+            model.load_replay_buffer(replay, self.truncate_last_trajectory, trust=self._trusts_model)
         model.parts.pacer.keeps_schedules = True
         normalizer, saved = model.get_vec_normalize_env(), model.parts.record.normalization
         if saved is not None and normalizer is not None and normalizer.norm_obs:
@@ -199,7 +211,8 @@ class NDQNManager(EntryReader, CallbackBuilder):
 
     def _save_config(self, saved_hyperparams: config.Entry) -> None:
         if self._snapshots is None or not self._snapshots.folder.files():  # a resumed run has them already
-            super()._save_config(saved_hyperparams)
+            with replaced(self, "args", Namespace(**with_code_as_text(vars(self.args)))):
+                super()._save_config(OrderedDict(with_code_as_text(saved_hyperparams)))
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
         stop = StopRequest()

@@ -1,6 +1,7 @@
 """The keys of an entry that stand for Python objects. The entry keeps them as text, so that it can be saved as YAML."""
 
 import inspect
+import pickle
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -38,6 +39,19 @@ def with_objects(entry: Settings) -> Settings:
     if found.get("policy_kwargs"):
         found |= _policy_settings(found)
     return found
+
+
+def with_code_as_text(value: Any) -> Any:
+    """Describe in words what has no import path, such as a lambda. The Zoo's `enjoy` could not read a file with it."""
+    if isinstance(value, dict):
+        return {key: with_code_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_code_as_text(item) for item in value]
+    try:
+        pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return repr(value)
+    return value
 
 
 def check_names(entry: Settings) -> None:

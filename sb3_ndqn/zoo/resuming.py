@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import pickle
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import gymnasium as gym
 import torch as th
 from stable_baselines3.common.utils import set_random_seed
 
+from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.settings import with_count
 from sb3_ndqn.zoo.registration import register
 from sb3_ndqn.zoo.run_folder import RunFolder
@@ -20,7 +20,8 @@ from sb3_ndqn.zoo.run_folder import RunFolder
 def resume(run_dir: str | Path, actors: int | None = None) -> None:
     """Finish a Zoo run of ndqn in its own folder, with its own settings and what is left of its budget.
 
-    A run that has finished is left as it is. Snapshots hold pickles, so resume only runs that you trust.
+    A run that has finished is left as it is. A resume runs the program that the folder records, pickles and all, so the
+    folder must be your own.
 
     :param actors: The number of actors from now on, in place of the run's own
     """
@@ -33,7 +34,7 @@ def resume(run_dir: str | Path, actors: int | None = None) -> None:
         print(f"{run.path} has already finished.")
         return
     with _as_launched(Path(launch["cwd"]), launch["threads"]):
-        settings = pickle.loads(launch["settings"])
+        settings = unpickle(launch["settings"])
         arguments = settings["arguments"]
         for package in getattr(arguments["args"], "gym_packages", ()):
             importlib.import_module(package)
@@ -43,7 +44,7 @@ def resume(run_dir: str | Path, actors: int | None = None) -> None:
         set_random_seed(arguments.get("seed", 0))
         manager = (settings["subclass"] or NDQNManager)(**arguments)
         entry = settings["entry"]
-        if (count := launch.get("actors") if actors is None else actors) is not None:
+        if (count := launch["actors"] if actors is None else actors) is not None:
             entry["actors"] = with_count(entry.get("actors"), count)
         manager.reopen(run, entry)
         model, _ = manager.setup_experiment()

@@ -6,10 +6,9 @@ import shutil
 from pathlib import Path
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import read_archive, write_archive
 from sb3_ndqn.persistence.atomic import atomic_write
-
-VERSION = 1
 
 
 def for_shell(path: Path) -> str:
@@ -29,7 +28,7 @@ class RunFolder:
     def write_launch(self, launch: StateDict) -> None:
         """Record how the run was started."""
         with atomic_write(self._launch) as file:
-            write_archive(file, "launch", VERSION, launch)
+            write_archive(file, "launch", migrations.VERSION, launch)
 
     def keep_starting_model(self, path: str) -> None:
         with open(path, "rb") as source, atomic_write(self.starting_model) as copy:
@@ -41,7 +40,7 @@ class RunFolder:
                 f"{self.path} is not the folder of an ndqn run with snapshots, such as logs/ndqn/CartPole-v1_1."
             )
         with self._launch.open("rb") as file:
-            return read_archive(file, self._launch, "launch", VERSION)
+            return migrations.launch(read_archive(file, self._launch, "launch", migrations.VERSION))
 
     @property
     def is_finished(self) -> bool:
