@@ -17,7 +17,6 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
 
 from sb3_ndqn.callbacks.signals import STOP_SIGNALS
-from sb3_ndqn.common.masks import METHOD
 from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
 from sb3_ndqn.envs.copying import FACTORY
 from sb3_ndqn.envs.episode_cap import cap_inside
@@ -38,7 +37,7 @@ def _wrap(
 ) -> gym.Env:
     env = cap_inside(env, cap)
     env = plain(env if own is None else own(env), has_vector_wrapper)
-    if in_worker and env.has_wrapper_attr(METHOD):
+    if in_worker:
         env = ReportFinalMask(env)
     if outlives_signals:  # terminals and schedulers signal the workers too, which must live until the run is saved
         for number in STOP_SIGNALS:
