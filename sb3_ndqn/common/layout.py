@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_ndqn.common.actions import UnsupportedEnvError
 from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.masks import KEY, METHOD, with_masks
+from sb3_ndqn.common.masks import METHOD, with_masks
 
 Node = Settings  # one space of the env's, as plain data. docs/formats.md lists the kinds.
 Path = tuple[object, ...]
@@ -55,12 +55,6 @@ class Layout:
             warnings.warn(
                 f"NDQN cannot read text, so it leaves out the observation's {', '.join(map(repr, reader.texts))}. "
                 "If the task depends on that, encode it as numbers with an ObservationWrapper.",
-                stacklevel=1,
-            )
-        if hidden := [key for key in reader.found if key != KEY and KEY in key.split("/")]:
-            warnings.warn(
-                f"NDQN does not read the observation's {hidden[0]!r} as a mask, so it may take illegal actions. Give "
-                f"the mask as one array, under the key {KEY!r} of the outermost Dict or of the info.",
                 stacklevel=1,
             )
         return cls(data), spaces.Dict(reader.found)

@@ -1,13 +1,14 @@
 """One of Gymnasium's vector envs, as one of SB3's."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
@@ -15,7 +16,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_ndqn.common.aliases import Info
 from sb3_ndqn.common.layout import Layout
-from sb3_ndqn.common.masks import FINAL_KEY, KEY, METHOD, flat_mask
+from sb3_ndqn.common.masks import FINAL_KEY, KEY, METHOD, flags_in, mask_in
 from sb3_ndqn.common.spaces import Observation, by_key, from_keys
 from sb3_ndqn.common.transition import Infos
 
@@ -41,7 +42,9 @@ class GymVecEnv(VecEnv):
         self._is_late = self._mode is AutoresetMode.NEXT_STEP and not resets_singly
         self.ndqn_layout, space = Layout.of(env.single_observation_space)
         super().__init__(env.num_envs, space, env.single_action_space)
-        self._has_mask_method = self.has_attr(METHOD)
+        self._own_mask_method = _own_mask_method(env)
+        self._has_mask_method = self._own_mask_method is not None or self.has_attr(METHOD)
+        self._first_mask: object = None  # from the infos of the last reset
         self._started = time.time()
         self._scores, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self._unreported: dict[int, Info] = {}  # the last info of each env that awaits its reset
@@ -49,6 +52,7 @@ class GymVecEnv(VecEnv):
     def reset(self) -> Observation:
         obs, infos = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
         self.reset_infos = _split(infos, self.num_envs)
+        self._first_mask = deepcopy(mask_in(self.reset_infos[0]))
         self._reset_seeds()
         self._reset_options()
         self._scores[:], self._lengths[:], self._unreported = 0, 0, {}
@@ -87,9 +91,11 @@ class GymVecEnv(VecEnv):
                 )
             final, self.reset_infos[index] = self._converted(info.pop("final_obs")), info
             info = info.pop("final_info", {}) | {key: info.pop(key) for key in ("episode",) if key in info}
+            if self._own_mask_method is not None:  # the mask that a member reported may allow too much
+                info.pop(FINAL_KEY, None)
         else:
             final = from_keys({key: part[index].copy() for key, part in by_key(obs).items()})
-            if is_timeout and self._has_mask_method:
+            if is_timeout and self._has_mask_method and (self._own_mask_method is not None or FINAL_KEY not in info):
                 info[FINAL_KEY] = self.env_method(METHOD)[index]
         # The env's own record lies under any reward wrappers. But a partial reset clears that of all members.
         if "episode" not in info or self._mode is AutoresetMode.DISABLED:
@@ -115,17 +121,17 @@ class GymVecEnv(VecEnv):
             elif ended[index]:
                 self._unreported[index] = info
                 infos[index] = {PHASE: TRUNCATED if info[_TIMEOUT] else TERMINATED}
-                if (mask := info.get(KEY, self.reset_infos[index].get(KEY))) is not None:
-                    infos[index][KEY] = self._usable(mask)
+                infos[index] |= self._masks_while_waiting(info)
             else:
                 info[PHASE] = RUNNING
         return dones
 
-    @staticmethod
-    def _usable(mask: object) -> np.ndarray:
-        """A last state may allow no action, yet one must be sent for the step that resets."""
-        flags = flat_mask(mask)
-        return flags | ~flags.any()
+    def _masks_while_waiting(self, info: Info) -> Info:
+        """The last state's mask, which is all false if unknown, and one for the action that the reset will ignore."""
+        final = info.get(FINAL_KEY, mask_in(info))
+        if self._has_mask_method or self._first_mask is None:
+            return {FINAL_KEY: final} if FINAL_KEY in info else {}
+        return {KEY: self._first_mask, FINAL_KEY: np.zeros_like(flags_in(self._first_mask)) if final is None else final}
 
     def _converted(self, obs: Any) -> Observation:
         """A copy, as a vector env may write into the same arrays at each step."""
@@ -141,6 +147,8 @@ class GymVecEnv(VecEnv):
         return list(self.vector_env.render() or ())  # type: ignore[arg-type]
 
     def has_attr(self, attr_name: str) -> bool:
+        if attr_name == METHOD and self._own_mask_method is not None:
+            return True
         if self._members is None:
             return hasattr(self.vector_env.unwrapped, attr_name)
         return all(self._members.call("has_wrapper_attr", attr_name))
@@ -161,18 +169,17 @@ class GymVecEnv(VecEnv):
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         self._require_all(indices)
-        if method_name != METHOD or not self._has_mask_method:
-            self._require(method_name)
+        if method_name == METHOD and self._has_mask_method:
+            return self._current_masks()
+        self._require(method_name)
         if self._members is None:  # its method answers for all
-            results = getattr(self.vector_env.unwrapped, method_name)(*args, **kwargs)
-            results = list(results) if method_name == METHOD else [results] * self.num_envs
-        else:
-            results = list(self._members.call(method_name, *args, **kwargs))
-        if method_name == METHOD:
-            return [
-                self._usable(mask) if at in self._unreported else flat_mask(mask) for at, mask in enumerate(results)
-            ]
-        return results
+            return [getattr(self.vector_env.unwrapped, method_name)(*args, **kwargs)] * self.num_envs
+        return list(self._members.call(method_name, *args, **kwargs))
+
+    def _current_masks(self) -> list[np.ndarray]:
+        """A last state may allow no action, yet one must be sent for the step that resets."""
+        ask = self._own_mask_method or partial(cast(SyncVectorEnv, self._members).call, METHOD)
+        return [flags_in(mask) | (index in self._unreported) for index, mask in enumerate(ask())]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
@@ -184,6 +191,13 @@ class GymVecEnv(VecEnv):
     def _require_all(self, indices: VecEnvIndices) -> None:
         if list(self._get_indices(indices)) != list(range(self.num_envs)):
             raise ValueError("A vector env of Gymnasium's addresses all its envs at once. Leave out indices.")
+
+
+def _own_mask_method(env: VectorEnv) -> Callable[[], Any] | None:
+    """That of the vector env or of its outermost wrapper with one. It gives a mask for each env."""
+    if callable(method := getattr(env, METHOD, None)):
+        return method
+    return _own_mask_method(env.env) if isinstance(env, VectorWrapper) else None
 
 
 def _split(infos: Any, count: int) -> Infos:

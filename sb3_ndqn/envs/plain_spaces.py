@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_ndqn.common.layout import Layout
 from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.common.vec_envs import layers_of, members_have
 
 LAYOUT = "ndqn_layout"
 
@@ -72,10 +73,9 @@ def layout_of(env: gym.Env | VecEnv) -> Layout | None:
     """That of one of these wrappers, if the env has one and no later wrapper has replaced its keys."""
     found: object
     if isinstance(env, VecEnv):
-        layer = env
-        while LAYOUT not in vars(layer) and isinstance(layer, VecEnvWrapper):
-            layer = layer.venv
-        found = vars(layer).get(LAYOUT) or (layer.has_attr(LAYOUT) and layer.get_attr(LAYOUT)[0])
+        layers = layers_of(env)
+        layer = next((each for each in layers if LAYOUT in vars(each)), layers[-1])
+        found = vars(layer).get(LAYOUT) or (members_have(layer, LAYOUT) and layer.get_attr(LAYOUT)[0])
     else:
         found = isinstance(env, gym.Env) and env.has_wrapper_attr(LAYOUT) and env.get_wrapper_attr(LAYOUT)
     return found if isinstance(found, Layout) and found.fields.keys() == by_key(env.observation_space).keys() else None

@@ -64,7 +64,7 @@ def _masks(found: Survey) -> Iterator[Finding]:
     if found.lacks_masks:
         yield Finding(
             "error",
-            f"Only some infos have {KEY!r}, so training would take illegal actions.",
+            f"Only some infos have {KEY!r}, so training would refuse the env.",
             "Put it in the info of every reset and every step.",
         )
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.fitting import Field, bounds_of, fields_of
-from sb3_ndqn.common.masks import KEY, METHOD, flags_in, has_mask_key
+from sb3_ndqn.common.masks import METHOD, NAMES, flags_in, mask_in
 from sb3_ndqn.sources.relay import checked_copy
 
 _ENOUGH_GAMES, _ENOUGH_STEPS = 20, 2_000
@@ -196,11 +196,13 @@ class _Player:
         env, found = self._env, self.found
         if env.has_wrapper_attr(METHOD) and callable(env.get_wrapper_attr(METHOD)):
             found.mask_source, given = f"{METHOD}()", None if has_ended else self._call(METHOD)
-        elif has_mask_key(env.observation_space):
-            found.mask_source, given = f"obs[{KEY!r}]", obs[KEY]
-        elif info.get(KEY) is not None:
+        elif (given := self._mask_in(obs)) is not None:
+            found.mask_source = _place_of_mask("obs", obs)
+            if isinstance(given, tuple | dict):
+                raise Fault(f"{found.mask_source} has several parts, which training refuses.", "Give it as one array.")
+        elif (given := self._mask_in(info)) is not None:
             found.lacks_masks += found.mask_source is None and found.observations > 1
-            found.mask_source, given = f"info[{KEY!r}]", info[KEY]
+            found.mask_source = _place_of_mask("info", info)
         else:
             found.lacks_masks += found.mask_source is not None and not has_ended
             self._legal = np.ones(self._actions.count, bool)
@@ -216,6 +218,20 @@ class _Player:
                 f"At {self._where}, {found.mask_source} allows no action, yet the game has not ended.",
                 "End the game there, or add an action that does nothing.",
             )
+
+    def _mask_in(self, entries: object) -> object:
+        try:
+            return mask_in(entries) if isinstance(entries, Mapping) else None
+        except ValueError as error:
+            raise Fault(f"At {self._where}: {error}", _MASK_FIX) from error
+
+
+def _place_of_mask(name: str, entries: Mapping[str, Any]) -> str:
+    """Where `mask_in` finds the mask, as the user would write it."""
+    if own := [key for key in NAMES if key in entries]:
+        return f"{name}[{own[0]!r}]"
+    key = next(key for key, entry in entries.items() if isinstance(entry, dict) and mask_in(entry) is not None)
+    return _place_of_mask(f"{name}[{key!r}]", entries[key])
 
 
 class _MaskSearch:

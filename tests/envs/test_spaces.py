@@ -159,11 +159,11 @@ def test_a_list_of_lists_has_a_row_for_each_observation():
     assert [part.tolist() for part in layout([[1, 2], [3, 4]]).values()] == [[1, 3], [2, 4]]
 
 
-def test_a_mask_that_nesting_hides_is_named():
+def test_a_mask_in_several_arrays_is_refused():
     space = spaces.Dict(x=VECTOR, action_mask=spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(1)]))
     gym.register("HiddenMask-v0", lambda: NoiseEnv(space), disable_env_checker=True)
-    with pytest.warns(UserWarning, match="does not read the observation's 'action_mask/0' as a mask"):
-        Layout.of(space)
+    with pytest.raises(ValueError, match=r"'action_mask/0', 'action_mask/1'.* as one array"):
+        NDQN("MlpPolicy", NoiseEnv(space), **SMALL).learn(1)
     result = CliRunner().invoke(main, ["check", "HiddenMask-v0"])
     del gym.registry["HiddenMask-v0"]
-    assert result.exit_code == 1 and "obs['action_mask'] looks like an action mask" in " ".join(result.output.split())
+    assert result.exit_code == 1 and "obs['action_mask'] has several parts" in " ".join(result.output.split())

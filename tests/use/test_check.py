@@ -44,7 +44,7 @@ class Flawed(gym.Env):
         reward, is_cut = rewards.get(self.flaw, action), self.steps == 9 and self.flaw != "endless"
         if self.flaw == "old step":
             return self._obs(), reward, is_cut, {}
-        return self._obs(), reward, False, is_cut, {"action_masks": LEGAL} if self.flaw == "misnamed key" else {}
+        return self._obs(), reward, False, is_cut, {"legal_actions": LEGAL} if self.flaw == "misnamed key" else {}
 
     def _obs(self):
         if self.flaw == "grid":
@@ -81,7 +81,7 @@ def check(*arguments, env="Flawed-v0", steps=500):
         ("indices as mask", ["Error: At the first reset, action_masks() is no mask. A mask must be a flag"]),
         ("empty mask", ["Error: At the first reset, action_masks() allows no action"]),
         ("misnamed method", ["Error: env.legal_moves() looks like an action mask"]),
-        ("misnamed key", ["Error: info['action_masks'] looks like an action mask"]),
+        ("misnamed key", ["Error: info['legal_actions'] looks like an action mask"]),
         ("mask at reset only", ["Error: Only some infos have 'action_mask'"]),
         ("continuous", ["Error: NDQN only supports Discrete"]),
         ("raises", ["Error: At step 2, on the action 1, step raised KeyError: 'no such move'"]),
