@@ -19,6 +19,7 @@ from sb3_ndqn.common.layout import Layout
 from sb3_ndqn.common.masks import FINAL_KEY, KEY, METHOD, flags_in, mask_in
 from sb3_ndqn.common.spaces import Observation, by_key, from_keys
 from sb3_ndqn.common.transition import Infos
+from sb3_ndqn.envs.partial_reset import reset_some
 
 PHASE = "autoreset_phase"  # in each info of an env that spends a step on each reset: one of the four below
 RUNNING, TERMINATED, TRUNCATED, RESETTING = "running", "terminated", "truncated", "resetting"
@@ -36,7 +37,7 @@ class GymVecEnv(VecEnv):
         self.vector_env = env
         base: Any = env.unwrapped
         self._members = base if isinstance(base, SyncVectorEnv | AsyncVectorEnv) else None
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = _autoreset_mode(env)
         # Wrappers may refuse or mishandle a partial reset. Workers without shared memory would reset a second time.
         resets_singly = env is self._members and getattr(base, "shared_memory", True)
         self._is_late = self._mode is AutoresetMode.NEXT_STEP and not resets_singly
@@ -105,7 +106,7 @@ class GymVecEnv(VecEnv):
         return info | {"terminal_observation": final, _TIMEOUT: is_timeout}
 
     def _reset_members(self, obs: Observation, dones: np.ndarray) -> None:
-        batch, batched_infos = self.vector_env.reset(options={"reset_mask": dones.copy()})
+        batch, batched_infos = reset_some(self.vector_env, dones)
         for key, part in by_key(self._converted(batch)).items():
             by_key(obs)[key][dones] = part[dones]
         for index, info in enumerate(_split(batched_infos, self.num_envs)):
@@ -198,6 +199,14 @@ def _own_mask_method(env: VectorEnv) -> Callable[[], Any] | None:
     if callable(method := getattr(env, METHOD, None)):
         return method
     return _own_mask_method(env.env) if isinstance(env, VectorWrapper) else None
+
+
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    """Vector envs may share one `metadata`, with the mode of the last that was built. An env's own attribute wins."""
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    if env.metadata is not env.unwrapped.metadata:  # a wrapper has declared its own
+        return AutoresetMode(declared)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
 
 def _split(infos: Any, count: int) -> Infos:

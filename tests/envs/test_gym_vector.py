@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.env_util import make_vec_env
@@ -31,6 +32,7 @@ class Counting(gym.Env):
         self.length, self.episode = length, -1
 
     def reset(self, *, seed=None, options=None):
+        assert options is None
         self.episode, self.steps = self.episode + 1, 0
         return np.float32([self.length, self.episode, 0]), {}
 
@@ -109,3 +111,17 @@ def test_an_env_that_is_vectorised_by_itself(tmp_path):
     model.save(tmp_path / "model")
     assert NDQN.load(tmp_path / "model").make_env().reset().shape == (1, 4)
     assert NDQN.load(tmp_path / "model", gym.make_vec("CartPole-v1", 2)).learn(20).n_envs == 2
+
+
+def test_a_vector_env_keeps_its_mode_when_another_is_built_later():
+    def pong(mode):
+        return AtariVectorEnv("pong", 1, max_num_frames_per_episode=400, noop_max=0, autoreset_mode=mode)
+
+    same_step, next_step = pong(AutoresetMode.SAME_STEP), pong(AutoresetMode.NEXT_STEP)
+    env, is_over = as_vec_env(same_step), False
+    env.reset(), next_step.reset()
+    while not is_over:
+        first, _, (is_over,), (info,) = env.step(np.zeros(1, int))
+        last, _, _, (is_cut_short,), _ = next_step.step(np.zeros(1, int))
+        assert is_over == is_cut_short
+    assert np.array_equal(info["terminal_observation"], last[0]) and not np.array_equal(first, last)
