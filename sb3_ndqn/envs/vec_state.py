@@ -9,17 +9,17 @@ from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
     VecEnv,
-    VecEnvWrapper,
     VecNormalize,
     unwrap_vec_normalize,
 )
 
 from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.masks import flat_mask
+from sb3_ndqn.common.masks import flags_in
 from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.common.vec_envs import layers_of, members_have
 from sb3_ndqn.envs.attributes import dump_what_pickles, load_attributes
 from sb3_ndqn.envs.edits import Builds, Stack
-from sb3_ndqn.envs.masks import has_info_masks, has_mask_method, info_masks, set_info_masks, why_unfit
+from sb3_ndqn.envs.masks import has_info_masks, info_masks, set_info_masks
 from sb3_ndqn.envs.monitor_files import dump_monitors, forgive_writers, load_monitors, reread_monitors
 from sb3_ndqn.envs.native_atari import NativeAtariVecEnv
 from sb3_ndqn.envs.resumable import ResumableEnv
@@ -33,14 +33,14 @@ _AS_BUILT: WeakKeyDictionary[VecEnv, list[list[StateDict]]] = WeakKeyDictionary(
 
 def note_settings(env: VecEnv) -> None:
     """Note how the program has built the env, before `learn` resets it. A resume tells edits from state by that."""
-    *wrappers, base = _layers(env)
+    *wrappers, base = layers_of(env)
     members = [_call(base, index, "fingerprint_env") for index in _members(base)]
     _AS_BUILT[env] = [Stack(wrappers).fingerprints(), *members]
 
 
 def capture_vec_env(env: VecEnv) -> StateDict:
     """Return all of the env that can be saved. If that is not everything, the "obstacle" says why."""
-    *wrappers, base = layers = _layers(env)
+    *wrappers, base = layers = layers_of(env)
     captured = [_call(base, index, "capture_env") for index in _members(base)]
     obstacles = [obstacle for _, obstacle in captured]
     native = base.state_dict() if isinstance(base, NativeAtariVecEnv) else None
@@ -56,7 +56,7 @@ def capture_vec_env(env: VecEnv) -> StateDict:
         "members": [state for state, _ in captured],
         "native": native,
         "wrappers": attributes,
-        "seeds": list(base._seeds),
+        "seeds": list(getattr(base, "_seeds", ())),
         "info_masks": _dump_info_masks(env),
         "monitors": dump_monitors(layers),
         "statistics": dump_statistics(unwrap_vec_normalize(env)),
@@ -93,7 +93,7 @@ def load_statistics(normalizer: VecNormalize | None, state: StateDict) -> None:
 
 def forgive_monitors(env: VecEnv) -> None:
     """Make a Monitor file that cannot be written a warning."""
-    layers = _layers(env)
+    layers = layers_of(env)
     forgive_writers(layers)
     for index in _members(layers[-1]):
         _call(layers[-1], index, "forgive_monitors")
@@ -101,7 +101,7 @@ def forgive_monitors(env: VecEnv) -> None:
 
 def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     """Returns None if the env is back where it was. Otherwise it says why not, and the caller must reset the env."""
-    *wrappers, base = layers = _layers(env)
+    *wrappers, base = layers = layers_of(env)
     load_monitors(layers, state["monitors"])
     of_wrappers, *of_members = _builds(env, state)
     results = [*_restore_base(base, state, of_members), _restore_wrappers(wrappers, state, of_wrappers)]
@@ -160,15 +160,15 @@ def _restore_wrappers(wrappers: list[VecEnv], state: StateDict, builds: Builds) 
 
 
 def _dump_info_masks(env: VecEnv) -> list[Any] | None:
-    if not has_info_masks(env) or why_unfit(env) is not None:
+    if not has_info_masks(env):
         return None
-    return [None if mask is None else flat_mask(mask) for mask in info_masks(env)]
+    return [None if mask is None else flags_in(mask) for mask in info_masks(env)]
 
 
 def _restore_info_masks(env: VecEnv, state: StateDict) -> str | None:
     if state["info_masks"] is not None:
         set_info_masks(env, state["info_masks"])
-    elif _dump_info_masks(env) is not None and not has_mask_method(env):
+    elif has_info_masks(env):
         return "the snapshot lacks the action masks of the env's infos"
     return None
 
@@ -183,13 +183,9 @@ def _restore_native(base: NativeAtariVecEnv, state: StateDict | None) -> str | N
     return None
 
 
-def _layers(env: VecEnv) -> list[VecEnv]:
-    return [env, *_layers(env.venv)] if isinstance(env, VecEnvWrapper) else [env]
-
-
 def _members(base: VecEnv) -> range:
     """The indices of the envs inside, or none if they are out of reach."""
-    reaches = isinstance(base, DummyVecEnv) or (isinstance(base, SubprocVecEnv) and base.has_attr("capture_env"))
+    reaches = isinstance(base, DummyVecEnv) or (isinstance(base, SubprocVecEnv) and members_have(base, "capture_env"))
     return range(base.num_envs if reaches else 0)
 
 

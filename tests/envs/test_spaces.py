@@ -121,7 +121,7 @@ def test_the_zoo_its_tools_and_onnx_take_nested_observations(zoo, tmp_path):
     run = logs / "Nested-v0_1"
     assert "over 2 games" in ndqn("eval", run, "--episodes", 2)
     with zipfile.ZipFile(run / "Nested-v0.zip") as archive:
-        assert json.loads(archive.read("data"))["_observation_layout"]["kind"] == "dict"  # and so no pickle
+        assert json.loads(archive.read("data"))["_parts"]["record"]["layout_data"]["kind"] == "dict"
 
     ndqn("export", run, "--onnx", tmp_path / "model.onnx")
     agent, obs = Agent(run), NoiseEnv(NESTED).reset(seed=1)[0]
