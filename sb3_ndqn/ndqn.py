@@ -309,7 +309,9 @@ class NDQN(OffPolicyAlgorithm):
 
     @staticmethod
     def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return OffPolicyAlgorithm._wrap_env(adapted(env), verbose, monitor_wrapper)
+        wrapped = OffPolicyAlgorithm._wrap_env(adapted(env), verbose, monitor_wrapper)
+        attach_real_resets(wrapped)
+        return wrapped
 
     def get_env(self) -> VecEnv | None:
         """The training env. Outside `learn`, its observations bring their action masks to `predict`."""

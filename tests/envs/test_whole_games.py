@@ -4,7 +4,8 @@ from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor
 
 from sb3_ndqn.callbacks import StopWhenSolved
 from sb3_ndqn.use.models import open_model
@@ -38,6 +39,15 @@ def test_sb3s_evalcallback_plays_whole_games_and_gets_its_env_back(env_class, tm
     small_model(env=env_class()).learn(8, [Clock(), evaluation])
     assert_each_game_was_played_in_its_own_evaluation(tmp_path)
     assert "reset" not in vars(env)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: VecFrameStack(env, 2)], ids=["bare", "stacked"])
+@pytest.mark.parametrize("env_class", [LivesEnv, MaskedLivesEnv])
+def test_each_evaluation_on_the_training_env_plays_whole_games(env_class, wrap):
+    model = small_model(env=wrap(two_games(env_class))).learn(4, Clock())
+    for Clock.now in (10, 20):
+        scores, lengths = evaluate_policy(model, model.get_env(), 2, return_episode_rewards=True)
+        assert scores == [Clock.now * length for length in lengths]
 
 
 def test_the_stop_rule_confirms_on_whole_games(tmp_path):
