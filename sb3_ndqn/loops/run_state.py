@@ -48,6 +48,7 @@ def capture_run(model: Any, env: StateDict | None, rollout: tuple[int, int] | No
         "parameters": model.get_parameters(),
         "replay": replay_content(buffer) if isinstance(buffer, CompressedReplayBuffer) else capture_foreign(buffer),
         "env": env,
+        "actors": {"env_calls": model._original_for_actors().calls_of_run() if model._has_actors else []},
         "random": capture_random(model),
         "auto": {"head_start": model._chooser.head_start},
         **{name: part.state_dict() for name, part in parts.stateful().items()},
@@ -102,6 +103,8 @@ def _restore_episodes(model: Any, state: StateDict) -> str | None:
         steps = (model.num_timesteps - model._num_timesteps_at_start) // model.n_envs % model.train_freq.frequency
         model.parts.pacer.unfinished_rollout = (steps, 0) if steps else None
     obstacle = restore_vec_env(model.env, state["env"])
+    for name, call in state["actors"]["env_calls"] if model.actors else ():  # actors get the env as it was built
+        model._original_for_actors().note_call(name, call)
     return "the envs of actors are not saved" if model.actors else obstacle
 
 

@@ -106,6 +106,7 @@ def snapshot(content: StateDict) -> StateDict:
         "parameters": training["parameters"],
         "replay": replay(saved_replay, assume_legal=True) if isinstance(saved_replay, dict) else saved_replay,
         "env": env,
+        "actors": {"env_calls": []},
         "random": {key: state for key, state in training["random"].items() if key not in ("exploration", "updates")},
         **_part_states(training),
         "auto": {"head_start": None},

@@ -160,6 +160,26 @@ def test_a_snapshot_resumes_with_another_number_of_actors(before, after, tmp_pat
     assert second.replay_buffer.stops(np.array([18, 19]), np.array([0, 0])).tolist() == [False, True]
 
 
+def test_a_callbacks_changes_to_the_env_reach_the_actors_of_a_resumed_run_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(StampEnv, "double", lambda env: env.pay(2 * env.reward), raising=False)
+
+    def change_and_stop(model):
+        if model.num_timesteps == 4:
+            model.get_env().env_method("double")
+            signal.raise_signal(signal.SIGTERM)
+
+    def program():
+        model = small_model(env=Rebuilt(), actors=1)
+        model.get_env().reset()
+        model.get_env().env_method("double")
+        return model.learn(12, [SnapshotCallback(tmp_path, resume=True), Witness(change_and_stop)])
+
+    with pytest.raises(TrainingInterrupted):
+        program()
+    with pytest.warns(UserWarning, match="not exact"):
+        assert program().replay_buffer.rewards.ravel().tolist() == [2] * 4 + [4] * 8
+
+
 def test_a_signal_is_heard_while_no_actor_answers(hosts, tmp_path):
     def fall_silent(model):
         if model.num_timesteps == 16:
