@@ -50,7 +50,7 @@ from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_mas
 from sb3_ndqn.envs.recipe import VecEnvClass
 from sb3_ndqn.envs.self_play import self_play_envs, warn_without_league
 from sb3_ndqn.envs.whole_games import attach_real_resets
-from sb3_ndqn.learning.autoscale import fit_scales, is_fit_due, updates_to_next_fit
+from sb3_ndqn.learning.autoscale import fit_scales, has_scales, is_fit_due, updates_to_next_fit
 from sb3_ndqn.learning.averaging import passing_changes_on
 from sb3_ndqn.learning.health import largest_return
 from sb3_ndqn.learning.learner import UpdateRule
@@ -121,7 +121,7 @@ class NDQN(OffPolicyAlgorithm):
     :param loss: "huber", "mse", or a function from values and targets to a loss for each
     :param huber_delta: The TD error at which the Huber loss turns from square to linear
     :param backend: "native" for compiled CPU kernels, "torch", or "auto": the kernels wherever they apply
-    :param precision: "fp32", "bf16", or "auto": bf16 for convolutional networks on hardware that has it
+    :param precision: "fp32", "bf16", or "auto": bf16 for convolutional networks on a GPU that has it
     :param exploration_repeat: The most steps for which training holds a random action
     :param parallel: Whether updates run on a thread of their own, beside acting and sampling
     :param compile: Whether to run the update through `torch.compile`, with CUDA graphs on a GPU
@@ -834,11 +834,12 @@ class NDQN(OffPolicyAlgorithm):
             self._background_checked = True
         last = self._n_updates + gradient_steps
         while (count := last - self._n_updates) > 0:
-            if self.autoscale:
+            if has_scales(self.policy):
                 count = min(count, updates_to_next_fit(self._n_updates))
                 if is_fit_due(self._n_updates):
                     self._record_metrics()  # in the units that they have
-                    fit_scales(self.policy, replay, holds_deviation=bool(self.conservative))
+                    alters_rewards = bool(self.bonus or self._vec_normalize_env)
+                    fit_scales(self.policy, replay, bool(self.conservative), alters_rewards)
             parts.trainer.train(replay, count, batch_size, self._current_rule(), self._begin_updates)
             parts.trainer.average(self._n_updates, count, self.average_weights)
             self._n_updates += count

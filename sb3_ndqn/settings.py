@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from gymnasium import spaces
 from pydantic import Field, PlainValidator, WrapValidator
@@ -36,6 +36,7 @@ from sb3_ndqn.common.values import (
 
 _MAX_HEADS = 256
 _MAX_ACTORS = 1024
+_C51_ENDS = {"v_min": -10.0, "v_max": 10.0}  # for the one that is left out
 _Atoms = Annotated[int, Range(1, 1000)]
 _Return = Annotated[float, Range(-1e30, 1e30)]
 _Size = Annotated[int, Range(1, 4096)]
@@ -84,8 +85,8 @@ class _Mlp(TypedDict, total=False):
 
 class _C51(TypedDict):
     atoms: Annotated[int, Range(2, 1000), Field(51)]
-    v_min: Annotated[_Return, Field(-10.0)]
-    v_max: Annotated[_Return, Field(10.0)]
+    v_min: NotRequired[_Return]  # with neither end, the range follows the values
+    v_max: NotRequired[_Return]
 
 
 class _QR(TypedDict):
@@ -309,7 +310,9 @@ def checked(arguments: Mapping[str, object]) -> Settings:
 def check_together(options: Mapping[str, Any]) -> None:
     """Refuse options that contradict each other. Each must have been checked alone."""
     head, loss = options.get("head", {}), options.get("loss", "huber")
-    if head.get("kind") == "c51" and head["v_min"] >= head["v_max"]:
+    if head.get("kind") == "c51" and head.keys() & _C51_ENDS.keys():
+        head = options["head"] = head | {name: head.get(name, end) for name, end in _C51_ENDS.items()}
+    if head.get("kind") == "c51" and "v_min" in head and head["v_min"] >= head["v_max"]:
         raise ValueError(f"The v_min of head must be below its v_max. Got {head['v_min']} and {head['v_max']}.")
     if loss != "huber" and head.get("kind") in (("c51", "qr", "iqn") if loss == "mse" else ("c51",)):
         raise ValueError(
