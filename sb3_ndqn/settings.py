@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated, Any, Literal, NotRequired
 
 from gymnasium import spaces
-from pydantic import Field, PlainValidator, WrapValidator
+from pydantic import AfterValidator, Field, PlainValidator, WrapValidator
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import TrainFreq
 from typing_extensions import TypedDict
@@ -201,6 +201,11 @@ def _or_own_class(value: object, built_in: Handler) -> object:
     return option if is_own(option.get("kind")) else built_in(value)
 
 
+def _with_both_ends(head: Kind) -> Kind:
+    has_an_end = head["kind"] == "c51" and head.keys() & _C51_ENDS.keys()
+    return head | {name: head.get(name, end) for name, end in _C51_ENDS.items()} if has_an_end else head
+
+
 def _no_built_in(value: object) -> object:
     raise broken("a class or its import path, or a dict with such a kind and the class's arguments")
 
@@ -243,7 +248,9 @@ class Options(TypedDict):
     ]
     downscale: Annotated[int, Range(1, 16)]
     center_frames: Flag
-    head: Annotated[Kind, Kinds(scalar=_NoSettings, c51=_C51, qr=_QR, iqn=_IQN), _OR_OWN_CLASS]
+    head: Annotated[
+        Kind, Kinds(scalar=_NoSettings, c51=_C51, qr=_QR, iqn=_IQN), AfterValidator(_with_both_ends), _OR_OWN_CLASS
+    ]
     noisy: Annotated[Noisy, _SWITCH]
     prioritized: Annotated[Prioritized, _SWITCH]
     sampler: Annotated[Kind, PlainValidator(_no_built_in), _OR_OWN_CLASS, OR_OFF]
@@ -310,8 +317,6 @@ def checked(arguments: Mapping[str, object]) -> Settings:
 def check_together(options: Mapping[str, Any]) -> None:
     """Refuse options that contradict each other. Each must have been checked alone."""
     head, loss = options.get("head", {}), options.get("loss", "huber")
-    if head.get("kind") == "c51" and head.keys() & _C51_ENDS.keys():
-        head = options["head"] = head | {name: head.get(name, end) for name, end in _C51_ENDS.items()}
     if head.get("kind") == "c51" and "v_min" in head and head["v_min"] >= head["v_max"]:
         raise ValueError(f"The v_min of head must be below its v_max. Got {head['v_min']} and {head['v_max']}.")
     if loss != "huber" and head.get("kind") in (("c51", "qr", "iqn") if loss == "mse" else ("c51",)):

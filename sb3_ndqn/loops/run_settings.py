@@ -4,7 +4,6 @@ There are two exceptions. What a callback changed during the run is state, and c
 changed it too. And an edit that the restored state would undo is refused.
 """
 
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import cloudpickle
 from sb3_ndqn import assignments
 from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.common.extensions import is_own_option
+from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.settings import NETWORK_OPTIONS, OPTIONS, checked, shape_of
 
 _LOGGED_ROWS = "the number of rows from add_data"
@@ -46,7 +46,7 @@ class RunSettings:
         self._fixed |= {key: began_with[key] for key in began_with.keys() & {_LOGGED_ROWS}}
         known = began_with.keys() & self._at_start.keys()
         edited = {name for name in known if began_with[name] != _described(self._at_start[name])}
-        changed = checked(pickle.loads(state["changed"]))
+        changed = checked(unpickle(state["changed"]))
         assignments.apply(self._model, {name: value for name, value in changed.items() if name not in edited})
 
     def _options(self) -> Settings:
