@@ -87,7 +87,7 @@ class Predictor:
 
 def _is_empty_batch(obs: Observation) -> bool:
     if isinstance(obs, dict):
-        return bool(obs) and all(_has_no_rows(part) for part in obs.values())
+        return bool(obs) and all(map(_has_no_rows, obs.values()))
     return _has_no_rows(obs)
 
 

@@ -59,7 +59,7 @@ def _flags(masks: Any) -> np.ndarray:
         return np.concatenate([flags_in(part) for part in numbers])
     if numbers.dtype.kind in "biuf":
         flags = numbers.astype(bool)
-        if numbers.dtype.kind == "b" or (flags == numbers).all():
+        if flags.tobytes() == numbers.tobytes() or (flags == numbers).all():  # the first is quicker, for bool and int8
             return flags
     raise ValueError(f"A mask must be a flag for each action, true or 1 where it is legal. Got {masks!r:.100}.")
 
@@ -109,7 +109,7 @@ def _several_masks(keys: list[str]) -> ValueError:
 
 
 def require_legal_action(masks: np.ndarray) -> np.ndarray:
-    if not (has_one := masks.any(axis=1)).all():
+    if False in (has_one := masks.any(axis=1)).tolist():
         raise ValueError(
             f"The action mask of env {has_one.argmin()} allows no action, yet its episode has not ended. "
             "End the episode there, or add an action that does nothing."
@@ -147,7 +147,8 @@ class Masks:
         return self._actions.masks(_flag_rows(masks, rows), rows)
 
     def flags_in_observations(self, obs: Observation, rows: int) -> np.ndarray:
-        return np.reshape(by_key(obs)[self.key], (rows, -1))[:, -self.width :]  # a frame stack stacks the masks too
+        flags = np.asarray(by_key(obs)[self.key]).reshape(rows, -1)
+        return flags[:, -self.width :]  # a frame stack stacks the masks too
 
     def in_observations(self, obs: Observation, rows: int) -> np.ndarray:
         return self.legal(self.flags_in_observations(obs, rows), rows)

@@ -15,12 +15,11 @@ _FEW = 64  # numbers, which Python checks sooner than NumPy can start
 
 def require_usable_space(space: spaces.Space) -> None:
     """Refuse observations for which no network can be built. It takes the model's flat space."""
+    if all(0 in (part.shape or ()) for part in by_key(space).values()):
+        raise UnsupportedEnvError(
+            f"The observation space {describe(space)} holds no numbers. With nothing to observe, use Discrete(1)."
+        )
     for part in by_key(space).values():
-        if part.shape is not None and 0 in part.shape:
-            raise UnsupportedEnvError(
-                f"The observations have the space {describe(part)}, which holds no numbers. Leave it out with an "
-                "ObservationWrapper. If there is nothing to observe, use Discrete(1)."
-            )
         if isinstance(part, spaces.Discrete | spaces.MultiDiscrete) and sum(choice_counts(part)) > MAX_CHOICES:
             raise UnsupportedEnvError(
                 f"A network takes an input for each choice of a discrete observation, up to {MAX_CHOICES:,}, and "

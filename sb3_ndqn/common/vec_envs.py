@@ -7,8 +7,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 def layers_of(env: VecEnv) -> list[VecEnv]:
     """The env's wrappers, outermost first, and then its base. SuperSuit's base wraps something that is no `VecEnv`."""
-    wraps_another = isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv)
-    return [env, *layers_of(env.venv)] if wraps_another else [env]  # type: ignore[attr-defined]
+    inner = vars(env).get("venv")
+    if inner is None or not (isinstance(env, VecEnvWrapper) and isinstance(inner, VecEnv)):
+        return [env]
+    return [env, *layers_of(inner)]
 
 
 def members_have(env: VecEnv, name: str) -> bool:

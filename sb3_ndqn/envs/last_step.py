@@ -1,7 +1,6 @@
 """Keeping what an episode's last step showed, from the reset that a vector env makes at once."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -33,14 +32,16 @@ def members_in_process(env: VecEnv) -> list[gym.Env]:
     return list(holder.envs) if isinstance(holder, DummyVecEnv | SyncVectorEnv) else []
 
 
-@contextmanager
-def keeping_last_steps(members: list[gym.Env]) -> Iterator[None]:
-    """Make these envs step as `ReportFinalMask` does. They stay unwrapped, as a user's code may reach into them."""
+def step_keeping_last(members: list[gym.Env], step: Callable[[], Any]) -> Any:
+    """Take a vector env's step, in which these envs of its act as `ReportFinalMask` does.
+
+    They are not wrapped, as a user's vector wrapper may reach into them.
+    """
     own_steps = [vars(member).get("step") for member in members]
     for member in members:
         vars(member)["step"] = partial(_step_and_keep, member, member.step)
     try:
-        yield
+        return step()
     finally:
         for member, own in zip(members, own_steps, strict=True):
             if own is None:

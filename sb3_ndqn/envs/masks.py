@@ -89,11 +89,14 @@ def step_following_infos(env: VecEnv, step: Callable[[], Any]) -> Any:
     return outcome
 
 
-def current_masks(env: VecEnv, in_info: bool) -> Any:
-    """A mask for each env where it stands, as the env gives it."""
-    if not in_info:
-        method = vector_mask_method(env)
-        return env.env_method(METHOD) if method is None else method()
+def mask_reader(env: VecEnv, in_info: bool) -> Callable[[], Any]:
+    """A function that returns a mask for each env where it stands, as the env gives it."""
+    if in_info:
+        return partial(_whole_info_masks, env)
+    return vector_mask_method(env) or (lambda: env.env_method(METHOD))
+
+
+def _whole_info_masks(env: VecEnv) -> list[Any]:
     masks = info_masks(env)
     if any(mask is None for mask in masks):
         raise missing_from_infos()
@@ -165,10 +168,10 @@ def _reset(env: VecEnv) -> object:
     if not (in_info or has_mask_method(env)):
         return obs
     vars(env)["step_wait"] = partial(_step_wait, env, in_info)
-    return with_masks(obs, deepcopy(current_masks(env, in_info)))
+    return with_masks(obs, deepcopy(mask_reader(env, in_info)()))
 
 
 def _step_wait(env: VecEnv, in_info: bool = False) -> object:
     step = partial(type(env).step_wait, env)
     obs, rewards, dones, infos = step_following_infos(env, step) if in_info else step()
-    return with_masks(obs, deepcopy(current_masks(env, in_info))), rewards, dones, infos
+    return with_masks(obs, deepcopy(mask_reader(env, in_info)())), rewards, dones, infos

@@ -17,11 +17,11 @@ from sb3_ndqn.common.masks import FINAL_KEY, Masks, mask_in, mask_keys, require_
 from sb3_ndqn.common.observation_checks import choice_counts
 from sb3_ndqn.common.spaces import Observation, all_finite, by_key
 from sb3_ndqn.common.transition import Transition
-from sb3_ndqn.envs.last_step import keeping_last_steps, members_in_process
+from sb3_ndqn.envs.last_step import members_in_process, step_keeping_last
 from sb3_ndqn.envs.masks import (
-    current_masks,
     find_masks,
     info_masks,
+    mask_reader,
     members_have_masks,
     missing_from_infos,
     step_following_infos,
@@ -48,6 +48,7 @@ class VecEnvSource:
         self._choices = _choices_of(env.observation_space)
         self._members = members_in_process(env)
         find_masks(masks, env)
+        self._ask_for_masks = mask_reader(env, masks.in_info)
         normalized_keys = normalizer.norm_obs_keys or () if normalizer is not None and normalizer.norm_obs else ()
         if scaled := set(normalized_keys) & set(mask_keys(env.observation_space)):
             raise ValueError(
@@ -77,9 +78,8 @@ class VecEnvSource:
     def step(self, actions: np.ndarray) -> Outcome:
         if self._is_stock_dummy and not self._masks.has_method:
             return step_dummy(cast(DummyVecEnv, self.env), actions)
-        with keeping_last_steps(self._members):
-            step = partial(self._step, actions)
-            return step_following_infos(self.env, step) if self._masks.in_info else step()
+        step = partial(step_keeping_last, self._members, partial(self._step, actions))
+        return step_following_infos(self.env, step) if self._masks.in_info else step()
 
     def collect(
         self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
@@ -135,7 +135,7 @@ class VecEnvSource:
 
     def _current_masks(self, obs: Observation) -> np.ndarray:
         if self._masks.has_method:
-            return self._masks.legal(current_masks(self.env, self._masks.in_info), self.env.num_envs)
+            return self._masks.legal(self._ask_for_masks(), self.env.num_envs)
         return self._masks.in_observations(obs, self.env.num_envs)
 
     def _masks_after(self, transition: Transition) -> np.ndarray:
