@@ -46,9 +46,6 @@ def flags_in(mask: Any) -> np.ndarray:
     return _flags(mask).ravel()
 
 
-flat_mask = flags_in
-
-
 def _flags(masks: Any) -> np.ndarray:
     """Other numbers are refused, as a list of the legal actions, or terms to add to logits, could pass for flags."""
     try:
@@ -95,10 +92,6 @@ def mask_keys(space: spaces.Space) -> list[str]:
         if name in keys:
             return [name]
     return [key for key in keys if any(step.rstrip("_") in NAMES for step in key.split("/"))]
-
-
-def has_mask_key(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Dict) and KEY in space.spaces and space[KEY].shape is not None
 
 
 def _several_masks(keys: list[str]) -> ValueError:

@@ -15,13 +15,10 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_ndqn.common.masks import KEY, METHOD, Masks, mask_in, mask_keys, with_masks
-from sb3_ndqn.common.masks import ArrayWithMasks as _ArrayWithMasks  # noqa: F401 (earlier releases pickled them here)
-from sb3_ndqn.common.masks import DictWithMasks as _DictWithMasks  # noqa: F401
 from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.common.vec_envs import layers_of, members_have
 from sb3_ndqn.envs.adapting import AnyEnv, as_vec_env
 from sb3_ndqn.envs.gym_vector import GymVecEnv
-from sb3_ndqn.envs.last_step import ReportFinalMask  # noqa: F401
 from sb3_ndqn.envs.whole_games import real_reset
 
 _IN_TRAINING: WeakSet[VecEnv] = WeakSet()
@@ -110,10 +107,6 @@ def missing_from_infos() -> ValueError:
     )
 
 
-def why_unfit(env: VecEnv) -> None:
-    return None
-
-
 def pass_masks(env: AnyEnv) -> VecEnv:
     """The env as a `VecEnv` whose observations bring their action masks to `predict`.
 
@@ -131,12 +124,13 @@ def attach_masks(env: VecEnv) -> Callable[[], None]:
 
     The env is changed in place, as SB3 pairs an evaluation env's wrappers one by one with the training env's.
     """
-    if "reset" in vars(env):
+    own_reset = vars(env).get("reset")
+    if own_reset is not None and getattr(own_reset, "func", None) is not real_reset:  # which `_reset` calls too
         return lambda: None
     vars(env)["reset"] = partial(_reset, env)
     if has_mask_method(env):
         vars(env)["step_wait"] = partial(_step_wait, env)
-    return partial(_detach, env)
+    return partial(_detach, env, own_reset)
 
 
 def offer_masks(env: VecEnv) -> None:
@@ -156,10 +150,12 @@ def in_training(env: VecEnv) -> Iterator[None]:
         _IN_TRAINING.discard(env)
 
 
-def _detach(env: VecEnv) -> None:
+def _detach(env: VecEnv, earlier_reset: object = None) -> None:
     for name, own in (("reset", _reset), ("step_wait", _step_wait)):
         if getattr(vars(env).get(name), "func", None) is own:
             delattr(env, name)
+    if earlier_reset is not None:
+        vars(env)["reset"] = earlier_reset
 
 
 def _reset(env: VecEnv) -> object:

@@ -36,7 +36,7 @@ from sb3_ndqn.sources.source import EnvFailedError, Outcome
 class VecEnvSource:
     """Make it once the env has been reset, as only then do masks in its infos show."""
 
-    def __init__(self, env: VecEnv, actions: Actions, masks: Masks, against_masks: object = None) -> None:
+    def __init__(self, env: VecEnv, actions: Actions, masks: Masks) -> None:
         self.env = env
         self._masks = masks
         self._normalizer = normalizer = unwrap_vec_normalize(env)
