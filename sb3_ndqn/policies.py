@@ -93,7 +93,7 @@ class NDQNPolicy(dqn.DQNPolicy):
         """Open a file of `save`. No code in it runs, unless you `trust` it."""
         saved = read_torch_file(path, trust)
         arguments = _admitted_arguments(saved["data"], Gate(path, trust))
-        policy = cls(**arguments | {"lr_schedule": cls._dummy_schedule})
+        policy = cls(**arguments, lr_schedule=cls._dummy_schedule)
         policy.load_state_dict(saved["state_dict"])
         return policy.to(get_device(device))
 

@@ -165,7 +165,8 @@ def _defined_by_program(module: str, name: str, kinds: Kinds) -> type | None:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for each in type.__subclasses__(kind):
+    children: list[type] = type.__subclasses__(kind)
+    for each in children:
         yield each
         yield from _subclasses(each)
 

@@ -215,7 +215,7 @@ class _Reader:
         _, shape, dtype, is_by_column, content = call.state
         if isinstance(content, list):  # of objects, as HER's infos are
             return np.fromiter(self._plain(content), object, len(content)).reshape(self._plain(shape))
-        return array_from(*self._plain((content, dtype, shape)), "F" if is_by_column else "C")
+        return array_from(self._plain(content), self._plain(dtype), self._plain(shape), "F" if is_by_column else "C")
 
     def _tensor(self, storage: Any, *place: Any) -> th.Tensor:
         if isinstance(storage, _Call) and storage.path == "torch.storage:_load_from_bytes":
@@ -241,5 +241,6 @@ def _name_of(node: Any) -> str:
         return f"a {type(node).__name__} of objects"
     if not node.path.endswith((":_make_function", ":_fill_function", ":_make_skel_func")):
         return node.path
+    # The first two texts in a code object are its file and its name.
     words = [word for word in getattr(node.arguments[0], "arguments", ()) if isinstance(word, str)]
-    return f"the code of {words[1] if len(words) > 1 else 'a function'}"  # a code object has its file, then its name
+    return f"the function {words[1]}" if len(words) > 1 else "a function"

@@ -148,7 +148,7 @@ def _as_flag(wrapper: str | Settings) -> str:
 
 def _storable(origin: recipes.Recipe) -> recipes.Recipe:
     """Leave out arguments that are objects, which only a pickle could hold and no command line could give."""
-    kept = origin | ({} if _is_plain(origin.get("env_kwargs")) else {"env_kwargs": {}})
+    kept: recipes.Recipe = origin | ({} if _is_plain(origin.get("env_kwargs")) else {"env_kwargs": {}})
     if "wrappers" in origin:
         kept["wrappers"] = [each if _is_plain(each) else next(iter(each)) for each in origin["wrappers"]]
     return kept

@@ -47,7 +47,7 @@ class Streamed:
 def reporting_damage(name: object, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     try:
         yield
-    except (*_SIGNS_OF_DAMAGE, *also) as error:
+    except _SIGNS_OF_DAMAGE + also as error:
         raise DamagedFileError(f"{name} is cut short or damaged ({error}). Use an earlier copy.") from error
 
 

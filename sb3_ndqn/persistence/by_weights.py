@@ -28,7 +28,7 @@ def options_by_weights(
     """Find the options under which the weights fit, and keep those `given`. It is empty if the saved ones fit."""
     weights = members.get("policy", {})
     shapes = {key.removeprefix("q_net."): each.shape for key, each in weights.items() if key.startswith("q_net.")}
-    recorded = {key: value for key, value in saved.attributes().items() if key in given and key in NETWORK_OPTIONS}
+    recorded = {key: saved.option(key) for key in NETWORK_OPTIONS if key in given}
     attributes = NETWORK_OPTIONS | attributes
     if _fits(attributes | recorded, shapes):
         return {}
@@ -54,17 +54,21 @@ def _choices(attributes: StateDict, shapes: StateDict) -> dict[str, list[object]
     outputs = widths[-1] // Actions(attributes["action_space"]).count if widths else 1
     counts = [outputs // atoms for atoms in (1, *_HEAD_OF_SIZE, _atoms_of(attributes["head"])) if outputs % atoms == 0]
     ensembles = [{"heads": count, "shared": shared} for count in set(counts) - {1} for shared in (True, False)]
-    memory = [{"size": shape[1]} for name, shape in shapes.items() if re.match(r"memory\..*weight_hh", name)]
+    memory: list[object] = [
+        {"size": shape[1]} for name, shape in shapes.items() if re.match(r"memory\..*weight_hh", name)
+    ]
     cosines = [shape[1] for name, shape in shapes.items() if name == "embedding.linear.weight"]
-    heads = [{"kind": "iqn", "cosines": count} for count in cosines] or ["scalar", *_HEAD_OF_SIZE.values()]
+    heads: list[object] = [{"kind": "iqn", "cosines": count} for count in cosines]
+    heads = heads or ["scalar", *_HEAD_OF_SIZE.values()]
     chosen = attributes["_parts"]["auto"]["chosen"]
-    others = {"head": heads, "ensemble": [1, *ensembles], "torso": [chosen.get("torso"), None, *TORSOS]}
+    others: Settings = {"head": heads, "ensemble": [1, *ensembles], "torso": [chosen.get("torso"), None, *TORSOS]}
     others["recurrent"] = memory[:1] or [False]
     return choices | {key: [attributes[key], *values] for key, values in others.items()}
 
 
 def _atoms_of(head: object) -> int:
-    return head.get("atoms") or head.get("quantiles") or 1 if isinstance(head, dict) else 1
+    settings = head if isinstance(head, dict) else {}
+    return settings.get("atoms") or settings.get("quantiles") or 1
 
 
 def _fits(attributes: StateDict, shapes: StateDict | None) -> bool:

@@ -98,7 +98,7 @@ class ModelFile:
         for key, value in checked(overrides).items():
             if key not in NETWORK_OPTIONS:
                 continue
-            saved = self._decoded(key) if key in self._data and key not in self._implied else NETWORK_OPTIONS[key]
+            saved = self.option(key)
             # A user's class may have moved, so one can stand in for another. Its weights must still fit.
             if shape_of(key, value) != shape_of(key, saved) and not (names_code(value) and names_code(saved)):
                 return (
@@ -106,6 +106,10 @@ class ModelFile:
                     f"{key}={value!r}. Leave {key} out, or train a new model."
                 )
         return None
+
+    def option(self, key: str) -> Any:
+        """Decode one of the options that shape the network."""
+        return self._decoded(key) if key in self._data and key not in self._implied else NETWORK_OPTIONS[key]
 
     def is_from_gym(self, key: str) -> bool:
         """Whether that attribute is a space of OpenAI Gym."""
@@ -115,6 +119,15 @@ class ModelFile:
     def _decoded(self, key: str) -> Any:
         with reporting_damage(self._name, also=(ValueError, TypeError, RuntimeError)):
             return from_json(self._data[key])
+
+
+def saved_mask_source(file: IO[bytes], name: object) -> str | None:
+    """Find where the masks came from that a zip's weights were trained with. Other algorithms' zips have none."""
+    with open_zip(file, name, "data") as archive:
+        if "data" not in archive.namelist() or MODEL_VERSION_KEY not in json.loads(archive.read("data")):
+            return None
+    masks = ModelFile(file, name).attributes()["_parts"]["masks"]
+    return ("info" if masks["in_info"] else "method") if masks["has_method"] else None
 
 
 def _dqn_settings(data: Settings, name: object) -> Settings:

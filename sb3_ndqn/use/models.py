@@ -45,7 +45,7 @@ def open_model(
 def use_evaluation_env(model: NDQN, path: Path, trust: bool) -> None:
     """Give the env the arguments that it had in the evaluations of the run whose zip is at `path`."""
     record = model.parts.record
-    if record.recipe is not None and (kwargs := evaluation_kwargs(path, trust)):
+    if record.recipe is not None and (kwargs := evaluation_kwargs(path, str(record.recipe["env_id"]), trust)):
         recipe = record.admitted(record.recipe)
         import_packages(recipe)
         kwargs = {key: value for key, value in kwargs.items() if key != "render_mode"}

@@ -10,9 +10,10 @@ from sb3_ndqn.encoding.gate import Gate, RefusedError
 from sb3_ndqn.encoding.references import Reference
 
 
-def evaluation_kwargs(model_path: Path, trust: bool) -> Settings | None:
+def evaluation_kwargs(model_path: Path, env_id: str, trust: bool) -> Settings | None:
     """Read the `--eval-env-kwargs` of the run in whose folder a model lies, if it had any."""
-    if (path := next(model_path.parent.glob("*/args.yml"), None)) is None:
+    path = model_path.parent / env_id.replace("/", "-") / "args.yml"
+    if not path.is_file():
         return None
     gate = Gate(path, trust)
     arguments = yaml.load(path.read_bytes(), yaml.UnsafeLoader if trust else _InertLoader)
