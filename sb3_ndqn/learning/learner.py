@@ -38,9 +38,6 @@ class Learner(Protocol):
         It looks at the networks and the optimiser afresh, so ask before each call of `updates`.
         """
 
-    def keep_to_torch(self, reason: str) -> None:
-        """From now on."""
-
     def updates(
         self, replay: Replay, count: int, batch_size: int, rule: UpdateRule, rng: np.random.Generator
     ) -> Iterator[Update]:

@@ -99,9 +99,6 @@ class TorchLearner:
     def why_torch(self, rule: UpdateRule) -> str:
         return self._reason
 
-    def keep_to_torch(self, reason: str) -> None:
-        pass
-
     def updates(
         self, replay: Replay, count: int, batch_size: int, rule: UpdateRule, rng: np.random.Generator
     ) -> Iterator[Update]:

@@ -37,7 +37,6 @@ class NativeLearner:
         self._actor, self._predictor = Evaluator(), Evaluator()
         self._stepper: Stepper | None = None
         self._is_in_use = False  # as of the last look. Acting and syncs go with the updates.
-        self._barred_by: str | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_stepper": None}  # a copy must not keep addresses
@@ -45,12 +44,8 @@ class NativeLearner:
     def why_torch(self, rule: UpdateRule) -> str | None:
         stepper = self._current_stepper()
         lacking = _lacking(rule, stepper.online.plan) or stepper.lacking or stepper.adam.lacking(self._policy.optimizer)
-        reason = self._barred_by or (lacking and f"the kernels lack {lacking}")
-        self._is_in_use = reason is None
-        return reason
-
-    def keep_to_torch(self, reason: str) -> None:
-        self._barred_by, self._is_in_use = reason, False
+        self._is_in_use = lacking is None
+        return lacking and f"the kernels lack {lacking}"
 
     def updates(
         self, replay: Replay, count: int, batch_size: int, rule: UpdateRule, rng: np.random.Generator
