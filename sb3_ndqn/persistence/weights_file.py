@@ -32,9 +32,9 @@ def weights_layout(options: Mapping[str, Any], observations: spaces.Space, actio
     )
 
 
-def write_weights(path: str | Path, network: nn.Module, layout: Kind) -> None:
+def write_weights(path: str | Path, network: nn.Module, layout: Kind, mask_source: str | None) -> None:
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
-    metadata = json.dumps({"version": VERSION, "layout": layout})
+    metadata = json.dumps({"version": VERSION, "layout": layout, "masks": mask_source})
     with atomic_write(path, _SUFFIX) as file:
         file.write(safetensors.torch.save(tensors, {_METADATA_KEY: metadata}))
 
@@ -46,7 +46,8 @@ def is_weights_file(file: IO[bytes]) -> bool:
     return head[4:] == b'\0\0\0\0{"'
 
 
-def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> None:
+def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> str | None:
+    """Returns where the masks came from that the weights were trained with, if any."""
     with reporting_damage(path), safetensors.safe_open(path_to_read(path, _SUFFIX), "pt") as file:
         metadata = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
@@ -58,6 +59,7 @@ def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> N
     require_same_shapes(path, tensors, networks[0].state_dict())
     for network in networks:
         network.load_state_dict(tensors)
+    return metadata["masks"]
 
 
 def require_same_shapes(name: object, saved: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:

@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 from sb3_ndqn.persistence import weights_file
 from tests.helpers import IMAGE, small_model
+from tests.masked_envs import InfoMaskEnv
 
 
 def test_weights_load_into_both_networks_without_pickle(tmp_path, monkeypatch):
@@ -43,3 +44,13 @@ def test_a_cut_or_newer_file_is_refused(tmp_path, monkeypatch):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="cut short"):
         model.load_weights(path)
+
+
+@pytest.mark.parametrize(("save", "load"), [("save_weights", "load_weights"), ("save", "set_parameters")])
+def test_weights_that_were_trained_with_masks_still_need_them(save, load, tmp_path):
+    trained = small_model(env=InfoMaskEnv(), backend="torch").learn(1)
+    getattr(trained, save)(tmp_path / "weights")
+    model = small_model(env=InfoMaskEnv(), backend="torch")  # whose env has not yet shown its masks
+    getattr(model, load)(tmp_path / "weights")
+    with pytest.raises(ValueError, match=r"got none. Pass action_masks=info\["):
+        model.predict(InfoMaskEnv.observation_space.sample())
