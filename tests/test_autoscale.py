@@ -68,16 +68,15 @@ def test_new_units_keep_the_q_values(options):
 
 def test_values_wait_for_a_reward_and_then_start_at_its_steady_worth():
     scale = ValueScale()
-    scale.start(np.zeros(2), np.full(2, 0.5))
+    scale.start(np.zeros(2), np.full(2, 0.5), (0, 0))
     assert not scale.is_fitted
-    scale.start(np.array([0.0, 6.0]), np.full(2, 0.5))
+    scale.start(np.array([0.0, 6.0]), np.full(2, 0.5), (0, 6))
     assert scale.units == pytest.approx((6, np.hypot(3, 0.3)))
 
 
-def test_inputs_get_the_moments_of_all_batches_and_are_cut_off():
+def test_inputs_are_scaled_and_cut_off():
     scale = InputScale({"flags": spaces.MultiBinary(2), "numbers": VECTOR}, ["numbers"])
-    scale.fit({"numbers": np.float32([[0, 50, 0]])})
-    scale.fit({"numbers": np.float32([[4, 50, 0]])})
+    scale.fit({"numbers": np.float32([[0, 50, 0], [4, 50, 0]])})
     assert scale(th.tensor([[6.0, 100, 0.5], [-1e9, 50, 0]]), "numbers").tolist() == [[2, 1, 0.5], [-10, 0, 0]]
 
 
@@ -88,8 +87,8 @@ def test_a_map_is_scaled_by_channel_only_for_convolutions(torso, scaled):
     assert inputs(th.tensor(maps)).flatten().tolist() == scaled
 
 
-def test_c51_keeps_the_units_of_its_atoms():
-    model = small_model(autoscale=True, head="c51").learn(30)
+def test_c51_keeps_a_range_that_it_was_given():
+    model = small_model(autoscale=True, head={"kind": "c51", "v_max": 10}).learn(30)
     assert model.q_net.units == (0, 1) and model.q_net.inputs.scale.rows_seen > 0
 
 

@@ -1,21 +1,50 @@
 """Keeping the networks' units in step with what the replay holds."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch as th
+from gymnasium.spaces import flatdim
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.common.spaces import by_key
-from sb3_ndqn.common.torch_private import player_of
+from sb3_ndqn.common.torch_private import player_of, q_net_of
 from sb3_ndqn.common.transition import Sample
-from sb3_ndqn.learning.targets import only_legal
+from sb3_ndqn.learning.targets import only_legal, pick
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.scales import ValueScale
+from sb3_ndqn.networks.value_range import ValueRange
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import Replay
 
 UPDATES_PER_FIT = 200
 _FIRST_ROWS, _ROWS = 2048, 512
+_NUMBERS_PER_DRAW, _FEWEST_ROWS_PER_DRAW = 2**23, 64
+_LONE_FACTOR = 10_000  # times every other reward in the replay
+_STALE_FACTOR = 4  # times the largest sum of rewards that the replay can still give
+
+
+class _Steps(NamedTuple):
+    """The columns of a sample that the values' units are fitted to."""
+
+    rewards: np.ndarray
+    discounts: np.ndarray  # 0 after a terminal state
+    following: np.ndarray  # the next state's value, or under C51 the chance of each atom
+
+
+class _StoredRewards(NamedTuple):
+    """The extremes of all rewards in the replay, which a sample cannot tell."""
+
+    low: float
+    high: float
+    largest_sum: float  # a bound on the size of a sample's rewards, which are sums over `n_steps`
+    usual_sum: float  # the same, without the one largest reward
+
+
+def has_scales(policy: DQNPolicy) -> bool:
+    network = q_net_of(policy)
+    return isinstance(network, QNetwork) and network.has_scales
 
 
 def is_fit_due(updates: int) -> bool:
@@ -28,20 +57,30 @@ def updates_to_next_fit(updates: int) -> int:
 
 
 @th.no_grad()
-def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False) -> None:
-    """No update may be running.
+def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False, alters_rewards: bool = False) -> None:
+    """Fit the units to a sample of the replay. No update may be running.
 
-    CQL's penalty lifts the best action by a share of the deviation, which spreads the targets. If the deviation
-    followed them, each would raise the other without end.
+    `holds_deviation` is for CQL, whose penalty lifts the best action by a share of the deviation. That spreads the
+    targets, so if the deviation followed them, each would raise the other without end.
+    `alters_rewards` says that a bonus or a normaliser comes between the stored rewards and a sample's.
     """
     online, target = cast(QNetwork, policy.q_net), cast(QNetwork, policy.q_net_target)
     followers = {target, cast(QNetwork, player_of(policy))} - {online}
     scale = online.value_scale
-    sample = replay.draw(_FIRST_ROWS if scale is not None and not scale.is_fitted else _ROWS)
+    rows = _FIRST_ROWS if scale is not None and not scale.is_fitted else _ROWS
+    rows_per_draw = min(max(_NUMBERS_PER_DRAW // flatdim(policy.observation_space), _FEWEST_ROWS_PER_DRAW), rows)
+    sample = replay.draw(rows_per_draw)
     if scale is not None:
+        pieces = [_steps(sample, target)]
+        pieces += [_steps(replay.draw(rows_per_draw), target) for _ in range(rows // rows_per_draw - 1)]
+        steps = _Steps._make(map(np.concatenate, zip(*pieces, strict=True)))
+        stored = None if alters_rewards else _stored_rewards(replay.buffer)
+        if stored is not None:
+            _forget_rewards_that_left(scale, stored)
+            steps = _without_lone_reward(steps, scale, stored)
         before, was_fitted = scale.units, scale.is_fitted
-        _fit_values(scale, sample, target, holds_deviation)
-        for network in (online, *followers) if was_fitted else ():
+        _fit_values(scale, steps, stored, holds_deviation)
+        for network in (online, *followers) if was_fitted and scale.units != before else ():
             network.convert_outputs(before, scale.units)
         for network in followers:
             network.value_scale.load_state_dict(scale.state_dict())  # type: ignore[union-attr]
@@ -52,15 +91,57 @@ def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False)
             network.inputs.scale.load_state_dict(online.inputs.scale.state_dict())  # type: ignore[union-attr]
 
 
-def _fit_values(scale: ValueScale, sample: Sample, target: QNetwork, holds_deviation: bool) -> None:
-    rewards, discounts = _flat(sample.rewards), _flat(sample.discounts * (1 - sample.dones))
-    if not scale.is_fitted:
-        scale.start(rewards, discounts)
+def _steps(sample: Sample, target: QNetwork) -> _Steps:
+    outputs = target.next_outputs(sample)
+    values, best = only_legal(target.mean_of_heads(target.q_values_of(outputs)), sample.next_illegal).max(dim=1)
+    if isinstance(target.value_scale, ValueRange):
+        values = pick(target.mean_of_heads(target.head.for_backup(outputs)), best[:, None])
+    columns = sample.rewards.flatten(), (sample.discounts * (1 - sample.dones)).flatten(), values
+    return _Steps._make(column.numpy(force=True).astype(np.float64) for column in columns)
+
+
+def _stored_rewards(buffer: ReplayBuffer) -> _StoredRewards | None:
+    """None for a user's buffer, which may give other rewards than it stores."""
+    if type(buffer) is not CompressedReplayBuffer:
+        return None
+    rewards = buffer.rewards[: buffer.size()].ravel()
+    if (shown := buffer.demonstrations) is not None:
+        rewards = np.concatenate([rewards, shown.rewards[: shown.size()].ravel()])
+    sizes = np.abs(rewards)
+    place = sizes.argmax()
+    largest, sizes[place] = sizes[place], 0
+    low, high, largest, second = buffer.shaping(np.float64([rewards.min(), rewards.max(), largest, sizes.max()]))
+    return _StoredRewards(low, high, buffer.n_steps * largest, buffer.n_steps * second)
+
+
+def _forget_rewards_that_left(scale: ValueScale, stored: _StoredRewards) -> None:
+    """Start afresh once the rewards that set the units have left the replay.
+
+    The outputs are then read in the new units. To keep the Q-values would take weights too large ever to unlearn.
+    """
+    if scale.reward_deviation > _STALE_FACTOR * stored.largest_sum > 0:
+        scale.forget()
+
+
+def _without_lone_reward(steps: _Steps, scale: ValueScale, stored: _StoredRewards) -> _Steps:
+    """A huge reward sets the units only once it has recurred. Until then, `max_grad_norm` bounds its pull."""
+    is_lone = stored.largest_sum > _LONE_FACTOR * stored.usual_sum > 0
+    if not is_lone or scale.reward_deviation > stored.usual_sum:
+        return steps
+    is_usual = abs(steps.rewards) <= 2 * stored.usual_sum
+    return _Steps._make(column[is_usual] for column in steps)
+
+
+def _fit_values(scale: ValueScale, steps: _Steps, stored: _StoredRewards | None, holds_deviation: bool) -> None:
+    rewards, discounts, following = steps
+    if not len(rewards) or not np.isfinite(following).all():  # a divergence is reported where the loss is read
         return
-    following = _flat(only_legal(target.next_values(sample), sample.next_illegal).amax(dim=1))
-    if np.isfinite(following).all():  # a divergence is reported where the loss is read
-        scale.follow(rewards, rewards + discounts * following, holds_deviation)
-
-
-def _flat(column: th.Tensor) -> np.ndarray:
-    return column.numpy(force=True).astype(np.float64).ravel()
+    extremes = (0.0, 0.0) if stored is None else (stored.low, stored.high)
+    if isinstance(scale, ValueRange) and scale.is_fitted:
+        scale.widen(rewards, discounts, following)
+    elif isinstance(scale, ValueRange):
+        scale.begin(rewards)
+    elif scale.is_fitted:
+        scale.follow(rewards, rewards + discounts * following, extremes, holds_deviation)
+    else:
+        scale.start(rewards, discounts, extremes)

@@ -13,16 +13,16 @@ def flat_rows(plan: Plan, batch: Observation) -> np.ndarray | None:
     if plan.convs:
         return _pixels(plan, batch) if isinstance(batch, np.ndarray) and batch.dtype == np.uint8 else None
     if plan.is_one_box and type(batch) is np.ndarray:
-        rows = batch.reshape(len(batch), -1).astype(np.float32, copy=False)
+        rows = batch.reshape(len(batch), -1)
     else:
         rows = np.concatenate([_floats(plan, key, by_key(batch)[key]) for key in plan.spaces], axis=1)
     if rows.shape[1] != plan.inputs.flat_width:
         return None
     if plan.input_units is not None:
-        rows = rows - plan.input_units[0]
+        rows = rows - plan.input_units[0]  # before any rounding to float32
         rows *= plan.input_units[1]
         np.maximum(np.minimum(rows, INPUT_LIMIT, out=rows), -INPUT_LIMIT, out=rows)
-    return _writable(rows)
+    return _writable(rows.astype(np.float32, copy=False))
 
 
 def as_batch(plan: Plan, obs: Observation) -> tuple[Observation, bool] | None:
@@ -48,7 +48,7 @@ def _floats(plan: Plan, key: str, part: np.ndarray) -> np.ndarray:
     if key in plan.inputs.grids:
         return plan.inputs.grids[key].in_numpy(rows)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return rows.astype(np.float32, copy=False)
+        return rows
     sizes = np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else getattr(space, "n", 0))
     codes = rows.astype(np.int64)
     if np.count_nonzero(codes.view(np.uint64) >= sizes.astype(np.uint64)):

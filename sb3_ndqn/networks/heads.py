@@ -13,6 +13,8 @@ from torch import Tensor
 from sb3_ndqn.common.extensions import Kind, class_of, require_callable, settings_of
 from sb3_ndqn.networks.losses import TDLoss, cross_entropy, project, quantile_loss
 
+GRID_END = 10.0  # C51's grid runs from minus this to this, unless it is given ends
+
 
 class Target(NamedTuple):
     """What a head learns toward: `rewards` plus `discounts` times the value that follows.
@@ -72,16 +74,19 @@ class Head:
         """Warn if the outputs cannot express the returns."""
 
 
-@dataclass
 class CategoricalHead(Head):
-    """Logits of returns on a fixed grid: "A Distributional Perspective on Reinforcement Learning" (2017)."""
+    """Logits of returns on a grid: "A Distributional Perspective on Reinforcement Learning" (2017).
 
-    atoms: int
-    v_min: float
-    v_max: float
+    If neither end is given, the network moves the units of the outputs so that the grid holds the returns.
+    """
 
-    def __post_init__(self) -> None:
-        self.size = self.atoms
+    follows_values = False
+
+    def __init__(self, atoms: int, v_min: float | None = None, v_max: float | None = None) -> None:
+        self.size = self.atoms = atoms
+        self.follows_values = v_min is None and v_max is None
+        self.v_min = -GRID_END if v_min is None else v_min
+        self.v_max = GRID_END if v_max is None else v_max
 
     def q_values(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(dim=1) * self._support(outputs)[:, None]).sum(dim=1)
@@ -102,13 +107,15 @@ class CategoricalHead(Head):
         return outputs + amounts[:, None] * th.linspace(-1, 1, self.atoms, device=outputs.device)[:, None]
 
     def check_range(self, mean_max_q: float) -> None:
+        if self.follows_values:
+            return
         margin = 0.05 * (self.v_max - self.v_min)
         # No return lies beyond an end that is 0, if the rewards all have one sign.
         for name, end in (("v_min", self.v_min), ("v_max", self.v_max)):
             if end != 0 and abs(mean_max_q - end) < margin:
                 warnings.warn(
                     f"The Q-values have reached the {name} of head, {end:g}, and C51 cannot learn returns beyond it. "
-                    "Widen the range, as in head={'kind': 'c51', 'v_min': -100, 'v_max': 100}.",
+                    "Widen the range, or leave out v_min and v_max, so that it follows the values.",
                     stacklevel=1,
                 )
 

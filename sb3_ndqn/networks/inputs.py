@@ -90,9 +90,10 @@ class InputLayer(nn.Module):
     def _convert(self, key: str, obs: Tensor) -> Any:
         if key in self.grids:
             return self.grids[key](obs)
+        if self.scale is not None and key in self.scale.places:
+            return self.scale(obs, key)
         if key not in self.image_keys:
-            values: Any = preprocess_obs(obs, self._spaces[key], normalize_images=False)
-            return self.scale(values, key) if self.scale is not None and key in self.scale.places else values
+            return preprocess_obs(obs, self._spaces[key], normalize_images=False)
         pixels = self.pixels(obs)
         if self.centering is not None:
             return self.centering(pixels)

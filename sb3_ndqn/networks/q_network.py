@@ -17,7 +17,7 @@ from sb3_ndqn.common.extensions import Kind
 from sb3_ndqn.common.spaces import by_key, from_keys, image_keys
 from sb3_ndqn.common.transition import Sample, Sequences
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
-from sb3_ndqn.networks.heads import ImplicitQuantileHead, is_in_value_units, make_head, midpoints
+from sb3_ndqn.networks.heads import CategoricalHead, Head, ImplicitQuantileHead, is_in_value_units, make_head, midpoints
 from sb3_ndqn.networks.inputs import InputLayer, blank_batch
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.networks.memory import Memory
@@ -26,6 +26,7 @@ from sb3_ndqn.networks.noisy import draw_noise, make_noisy
 from sb3_ndqn.networks.scales import RAW, Units, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, FractionEmbedding, Stream, make_stream
 from sb3_ndqn.networks.torsos import Torso
+from sb3_ndqn.networks.value_range import ValueRange, regrid
 from sb3_ndqn.settings import Ensemble, Noisy, Recurrent
 
 
@@ -61,7 +62,8 @@ class QNetwork(dqn.QNetwork):
         if self.inputs.scale is not None:
             self.inputs.scale.by_channel = any(isinstance(each, nn.Conv2d) for each in features_extractor.modules())
         self.head = make_head(head or {"kind": "scalar"})
-        self.value_scale = ValueScale() if autoscale and is_in_value_units(self.head) else None
+        self.value_scale = _value_scale(self.head, autoscale)
+        self.has_scales = self.value_scale is not None or self.inputs.scale is not None
         self.memory = Memory(features_dim, recurrent["size"]) if recurrent else None
         self.embedding: FractionEmbedding | None = None
         self._ensemble = None if ensemble == 1 else ensemble
@@ -80,8 +82,7 @@ class QNetwork(dqn.QNetwork):
 
     def forward(self, obs: PyTorchObs) -> Tensor:
         """The Q-values, without noise. Those of an ensemble are the mean of its heads'."""
-        q_values = self._q_values(self.outputs(self.inputs(obs)))
-        return q_values if self.heads == 1 else q_values.unflatten(0, (-1, self.heads)).mean(dim=1)
+        return self.mean_of_heads(self.q_values_of(self.outputs(self.inputs(obs))))
 
     stock_forward = forward  # by which `as_network` tells that a subclass has its own
 
@@ -89,12 +90,21 @@ class QNetwork(dqn.QNetwork):
     def units(self) -> Units:
         return RAW if self.value_scale is None else self.value_scale.units
 
-    def next_values(self, sample: Sample) -> Tensor:
-        """The Q-values of a sample's next observations."""
+    def next_outputs(self, sample: Sample) -> Tensor:
+        """The head's outputs for a sample's next observations."""
         if (sequences := sample.sequences) is None:
-            return self(sample.next_observations)
+            return self.outputs(self.inputs(sample.next_observations))
         features = self.remembering(self.inputs(sequences.observations), sequences)
-        return self._q_values(self.from_features(features[sequences.after]))
+        return self.from_features(features[sequences.after])
+
+    def q_values_of(self, outputs: Tensor) -> Tensor:
+        """The Q-values that the head's outputs stand for, in the env's units."""
+        q_values = self.head.q_values(outputs)
+        return q_values if self.value_scale is None else self.value_scale(q_values)
+
+    def mean_of_heads(self, rows: Tensor) -> Tensor:
+        """[B * K, ...] -> [B, ...], for an ensemble of K."""
+        return rows if self.heads == 1 else rows.unflatten(0, (-1, self.heads)).mean(dim=1)
 
     @th.no_grad()
     def convert_outputs(self, old: Units, new: Units) -> None:
@@ -103,6 +113,9 @@ class QNetwork(dqn.QNetwork):
         layers: list[Any] = [
             stream[-1] for stream in ((last.value, last.advantage) if isinstance(last, DuelingStreams) else [last])
         ]
+        if isinstance(self.head, CategoricalHead):
+            regrid(layers, self.heads, self.head.atoms, old, new)
+            return
         for layer in layers:
             for parameter in layer.parameters():
                 parameter.mul_(old.deviation / new.deviation)
@@ -110,13 +123,15 @@ class QNetwork(dqn.QNetwork):
 
     def by_head(self, obs: PyTorchObs, rng: Random | None = None) -> Tensor:
         """Each head's Q-values, [B, K, A]. Given a generator, each row has noise of its own."""
-        return self._q_values(self.outputs(self.inputs(obs), self._own_noise(obs, rng))).unflatten(0, (-1, self.heads))
+        return self.q_values_of(self.outputs(self.inputs(obs), self._own_noise(obs, rng))).unflatten(
+            0, (-1, self.heads)
+        )
 
     def step(self, obs: PyTorchObs, state: Tensor, rng: Random | None = None) -> tuple[Tensor, Tensor]:
         """`by_head` for a recurrent network, with the state that follows."""
         assert self.memory is not None
         features, state = self.memory(self._features(self.inputs(obs)), state)
-        return self._q_values(self.from_features(features, self._own_noise(obs, rng)))[:, None], state
+        return self.q_values_of(self.from_features(features, self._own_noise(obs, rng)))[:, None], state
 
     def outputs(self, inputs: PyTorchObs, draws: Draws = NO_DRAWS) -> Tensor:
         """The head's outputs for what `self.inputs` returned, so that two networks can share that work.
@@ -170,11 +185,6 @@ class QNetwork(dqn.QNetwork):
             return NO_DRAWS
         return Draws(self._noise(len(next(iter(by_key(obs).values()))), rng))
 
-    def _q_values(self, outputs: Tensor) -> Tensor:
-        """In the env's units."""
-        q_values = self.head.q_values(outputs)
-        return q_values if self.value_scale is None else self.value_scale(q_values)
-
     def _noise(self, rows: int, rng: Random) -> Tensor:
         return upload(draw_noise(rng, rows, self.noise_width), self.device)
 
@@ -219,6 +229,12 @@ class QNetwork(dqn.QNetwork):
         except RuntimeError:
             self.inputs.memory_format = th.contiguous_format
         self.train(was_training)
+
+
+def _value_scale(head: Head, autoscale: bool) -> ValueScale | None:
+    if isinstance(head, CategoricalHead) and head.follows_values:
+        return ValueRange()
+    return ValueScale() if autoscale and is_in_value_units(head) else None
 
 
 def _unshared(inputs: PyTorchObs, extractor: nn.Module) -> PyTorchObs:

@@ -7,10 +7,15 @@ import torch as th
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from sb3_ndqn.networks.moments import by_channel, faded, pooled, robust_moments
+from sb3_ndqn.networks.resolution import check_inputs, check_rewards, is_reward_gap_lost, spacing
+
 _Values = TypeVar("_Values", Tensor, np.ndarray, float)
+Extremes = tuple[float, float]  # the lowest and highest reward of a single step, or zeros if they are unknown
 INPUT_LIMIT = 10.0  # deviations from the mean, at which an input is cut off
-_RESOLUTION = 1e-6  # of float32. A smaller share of an input's size is rounding, and no signal.
+_SHARE_OF_NEW_INPUTS = 0.2
 _SHARE_OF_NEW_TARGETS = 0.2
+_SHARE_OF_NEW_REWARDS = 0.01  # a rare one must be remembered from one sample that has it to the next
 
 
 class Units(NamedTuple):
@@ -30,16 +35,8 @@ class Units(NamedTuple):
 RAW = Units()
 
 
-def pooled(moments: Tensor, new: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
-    """A mean and a deviation, [2, ...], once the rows of `new` make up that `share` of the whole."""
-    mean, deviation = moments.numpy(force=True).astype(np.float64)
-    gap = new.mean(axis=0) - mean
-    variance = (1 - share) * deviation**2 + share * new.var(axis=0) + share * (1 - share) * gap**2
-    return mean + share * gap, np.sqrt(variance)
-
-
 class InputScale(nn.Module):
-    """Gives each number of some parts of an observation a mean of 0 and a deviation of 1.
+    """Gives each number of some parts of an observation a mean of 0 and a deviation of 1, outliers aside.
 
     Its buffers span `parts` laid end to end, so that the kernels can scale a whole flat row at once.
     """
@@ -61,29 +58,27 @@ class InputScale(nn.Module):
 
     def forward(self, values: Tensor, key: str) -> Tensor:
         mean, gain = (each[self.places[key]].view(values.shape[1:]) for each in (self.mean, self.gain))
-        return ((values - mean) * gain).clamp(-INPUT_LIMIT, INPUT_LIMIT)
+        if values.dtype != th.float32:  # a large number, such as a time, is centred before it is rounded
+            values = values.float() if values.is_mps else values.double()
+        return ((values - mean) * gain).clamp(-INPUT_LIMIT, INPUT_LIMIT).float()
 
     def fit(self, batch: dict[str, np.ndarray]) -> None:
-        """Add a batch to all those before it."""
+        """Move the statistics toward those of a batch."""
+        for key in () if self.rows_seen else self.places:
+            check_inputs(key, batch[key])
         rows = len(next(iter(batch.values())))
-        share = rows / int(self.rows_seen.add_(rows))
+        self.rows_seen.add_(rows)
         for key, place in self.places.items():
-            values = batch[key].astype(np.float64)
-            before = th.stack([self.mean[place], self.deviation[place]])
-            mean, deviation = pooled(before, values.reshape(rows, -1), share)
-            if values.ndim == 4 and self.by_channel:
-                mean, deviation = _by_channel(mean.reshape(values.shape[1:]), deviation.reshape(values.shape[1:]))
+            new = robust_moments(batch[key].reshape(rows, -1))
+            if batch[key].ndim == 4 and self.by_channel:
+                new = by_channel(new, batch[key].shape[1:])
+            mean, deviation = (each[place].numpy(force=True).astype(np.float64) for each in (self.mean, self.deviation))
+            mean, deviation = faded(mean, deviation, new, _SHARE_OF_NEW_INPUTS)
             # An input that has not varied yet is measured against its size, if it has one.
-            unit = np.where(deviation > _RESOLUTION * abs(mean), deviation, abs(mean))
-            for own, new in ((self.mean, mean), (self.deviation, deviation), (self.gain, 1 / (unit + (unit < 1e-30)))):
-                own[place] = th.from_numpy(new.astype(np.float32).ravel())
-
-
-def _by_channel(mean: np.ndarray, deviation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Convolutions need every site of a map in the same units. The channels are the shorter of the outer axes."""
-    sites = (1, 2) if mean.shape[0] <= mean.shape[2] else (0, 1)
-    variance = (deviation**2).mean(sites, keepdims=True) + mean.var(sites, keepdims=True)
-    return np.broadcast_to(mean.mean(sites, keepdims=True), mean.shape), np.broadcast_to(variance**0.5, mean.shape)
+            unit = np.where(deviation > 0, np.hypot(deviation, spacing(mean)), abs(mean))
+            gain = 1 / (unit + (unit < 1e-30))
+            for buffer, values in ((self.mean, mean), (self.deviation, deviation), (self.gain, gain)):
+                buffer[place] = th.from_numpy(values.astype(np.float32))
 
 
 class ValueScale(nn.Module):
@@ -107,22 +102,42 @@ class ValueScale(nn.Module):
     def is_fitted(self) -> bool:
         return bool(self.batches_seen)
 
+    @property
+    def reward_deviation(self) -> float:
+        return float(self.reward_moments[1])
+
     def forward(self, outputs: Tensor) -> Tensor:
         return outputs * self.moments[1] + self.moments[0]
 
-    def start(self, rewards: np.ndarray, discounts: np.ndarray) -> None:
+    def forget(self) -> None:
+        """The units stay until the next `start`."""
+        self.reward_moments.zero_()
+        self.batches_seen.zero_()
+
+    def start(self, rewards: np.ndarray, discounts: np.ndarray, extremes: Extremes) -> None:
         """Take the first units from rewards alone, as the outputs mean nothing yet. Zeros tell nothing of units."""
         if rewards.any():
             steady = rewards.mean() / max(1 - discounts.mean(), 1e-3)
-            self._take(rewards, steady, (rewards + discounts * steady).std())
+            deviation = (rewards + discounts * steady).std()
+            check_rewards(*extremes, steady, deviation)
+            self._take(rewards, steady, deviation, extremes)
 
-    def follow(self, rewards: np.ndarray, targets: np.ndarray, holds_deviation: bool = False) -> None:
-        mean, deviation = pooled(self.moments, targets, _SHARE_OF_NEW_TARGETS)
-        self._take(rewards, mean, self.units.deviation if holds_deviation else deviation)
+    def follow(self, rewards: np.ndarray, targets: np.ndarray, extremes: Extremes, holds_deviation: bool) -> None:
+        mean, deviation = pooled(*self.units, targets, _SHARE_OF_NEW_TARGETS)
+        self._take(rewards, mean, self.units.deviation if holds_deviation else deviation, extremes)
 
-    def _take(self, rewards: np.ndarray, mean: float | np.ndarray, deviation: float | np.ndarray) -> None:
-        share = 1 / int(self.batches_seen.add_(1))
-        usual, spread = pooled(self.reward_moments, rewards, share)
-        self.reward_moments.copy_(th.tensor([usual, spread]))
-        # Values that have grown alike must not make the next reward look huge.
-        self.moments.copy_(th.tensor([mean, max(float(deviation), np.hypot(spread, usual / 10))]))
+    def _take(self, rewards: np.ndarray, mean: float, deviation: float, extremes: Extremes) -> None:
+        usual, spread = self._count(rewards)
+        least = np.hypot(spread, usual / 10)  # values that have grown alike must not make the next reward look huge
+        gap = extremes[1] - extremes[0]
+        if not is_reward_gap_lost(gap, mean, deviation):  # nor may a constant in all rewards make their gaps look tiny
+            least = min(least, gap)
+        self.moments.copy_(th.tensor([mean, max(deviation, least)]))
+
+    def _count(self, rewards: np.ndarray) -> tuple[float, float]:
+        """Add a sample's rewards to their running mean and deviation, and return those."""
+        share = max(1 / int(self.batches_seen.add_(1)), _SHARE_OF_NEW_REWARDS)
+        usual, spread = self.reward_moments.tolist()
+        moments = pooled(usual, spread, rewards, share)
+        self.reward_moments.copy_(th.tensor(moments))
+        return moments

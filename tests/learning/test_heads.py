@@ -118,4 +118,4 @@ def test_each_head_learns_the_true_values_and_their_spread(options):
 def test_c51_says_when_the_returns_lie_outside_its_range():
     env = ScriptedEnv([0, (0, 50, True, False)])
     with pytest.warns(UserWarning, match="reached the v_max of head, 10"):
-        small_model(env=env, head="c51", learning_rate=0.05, train_freq=1).learn(80)
+        small_model(env=env, head={"kind": "c51", "v_max": 10}, learning_rate=0.05, train_freq=1).learn(80)
