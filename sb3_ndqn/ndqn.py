@@ -1019,15 +1019,17 @@ class NDQN(OffPolicyAlgorithm):
         :param exact_match: Whether all weights and the optimiser must be there. If not, those that are get loaded.
         :param device: Where a zip's tensors are read to
         """
-        parameters = load_path_or_dict
+        parameters, mask_source = load_path_or_dict, None
         if not isinstance(parameters, dict):
             with open_to_read(load_path_or_dict, ".zip") as file:
                 parameters = read_parameters(file, load_path_or_dict, device, self._get_torch_save_params()[0])
+                mask_source = model_file.saved_mask_source(file, load_path_or_dict)
         aliases = {"q_net": self.q_net, "q_net_target": self.q_net_target}
         check_parameters(parameters, dict(self.policy.named_modules(prefix="policy")) | aliases, exact_match)
         self.parts.trainer.runner.wait()
         with passing_changes_on(self.policy):
             super().set_parameters(parameters, exact_match, device)
+        self.parts.masks.expect(mask_source)
         self.parts.metrics.clear()
 
     def save(
@@ -1072,13 +1074,14 @@ class NDQN(OffPolicyAlgorithm):
         """Write the Q-network alone as safetensors, which holds no pickle and so is safe to take from a stranger."""
         self._refuse_if_diverged()
         layout = weights_layout(self._options, self.observation_space, self.action_space)
-        write_weights(path, player_of(self.policy), layout)
+        write_weights(path, player_of(self.policy), layout, self.parts.masks.source)
 
     def load_weights(self, path: str | Path) -> None:
         """Read a file of `save_weights` into all the policy's networks. The spaces and network must match."""
         self.parts.trainer.runner.wait()
         layout = weights_layout(self._options, self.observation_space, self.action_space)
-        read_weights(path, [self.q_net, self.q_net_target, player_of(self.policy)], layout)
+        mask_source = read_weights(path, [self.q_net, self.q_net_target, player_of(self.policy)], layout)
+        self.parts.masks.expect(mask_source)
         self.parts.metrics.clear()
 
     def save_replay_buffer(self, path: PathOrFile) -> None:

@@ -213,6 +213,7 @@ def _no_built_in(value: object) -> object:
 _OR_OWN_CLASS = WrapValidator(_or_own_class)
 _OR_OWN_FUNCTION = WrapValidator(lambda value, built_in: value if is_own(value) else built_in(value))
 _SWITCH = Group(switch=True)
+_HEADS = Kinds(scalar=_NoSettings, c51=_C51, qr=_QR, iqn=_IQN)
 
 
 class Options(TypedDict):

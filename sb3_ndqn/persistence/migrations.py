@@ -81,8 +81,8 @@ def _replay_state(state: StateDict, assume_legal: bool) -> StateDict:
 
 
 def weights(metadata: StateDict) -> StateDict:
-    """Migrate the metadata of a weights file."""
-    return metadata
+    """Migrate the metadata of a weights file. Version 1 does not say whether the model trained with masks."""
+    return {"masks": None} | metadata
 
 
 def launch(content: StateDict) -> StateDict:
