@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.envs.attributes import attributes_of
 from sb3_ndqn.envs.fingerprints import are_equal, fingerprint
-from sb3_ndqn.envs.source_hints import drawn_names, played_names
+from sb3_ndqn.envs.source_hints import drawn_names, names_filled_from_arguments, played_names
 
 _SCALARS = int, float, str, type(None)
 
@@ -59,22 +61,25 @@ class Stack:
                     self._keep_shared_objects(layer, built)
 
     def _keep_edits(
-        self, owner: object, built: StateDict, then: StateDict, now: StateDict, known_draws: Collection[str]
+        self, layer: object, built: StateDict, then: StateDict, now: StateDict, known_draws: Collection[str]
     ) -> list[str]:
         """Put the edited attributes back as they were `built`. Returns their names."""
-        differing = _differing(then, now)
-        arguments = _arguments_of(owner)
-        helpers = {name for name in differing if _are_of_one_class(then.get(name), now.get(name))}
-        state = {name for name in (differing - arguments) | helpers if self._is_state(owner, name, then)}
+        loaded, differing = vars(layer), _differing(then, now)
+        arguments = _arguments_of(layer)
+        given = arguments | names_filled_from_arguments(type(layer))
+        # What comes from an argument is a setting, unless it is an object or an array in which the run keeps state.
+        holders = {name for name in differing if _are_of_one_class(then.get(name), now.get(name))}
+        holders |= {name for name in differing - arguments if _are_of_one_shape(loaded.get(name), built.get(name))}
+        state = {name for name in (differing - given) | holders if self._is_state(layer, name, then)}
         constant = {name.lstrip("_") for name in now.keys() - differing}
         drawn = differing & drawn_names(self._kinds, known_draws, constant)
         edited = differing - state - drawn
-        if drawn - state and not any(name in arguments or isinstance(built.get(name), _SCALARS) for name in edited):
+        if drawn - state and not any(name in given or isinstance(built.get(name), _SCALARS) for name in edited):
             edited = set()  # they are tables that were computed from the draw
-        vars(owner).update({name: built[name] for name in edited & built.keys()})
-        names = [f"{type(owner).__name__}.{name}" for name in sorted(edited & arguments or edited)]
+        loaded.update({name: built[name] for name in edited & built.keys()})
+        names = [f"{type(layer).__name__}.{name}" for name in sorted(edited & arguments or edited)]
         for name in sorted(state - drawn):
-            names += self._keep_inner_edits(vars(owner).get(name), built.get(name), then.get(name), now.get(name))
+            names += self._keep_inner_edits(loaded.get(name), built.get(name), then.get(name), now.get(name))
         return names
 
     def _keep_inner_edits(self, loaded: object, built: object, then: Any, now: Any) -> list[str]:
@@ -127,6 +132,10 @@ class Stack:
 def _are_of_one_class(then: object, now: object) -> bool:
     """Tell whether two fingerprints are both of objects with parts, of the same class."""
     return isinstance(then, dict) and isinstance(now, dict) and then["__class__"] == now["__class__"]
+
+
+def _are_of_one_shape(first: object, second: object) -> bool:
+    return isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and first.shape == second.shape
 
 
 def _differing(then: StateDict, now: StateDict) -> set[str]:

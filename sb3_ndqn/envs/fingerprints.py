@@ -13,21 +13,22 @@ import torch as th
 
 UNKNOWN = "unknown"  # the fingerprint of a value that does not pickle
 Fingerprint = str | dict[str, Any]
-_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
-_CONTAINERS = (*_GENERATORS, ModuleType, dict, list, tuple, np.ndarray, th.Tensor)
+# These differ between two builds with no edit, and hold only state.
+_DRAWN = np.random.Generator, np.random.RandomState, random.Random, th.nn.Parameter, th.optim.Optimizer
+_CONTAINERS = (*_DRAWN, ModuleType, dict, list, tuple, np.ndarray, th.Tensor)
 
 
 def fingerprint(value: object, layers: Sequence[object], depth: int = 3) -> Fingerprint:
-    """Return a digest that takes all random generators as equal, or for an object a dict with those of its parts."""
+    """Return a digest that ignores random generators and weights, or for an object a dict with those of its parts."""
     has_parts = hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _CONTAINERS)
     if depth and has_parts and all(value is not layer for layer in layers):
         parts = {name: fingerprint(part, layers, depth - 1) for name, part in vars(value).items()}
         return parts | {"__class__": type(value).__qualname__}
-    return _digest(value, layers, ignored=_GENERATORS)
+    return _digest(value, layers, ignored=_DRAWN)
 
 
 def are_equal(first: object, second: object, layers: Sequence[object]) -> bool:
-    """Tell whether two values are known to be equal, down to the state of their random generators."""
+    """Tell whether two values are known to be equal, down to their random generators and weights."""
     return _digest(first, layers) == _digest(second, layers) != UNKNOWN
 
 

@@ -1,4 +1,4 @@
-"""What source code says of an attribute: whether it is drawn at random, or written as the env plays.
+"""What source code says of an attribute: whether it is drawn at random, given, or written as the env plays.
 
 Two builds of an env may differ because the program was edited, or because it draws a value afresh each time. The
 values alone cannot tell which. Code without source gives no hints.
@@ -31,6 +31,19 @@ def played_names(kinds: Iterable[type]) -> set[str]:
         for method in _methods(kind):
             if method.name in reached:
                 names |= {target.attr for target, _ in _writes(method) if isinstance(target, ast.Attribute)}
+    return names
+
+
+def names_filled_from_arguments(kind: type) -> set[str]:
+    """Return the attributes that this class's constructor computes from its arguments, other than the wrapped env."""
+    names: set[str] = set()
+    for method in _methods(kind):
+        if method.name == "__init__":
+            parameters = {each.arg for each in (*method.args.args[1:], *method.args.kwonlyargs)} - {"env", "venv"}
+            for target, value in _writes(method):
+                used = {node.id for node in ast.walk(value) if isinstance(node, ast.Name)}
+                if isinstance(target, ast.Attribute) and used & parameters:
+                    names.add(target.attr)
     return names
 
 

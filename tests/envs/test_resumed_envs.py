@@ -2,6 +2,8 @@
 
 import random
 import threading
+import time
+from collections import deque
 from functools import partial
 
 import ale_py
@@ -66,10 +68,23 @@ class Noisy(gym.RewardWrapper):
         return self._scale * reward + 1e-12 * self._rng.random()
 
 
+class Summing(gym.RewardWrapper):
+    """Its setting lives only in the size of its state."""
+
+    def __init__(self, env, count):
+        super().__init__(env)
+        self.recent = deque([1.0] * int(count), maxlen=int(count))
+
+    def reward(self, reward):
+        self.recent.append(reward)
+        return sum(self.recent)
+
+
 class Configured(gym.RewardWrapper):
     def __init__(self, env, config):
         super().__init__(env)
         self.config = config
+        self.started = time.time()
 
     def reward(self, reward):
         return self.config["factor"] * reward
@@ -100,6 +115,7 @@ def in_a_worker(factor):
 PAYING_ENVS = {
     "attribute": lambda factor: Scaled(gym.make(CARTPOLE), factor),
     "renamed": lambda factor: Noisy(gym.make(CARTPOLE), factor),
+    "size": lambda factor: Summing(gym.make(CARTPOLE), factor),
     "dict": lambda factor: Configured(gym.make(CARTPOLE), {"factor": factor}),
     "closure": lambda factor: TransformReward(gym.make(CARTPOLE), lambda reward: factor * reward),
     "own env": Paying,
@@ -110,7 +126,7 @@ PAYING_ENVS = {
 @pytest.mark.parametrize("kind", PAYING_ENVS)
 def test_an_edited_reward_factor_applies_from_the_snapshot_on(kind, tmp_path):
     run(PAYING_ENVS[kind](2.0), tmp_path).env.close()
-    model = run_edited(PAYING_ENVS[kind](3.0), tmp_path, "(factor|_scale|config|func)")
+    model = run_edited(PAYING_ENVS[kind](3.0), tmp_path, "(factor|_scale|recent|config|func)")
     model.env.close()
     assert rewards(model) == [2] * 24 + [3] * 16
 
@@ -166,6 +182,23 @@ class Offset(gym.RewardWrapper):
         return reward + self.offset + self.tilt.sum()
 
 
+class Curious(gym.ObservationWrapper):
+    """It trains a network of its own, whose first weights are unseeded."""
+
+    def __init__(self, env, width=4):
+        super().__init__(env)
+        th.seed()
+        self.network = th.nn.Linear(4, width)
+        self.optimizer = th.optim.SGD(self.network.parameters(), 0.1)
+
+    def observation(self, observation):
+        output = self.network(th.as_tensor(observation))
+        output.square().mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return output.detach().numpy()
+
+
 def played_before():
     env = Monitor(gym.make(CARTPOLE))
     env.reset()
@@ -178,6 +211,7 @@ UNSEEDED_ENVS = {
     "the env's map": lambda: gym.make("FrozenLake8x8-v1", map_name=None),
     "the program's map": lambda: gym.make("FrozenLake-v1", desc=generate_random_map(6)),
     "a wrapper's numbers": lambda: Offset(gym.make(CARTPOLE)),
+    "a wrapper's network": lambda: Curious(gym.make(CARTPOLE)),
     "played before": played_before,
     "stacked and normalised": lambda: VecFrameStack(VecNormalize(make_vec_env(CARTPOLE)), 2),
 }
@@ -230,7 +264,7 @@ def test_the_wrappers_of_an_env_that_cannot_be_saved_keep_their_state_and_their_
     def build():
         env = NormalizeReward(NoiseEnv())
         env.log = env.unwrapped.actions
-        return VecCountBonus(DummyVecEnv([lambda: env]))
+        return DummyVecEnv([lambda: env])
 
     run(build(), tmp_path)
     with pytest.warns(UserWarning, match="not exact: NoiseEnv cannot save"):
