@@ -8,6 +8,7 @@ import numpy as np
 from ale_py import ALEInterface
 
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.native.plan import can_compile
 
 _COLOURS = 256
 _BLOCK = 64  # the pixels that the kernels compare at once
@@ -140,6 +141,8 @@ def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _kernel_is_exact(height: int, width: int, size: int) -> bool:
     """OpenCV has other ways to enlarge and to shrink by whole factors, and some of its builds may round otherwise."""
     if size > min(height, width) or height % size == width % size == 0 or height * width % _BLOCK:
+        return False
+    if not can_compile():
         return False
     shrinker = _Shrinker(height, width, size)
     shrinker.grey_of_pair[:] = np.arange(_COLOURS)
