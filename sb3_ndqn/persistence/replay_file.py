@@ -42,6 +42,8 @@ def read_replay(path: PathOrFile, buffer: CompressedReplayBuffer, trust: bool) -
             _import_sb3_replay(_unpickled_buffer(file, Gate(path, trust)), path, buffer)
         else:
             restore_replay(read_archive(file, path, "replay", VERSION), path, buffer)
+    if buffer.has_masks and not buffer.masks.apply:
+        buffer.masks.expect("info")  # a model that learns from these steps must not act without masks
 
 
 def read_foreign_replay(path: PathOrFile, env: VecEnv | None, ends_episodes: bool, trust: bool) -> ReplayBuffer:

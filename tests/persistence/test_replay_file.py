@@ -7,6 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_ndqn import NDQN
 from sb3_ndqn.persistence import replay_file
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model
+from tests.logs import counting_log
 
 COUNTING = [0, *[(step, 1, False, False) for step in range(1, 20)]]
 
@@ -88,3 +89,12 @@ def test_a_nan_in_dqns_replay_is_refused(tmp_path):
     theirs.save_replay_buffer(tmp_path / "replay.pkl")
     with pytest.raises(ValueError, match=r"replay\.pkl has a bad transition in row 5.*NaN"):
         small_model().load_replay_buffer(tmp_path / "replay.pkl")
+
+
+def test_a_model_that_loads_a_replay_with_masks_does_not_act_without_them(tmp_path):
+    log = counting_log() | {"action_masks": np.ones((12, 3))}
+    small_model().add_data(log).save_replay_buffer(tmp_path / "replay")
+    model = small_model()
+    model.load_replay_buffer(tmp_path / "replay")
+    with pytest.raises(ValueError, match="action masks"):
+        model.predict(log["observations"][0])
