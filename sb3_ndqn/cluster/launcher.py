@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+from argparse import Namespace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3_ndqn
 from sb3_ndqn.cluster.worker import CHECK_ONLY, TRY_LATER
-from sb3_ndqn.cluster.zoo_arguments import ZooArguments
+from sb3_ndqn.cluster.zoo_arguments import ZooArguments, as_the_zoo_reads
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.persistence.snapshot_folder import FolderInUseError
 from sb3_ndqn.use.scoring import ATARI_EPSILON, MAX_FRAMES, acting_for, play_games
@@ -36,8 +37,8 @@ def main(folder: Path, algo: str, env_id: str, seed: int, episodes: int, argumen
     elif not trained.exists():
         _train_afresh(folder, ["--algo", algo, "--env", env_id, "--seed", str(seed), *arguments], seed)
         trained.touch()
-    zoo = ZooArguments.parse(tuple(arguments))
-    result = _score(folder, algo, env_id, episodes, _FIRST_SCORING_SEED + seed * _SCORING_ENVS, zoo)
+    flags = as_the_zoo_reads(arguments)
+    result = _score(folder, algo, env_id, episodes, _FIRST_SCORING_SEED + seed * _SCORING_ENVS, flags)
     with atomic_write(folder / "result.json") as file:
         file.write(json.dumps(result).encode())
 
@@ -56,9 +57,9 @@ def _train_afresh(folder: Path, arguments: list[str], number: int) -> None:
             misnamed.rename(f"{name}.zip")
 
 
-def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int, zoo: ZooArguments) -> dict[str, object]:
+def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int, flags: Namespace) -> dict[str, object]:
     settings = folder / env_id.replace("/", "-")
-    for package in zoo.packages:
+    for package in flags.gym_packages:
         __import__(package)
     small: Any = {"buffer_size": 1} if algo in ("dqn", "qrdqn", "sac", "td3", "ddpg", "tqc", "crossq") else {}
     own = {"trust": True} if algo == "ndqn" else {}  # the job wrote this file itself
@@ -68,7 +69,7 @@ def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int, zoo: 
         env = model.parts.record.make_env(count, seed, None, {"steps": MAX_FRAMES})
     else:
         entry, _ = utils.get_saved_hyperparams(str(settings), test_mode=True)
-        env_kwargs = entry.get("env_kwargs") or zoo.env_kwargs()
+        env_kwargs = entry.get("env_kwargs") or flags.env_kwargs
         env = utils.create_test_env(env_id, count, str(settings), seed, None, False, entry, env_kwargs, DummyVecEnv)
     set_random_seed(0)
     scores = [game.score for game in play_games(env, acting_for(model, ATARI_EPSILON * is_atari, 0), episodes)]

@@ -43,7 +43,7 @@ class ZooArguments:
             known, others = parser.parse_known_args(words)
         except argparse.ArgumentError as error:
             raise ValueError(f"In the Zoo's arguments: {error}") from error
-        _as_the_zoo_reads(others)
+        as_the_zoo_reads(others)
         return cls(
             known.conf_file, tuple(known.hyperparams), known.n_timesteps, tuple(known.gym_packages), tuple(others)
         )
@@ -91,17 +91,15 @@ class ZooArguments:
         manager: Any = ExperimentManager(argparse.Namespace(), algo, env_id, "", **settings)
         with redirect_stdout(io.StringIO()):
             entry = manager._resolve_entry() if algo == "ndqn" else manager.read_hyperparameters()[0]
-        given = self.env_kwargs()
+        given = as_the_zoo_reads(self.others).env_kwargs
         return entry | {"env_kwargs": entry.get("env_kwargs", {}) | given} if given else entry
 
-    def env_kwargs(self) -> Settings:
-        return _as_the_zoo_reads(self.others).env_kwargs or {}
-
     def asks_for_gpu(self) -> bool:
-        return _as_the_zoo_reads(self.others).device.startswith("cuda")
+        return as_the_zoo_reads(self.others).device.startswith("cuda")
 
 
-def _as_the_zoo_reads(words: Sequence[str]) -> argparse.Namespace:
+def as_the_zoo_reads(words: Sequence[str]) -> argparse.Namespace:
+    """Parse the words with the parser of `rl_zoo3.train`."""
     register()
     from rl_zoo3.train import train
 

@@ -220,5 +220,7 @@ def test_a_baseline_is_scored_on_an_env_with_a_dot_in_its_id(tmp_path, monkeypat
     for name in ("sys.argv", "rl_zoo3.exp_manager.get_latest_run_id", "sb3_ndqn.zoo.manager.NDQNManager.claims_folder"):
         monkeypatch.setattr(name, pkgutil.resolve_name(name))  # the launcher has a process to itself, and sets these
     (folder := tmp_path / "dqn/Pole0.5-v0_1").mkdir(parents=True)
-    launcher.main(folder, "dqn", "Pole0.5-v0", 1, 1, ["-n", "8", "--eval-freq", "-1"])
-    assert json.loads((folder / "result.json").read_text())["steps"] == 8
+    flags = ["--num-threads", "1", "--env-kwargs", "max_episode_steps:3"]
+    launcher.main(folder, "dqn", "Pole0.5-v0", 1, 1, ["-n", "8", "--eval-freq", "-1", *flags])
+    result = json.loads((folder / "result.json").read_text())
+    assert (result["steps"], result["scores"]) == (8, [3])
