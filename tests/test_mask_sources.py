@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvW
 
 from sb3_ndqn import NDQN, Agent, envs
 from tests.helpers import VECTOR, NoiseEnv, ndqn
-from tests.masked_envs import InfoMaskEnv, MethodMaskEnv, _MaskedEnv
+from tests.masked_envs import InfoMaskEnv, KeyMaskEnv, MethodMaskEnv, _MaskedEnv
 
 TINY = {"learning_starts": 20, "n_steps": 1, "backend": "torch", "policy_kwargs": {"net_arch": []}, "seed": 0}
 FLAGS = spaces.MultiBinary(9)
@@ -122,6 +122,17 @@ def test_no_value_is_backed_up_where_the_mask_at_a_time_limit_is_unknown(make):
     buffer = model.replay_buffer
     assert buffer.dones.any() and not buffer.timeouts.any()
     model.env.close()
+
+
+def test_a_blank_last_mask_is_no_error_in_a_step_that_only_resets():
+    class BlankAtTheEnd(KeyMaskEnv):
+        def step(self, action):
+            obs, reward, terminated, truncated, info = super().step(action)
+            obs["action_mask"] *= not (terminated or truncated)
+            return obs, reward, terminated, truncated, info
+
+    env = gym.vector.VectorWrapper(gym.vector.SyncVectorEnv([BlankAtTheEnd]))
+    assert NDQN("MultiInputPolicy", env, **TINY).learn(16).replay_buffer.dones.any()
 
 
 RAGGED = [[False, True, False], [True, False]]

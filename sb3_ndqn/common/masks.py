@@ -102,7 +102,8 @@ def _several_masks(keys: list[str]) -> ValueError:
 
 
 def require_legal_action(masks: np.ndarray) -> np.ndarray:
-    if False in (has_one := masks.any(axis=1)).tolist():
+    has_one: Any = masks.any(axis=1)
+    if False in has_one.tolist():
         raise ValueError(
             f"The action mask of env {has_one.argmin()} allows no action, yet its episode has not ended. "
             "End the episode there, or add an action that does nothing."

@@ -17,6 +17,7 @@ from sb3_ndqn.common.masks import FINAL_KEY, Masks, mask_in, mask_keys, require_
 from sb3_ndqn.common.observation_checks import choice_counts
 from sb3_ndqn.common.spaces import Observation, all_finite, by_key
 from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.envs.gym_vector import PHASE, TERMINATED, TRUNCATED
 from sb3_ndqn.envs.last_step import members_in_process, step_keeping_last
 from sb3_ndqn.envs.masks import (
     find_masks,
@@ -45,6 +46,7 @@ class VecEnvSource:
         self._acted_under: np.ndarray | None = None
         self._statistics_before: StateDict = {}
         self._is_first_step = True
+        self._awaiting_reset: list[int] = []
         self._choices = _choices_of(env.observation_space)
         self._members = members_in_process(env)
         find_masks(masks, env)
@@ -70,8 +72,11 @@ class VecEnvSource:
             self._require_choices(obs, "after its reset")
             self._is_first_step = False
         if self._masks.apply:
-            self._acted_under = require_legal_action(self._current_masks(obs))
-            if self._masks.in_info:
+            legal = self._current_masks(obs)
+            for index in self._awaiting_reset:  # the last observation may allow nothing, and the action is ignored
+                legal[index] = True
+            self._acted_under = require_legal_action(legal)
+            if self._masks.in_info and not self._awaiting_reset:
                 self._masks.remember(obs, self._acted_under)
         return self._acted_under
 
@@ -109,6 +114,7 @@ class VecEnvSource:
         transition = Transition(obs, actions, rewards, next_obs, dones, infos)
         if self._acted_under is not None:
             transition = transition._replace(masks=self._acted_under, next_masks=self._masks_after(transition))
+            self._awaiting_reset = [at for at, info in enumerate(infos) if info.get(PHASE) in (TERMINATED, TRUNCATED)]
         return transition, arrived
 
     def log(self, logger: Logger) -> None:
