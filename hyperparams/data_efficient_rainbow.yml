@@ -15,7 +15,7 @@ atari:
   target_update_interval: 2000
   n_steps: 20
   torso: data_efficient
-  head: c51
+  head: {kind: c51, v_min: -10, v_max: 10}
   noisy: {sigma: 0.1}
   prioritized: {alpha: 0.5, beta: 0.4}
   exploration_initial_eps: 0

@@ -20,7 +20,7 @@ atari:
   target_update_interval: 8000
   n_steps: 3
   torso: nature
-  head: c51
+  head: {kind: c51, v_min: -10, v_max: 10}
   noisy: {sigma: 0.5}
   prioritized: {alpha: 0.5, beta: 0.4}
   exploration_initial_eps: 0
