@@ -143,6 +143,7 @@ def test_a_space_that_no_network_fits_is_refused(observations, actions, error):
 
 @pytest.mark.parametrize("space", [VECTOR, MIXED, spaces.Discrete(4)], ids=["box", "dict", "discrete"])
 def test_a_batch_of_none_gets_no_actions(space):
-    model = small_model(space, env=NoiseEnv(space, spaces.MultiDiscrete([2, 3])), **TINY)
+    model = small_model(space, env=NoiseEnv(space, spaces.MultiDiscrete([2, 3])), autoscale=True, **TINY)
     obs = gym.vector.utils.create_empty_array(space, 0)
     assert (model.predict(obs)[0].shape, model.q_values(obs).shape) == ((0, 2), (0, 6))
+    assert model.predict(obs, action_masks=np.ones((0, 5), bool))[0].shape == (0, 2)
