@@ -62,7 +62,7 @@ def _score(folder: Path, algo: str, env_id: str, episodes: int, seed: int, flags
     for package in flags.gym_packages:
         __import__(package)
     small: Any = {"buffer_size": 1} if algo in ("dqn", "qrdqn", "sac", "td3", "ddpg", "tqc", "crossq") else {}
-    own = {"trust": True} if algo == "ndqn" else {}  # the job wrote this file itself
+    own: Any = {"trust": True} if algo == "ndqn" else {}  # the job wrote this file itself
     model = utils.ALGOS[algo].load(f"{settings}.zip", **small, **own)
     count, is_atari = min(episodes, _SCORING_ENVS), exp_manager.ExperimentManager.is_atari(env_id)
     if isinstance(model, sb3_ndqn.NDQN):
