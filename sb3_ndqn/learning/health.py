@@ -11,6 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ndqn.common.aliases import Info, StateDict
+from sb3_ndqn.common.vec_envs import members_have
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.settings import Options
 
@@ -69,7 +70,7 @@ class ScoreWatch:
         if self.games % _GAMES_PER_LOOK or step < max(total / 2, _FEWEST_STEPS) or not self._is_clearly_worse():
             return
         self.is_settled = True
-        if env is None or not (env.has_attr(_OPT_OUT) and any(env.get_attr(_OPT_OUT))):
+        if env is None or not (members_have(env, _OPT_OUT) and any(env.get_attr(_OPT_OUT))):
             warnings.warn(
                 f"The score stays under that of random play: at step {step:,} the last {len(self.recent)} games "
                 f"average {statistics.fmean(self.recent):.4g}, and the {len(self.random)} of the warm-up "
