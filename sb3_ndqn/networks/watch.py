@@ -1,6 +1,6 @@
 """Noticing what users do to a network between steps."""
 
-from itertools import chain
+from itertools import chain, starmap
 from operator import attrgetter
 
 import torch as th
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sb3_ndqn.common import torch_private
 
 _forward_of_class = attrgetter("__class__.forward")
+_LAYER_SETTINGS = ("stride", "padding", "dilation", "eps")  # those that the kernels copy
 
 
 class LayerWatch:
@@ -23,7 +24,7 @@ class LayerWatch:
 
 
 class Watch:
-    """Sees a replaced module, method or tensor, and a hook. A change to the values within a tensor is none of these."""
+    """Sees a replaced module, method, tensor or setting, and a hook, but no change to the values within a tensor."""
 
     def __init__(self, network: nn.Module) -> None:
         self.network = network
@@ -32,9 +33,11 @@ class Watch:
         self._modules = modules = list(network.modules())
         self._members = [each.values() for module in modules for each in torch_private.members(module) if each]
         self._attributes = list(map(vars, modules))
+        self._settings = [(own, name) for own in self._attributes for name in _LAYER_SETTINGS if name in own]
         self._hooks = [*torch_private.GLOBAL_HOOKS, *chain.from_iterable(map(torch_private.hooks, modules))]
         # While these live, nothing new can take their ids or addresses.
         self._alive = [*chain.from_iterable(self._members), *map(Tensor.detach, self._dense)]
+        self._alive += [own[name] for own, name in self._settings]
         self._seen, self._hook_counts = self._look(), list(map(len, self._hooks))
         self._has_hooks, self._hooks_made = any(self._hook_counts), torch_private.hooks_made()
 
@@ -47,5 +50,5 @@ class Watch:
         return network is self.network and self._look() == self._seen
 
     def _look(self) -> list[int]:
-        objects = chain(*self._members, map(_forward_of_class, self._modules))
+        objects = chain(*self._members, map(_forward_of_class, self._modules), starmap(dict.get, self._settings))
         return [*map(id, objects), *map(Tensor.data_ptr, self._dense), sum(map(len, self._attributes))]

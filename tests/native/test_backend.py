@@ -167,6 +167,14 @@ def test_native_warns_when_it_has_to_give_way_and_returns_when_it_can():
     assert model.backend_in_use == "native"
 
 
+def test_predict_sees_an_edit_of_a_layers_setting():
+    model, obs = small_model(torso="mlp"), np.float32([0.5, -0.2, 0.1])
+    before = model.q_values(obs)
+    model.q_net.features_extractor.linear[1].eps = 10.0
+    wanted = model.q_net(th.from_numpy(obs[None]))[0].detach().numpy()
+    assert model.q_values(obs) == pytest.approx(wanted, abs=1e-5) and before != pytest.approx(wanted, abs=1e-3)
+
+
 def test_predict_sees_each_change_at_once():
     model, obs = small_model(dueling=False), np.zeros(3, np.float32)
     for action in (0, 2):
