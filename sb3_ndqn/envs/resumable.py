@@ -9,7 +9,7 @@ from ale_py import AtariEnv
 from sb3_ndqn.common.aliases import StateDict
 from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.envs.attributes import dump_what_pickles, load_attributes
-from sb3_ndqn.envs.edits import Builds, Stack
+from sb3_ndqn.envs.edits import Build, Differences, Stack
 from sb3_ndqn.envs.emulator import dump_ale_state, load_ale_state
 from sb3_ndqn.envs.monitor_files import dump_monitors, forgive_writers, load_monitors
 from sb3_ndqn.envs.self_play import SelfPlayEnv
@@ -48,24 +48,26 @@ class ResumableEnv(gym.Wrapper):
         """Make a Monitor file that cannot be written a warning."""
         forgive_writers(self._layers())
 
-    def restore_env(self, state: StateDict, builds: Builds) -> tuple[list[str], str | None]:
-        """Return the names of the settings that the program has edited, and the obstacle if there is one."""
+    def restore_env(self, state: StateDict, then: list[Build], now: list[Build]) -> tuple[Differences, str | None]:
+        """Return what the program has built otherwise than the snapshot's run did, and the obstacle if there is one."""
         layers, base = self._layers(), self._base
-        edits: list[str] = []
+        found = Differences([], [])
         try:
-            with self._stack().keeping_edits(builds) as edits:
+            with self._stack().keeping_edits(then, now) as found:
                 if state["attributes"] is not None:
                     load_attributes(layers, layers, state["attributes"])
                 if state["own"] is not None:
                     base.np_random, own = unpickle(state["own"])
                     base.load_state_dict(own)
             if state["emulator"] is not None:
-                if any(name.startswith(f"{type(base).__name__}.") for name in edits):  # ALE's state holds its mode
+                if any(
+                    name.startswith(f"{type(base).__name__}.") for name in found.edited
+                ):  # ALE's state holds its mode
                     raise ValueError("its arguments have changed")
                 load_ale_state(base.ale, state["emulator"], base.load_game)
         except Exception as error:
-            return edits, f"{type(base).__name__} cannot restore its state ({error})"
-        return edits, None
+            return found, f"{type(base).__name__} cannot restore its state ({error})"
+        return found, None
 
     @property
     def _base(self) -> Any:

@@ -18,24 +18,24 @@ from sb3_ndqn.common.masks import flags_in
 from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.common.vec_envs import layers_of, members_have
 from sb3_ndqn.envs.attributes import dump_what_pickles, load_attributes
-from sb3_ndqn.envs.edits import Builds, Stack
+from sb3_ndqn.envs.edits import Build, Differences, Stack
 from sb3_ndqn.envs.masks import has_info_masks, info_masks, set_info_masks
 from sb3_ndqn.envs.monitor_files import dump_monitors, forgive_writers, load_monitors, reread_monitors
 from sb3_ndqn.envs.native_atari import NativeAtariVecEnv
 from sb3_ndqn.envs.resumable import ResumableEnv
-from sb3_ndqn.envs.source_hints import names_drawn_by_the_program
 from sb3_ndqn.envs.whole_games import abandon_games
 
-_Restored = tuple[list[str], str | None]  # the names of the edited settings, and any obstacle
+_Restored = tuple[Differences, str | None]  # the second is any obstacle
+_Builds = list[list[Build]]  # of the vector wrappers, and then of each member's layers
 _BUILT_OTHERWISE = "the envs are not built as they were"
-_AS_BUILT: WeakKeyDictionary[VecEnv, list[list[StateDict]]] = WeakKeyDictionary()
+_BEFORE_RESET: WeakKeyDictionary[VecEnv, list[list[StateDict]]] = WeakKeyDictionary()
+_AS_BUILT: WeakKeyDictionary[VecEnv, _Builds] = WeakKeyDictionary()
 
 
 def note_settings(env: VecEnv) -> None:
     """Note how the program has built the env, before `learn` resets it. A resume tells edits from state by that."""
-    *wrappers, base = layers_of(env)
-    members = [_call(base, index, "fingerprint_env") for index in _members(base)]
-    _AS_BUILT[env] = [Stack(wrappers).fingerprints(), *members]
+    _BEFORE_RESET[env] = _fingerprints(env)
+    _AS_BUILT.pop(env, None)
 
 
 def capture_vec_env(env: VecEnv) -> StateDict:
@@ -103,18 +103,15 @@ def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     """Returns None if the env is back where it was. Otherwise it says why not, and the caller must reset the env."""
     *wrappers, base = layers = layers_of(env)
     load_monitors(layers, state["monitors"])
-    of_wrappers, *of_members = _builds(env, state)
-    results = [*_restore_base(base, state, of_members), _restore_wrappers(wrappers, state, of_wrappers)]
+    now = _as_built(env)
+    then = [[Build(*layer) for layer in stack] for stack in state["as_built"] or [[]] * len(now)]
+    results = [*_restore_base(base, state, then[1:], now[1:]), _restore_wrappers(wrappers, state, then[0], now[0])]
     load_statistics(unwrap_vec_normalize(env), state["statistics"])  # last, as they may be newer than the wrappers
     obstacle = state["restart"] or state["obstacle"] or next((found for _, found in results if found), None)
-    if edits := sorted({name for names, _ in results for name in names}):
-        warnings.warn(
-            f"The program has changed {', '.join(edits)} since the run began, and the run goes on with the change. "
-            "If it is a random draw, seed it so that a resume finds the same env.",
-            stacklevel=1,
-        )
-    elif obstacle is None and state["as_built"] is not None:
-        _AS_BUILT[env] = state["as_built"]  # what was drawn at random is the first build's again
+    edited = sorted({name for found, _ in results for name in found.edited})
+    _report(edited, restored=sorted({name for found, _ in results for name in found.restored}))
+    if not edited and obstacle is None and state["as_built"] is not None:
+        _AS_BUILT[env] = then  # what was drawn at random is the first build's again
     if obstacle := obstacle or _restore_info_masks(env, state):
         abandon_games(env)
     else:
@@ -122,41 +119,57 @@ def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     return obstacle
 
 
-def _as_built(env: VecEnv) -> list[list[StateDict]]:
-    """The fingerprints of the vector wrappers, then of each member. An evaluation's env is unused when first asked."""
+def _report(edited: list[str], restored: list[str]) -> None:
+    if edited:
+        warnings.warn(
+            f"The program has changed {', '.join(edited)} since the run began, and the run goes on with the change. "
+            "If it is a random draw, seed it so that a resume finds the same env.",
+            stacklevel=1,
+        )
+    if restored:
+        warnings.warn(
+            f"The program has built {', '.join(restored)} otherwise than at the run's start, and the run goes on with "
+            "the snapshot's. That is right for a random draw. If it is an edit, choose another snapshot folder.",
+            stacklevel=1,
+        )
+
+
+def _fingerprints(env: VecEnv) -> list[list[StateDict]]:
+    *wrappers, base = layers_of(env)
+    return [Stack(wrappers).fingerprints(), *(_call(base, index, "fingerprint_env") for index in _members(base))]
+
+
+def _as_built(env: VecEnv) -> _Builds:
+    """It is first asked just after the reset of `learn`. An evaluation's env has not been noted, nor used by then."""
     if env not in _AS_BUILT:
-        note_settings(env)
+        after = _fingerprints(env)
+        stacks = zip(_BEFORE_RESET.pop(env, after), after, strict=True)
+        _AS_BUILT[env] = [list(map(Build.around_reset, *stack)) for stack in stacks]
     return _AS_BUILT[env]
 
 
-def _builds(env: VecEnv, state: StateDict) -> list[Builds]:
-    then, now = state["as_built"], _as_built(env)
-    drawn = set() if then in (None, now) else names_drawn_by_the_program()
-    return [Builds(then[at] if then and at < len(then) else None, own, drawn) for at, own in enumerate(now)]
-
-
-def _restore_base(base: VecEnv, state: StateDict, builds: list[Builds]) -> list[_Restored]:
+def _restore_base(base: VecEnv, state: StateDict, then: _Builds, now: _Builds) -> list[_Restored]:
     if isinstance(base, NativeAtariVecEnv):
-        return [([], _restore_native(base, state["native"]))]
-    if not builds or len(builds) != len(state["members"]):
-        return [([], _BUILT_OTHERWISE)]
+        return [(Differences([], []), _restore_native(base, state["native"]))]
+    if not now or len(now) != len(state["members"]):
+        return [(Differences([], []), _BUILT_OTHERWISE)]
     results = []
     for index, member in enumerate(state["members"]):
         _call(base, index, "restore_monitors", member["monitors"])
-        results.append(_call(base, index, "restore_env", member, builds[index]))
+        results.append(_call(base, index, "restore_env", member, then[index], now[index]))
     return results
 
 
-def _restore_wrappers(wrappers: list[VecEnv], state: StateDict, builds: Builds) -> _Restored:
-    edits: list[str] = []
+def _restore_wrappers(wrappers: list[VecEnv], state: StateDict, then: list[Build], now: list[Build]) -> _Restored:
+    found = Differences([], [])
     if state["wrappers"] is None:
-        return edits, "the snapshot lacks the VecEnv wrappers"
+        return found, "the snapshot lacks the VecEnv wrappers"
     try:
-        with Stack(wrappers).keeping_edits(builds) as edits:
+        with Stack(wrappers).keeping_edits(then, now) as found:
             load_attributes(wrappers, wrappers, state["wrappers"])
     except Exception as error:  # unpickling a user's wrapper can raise anything
-        return edits, f"a VecEnv wrapper cannot restore its state ({error})"
-    return edits, None
+        return found, f"a VecEnv wrapper cannot restore its state ({error})"
+    return found, None
 
 
 def _dump_info_masks(env: VecEnv) -> list[Any] | None:

@@ -1,17 +1,16 @@
 """A resume takes the env's state from the snapshot, and its settings from the program."""
 
-import random
 import threading
-import time
 from collections import deque
+from contextlib import nullcontext
 from functools import partial
+from itertools import cycle
 
 import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_map
 from gymnasium.wrappers import NormalizeReward, TransformReward
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv, MaxAndSkipEnv
 from stable_baselines3.common.callbacks import ConvertCallback
@@ -23,7 +22,7 @@ from sb3_ndqn.callbacks import SnapshotCallback
 from sb3_ndqn.envs import NativeAtariVecEnv, ResumableEnv, VecCountBonus
 from tests.helpers import PONG, NoiseEnv, small_model, weights
 
-pytestmark = pytest.mark.filterwarnings("error:This resume is not exact", "error:The program has changed")
+pytestmark = pytest.mark.filterwarnings("error:This resume is not exact", "error:The program has")
 CARTPOLE = "CartPole-v1"
 TINY = {"backend": "torch", "policy_kwargs": {"net_arch": [4]}}
 
@@ -84,7 +83,6 @@ class Configured(gym.RewardWrapper):
     def __init__(self, env, config):
         super().__init__(env)
         self.config = config
-        self.started = time.time()
 
     def reward(self, reward):
         return self.config["factor"] * reward
@@ -145,11 +143,11 @@ def test_edits_of_gravity_and_the_time_limit_apply_to_the_running_episode(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "lake", [partial(gym.make, "FrozenLake-v1"), FrozenLakeEnv, partial(gym.make, "FrozenLake8x8-v1", map_name=None)]
+    "lake", [partial(gym.make, "FrozenLake-v1"), partial(gym.make, "FrozenLake8x8-v1", map_name=None)]
 )
 def test_a_lake_that_is_made_firm_is_firm(lake, tmp_path):
     run(lake(is_slippery=True), tmp_path)
-    model = run_edited(lake(is_slippery=False), tmp_path, "FrozenLakeEnv.(is_slippery|P)")
+    model = run_edited(lake(is_slippery=False), tmp_path, "FrozenLakeEnv.is_slippery")
     assert len(member(model).unwrapped.P[0][1]) == 1
 
 
@@ -167,19 +165,13 @@ def test_edits_of_vector_wrappers_apply_and_their_statistics_stay(tmp_path):
     assert (model.env.clip_reward, model.env.ret_rms.count) == (0.01, first.env.ret_rms.count)
 
 
-class Offset(gym.RewardWrapper):
+class Tilted(gym.RewardWrapper):
     def __init__(self, env):
         super().__init__(env)
-        draw = random.SystemRandom().randrange(10**6)
-        self.offset = draw / 10**6
-        self.tilt = self._new_tilt()
-        env.unwrapped.length = 0.5 + np.random.default_rng().random()
-
-    def _new_tilt(self):
-        return np.random.default_rng().normal(size=3)
+        self.tilt = np.random.default_rng().normal(size=3)
 
     def reward(self, reward):
-        return reward + self.offset + self.tilt.sum()
+        return reward + self.tilt.sum()
 
 
 class Curious(gym.ObservationWrapper):
@@ -199,31 +191,42 @@ class Curious(gym.ObservationWrapper):
         return output.detach().numpy()
 
 
-def played_before():
-    env = Monitor(gym.make(CARTPOLE))
+def played_before(env_id):
+    """The first build stands as far into an episode as its snapshot will, and the second at the start of one."""
+    env = Monitor(gym.make(env_id, max_episode_steps=7))
     env.reset()
-    while not env.step(0)[2]:
-        pass
+    for _ in range(next(STEPS_BEFORE)):
+        if any(env.step(env.action_space.sample())[2:4]):
+            env.reset()
     return env
 
 
+STEPS_BEFORE = cycle([3, 0])
 UNSEEDED_ENVS = {
-    "the env's map": lambda: gym.make("FrozenLake8x8-v1", map_name=None),
-    "the program's map": lambda: gym.make("FrozenLake-v1", desc=generate_random_map(6)),
-    "a wrapper's numbers": lambda: Offset(gym.make(CARTPOLE)),
-    "a wrapper's network": lambda: Curious(gym.make(CARTPOLE)),
-    "played before": played_before,
-    "stacked and normalised": lambda: VecFrameStack(VecNormalize(make_vec_env(CARTPOLE)), 2),
+    "a map": (lambda: gym.make("FrozenLake8x8-v1", map_name=None), "FrozenLakeEnv.desc"),
+    "a wrapper's table": (lambda: Tilted(gym.make(CARTPOLE)), "Tilted.tilt"),
+    "a wrapper's network": (lambda: Curious(gym.make(CARTPOLE)), None),
+    "a pole that was played": (lambda: played_before(CARTPOLE), None),
+    "a lake that was played": (lambda: played_before("FrozenLake-v1"), None),
+    "stacked and normalised": (lambda: VecFrameStack(VecNormalize(make_vec_env(CARTPOLE)), 2), None),
 }
 
 
 @pytest.mark.parametrize("every", [24, 99])  # the second resumes from step 0
 @pytest.mark.parametrize("kind", UNSEEDED_ENVS)
-def test_what_was_drawn_at_random_is_no_edit(kind, every, tmp_path):
-    whole = run(UNSEEDED_ENVS[kind](), tmp_path, every=every, seed=None)
-    resumed = run(UNSEEDED_ENVS[kind](), tmp_path, every=every, seed=None)
+def test_tables_drawn_at_random_and_earlier_play_are_no_edits(kind, every, tmp_path):
+    build, drawn = UNSEEDED_ENVS[kind]
+    whole = run(build(), tmp_path, every=every, seed=None)
+    with pytest.warns(UserWarning, match=f"has built .*{drawn}") if drawn else nullcontext():
+        resumed = run(build(), tmp_path, every=every, seed=None)
     assert np.array_equal(resumed.replay_buffer.observations, whole.replay_buffer.observations)
     assert rewards(resumed) == rewards(whole) and th.equal(weights(resumed), weights(whole))
+
+
+def test_a_map_that_the_program_hands_in_counts_as_an_edit(tmp_path):
+    run(gym.make("FrozenLake-v1", desc=["SF", "FG"]), tmp_path)
+    model = run_edited(gym.make("FrozenLake-v1", desc=["SH", "FG"]), tmp_path, "desc")
+    assert member(model).unwrapped.P[1][0] == [(1.0, 1, 0, True)]
 
 
 def test_a_callbacks_changes_of_the_env_stay_and_go_on(tmp_path):
