@@ -27,6 +27,7 @@ from sb3_ndqn.envs.attributes import attributes_of
 from sb3_ndqn.envs.fingerprints import are_equal, fingerprint
 
 _PLAIN = int, float, str, tuple, FunctionType, type(None)
+_GENERATOR = {"_np_random", "_np_random_seed"}  # Gymnasium fills them at the first draw
 # All of their attributes are state, but for their arguments.
 _TALLYING = Monitor, PassiveEnvChecker, RecordEpisodeStatistics, VecMonitor, VecNormalize
 
@@ -89,7 +90,7 @@ class Stack:
     ) -> None:
         loaded, arguments = vars(owner), _arguments_of(owner)
         edited = {name for name in then.keys() | now.keys() if name.endswith("=") and then.get(name) != now.get(name)}
-        known = built.keys() & loaded.keys() & then.keys() & now.keys()
+        known = built.keys() & loaded.keys() & then.keys() & (now.keys() - _GENERATOR)
         differing = {name for name in known if then[name] != now[name]}
         unchanged = {name for name in differing if fingerprint(loaded[name], self._layers) == then[name]} - {*played}
         for name in differing:
@@ -106,13 +107,12 @@ class Stack:
             if type(loaded[name]) is type(built[name]) and isinstance(then[name], dict) and isinstance(now[name], dict):
                 # It is a helper object, which may hold settings beside its state.
                 played_parts = now[name] if name in played else ()
-                self._keep_edits(loaded[name], vars(built[name]), then[name], now[name], played_parts, found)
+                self._keep_edits(loaded[name], dict(vars(built[name])), then[name], now[name], played_parts, found)
             elif name not in played:
                 found.restored.append(f"{type(owner).__name__}.{name}")
 
     def _watched(self, layer: object) -> StateDict:
         attributes = attributes_of(layer)
-        attributes.pop("_np_random_seed", None)  # an unseeded reset draws it
         if isinstance(layer, _TALLYING) or any(layer is each for each in self._self_saving):
             names = attributes.keys() & _parameters_of(layer)
             attributes = {name: attributes[name] for name in names if isinstance(attributes[name], _PLAIN)}

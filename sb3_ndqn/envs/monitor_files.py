@@ -38,7 +38,7 @@ def load_monitors(layers: list[Any], states: list[StateDict]) -> None:
     for (layer, writer), state in zip(_monitors(layers), states, strict=False):
         layer.t_start = time.time() - state["seconds"]  # the time of later rows leaves out the pause
         content = state["content"].removeprefix(codecs.BOM_UTF8)  # which SB3 cannot read
-        file = writer.file_handler
+        file: Any = writer.file_handler
         if "a" in file.mode or _has_header_of(writer, content):  # a Monitor that appends writes no header
             file.seek(0)
             file.truncate()

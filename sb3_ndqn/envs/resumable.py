@@ -60,9 +60,8 @@ class ResumableEnv(gym.Wrapper):
                     base.np_random, own = unpickle(state["own"])
                     base.load_state_dict(own)
             if state["emulator"] is not None:
-                if any(
-                    name.startswith(f"{type(base).__name__}.") for name in found.edited
-                ):  # ALE's state holds its mode
+                # ALE's state would bring back the old mode and difficulty.
+                if any(name.startswith(f"{type(base).__name__}.") for name in found.edited):
                     raise ValueError("its arguments have changed")
                 load_ale_state(base.ale, state["emulator"], base.load_game)
         except Exception as error:
@@ -80,8 +79,8 @@ class ResumableEnv(gym.Wrapper):
     @property
     def _is_plain(self) -> bool:
         """Whether the attributes of the innermost env are saved, as those of wrappers are."""
-        is_known = type(self._base).__module__.startswith(_PLAIN_ENVS) or isinstance(self._base, AtariEnv)
-        return is_known and not self._saves_itself
+        is_atari = isinstance(self._base, AtariEnv)  # type: ignore[misc]
+        return (is_atari or type(self._base).__module__.startswith(_PLAIN_ENVS)) and not self._saves_itself
 
     def _dump_base(self) -> StateDict:
         """The part of the innermost env's state that is not in its attributes."""

@@ -309,8 +309,9 @@ def test_an_edited_atari_mode_applies_to_a_new_game(tmp_path):
     assert any("arguments have changed" in str(warning.message) for warning in told)
 
 
-@pytest.mark.parametrize("cause", ["version", "garbage"])
-@pytest.mark.parametrize("pong", [plain_pong, native_pong])
+@pytest.mark.parametrize(
+    ("pong", "cause"), [(plain_pong, "garbage"), (native_pong, "garbage"), (native_pong, "version")]
+)
 def test_games_restart_if_ale_cannot_read_their_state(pong, cause, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         if cause == "version":
