@@ -12,6 +12,7 @@ from sb3_ndqn.common.values import check
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
 Model = TypeVar("Model", bound=type[OffPolicyAlgorithm])
+_Assign = Callable[[Any, str, Any], None]  # takes the model, the attribute's name and the value
 _OF_THE_NETWORK = {*settings.NETWORK_OPTIONS, "policy_kwargs"}
 _READ_AT_BUILD = {
     *("buffer_size", "prioritized", "sampler", "replay_buffer_class", "replay_buffer_kwargs"),
@@ -24,7 +25,7 @@ _OF_THE_DECAY = {"exploration_fraction", "exploration_initial_eps", "exploration
 class _Assignment:
     """It has no `__get__`, so reading the attribute costs nothing extra, and `vars(model)` passes it by."""
 
-    def __init__(self, name: str, assign: Callable[[Any, str, Any], None]) -> None:
+    def __init__(self, name: str, assign: _Assign) -> None:
         self._name, self._assign = name, assign
 
     def __set__(self, model: object, value: object) -> None:
@@ -36,7 +37,7 @@ class _Assignment:
 
 def checking_assignments(model_class: Model) -> Model:
     """Decorate the model's class, so that an assignment to any of its options comes here."""
-    handlers = dict.fromkeys({*settings.OPTIONS, *_OF_THE_NETWORK, *_READ_AT_BUILD}, _assign_option)
+    handlers: dict[str, _Assign] = dict.fromkeys({*settings.OPTIONS, *_OF_THE_NETWORK, *_READ_AT_BUILD}, _assign_option)
     handlers |= {"policy": _assign_policy, "lr_schedule": _assign_rates, "exploration_schedule": _assign_decay}
     for name, handler in handlers.items():
         setattr(model_class, name, _Assignment(name, handler))

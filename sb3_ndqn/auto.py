@@ -35,7 +35,9 @@ _HIDDEN_BY = {
     "huber_delta": "loss",
 }
 # Any policy gets these in `learn_offline`. With DQN's defaults, values would not spread, and untried actions would win.
-_OFFLINE = {"target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
+_OFFLINE: Settings = {"target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
+# And these in self-play. An opponent may lead anywhere, so all moves must stay known. They would bias longer returns.
+_SELF_PLAY: Settings = {"exploration_final_eps": 0.5, "n_steps": 1}
 _SAVED = ("is_auto", "given", "chosen", "head_start")
 _STREAM_KEYS = {"net_arch", "activation_fn"}
 _IMAGE_OPTIONS = {"torso", "downscale", "center_frames", "augment"}
@@ -101,7 +103,7 @@ def for_run(space: spaces.Space, run: Run, given: Given) -> Settings:
     left = run.budget / (run.start + run.budget) if 0 < run.budget < math.inf else 1.0
     chosen: Settings = {"learning_rate": Decay(rate, rate / 20, left)}
     chosen["batch_size"] = 32 if _has_pictures(space) else 64 if _is_wide(space) else 128
-    chosen["n_steps"] = 1 if run.is_self_play else _n_steps(space, given)  # which the many random moves do not bias
+    chosen["n_steps"] = _SELF_PLAY["n_steps"] if run.is_self_play else _n_steps(space, given)
     if run.is_offline:
         chosen |= {"gamma": 0.99} | _OFFLINE
     else:
@@ -122,7 +124,7 @@ class Chooser:
 
     @property
     def chosen(self) -> Settings:
-        """The choices that stand. Under a named policy, there are some only during `learn_offline`."""
+        """The choices that stand. Under a named policy, there are some only offline and in self-play."""
         return self._attributes["_chosen"]
 
     @property
@@ -140,7 +142,8 @@ class Chooser:
     def plan(self, run: Run) -> None:
         """Choose for a run. One that begins at step 0 notes its head start, and later calls reuse that note."""
         if not self._attributes["_is_auto"]:
-            self._replace(_not_given(_OFFLINE, self._given()) if run.is_offline else {})
+            needed = _OFFLINE if run.is_offline else _SELF_PLAY if run.is_self_play else {}
+            self._replace(_not_given(needed, self._given()) if needed else {})
             return
         if not run.is_offline:
             self._attributes["_planned_run"] = run
@@ -158,11 +161,11 @@ class Chooser:
                 self._choose_for(self._attributes["_planned_run"])
 
     def adopt(self, chosen: Settings) -> None:
-        """Take up these choices. Under "auto" earlier ones stay, unless the user has taken charge of their group."""
-        if self._attributes["_is_auto"]:
-            self._replace(_not_given(self.chosen | chosen, self._given().keys() - settings.NETWORK_OPTIONS))
-        else:
-            self._replace({})
+        """Take up these choices. Earlier ones stay, unless the user has taken charge of their group."""
+        everything = self.chosen | chosen
+        if not self._attributes["_is_auto"]:  # whose offline choices end with their run
+            everything = {name: value for name, value in everything.items() if name not in _OFFLINE}
+        self._replace(_not_given(everything, self._given().keys() - settings.NETWORK_OPTIONS) if everything else {})
 
     def leave_to_user(self, names: Collection[str]) -> None:
         """Note that the user has set these options, and take back any choice that would hide them."""
@@ -216,7 +219,7 @@ def _pace(space: spaces.Space, total: int, n_envs: int, given: Given) -> Setting
 def _exploration(total: int, run: Run, given: Given) -> Settings:
     warm_up = int(np.clip(total // 50, 100, 2000))
     decay = max(round(min(total / 5, 100 * total**0.5)), 1000)
-    last = 0.5 if run.is_self_play else 0.03  # an opponent may lead anywhere, so all moves must stay known
+    last = _SELF_PLAY["exploration_final_eps"] if run.is_self_play else 0.03
     first = max(0.1, last) if run.is_pretrained else 1.0
     finds_rewards = any(map(given.get, ("bonus", "exploration", "replay_buffer_class")))  # if it may learn meanwhile
     waits = not (run.has_data or run.is_pretrained or finds_rewards or "learning_starts" in given)

@@ -48,7 +48,7 @@ from sb3_ndqn.common.values import Flag, StepBudget, Whole, check
 from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
 from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_masks
 from sb3_ndqn.envs.recipe import VecEnvClass
-from sb3_ndqn.envs.self_play import self_play_envs, warn_without_league
+from sb3_ndqn.envs.self_play import require_league, self_play_envs
 from sb3_ndqn.envs.whole_games import attach_real_resets
 from sb3_ndqn.learning.autoscale import fit_scales, has_scales, is_fit_due, updates_to_next_fit
 from sb3_ndqn.learning.averaging import passing_changes_on
@@ -400,11 +400,13 @@ class NDQN(OffPolicyAlgorithm):
     @contextmanager
     def _choosing(self) -> Iterator[auto.Chooser]:
         """Let the block make choices, and then rebuild what is derived from them."""
-        rate = self.learning_rate
+        rate, final_epsilon = self.learning_rate, self.exploration_final_eps
         yield self._chooser
         self._convert_train_freq()
         if self.learning_rate is not rate:
             self._setup_lr_schedule()
+        if self.exploration_final_eps != final_epsilon:
+            self._setup_exploration_schedule()
 
     def _choose_for(self, budget: float, is_offline: bool = False, start: int = 0) -> None:
         """Settle what depends on the budget of a run that begins at step `start`."""
@@ -659,7 +661,7 @@ class NDQN(OffPolicyAlgorithm):
             parts.pacer.pause_to_refill(step, budget, self.learning_starts)
         announce_env(callback, cast(VecEnv, self.env))
         total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        warn_without_league(cast(VecEnv, self.env))
+        require_league(cast(VecEnv, self.env))
         require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)
         self._total_timesteps = end
         if total > 0:

@@ -1,5 +1,6 @@
 """An option that is set on a built model is checked, and then applies or is refused."""
 
+import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -143,6 +144,17 @@ def test_a_compiled_policy_saves_loads_predicts_and_trains(tmp_path):
     model.learn(16).save(tmp_path / "model")
     assert th.equal(weights(NDQN.load(tmp_path / "model")), weights(small_model().learn(16)))
     assert model.predict(model.observation_space.sample())[0] in model.action_space
+
+
+def test_a_model_with_a_compiled_layer_saves_files_that_open(tmp_path):
+    model, fresh, obs = small_model(), small_model(seed=1), np.float32([0.1, 0.2, 0.3])
+    values = model.q_values(obs)
+    model.q_net.q_net = th.compile(model.q_net.q_net)
+    model.save(tmp_path / "model")
+    model.save_weights(tmp_path / "weights")
+    fresh.load_weights(tmp_path / "weights")
+    for each in (fresh, NDQN.load(tmp_path / "model")):
+        assert np.array_equal(each.q_values(obs), values)
 
 
 def test_a_replaced_policy_is_not_passed_over_in_training():

@@ -42,6 +42,13 @@ def uncompiled(module: object) -> object:
     return getattr(module, "_orig_mod", module)
 
 
+def as_if_uncompiled(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict with the names that it would have if `torch.compile` had wrapped none of its modules."""
+    if not any("_orig_mod." in name for name in weights):
+        return weights  # with the metadata that torch hangs on it
+    return {name.replace("_orig_mod.", ""): tensor for name, tensor in weights.items()}
+
+
 def hooks_made() -> int:
     """In this process, of any kind."""
     return RemovableHandle.next_id

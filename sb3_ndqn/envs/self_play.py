@@ -278,7 +278,7 @@ def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
     return [each for each in members if isinstance(each, SelfPlayEnv) and each.needs_opponents]
 
 
-def warn_without_league(env: VecEnv) -> None:
+def require_league(env: VecEnv) -> None:
     is_elsewhere = not isinstance(env.unwrapped, DummyVecEnv) and members_have(env, "needs_opponents")
     if any(env.get_attr("needs_opponents") if is_elsewhere else (each.league is None for each in self_play_envs(env))):
         raise ValueError(

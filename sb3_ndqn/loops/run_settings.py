@@ -55,7 +55,7 @@ class RunSettings:
 
 def _fixed_by_state(model: Any) -> Settings:
     """Describe the settings whose effect lies in the weights, the optimiser, the replay or the generators."""
-    fixed = {name: shape_of(name, getattr(model, name)) for name in NETWORK_OPTIONS}
+    fixed: Settings = {name: shape_of(name, getattr(model, name)) for name in NETWORK_OPTIONS}
     for name, option in fixed.items():
         if is_own_option(option):  # the user's class may have moved, and the weights must still fit it
             fixed[name] = option | {"kind": "a class of yours"}

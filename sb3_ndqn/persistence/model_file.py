@@ -11,6 +11,7 @@ from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.utils import get_system_info
 
 from sb3_ndqn.common.aliases import Settings, StateDict
+from sb3_ndqn.common.torch_private import as_if_uncompiled
 from sb3_ndqn.common.values import reject_unknown
 from sb3_ndqn.encoding.json_values import from_json, to_json
 from sb3_ndqn.persistence import migrations
@@ -39,6 +40,7 @@ def save_model(
     left_out = {*(exclude or ()), *model._excluded_save_params()} - set(include or ())
     left_out |= _REBUILT | {name.partition(".")[0] for name in with_state + variables}
     attributes, members = dict(vars(model)), model.get_parameters()
+    members["policy"] = as_if_uncompiled(members["policy"])
     for key, withheld in still_withheld(vars(model)).items():
         attributes[key] = withheld.saved
         members |= {OPTIMIZER: withheld.optimizer_state} if withheld.optimizer_state else {}

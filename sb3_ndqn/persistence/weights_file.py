@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sb3_ndqn.common.extensions import Kind, is_own_option, path_of
 from sb3_ndqn.common.spaces import describe
+from sb3_ndqn.common.torch_private import as_if_uncompiled
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
@@ -33,7 +34,9 @@ def weights_layout(options: Mapping[str, Any], observations: spaces.Space, actio
 
 
 def write_weights(path: str | Path, network: nn.Module, layout: Kind, mask_source: str | None) -> None:
-    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+    tensors = {
+        name: tensor.cpu().contiguous().clone() for name, tensor in as_if_uncompiled(network.state_dict()).items()
+    }
     metadata = json.dumps({"version": VERSION, "layout": layout, "masks": mask_source})
     with atomic_write(path, _SUFFIX) as file:
         file.write(safetensors.torch.save(tensors, {_METADATA_KEY: metadata}))

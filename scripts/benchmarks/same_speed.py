@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 PONG, CARTPOLE = "PongNoFrameskip-v4", "CartPole-v1"
 ZOO_KEYS = {"env_wrapper", "frame_stack", "native_atari", "n_envs", "n_timesteps", "stop_when_solved"}
 # Epsilon and the learning rate are held constant, so that every round does the same work.
-UNDER_WAY: Settings = {"epsilon": 0.05, "seed": 0}
+UNDER_WAY: Settings = {"epsilon": 0.05, "seed": 0, "device": "cpu", "backend": "torch"}
 
 
 def zoo_entry(env_id: str) -> tuple[int, Settings]:
@@ -70,7 +70,7 @@ def warmed_up(name: str, threads: int) -> BaseAlgorithm:
     th.set_num_threads(threads)
     from sb3_ndqn import NDQN  # only now, as each side has its own
 
-    model = NDQN(**{"device": "cpu", "backend": "torch"} | UNDER_WAY | CASES[name].settings())
+    model = NDQN(**UNDER_WAY | CASES[name].settings())
     return model.learn(model.learning_starts + CASES[name].steps_per_round)
 
 

@@ -20,8 +20,8 @@ class TimedSnapshots(SnapshotCallback):
         super().__init__(folder)
         self.times: list[float] = []
 
-    def _write(self, env: StateDict) -> None:
-        self.times.append(seconds(partial(super()._write, env)))
+    def _write(self, env: StateDict | None, rollout: tuple[int, int] | None = None) -> None:
+        self.times.append(seconds(partial(super()._write, env, rollout)))
 
 
 def peak_megabytes() -> float:

@@ -216,3 +216,9 @@ def test_envs_in_other_processes_are_refused():
 def test_a_setting_out_of_range_is_named(name):
     with pytest.raises(ValueError, match=f"{name} must be"):
         SelfPlay(**{name: -1})
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, (0.5, 1)), ({"epsilon": 0.25, "n_steps": 3}, (0.25, 3))])
+def test_a_named_policy_keeps_exploring_and_takes_single_steps_unless_told_otherwise(given, expected):
+    model = model_on(SelfPlayEnv(Nim()), **given).learn(16, SelfPlay())
+    assert (model.exploration_rate, model.replay_buffer.n_steps) == expected

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch as th
-from sb3_ndqn.networks.value_range import ValueRange
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.learning import autoscale
 from sb3_ndqn.networks.scales import Units
+from sb3_ndqn.networks.value_range import ValueRange
 from tests.helpers import ScriptedEnv, small_model
 
 
