@@ -168,11 +168,11 @@ def test_native_warns_when_it_has_to_give_way_and_returns_when_it_can():
 
 
 def test_predict_sees_an_edit_of_a_layers_setting():
-    model, obs = small_model(torso="mlp"), np.float32([0.5, -0.2, 0.1])
-    before = model.q_values(obs)
-    model.q_net.features_extractor.linear[1].eps = 10.0
-    wanted = model.q_net(th.from_numpy(obs[None]))[0].detach().numpy()
-    assert model.q_values(obs) == pytest.approx(wanted, abs=1e-5) and before != pytest.approx(wanted, abs=1e-3)
+    model, obs = small_model(torso="mlp"), np.random.default_rng(0).normal(0, 3, (100, 3)).astype(np.float32)
+    before = model.predict(obs, deterministic=True)[0]
+    model.q_net.features_extractor.linear[1].eps = 1000.0
+    wanted = model.q_net(th.from_numpy(obs)).argmax(dim=1).tolist()
+    assert model.predict(obs, deterministic=True)[0].tolist() == wanted != before.tolist()
 
 
 def test_predict_sees_each_change_at_once():
