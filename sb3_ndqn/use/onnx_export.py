@@ -87,7 +87,7 @@ class _Graph(nn.Module):
         )
         allowed, has_answer = by_head, is_sound
         if self.mask_columns is not None:
-            flags = (parts[self.mask_key].flatten(1)[:, -self.mask_width :] != 0).float()
+            flags = parts[self.mask_key].flatten(1)[:, -self.mask_width :].float().abs()  # old runtimes compare no int8
             is_legal = flags[:, self.mask_columns].amin(dim=2) != 0
             allowed = by_head.masked_fill(~is_legal[:, None], -th.inf)
             has_answer = is_sound & is_legal.any(dim=1)

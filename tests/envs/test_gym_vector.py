@@ -9,6 +9,7 @@ import torch as th
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from packaging.version import Version
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -66,6 +67,8 @@ def stored(model, column):
 
 @pytest.mark.parametrize("kind", ENVS)
 def test_the_replay_holds_each_real_step_once_and_no_other(kind):
+    if kind == "wrapped SameStep" and Version(gym.__version__) < Version("1.4"):
+        pytest.skip("This RecordEpisodeStatistics drops the first step of each episode in that mode.")
     model = NDQN("MlpPolicy", ENVS[kind](), **SMALL | {"learning_starts": 100}).learn(36)
     model.learn(36, reset_num_timesteps=False).env.close()
     assert model.replay_buffer.size() >= 12

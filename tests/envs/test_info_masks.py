@@ -158,7 +158,7 @@ def test_masks_that_cannot_be_obeyed_are_refused_before_a_step_is_stored(infos, 
 
 
 def test_taxi_takes_no_illegal_action_even_where_predict_gets_no_mask(tmp_path):
-    taxi = gym.make("Taxi-v4")
+    taxi = gym.make("Taxi")
     model = NDQN("MlpPolicy", taxi, **SMALL | {"learning_starts": 200}).learn(220)
     sample = model.replay_buffer.sample(500)
     assert all(taxi.unwrapped.action_mask(int(s))[int(a)] for s, a in zip(*sample[:2], strict=True))
