@@ -1,14 +1,14 @@
 """Setting an option on a model that is already built: the value is checked, and then applies or is refused."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_ndqn import build, settings
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.torch_private import uncompiled
-from sb3_ndqn.common.values import check
+from sb3_ndqn.common.values import OR_OFF, Range, check
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
 Model = TypeVar("Model", bound=type[OffPolicyAlgorithm])
@@ -34,11 +34,15 @@ class _Assignment:
         else:
             vars(model)[self._name] = value
 
+    def __delete__(self, model: object) -> None:
+        del vars(model)[self._name]
+
 
 def checking_assignments(model_class: Model) -> Model:
     """Decorate the model's class, so that an assignment to any of its options comes here."""
     handlers: dict[str, _Assign] = dict.fromkeys({*settings.OPTIONS, *_OF_THE_NETWORK, *_READ_AT_BUILD}, _assign_option)
     handlers |= {"policy": _assign_policy, "lr_schedule": _assign_rates, "exploration_schedule": _assign_decay}
+    handlers |= {"seed": _assign_seed}
     for name, handler in handlers.items():
         setattr(model_class, name, _Assignment(name, handler))
     return model_class
@@ -104,15 +108,21 @@ def _assign_policy(model: Any, name: str, policy: object) -> None:
     vars(model)[name] = uncompiled(policy)
 
 
+def _assign_seed(model: Any, name: str, seed: object) -> None:
+    """A model reads its seed as it is built or loaded, so a new one must be applied here."""
+    vars(model)[name] = check(Annotated[int, Range(0, 2**32 - 1), OR_OFF], name, seed)
+    model.set_random_seed(model.seed)
+
+
 def _assign_rates(model: Any, name: str, schedule: Callable[[float], float]) -> None:
     """Code for SB3 sets `lr_schedule` itself. Neither "auto" nor a schedule by steps may then replace it."""
     if model._is_auto or isinstance(model.learning_rate, tuple):
         vars(model)["learning_rate"] = schedule
         model._chooser.leave_to_user({"learning_rate"})
-    vars(model)[name] = schedule
+    vars(model)[name] = model.parts.assigned_schedules[name] = schedule
 
 
 def _assign_decay(model: Any, name: str, schedule: Callable[[float], float]) -> None:
     _require_no_epsilon(model, name)
     model._chooser.leave_to_user(_OF_THE_DECAY)
-    vars(model)[name] = schedule
+    vars(model)[name] = model.parts.assigned_schedules[name] = schedule

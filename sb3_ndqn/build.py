@@ -89,6 +89,7 @@ class Parts:
     health: Health = field(default_factory=Health)
     until_learn_ends: ExitStack = field(default_factory=ExitStack)  # what callbacks must undo even after an error
     while_waiting: list[Callable[[], None]] = field(default_factory=list)  # called between steps, if those are late
+    assigned_schedules: Settings = field(default_factory=dict)  # the last that the user set, by attribute
 
     def stateful(self) -> dict[str, Stateful]:
         """Those that a snapshot keeps."""

@@ -1021,6 +1021,7 @@ class NDQN(OffPolicyAlgorithm):
         :param exact_match: Whether all weights and the optimiser must be there. If not, those that are get loaded.
         :param device: Where a zip's tensors are read to
         """
+        own_loop.keep_resumed_run(self, "set_parameters")
         parameters, mask_source = load_path_or_dict, None
         if not isinstance(parameters, dict):
             with open_to_read(load_path_or_dict, ".zip") as file:
@@ -1080,6 +1081,7 @@ class NDQN(OffPolicyAlgorithm):
 
     def load_weights(self, path: str | Path) -> None:
         """Read a file of `save_weights` into all the policy's networks. The spaces and network must match."""
+        own_loop.keep_resumed_run(self, "load_weights")
         self.parts.trainer.runner.wait()
         layout = weights_layout(self._options, self.observation_space, self.action_space)
         mask_source = read_weights(path, [self.q_net, self.q_net_target, player_of(self.policy)], layout)
@@ -1097,6 +1099,7 @@ class NDQN(OffPolicyAlgorithm):
         :param truncate_last_traj: Whether the newest transition ends its episode, as the env will start afresh
         :param trust: Whether to run any code that the file holds
         """
+        own_loop.keep_resumed_run(self, "load_replay_buffer")
         parts, wanted = self.parts, self._read(build.BufferSettings)
         is_ours = issubclass(self.replay_buffer_class or CompressedReplayBuffer, CompressedReplayBuffer)
         if is_ours:  # into a new one, as a bad file must leave the present one whole

@@ -92,6 +92,7 @@ def test_what_the_built_model_cannot_follow_is_refused_and_its_zip_still_opens(t
     [
         ({}, "batch_size", 0, "batch_size must be a whole number, at least 1"),
         ({}, "gamma", 1.5, "gamma must be a number, at least 0 and at most 1"),
+        ({}, "seed", "x", "seed must be a whole number"),
         ({}, "augment", True, "augment shifts images"),
         ({}, "extra_loss", lambda batch: 0, "extra_loss is called as"),
         ({"head": "c51"}, "loss", "mse", "has a loss of its own"),

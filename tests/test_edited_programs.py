@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn.callbacks import SnapshotCallback, StopAtMean
@@ -45,7 +46,7 @@ class Cooling(BaseCallback):
 
 def test_an_argument_that_a_callback_also_changes_goes_on_or_is_named(tmp_path):
     run(tmp_path, Cooling(100), until=41)
-    with pytest.raises(ValueError, match=r"gives Cooling another heat .* moved it to 60"):
+    with pytest.raises(ValueError, match=r"gives Cooling another heat .* cannot go on from 60"):
         run(tmp_path, Cooling(500))
     run(tmp_path, cooling := Cooling(100))
     assert cooling.heat == 20
@@ -71,6 +72,7 @@ def test_what_a_callback_set_comes_back_unless_the_program_has_changed_it_too(ed
         ({"dueling": False}, "dueling was True"),
         ({"average_weights": 10}, "average_weights was False"),
         ({"policy_kwargs": {"optimizer_kwargs": {"eps": 0.1}}}, "optimizer_kwargs was None"),
+        ({"policy_kwargs": {"activation_fn": th.nn.Tanh}}, "activation_fn was None"),
         ({"rows": 9}, "rows from add_data was 3, and it is now 9"),
     ],
 )
@@ -84,3 +86,37 @@ def test_a_folder_of_learn_is_not_taken_for_one_of_learn_offline(tmp_path):
     small_model().learn(1, SnapshotCallback(tmp_path))
     with pytest.raises(ValueError, match=r"a call of `learn` .* this call of `learn_offline`"):
         small_model().add_data(counting_log()).learn_offline(20, SnapshotCallback(tmp_path, resume=True))
+
+
+def test_what_a_callback_derives_from_an_edited_argument_follows_it(tmp_path):
+    run(tmp_path, StopTrainingOnMaxEpisodes(50), until=41)
+    run(tmp_path, stop := StopTrainingOnMaxEpisodes(70))
+    assert stop._total_max_episodes == 70
+
+
+def test_another_number_of_games_does_not_fit_the_log_of_evaluations(tmp_path):
+    def evaluation(games):
+        return EvalCallback(make_vec_env("CartPole-v1"), n_eval_episodes=games, eval_freq=30, log_path=tmp_path)
+
+    run(tmp_path, evaluation(1), until=41)
+    with pytest.raises(ValueError, match="another n_eval_episodes"):
+        run(tmp_path, evaluation(2))
+
+
+class Recorder(BaseCallback):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+
+    def _on_step(self):
+        self.steps.append(self.num_timesteps)
+        if self.num_timesteps == 5:
+            self.model.lr_schedule, self.model.exploration_schedule = lambda left: 1e-6, lambda left: 0.7
+        return True
+
+
+def test_the_programs_list_and_a_callbacks_schedules_come_back(tmp_path):
+    run(tmp_path, Recorder([]), until=41)
+    model = run(tmp_path, Recorder(steps := []))
+    assert steps == list(range(1, 81))
+    assert (model.policy.optimizer.param_groups[0]["lr"], model.exploration_rate) == (1e-6, 0.7)

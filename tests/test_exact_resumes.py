@@ -81,7 +81,7 @@ class OwnLoop:
         env = InfoMaskEnv()
         chosen = options(policy, env, target_update_interval=7)
         model = NDQN.from_spaces(env.observation_space, env.action_space, steps, callback=snapshots, **chosen)
-        if model.num_timesteps == 0 and model.replay_buffer.size() == 0:
+        if not any(each.has_resumed for each in snapshots):
             masks = np.ones((5, 9), bool)
             log = counting_log(5) | {"action_masks": masks, "next_action_masks": masks}
             model.add_data(log | {"observations": np.eye(5, 9), "next_observations": np.eye(5, 9)}).learn_offline(7)

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
 
 from sb3_ndqn import NDQN, Agent, envs
-from tests.helpers import VECTOR, NoiseEnv, ndqn
+from tests.helpers import VECTOR, NoiseEnv, ndqn, small_model
 from tests.masked_envs import InfoMaskEnv, KeyMaskEnv, MethodMaskEnv, _MaskedEnv
 
 TINY = {"learning_starts": 20, "n_steps": 1, "backend": "torch", "policy_kwargs": {"net_arch": []}, "seed": 0}
@@ -171,3 +171,24 @@ def test_a_list_with_a_mask_for_each_part_is_taken_everywhere():
 def test_what_could_pass_for_masks_is_refused(rows, masks, error):
     with pytest.raises(ValueError, match=error):
         NDQN("MlpPolicy", NoiseEnv(), **TINY).predict(np.zeros((rows, 3)), action_masks=masks)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [{"action_masks": property(lambda env: [1, 0, 0])}],
+        [{"action_mask": lambda env: [1, 0, 0]}],
+        [{}, {"action_masks": lambda env: [1, 0, 0]}],
+    ],
+    ids=["property", "singular", "one of two"],
+)
+def test_masks_in_a_form_that_is_not_read_are_refused(members):
+    env = DummyVecEnv([type("Offering", (NoiseEnv,), attributes) for attributes in members])
+    with pytest.raises(ValueError, match=r"only a method action_masks\(\) that every env has"):
+        small_model(env=env).learn(4)
+
+
+def test_an_env_that_passes_its_masks_still_does_after_training():
+    model = small_model(env=(env := envs.pass_masks(MethodMaskEnv()))).learn(4)
+    rewards, lengths = evaluate_policy(model, env, 3, return_episode_rewards=True, warn=False)
+    assert rewards == lengths

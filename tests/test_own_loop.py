@@ -1,5 +1,6 @@
 """`from_spaces`, `act` and `observe`. The oracle is `learn`, on the same env."""
 
+import os
 import signal
 import warnings
 
@@ -356,3 +357,25 @@ def test_no_value_is_backed_up_from_a_state_whose_mask_never_came(truncated, fol
     model.observe(OBS, 0, False, truncated)
     model.act(following, [0, 1, 1])
     assert model.replay_buffer.sample(4).dones.all()
+
+
+def test_a_warm_start_at_each_restart_cannot_undo_the_run(tmp_path):
+    own_model(seed=1).save_weights(tmp_path / "start")
+    play(first := own_model(callback=SnapshotCallback(tmp_path, resume=True)), timed())
+    second = own_model(callback=(snapshots := SnapshotCallback(tmp_path, resume=True)))
+    with pytest.raises(RuntimeError, match=r"load_weights would throw that away.*has_resumed"):
+        second.load_weights(tmp_path / "start")
+    assert snapshots.has_resumed and th.equal(weights(second), weights(first))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_ends_at_a_signal_and_writes_no_snapshot(tmp_path):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    play(own_model(callback=SnapshotCallback(tmp_path)), timed(), 2)
+    if (child := os.fork()) == 0:
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+    assert len(list(tmp_path.glob("*.snapshot"))) == 1

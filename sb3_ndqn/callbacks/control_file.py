@@ -37,7 +37,7 @@ class ControlFile(BaseCallback):
         self.path = Path(path)
         self._seconds = check(NotNegative, "seconds", seconds)
         self._watch = _Watch()  # not plain data, so snapshots leave it out
-        self._run_id = uuid.uuid4().hex
+        self._run_id = ""
 
     def _on_training_start(self) -> None:
         self._run_id = uuid.uuid4().hex  # a snapshot brings back that of the stopped run, before the first step

@@ -1,5 +1,6 @@
 """Turning SIGTERM, Ctrl-C and a closed terminal into a request to stop at a safe point."""
 
+import os
 import signal
 import threading
 import time
@@ -18,11 +19,11 @@ class StopRequest:
         self.on_request: Callable[[], None] | None = None  # for a program that may not reach a safe point by itself
         self.earlier_handlers: dict[int, Any] = {}
         self._received_at = 0.0
-        self._is_listening = False
+        self._listener: int | None = None  # the id of the process, while it listens
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        self.signal, self._is_listening = None, True
+        self.signal, self._listener = None, os.getpid()
         # Python delivers signals to its main thread only.
         numbers = STOP_SIGNALS if _is_main_thread() else ()
         heard = [number for number in numbers if not _is_under_nohup(number)]
@@ -30,13 +31,13 @@ class StopRequest:
         try:
             yield
         finally:
-            self._is_listening = False
+            self._listener = None
             for number, handler in self.earlier_handlers.items():
                 if signal.getsignal(number) == self._receive and _is_main_thread():  # or a later one has taken over
                     signal.signal(number, handler)
 
     def _receive(self, number: int, _: object) -> None:
-        if not self._is_listening:  # a later listener has handed the signal back
+        if self._listener != os.getpid():  # this is a forked child, or a later listener has handed the signal back
             signal.signal(number, self.earlier_handlers[number])
             signal.raise_signal(number)
         elif self.signal is None:

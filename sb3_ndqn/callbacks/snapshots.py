@@ -55,7 +55,7 @@ class SnapshotCallback(BaseCallback):
 
     List it first among the callbacks. If the env raises or returns a NaN, it writes a last snapshot, from which the
     run goes on in new episodes. It also serves `learn_offline`, and `NDQN.from_spaces`, which then returns the
-    restored model.
+    restored model. Its attribute `has_resumed` says whether it restored one.
 
     :param seconds: Time between snapshots. It is stretched if they are slow to write.
     :param steps: Also take one every so many env steps
@@ -83,7 +83,7 @@ class SnapshotCallback(BaseCallback):
         self._seconds, self._steps, self._keep = check_each(SnapshotRule, seconds=seconds, steps=steps, keep=keep)
         self._resume, self._handle_signals = resume, handle_signals
         self._stop = StopRequest()
-        self._has_read = self._has_served = False
+        self.has_resumed = self._has_read = self._has_served = False
         self._own_loop: OwnLoop | None = None
         self._found: tuple[Path, StateDict] | None = None
         self._callback_states = CallbackStates([], skip=self)
@@ -127,6 +127,7 @@ class SnapshotCallback(BaseCallback):
             # Here, and not later, because a progress bar reads the step count as training starts.
             (path, content), self._found = self._found, None
             self._restore(path, content)
+            self.has_resumed = True
         if self._handle_signals is not False:
             self._listen()
         parts.until_learn_ends.push(self._on_exit)
@@ -174,6 +175,7 @@ class SnapshotCallback(BaseCallback):
 
     def on_run_resumed(self) -> None:
         """Restore the other callbacks. That waits until they have started, which sets their attributes afresh."""
+        self._callback_states.note_start()
         if self._restore_callbacks is not None:
             self._restore_callbacks()
 
@@ -209,7 +211,8 @@ class SnapshotCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         self.on_run_resumed()  # the snapshot may have been of the last step
-        if self._own_loop is not None:  # which may go on, or be started again, as a service is
+        # An own loop may be started again, as a service is. A signal ends the program before it can save the model.
+        if self._own_loop is not None or self._stop.signal is not None:
             self._write_on_schedule()
         self._interrupt()  # a signal during the last rollout must still end the program
 
@@ -245,6 +248,7 @@ class SnapshotCallback(BaseCallback):
                 warnings.warn(f"No snapshot was written after the env failed ({second}).", stacklevel=1)
         if (step := self.folder.newest_step()) is not None:
             error.add_note(f"A resume from {self.folder.path} starts at step {step}.")
+        self._interrupt()  # Ctrl-C also reaches the env's workers, whose end is then no fault of theirs
 
     def _write_after_failure(self, error: BaseException, sound_env: StateDict, taken_at: float) -> None:
         if (games := self.model.ep_info_buffer) is not None:

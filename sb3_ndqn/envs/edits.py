@@ -4,7 +4,8 @@ A snapshot holds whole attributes, and the fingerprints that they had when `lear
 resuming program has built otherwise:
 
 - If the first `reset` changed it, it is the state of an earlier episode, and comes from the snapshot.
-- If the run has not changed it, it is an edit where it is a plain value, an argument, or lies beside such an edit.
+- If the run has not changed it, it is an edit where it is a plain value or an argument, or lies beside an edited
+  argument.
 - If the run has changed it, it is an edit only where it is both a plain value and an argument.
 - Otherwise it comes from the snapshot, as a table that was drawn at random must.
 
@@ -99,7 +100,8 @@ class Stack:
             if is_resized or (is_plain and is_argument) or (name in unchanged and (is_plain or is_argument)):
                 edited.add(name)
         found.edited.extend(f"{type(owner).__name__}.{name.rstrip('=')}" for name in edited)
-        applied = edited | unchanged if edited else set()
+        is_built_otherwise = any(name in arguments or name.endswith("=") for name in edited)
+        applied = edited | unchanged if is_built_otherwise else edited
         loaded.update({name: built[name] for name in applied & differing})
         for name in differing - applied:
             if loaded[name] is built[name]:  # as a logger is, or what could not be loaded

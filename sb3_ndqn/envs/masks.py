@@ -4,6 +4,7 @@ SB3 keeps each env's info from its last reset in `reset_infos`. The mask in it i
 so that masks from infos can be asked for at any time, as those of the method can, whoever reset the env.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -12,7 +13,7 @@ from typing import Any
 from weakref import WeakSet
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_ndqn.common.masks import KEY, METHOD, Masks, mask_in, mask_keys, with_masks
 from sb3_ndqn.common.spaces import by_key
@@ -60,9 +61,28 @@ def find_masks(masks: Masks, env: VecEnv, was_reset: bool = True) -> None:
         masks.has_method, masks.in_info = True, False
     elif was_reset:
         masks.has_method = masks.in_info = has_info_masks(env)
+        if not masks.apply:
+            _refuse_unread_masks(env)
     unstacked = layers_of(env)[-1].observation_space
     if keys := mask_keys(unstacked):
         masks.width = gym.spaces.flatdim(by_key(unstacked)[keys[0]])
+
+
+def _refuse_unread_masks(env: VecEnv) -> None:
+    """Raise if an env in this process offers masks in a way that would otherwise pass unnoticed."""
+    base = layers_of(env)[-1]
+    for member in base.envs if isinstance(base, DummyVecEnv) else ():
+        for name in (METHOD, KEY):
+            offered = member.get_wrapper_attr(name) if member.has_wrapper_attr(name) else None
+            if offered is not None and (name == METHOD or _takes_no_arguments(offered)):
+                raise ValueError(
+                    f"An env has an attribute {name}, but NDQN reads only a method {METHOD}() that every env has. "
+                    "Give it to all of them in that form, or rename the attribute if it is no mask."
+                )
+
+
+def _takes_no_arguments(method: object) -> bool:
+    return inspect.ismethod(method) and not inspect.signature(method).parameters
 
 
 def info_masks(env: VecEnv) -> list[Any]:
@@ -141,13 +161,15 @@ def offer_masks(env: VecEnv) -> None:
 
 @contextmanager
 def in_training(env: VecEnv) -> Iterator[None]:
-    if "step_wait" in vars(env):
+    if had_masks := "step_wait" in vars(env):
         _detach(env)
     _IN_TRAINING.add(env)
     try:
         yield
     finally:
         _IN_TRAINING.discard(env)
+        if had_masks:
+            attach_masks(env)
 
 
 def _detach(env: VecEnv, earlier_reset: object = None) -> None:

@@ -88,6 +88,16 @@ def require_env(owner: OffPolicyAlgorithm) -> None:
         model._own_loop = None
 
 
+def keep_resumed_run(owner: OffPolicyAlgorithm, method: str) -> None:
+    """Refuse a call by which a program that sets its model up at each start would undo the run that it has resumed."""
+    loop = cast(_Model, owner)._own_loop
+    if loop is not None and loop.has_begun and not (loop.has_acted or loop.is_busy):
+        raise RuntimeError(
+            f"This model was just restored from a snapshot, and {method} would throw that away. Call it only "
+            "`if not snapshots.has_resumed`, where snapshots is your SnapshotCallback."
+        )
+
+
 @contextmanager
 def undisturbed(owner: OffPolicyAlgorithm) -> Iterator[None]:
     """Keep a signal from taking a snapshot of an open loop while the block changes the model."""
@@ -114,7 +124,7 @@ class OwnLoop:
         self._given_callback = callback
         self._callback: BaseCallback | None = None  # set once the run has begun
         self._updating, self._until_closed = ExitStack(), ExitStack()
-        self._is_updating = self._has_acted = self._has_ended = self._was_stopped = False
+        self._is_updating = self.has_acted = self._has_ended = self._was_stopped = False
         self._rollout: TrainFreq | None = None  # the length of the one that is under way
         self._steps = self._episodes = 0  # of that rollout
         self._choice: _Choice | None = None  # whose outcome has not been reported
@@ -187,8 +197,8 @@ class OwnLoop:
             if self._unstored is not None:
                 self._store()
             self._begin_rollout()
-            self._move_to(seen, may_jump=not self._has_acted or self._choice is not None)
-            self._has_acted = True
+            self._move_to(seen, may_jump=not self.has_acted or self._choice is not None)
+            self.has_acted = True
             self._choice = _Choice(*self._model._sample_action(self._model._warm_up))
             self._may_drop_choice = False
             self._model.parts.clock.lap("act")

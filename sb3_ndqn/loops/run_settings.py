@@ -16,6 +16,7 @@ from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.settings import NETWORK_OPTIONS, OPTIONS, checked, shape_of
 
 _LOGGED_ROWS = "the number of rows from add_data"
+_OF_THE_POLICY = ("optimizer_class", "optimizer_kwargs", "activation_fn", "normalize_images")
 
 
 class RunSettings:
@@ -25,10 +26,15 @@ class RunSettings:
         self._model = model
         self._fixed = _fixed_by_state(model)
         self._at_start = self._options()
+        self._schedules_at_start = self._assigned_schedules()
 
     def state_dict(self) -> StateDict:
         changed = {name: now for name, now in self._options().items() if not _is_same(now, self._at_start[name])}
         began_with = {name: _described(self._at_start[name]) for name in changed}
+        schedules = self._assigned_schedules().items()
+        changed |= {
+            name: schedule for name, schedule in schedules if schedule is not self._schedules_at_start.get(name)
+        }
         return {"began_with": began_with | self._fixed, "changed": cloudpickle.dumps(changed)}
 
     def require_no_undone_edit(self, state: StateDict, name: object) -> None:
@@ -46,8 +52,15 @@ class RunSettings:
         self._fixed |= {key: began_with[key] for key in began_with.keys() & {_LOGGED_ROWS}}
         known = began_with.keys() & self._at_start.keys()
         edited = {name for name in known if began_with[name] != _described(self._at_start[name])}
-        changed = checked(unpickle(state["changed"]))
-        assignments.apply(self._model, {name: value for name, value in changed.items() if name not in edited})
+        changed = unpickle(state["changed"])
+        assignments.apply(self._model, {name: value for name, value in checked(changed).items() if name not in edited})
+        for name in changed.keys() - OPTIONS.keys():
+            setattr(self._model, name, changed[name])
+
+    def _assigned_schedules(self) -> Settings:
+        """Those of `lr_schedule` and `exploration_schedule` that are the user's, and not derived from an option."""
+        assigned = self._model.parts.assigned_schedules
+        return {name: schedule for name, schedule in assigned.items() if schedule is getattr(self._model, name)}
 
     def _options(self) -> Settings:
         return {name: getattr(self._model, name) for name in OPTIONS if name != "actors"}  # a resume may have others
@@ -62,7 +75,7 @@ def _fixed_by_state(model: Any) -> Settings:
     fixed |= {name: getattr(model, name) for name in ("seed", "buffer_size", "replay_buffer_class")}
     if held := assignments.kept_by_buffer(model.replay_buffer):
         fixed |= {name: getattr(model, name) for name in (*held, "replay_buffer_kwargs")}
-    fixed |= {name: model.policy_kwargs.get(name) for name in ("optimizer_class", "optimizer_kwargs")}
+    fixed |= {name: model.policy_kwargs.get(name) for name in _OF_THE_POLICY}
     fixed["the use of average_weights"] = bool(model.average_weights)
     fixed[_LOGGED_ROWS] = model.parts.pacer.logged_rows
     return {name: _described(value) for name, value in fixed.items()}

@@ -6,6 +6,7 @@ import zipfile
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -24,14 +25,23 @@ _NOT_STATE = ("locals", "globals", "path", "dir", "folder", "file")
 
 
 class CallbackStates:
-    """Tells a callback's state from its settings, by what its attributes were before the run began.
+    """Tells a callback's state from its settings, by what its attributes were before the run's first step.
 
-    An attribute that the run has not changed is a setting, so an edit of the program applies to it.
+    An attribute that the run has not changed since is a setting, so an edit of the program applies to it.
     """
 
     def __init__(self, callbacks: list[BaseCallback], skip: BaseCallback) -> None:
-        self._as_built = {id(callback): _fingerprints(callback) for callback in callbacks if callback is not skip}
+        self._callbacks = [callback for callback in callbacks if callback is not skip]
+        self._as_built = self._fingerprint_all()
+        self._as_started: dict[int, dict[str, str]] = {}
         self._skip = skip
+
+    def note_start(self) -> None:
+        """Call it once the callbacks have started, and so have derived their other settings. Later calls do nothing."""
+        self._as_started = self._as_started or self._fingerprint_all()
+
+    def _fingerprint_all(self) -> dict[int, dict[str, str]]:
+        return {id(callback): _fingerprints(callback) for callback in self._callbacks}
 
     def capture(self, root: BaseCallback) -> StateDict:
         return {name: self._capture(callback) for name, callback in _named(root).items() if callback is not self._skip}
@@ -50,11 +60,11 @@ class CallbackStates:
                 _rewind_evaluations(callback, f"{callback.log_path}.npz", exact)
 
     def _capture(self, callback: BaseCallback) -> StateDict:
-        as_built, now = self._as_built.get(id(callback), {}), _fingerprints(callback)
+        as_started, now = self._as_started.get(id(callback), {}), _fingerprints(callback)
         return {
             "values": cloudpickle.dumps({key: vars(callback)[key] for key in now}),
-            "as_built": as_built,
-            "changed": [key for key in now if now[key] != as_built.get(key)],
+            "as_built": self._as_built.get(id(callback), {}),
+            "changed": [key for key in now if now[key] != as_started.get(key)],
             "envs": {key: capture_vec_env(env) for key, env in vars(callback).items() if isinstance(env, VecEnv)},
         }
 
@@ -62,19 +72,29 @@ class CallbackStates:
         as_built = self._as_built.get(id(callback), {})
         edited = {key for key, before in state["as_built"].items() if as_built.get(key) != before}
         arguments = inspect.signature(type(callback)).parameters
-        for key, value in unpickle(state["values"]).items():
-            present = vars(callback).get(key)
-            if key in edited and key not in state["changed"]:
-                continue
-            if key in edited and key.lstrip("_") in arguments and isinstance(value, int | float | str):
+        edited_arguments = {key for key in edited if key.lstrip("_") in arguments}
+        saved = unpickle(state["values"])
+        for key in edited:
+            is_moved = key in edited_arguments and key in state["changed"] and isinstance(saved[key], int | float | str)
+            if is_moved or (key == "n_eval_episodes" and saved.get("evaluations_results")):  # the log's rows are alike
                 raise ValueError(
                     f"The program gives {type(callback).__name__} another {key.lstrip('_')} than at the run's start, "
-                    f"and the run has since moved it to {value!r}. Put it back, or choose another snapshot folder."
+                    f"and the run cannot go on from {saved[key]!r} with that. Put it back, or choose another folder."
                 )
-            if isinstance(value, deque) and isinstance(present, deque) and key in edited:
-                value = deque(value, present.maxlen)
-            if value is not None or _is_plain(present):  # what the callback has opened since stays open
-                vars(callback)[key] = value
+        for key, value in saved.items():
+            # Any other setting of the callback may be derived from an edited argument.
+            if key in state["changed"] or not (key in edited or edited_arguments):
+                _put_back(callback, key, value, is_from_the_program=key in as_built)
+
+
+def _put_back(callback: BaseCallback, name: str, saved: Any, is_from_the_program: bool) -> None:
+    """A container that the callback was built with is refilled, as the program may hold it too, or have resized it."""
+    present: Any = vars(callback).get(name)
+    if is_from_the_program and type(present) is type(saved) and isinstance(saved, list | deque | dict | set):
+        present.clear()
+        (present.update if isinstance(saved, dict | set) else present.extend)(saved)
+    elif saved is not None or _is_plain(present):  # what the callback has opened since stays open
+        vars(callback)[name] = saved
 
 
 def announce_callbacks(given: MaybeCallback) -> None:

@@ -148,10 +148,6 @@ class NDQNManager(EntryReader, CallbackBuilder):
         normalizer, saved = model.get_vec_normalize_env(), model.parts.record.normalization
         if saved is not None and normalizer is not None and normalizer.norm_obs:
             restore_statistics(normalizer, saved["parts"])  # the zip may have come without its folder
-        if (
-            model.replay_buffer is None or model.replay_buffer.size() == 0
-        ):  # updates on a few rows would ruin the weights
-            model.parts.pacer.paused_until = model.num_timesteps + min(model.learning_starts, self.n_timesteps // 10)
         return model
 
     def learn(self, model: BaseAlgorithm) -> None:

@@ -283,6 +283,7 @@ def test_a_run_that_can_get_no_snapshot_is_refused_at_its_start(tmp_path):
 
 def test_a_signal_in_the_last_rollout_still_ends_the_program(tmp_path):
     assert interrupt(small_model(), tmp_path, 8, 7).num_timesteps == 8
+    assert len(list(tmp_path.glob("*-step-8.snapshot"))) == 1
 
 
 def test_another_runs_curves_in_the_same_folder_are_left_alone(tmp_path):
@@ -392,3 +393,17 @@ def test_a_monitor_file_that_was_resaved_or_deleted_stays_readable(encoding, tmp
     assert load_results(tmp_path)["l"].tolist() == [7] * (4 if encoding == "utf-8-sig" else 2)
     is_told = any("0.monitor.csv.old" in str(warning.message) for warning in recwarn)
     assert is_told == (tmp_path / "0.monitor.csv.old").exists() == (encoding == "utf-16")
+
+
+def test_ctrl_c_that_also_ends_the_envs_workers_stays_a_keyboard_interrupt(tmp_path):
+    class Interrupted(SavingEnv):
+        def step(self, action):
+            if self.steps == 5:
+                signal.raise_signal(signal.SIGINT)
+                raise BrokenPipeError
+            return super().step(action)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        small_model(env=Interrupted()).learn(12, SnapshotCallback(tmp_path))
+    assert len(list(tmp_path.glob("*-step-5.snapshot"))) == 1
