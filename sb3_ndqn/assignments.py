@@ -9,6 +9,7 @@ from sb3_ndqn import build, settings
 from sb3_ndqn.common.aliases import Settings
 from sb3_ndqn.common.torch_private import uncompiled
 from sb3_ndqn.common.values import OR_OFF, Range, check
+from sb3_ndqn.persistence.saved_code import release_withheld, still_withheld
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
 Model = TypeVar("Model", bound=type[OffPolicyAlgorithm])
@@ -52,6 +53,7 @@ def apply(model: Any, changes: Settings) -> None:
     """Make checked values the user's own settings, and rebuild what is derived from them."""
     vars(model).update(changes)
     model._chooser.leave_to_user(changes.keys())
+    release_withheld(vars(model), changes)
     if "train_freq" in changes:
         model._convert_train_freq()
     if "learning_rate" in changes:
@@ -116,7 +118,7 @@ def _assign_seed(model: Any, name: str, seed: object) -> None:
 
 def _assign_rates(model: Any, name: str, schedule: Callable[[float], float]) -> None:
     """Code for SB3 sets `lr_schedule` itself. Neither "auto" nor a schedule by steps may then replace it."""
-    if model._is_auto or isinstance(model.learning_rate, tuple):
+    if model._is_auto or isinstance(model.learning_rate, tuple) or "learning_rate" in still_withheld(vars(model)):
         vars(model)["learning_rate"] = schedule
         model._chooser.leave_to_user({"learning_rate"})
     vars(model)[name] = model.parts.assigned_schedules[name] = schedule

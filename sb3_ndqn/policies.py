@@ -92,6 +92,8 @@ class NDQNPolicy(dqn.DQNPolicy):
     def load(cls, path: str, device: th.device | str = "auto", *, trust: bool = False) -> Self:
         """Open a file of `save`. No code in it runs, unless you `trust` it."""
         saved = read_torch_file(path, trust)
+        if not isinstance(saved, dict) or not saved.keys() >= {"data", "state_dict"}:
+            raise ValueError(f"{path} is no file of a policy's `save`. Check the path.")
         arguments = _admitted_arguments(saved["data"], Gate(path, trust))
         policy = cls(**arguments, lr_schedule=cls._dummy_schedule)
         policy.load_state_dict(saved["state_dict"])

@@ -36,7 +36,7 @@ from sb3_ndqn.common.values import (
 
 _MAX_HEADS = 256
 _MAX_ACTORS = 1024
-_C51_ENDS = {"v_min": -10.0, "v_max": 10.0}  # for the one that is left out
+C51_ENDS = {"v_min": -10.0, "v_max": 10.0}  # for the one that is left out
 _Atoms = Annotated[int, Range(1, 1000)]
 _Return = Annotated[float, Range(-1e30, 1e30)]
 _Size = Annotated[int, Range(1, 4096)]
@@ -202,8 +202,8 @@ def _or_own_class(value: object, built_in: Handler) -> object:
 
 
 def _with_both_ends(head: Kind) -> Kind:
-    has_an_end = head["kind"] == "c51" and head.keys() & _C51_ENDS.keys()
-    return head | {name: head.get(name, end) for name, end in _C51_ENDS.items()} if has_an_end else head
+    has_an_end = head["kind"] == "c51" and head.keys() & C51_ENDS.keys()
+    return head | {name: head.get(name, end) for name, end in C51_ENDS.items()} if has_an_end else head
 
 
 def _no_built_in(value: object) -> object:
@@ -292,6 +292,15 @@ NETWORK_OPTIONS: dict[str, object] = {
 def shape_of(name: str, option: Any) -> object:
     """The part of one of the NETWORK_OPTIONS that the weights depend on."""
     return {"size": option["size"]} if name == "recurrent" and option else option
+
+
+def takes_weights_of(name: str, option: Any, saved: Any) -> bool:
+    """Whether a network with this option takes the weights of one that had `saved`.
+
+    A C51 whose range follows the values can start from the fixed default range, which earlier releases gave it.
+    """
+    follows_values = name == "head" and option["kind"] == "c51" and "v_min" not in option
+    return shape_of(name, option) == shape_of(name, saved) or (follows_values and option | C51_ENDS == saved)
 
 
 def with_count(actors: object, count: int) -> object:

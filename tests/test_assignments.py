@@ -163,3 +163,10 @@ def test_a_replaced_policy_is_not_passed_over_in_training():
     model.policy = other
     with pytest.raises(ValueError, match="set_parameters"):
         model.learn(16)
+
+
+def test_assigning_the_default_frees_a_model_of_code_that_it_was_loaded_without(tmp_path):
+    small_model(extra_loss=APPLIED["extra_loss"], learning_rate=lambda left: 0.1).save(tmp_path / "model")
+    model = NDQN.load(tmp_path / "model", NoiseEnv())
+    model.extra_loss, model.lr_schedule = None, lambda left: 0.25
+    assert model.learn(16).policy.optimizer.param_groups[0]["lr"] == 0.25

@@ -140,3 +140,8 @@ def test_the_background_of_images_may_come_from_demonstrations():
 def test_the_zoo_takes_it(zoo):
     model = NDQN.load(zoo("-n", 4, env="FrozenLake-v1") / "FrozenLake-v1_1" / "FrozenLake-v1")
     assert (model.autoscale, model.learning_starts) == (True, 100)
+
+
+def test_an_empty_part_of_a_dict_has_nothing_to_scale():
+    space = spaces.Dict(empty=spaces.Box(0, 1, (0,)), vector=VECTOR)
+    assert NDQN("auto", NoiseEnv(space), **FEW).learn(16)._n_updates > 0

@@ -105,6 +105,7 @@ class _Reader:
         self._values_left = _VALUES_PER_BYTE * size
         self._content = content
         self._references = 0
+        self._pickles = 0  # those references that nothing but their pickle can build
 
     def value(self, node: Any, route: Route) -> Any:
         self._values_left -= 1
@@ -123,6 +124,7 @@ class _Reader:
 
     def _reference(self, form: Any, path: str, content: Any, route: Route) -> Reference:
         self._references += 1
+        self._pickles += form == "pickle"
         pickled = None if route is None or self._content is None else Pickled(self._content, route)
         return Reference(form, path, content, pickled)
 
@@ -146,7 +148,10 @@ class _Reader:
         mapping = {}
         for key, item in pairs:
             if isinstance(key, type):  # as a wrapper's class is the key to its arguments
+                before = self._pickles
                 mapping[self.value(key, None)] = self.value(item, None)
+                if self._pickles > before:
+                    raise ValueError("no route leads past a class, so only the pickle of the whole dict can build it")
             else:
                 mapping[self._plain(key)] = self.value(item, _further(route, self._plain(key)))
         return mapping
@@ -162,7 +167,7 @@ class _Reader:
             case "builtins", "bytes" if not arguments:
                 return b""
             case "torch", "_rebuild_tensor_v2":
-                return self._tensor(*arguments[:4])
+                return self._tensor(*arguments[:4]).requires_grad_(arguments[4] is True)
             case "torch", "device":
                 return th.device(*self._plain(arguments))
             case "collections", "OrderedDict":

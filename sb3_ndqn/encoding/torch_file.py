@@ -21,6 +21,8 @@ def read_torch_file(path: str | Path, trust: bool) -> Any:
         return th.load(path, "cpu", reader, weights_only=False)
     with zipfile.ZipFile(path) as archive:
         folder = archive.namelist()[0].partition("/")[0]
+        if f"{folder}/data.pkl" not in archive.namelist():
+            raise ValueError(f"{path} is no file of torch's. If it is a whole model, open it with NDQN.load.")
 
         def storage(description: tuple[Any, ...]) -> th.Tensor:
             _, kind, key, *_ = description

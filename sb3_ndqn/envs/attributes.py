@@ -1,14 +1,13 @@
 """The state of a stack of wrappers, kept as the attributes of each layer."""
 
 import io
-import pickle
 from collections.abc import Sequence
 from contextlib import suppress
 
 import cloudpickle
 
 from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.encoding.references import present_path
+from sb3_ndqn.encoding.references import MovedUnpickler
 
 # Links, open files and windows belong to the process. The rest describes how the layer was built.
 _NOT_STATE = {
@@ -56,10 +55,7 @@ def dump_what_pickles(
 def load_attributes(layers: Sequence[object], shared: Sequence[object], data: bytes) -> None:
     """Give the layers the attributes that were dumped. `data` may lack those of the innermost layer."""
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> object:
-            return super().find_class(*present_path(f"{module}:{name}").split(":"))
-
+    class Unpickler(MovedUnpickler):
         def persistent_load(self, position: int) -> object:
             if position >= len(shared):
                 raise ValueError(f"the env had more layers than {_names(shared)}")

@@ -69,7 +69,7 @@ def require_same_call(model: Any, state: StateDict, name: object) -> None:
 
 def restore_run(model: Any, state: StateDict, name: object) -> str | None:
     """Put a model that is about to learn back into `state`. If its episodes must restart, return why."""
-    require_same_shapes(name, state["parameters"]["policy"], model.policy.state_dict())
+    require_same_shapes(name, state["parameters"]["policy"], model.policy)
     run = state["run"]
     if run["has_masks"] and model._own_loop is not None and not run["is_offline"]:
         model._own_loop.expect_masks()

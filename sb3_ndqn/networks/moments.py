@@ -22,7 +22,7 @@ class Moments(NamedTuple):
 def robust_moments(rows: np.ndarray) -> Moments:
     """[rows, columns] -> [columns] each."""
     width = max(_BLOCK // len(rows), 1)
-    blocks = [_of_block(rows[:, start : start + width]) for start in range(0, rows.shape[1], width)]
+    blocks = [_of_block(rows[:, start : start + width]) for start in range(0, max(rows.shape[1], 1), width)]
     return Moments._make(np.concatenate(blocks, axis=1))
 
 

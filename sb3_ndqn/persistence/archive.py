@@ -54,6 +54,11 @@ def reporting_damage(name: object, also: tuple[type[Exception], ...] = ()) -> It
 @contextmanager
 def open_zip(file: IO[bytes], name: object, expected: str, verify: bool = False) -> Iterator[zipfile.ZipFile]:
     """A zip that should have the member `expected`. To `verify` is to read all of it first, for its checksums."""
+    if _is_safetensors(file):
+        raise ValueError(
+            f"{name} holds weights alone. Build a model with the settings that they were trained with, and call its "
+            "load_weights."
+        )
     with reporting_damage(name), zipfile.ZipFile(file) as archive:
         # A zip is read from its end. Cut short, it passes for the last zip stored in it, such as one of torch's.
         if expected not in archive.namelist() and all(member.header_offset for member in archive.infolist()):
@@ -63,6 +68,13 @@ def open_zip(file: IO[bytes], name: object, expected: str, verify: bool = False)
         if verify and (damaged := archive.testzip()) is not None:
             raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
         yield archive
+
+
+def _is_safetensors(file: IO[bytes]) -> bool:
+    """Such a file begins with the length of its JSON, in eight bytes."""
+    start, head = file.tell(), file.read(10)
+    file.seek(start)
+    return head[4:] == b'\0\0\0\0{"'
 
 
 def check_version(name: object, found: int, supported: int) -> None:

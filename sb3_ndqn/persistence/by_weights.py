@@ -9,7 +9,7 @@ from sb3_ndqn.common.aliases import Settings, StateDict
 from sb3_ndqn.networks.torsos import TORSOS
 from sb3_ndqn.persistence.model_file import ModelFile
 from sb3_ndqn.policies import make_policy
-from sb3_ndqn.settings import NETWORK_OPTIONS, checked
+from sb3_ndqn.settings import C51_ENDS, NETWORK_OPTIONS, checked
 
 # Options that are on if a weight of the online network has such a name.
 _SIGNS = {
@@ -19,7 +19,7 @@ _SIGNS = {
     "center_frames": r"inputs\.centering\.",
 }
 _LAST_LAYERS = re.compile(r"q_net\.(advantage\.)?\d+\.bias")
-_HEAD_OF_SIZE = {51: "c51", 200: "qr"}  # their defaults. Other sizes fit either head.
+_HEAD_SIZES = 51, 200  # the defaults of c51 and qr. Other sizes fit either head.
 
 
 def options_by_weights(
@@ -30,6 +30,7 @@ def options_by_weights(
     shapes = {key.removeprefix("q_net."): each.shape for key, each in weights.items() if key.startswith("q_net.")}
     recorded = {key: saved.option(key) for key in NETWORK_OPTIONS if key in given}
     attributes = NETWORK_OPTIONS | attributes
+    given = {key: _as_in_version_1(key, value) for key, value in given.items()}
     if _fits(attributes | recorded, shapes):
         return {}
     choices = _choices(attributes, shapes) | {key: [given[key]] for key in NETWORK_OPTIONS if key in given}
@@ -46,20 +47,26 @@ def options_by_weights(
     )
 
 
+def _as_in_version_1(name: str, option: object) -> object:
+    """There, a c51 head always had a fixed range."""
+    head = checked({name: option})[name] if name == "head" else {}
+    return C51_ENDS | head if head.get("kind") == "c51" else option
+
+
 def _choices(attributes: StateDict, shapes: StateDict) -> dict[str, list[object]]:
     """For each option the values to try, of which the first is the likeliest."""
     is_on = {key: any(re.match(sign, name) for name in shapes) for key, sign in _SIGNS.items()}
     choices: dict[str, list[object]] = {key: [on and (attributes[key] or True)] for key, on in is_on.items()}
     widths = [shape[0] for name, shape in shapes.items() if _LAST_LAYERS.fullmatch(name)]
     outputs = widths[-1] // Actions(attributes["action_space"]).count if widths else 1
-    counts = [outputs // atoms for atoms in (1, *_HEAD_OF_SIZE, _atoms_of(attributes["head"])) if outputs % atoms == 0]
+    counts = [outputs // atoms for atoms in (1, *_HEAD_SIZES, _atoms_of(attributes["head"])) if outputs % atoms == 0]
     ensembles = [{"heads": count, "shared": shared} for count in set(counts) - {1} for shared in (True, False)]
     memory: list[object] = [
         {"size": shape[1]} for name, shape in shapes.items() if re.match(r"memory\..*weight_hh", name)
     ]
     cosines = [shape[1] for name, shape in shapes.items() if name == "embedding.linear.weight"]
     heads: list[object] = [{"kind": "iqn", "cosines": count} for count in cosines]
-    heads = heads or ["scalar", *_HEAD_OF_SIZE.values()]
+    heads = heads or ["scalar", {"kind": "c51"} | C51_ENDS, "qr"]
     chosen = attributes["_parts"]["auto"]["chosen"]
     others: Settings = {"head": heads, "ensemble": [1, *ensembles], "torso": [chosen.get("torso"), None, *TORSOS]}
     others["recurrent"] = memory[:1] or [False]

@@ -20,8 +20,9 @@ from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
 from sb3_ndqn.persistence.by_weights import options_by_weights
 from sb3_ndqn.persistence.model_file import REPLAY_MEMBER, SYSTEM_MEMBER, ModelFile
 from sb3_ndqn.persistence.parameters import VARIABLES, read_members, require_known
+from sb3_ndqn.persistence.replay_file import PARTS_OF_A_REPLAY, file_of_pickled
 from sb3_ndqn.persistence.saved_code import OPTIMIZER, admit_attributes
-from sb3_ndqn.replay.samplers import Sampler
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.settings import OPTIONS
 
 _SPACES = ("observation_space", "action_space")
@@ -42,7 +43,7 @@ class Request(NamedTuple):
 def load_model(model_class: Any, path: PathOrFile, request: Request) -> Any:
     is_bystander = request.env is None and request.overrides.get("seed") is None
     with open_to_read(path, ".zip") as file, global_generators_kept() if is_bystander else nullcontext():
-        model = _load(model_class, file, Gate(path, request.trust, (Sampler,)), request)
+        model = _load(model_class, file, Gate(path, request.trust, PARTS_OF_A_REPLAY), request)
     if is_bystander and model.seed is None:  # its seed came from a generator that was put back, and would repeat
         model.parts.seed(secrets.randbits(31), model.replay_buffer)
     return model
@@ -61,6 +62,8 @@ def _load(model_class: Any, file: IO[bytes], gate: Gate, request: Request) -> An
     decoded = saved.attributes(skipped=[*given, *["env"] * (request.env is not None)])
     attributes, withheld = admit_attributes(decoded, gate, model_class, members.get(OPTIMIZER), request.env is not None)
     attributes |= _spaces_like_gyms(saved, attributes, request.env) | given
+    has_pickled_replay = isinstance(attributes.get("replay_buffer"), CompressedReplayBuffer)  # in version 1
+    pickled_replay = attributes.pop("replay_buffer") if has_pickled_replay and "replay_buffer" not in given else None
     attributes["policy_kwargs"] = _policy_kwargs(attributes.get("policy_kwargs", {}), **to_compare)
     if "policy_kwargs" in withheld:
         withheld["policy_kwargs"] = withheld["policy_kwargs"]._replace(idle=attributes["policy_kwargs"])
@@ -78,7 +81,7 @@ def _load(model_class: Any, file: IO[bytes], gate: Gate, request: Request) -> An
     model._withheld = withheld
     model._given = sorted({*model._given, *given.keys() & (OPTIONS.keys() | request.overrides.keys())})
     model.parts.record.came_from(gate)
-    _load_included_replay(model, file)
+    _load_included_replay(model, file, pickled_replay)
     return model
 
 
@@ -104,8 +107,14 @@ def _model_with(
     require_known(gate.name, variables, variable_names)
     if skips_optimizer:
         parameters[OPTIMIZER] = model.policy.optimizer.state_dict()
-    _drop_target_from_optimizer(parameters, model.policy.optimizer)
+    had_target = _drop_target_from_optimizer(parameters, model.policy.optimizer)
     model.set_parameters(parameters, exact_match=True, device=request.device)
+    if had_target:
+        warnings.warn(
+            "This zip is from SB3 before 2.4, so we truncated the optimizer state to the online network. "
+            "Nothing is lost.",
+            stacklevel=2,
+        )
     for name, variable in variables.items():
         if variable is not None:
             recursive_setattr(model, f"{name}.data", variable.data)
@@ -132,22 +141,21 @@ def _policy_kwargs(saved: Settings, policy_kwargs: Settings | None = None) -> Se
     return kept
 
 
-def _drop_target_from_optimizer(parameters: StateDict, optimizer: th.optim.Optimizer) -> None:
+def _drop_target_from_optimizer(parameters: StateDict, optimizer: th.optim.Optimizer) -> bool:
     """Before 2.4, SB3 gave the optimiser the target network's weights too, after the online network's."""
     groups = parameters.get(OPTIMIZER, {}).get("param_groups", [])
     count = len(optimizer.param_groups[0]["params"])
-    if len(groups) == 1 and len(groups[0]["params"]) == 2 * count:
-        parameters[OPTIMIZER] = parameters[OPTIMIZER] | {
-            "param_groups": [groups[0] | {"params": groups[0]["params"][:count]}]
-        }
-        warnings.warn(
-            "This zip is from SB3 before 2.4, so we truncated the optimizer state to the online network. "
-            "Nothing is lost.",
-            stacklevel=2,
-        )
+    if len(groups) != 1 or len(groups[0]["params"]) != 2 * count:
+        return False
+    parameters[OPTIMIZER] = parameters[OPTIMIZER] | {
+        "param_groups": [groups[0] | {"params": groups[0]["params"][:count]}]
+    }
+    return True
 
 
-def _load_included_replay(model: Any, file: IO[bytes]) -> None:
+def _load_included_replay(model: Any, file: IO[bytes], pickled: CompressedReplayBuffer | None) -> None:
+    if pickled is not None:
+        model.load_replay_buffer(file_of_pickled(pickled), truncate_last_traj=False)
     with zipfile.ZipFile(file) as archive:
         if REPLAY_MEMBER in archive.namelist():
             with archive.open(REPLAY_MEMBER) as member:

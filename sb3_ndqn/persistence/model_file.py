@@ -21,9 +21,8 @@ from sb3_ndqn.persistence.migrations import MODEL_VERSION_KEY, VERSION
 from sb3_ndqn.persistence.parameters import VARIABLES
 from sb3_ndqn.persistence.replay_file import write_replay
 from sb3_ndqn.persistence.saved_code import OPTIMIZER, names_code, still_withheld
-from sb3_ndqn.persistence.weights_file import is_weights_file
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.settings import NETWORK_OPTIONS, OPTIONS, checked, shape_of
+from sb3_ndqn.settings import NETWORK_OPTIONS, OPTIONS, checked, takes_weights_of
 
 REPLAY_MEMBER, SYSTEM_MEMBER = "replay", "system_info.txt"
 _DQN_KEYS = {"target_update_interval", "exploration_final_eps", "policy_class"}
@@ -66,11 +65,6 @@ class ModelFile:
     """What a zip says about its model. Reading that runs no code, and refuses what NDQN cannot load."""
 
     def __init__(self, file: IO[bytes], name: object) -> None:
-        if is_weights_file(file):
-            raise ValueError(
-                f"{name} holds weights alone. Build a model with the settings that they were trained with, and call "
-                "its load_weights."
-            )
         with open_zip(file, name, "data", verify=True) as archive:
             if "data" not in archive.namelist():
                 raise ValueError(f"{name} is a zip, but not a Stable-Baselines3 model. Check the path.")
@@ -102,7 +96,7 @@ class ModelFile:
                 continue
             saved = self.option(key)
             # A user's class may have moved, so one can stand in for another. Its weights must still fit.
-            if shape_of(key, value) != shape_of(key, saved) and not (names_code(value) and names_code(saved)):
+            if not takes_weights_of(key, value, saved) and not (names_code(value) and names_code(saved)):
                 return (
                     f"{self._name} has the weights of a network with {key}={saved!r}, so it cannot be loaded with "
                     f"{key}={value!r}. Leave {key} out, or train a new model."

@@ -1,5 +1,6 @@
 """Replay files: ours, and the pickles that SB3 writes."""
 
+import io
 import pickle
 from typing import IO, Any
 
@@ -8,7 +9,9 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn.common.actions import Actions
 from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.common.masks import Masks
 from sb3_ndqn.common.spaces import by_key, describe, from_keys
 from sb3_ndqn.encoding.gate import Gate, RefusedError
 from sb3_ndqn.encoding.pickles import read_large_pickle
@@ -17,13 +20,30 @@ from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import read_archive, reporting_damage, require_match, write_archive
 from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
 from sb3_ndqn.persistence.migrations import VERSION
-from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.buffer import MASK_NOTES, CompressedReplayBuffer
+from sb3_ndqn.replay.decoded_frames import DecodedFrames
+from sb3_ndqn.replay.frame_log import FrameLog
+from sb3_ndqn.replay.observations import ArrayStore, FrameStore
+from sb3_ndqn.replay.samplers import Sampler
+from sb3_ndqn.replay.sum_tree import SumTree
+from sb3_ndqn.replay.table import Table
 
 _SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+# What a zip of version 1 holds beside our buffer, if it was saved with include=["replay_buffer"].
+PARTS_OF_A_REPLAY = (Actions, ArrayStore, DecodedFrames, FrameLog, FrameStore, Masks, Sampler, SumTree, Table)
 
 
 def write_replay(file: IO[bytes], buffer: CompressedReplayBuffer) -> None:
     write_archive(file, "replay", VERSION, replay_content(buffer))
+
+
+def file_of_pickled(buffer: CompressedReplayBuffer) -> io.BytesIO:
+    """Write the replay file of a buffer that a zip of version 1 held as a pickle, and that is fit for nothing else."""
+    for each in filter(None, (buffer, vars(buffer).setdefault("demonstrations", None))):
+        vars(each).setdefault("_masked_rows", each.size() * (MASK_NOTES[0] in each._table.state_dict()))
+    write_replay(file := io.BytesIO(), buffer)
+    file.seek(0)
+    return file
 
 
 def save_replay(path: PathOrFile, buffer: ReplayBuffer | None) -> None:

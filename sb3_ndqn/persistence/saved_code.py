@@ -1,7 +1,7 @@
 """Which of a model's attributes may name which code, and what becomes of code that only training needs."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from stable_baselines3 import HerReplayBuffer
@@ -58,6 +58,12 @@ def admit_attributes(
 def still_withheld(attributes: Mapping[str, Any]) -> dict[str, Withheld]:
     """Of a model's withheld settings, those that the user has not assigned since."""
     return {key: each for key, each in attributes.get("_withheld", {}).items() if attributes[key] == each.idle}
+
+
+def release_withheld(attributes: Mapping[str, Any], names: Iterable[str]) -> None:
+    """Note that the user has assigned these settings, even if to the value that stood in for the saved one."""
+    for name in names:
+        attributes.get("_withheld", {}).pop(name, None)
 
 
 def require_training_code(attributes: Mapping[str, Any]) -> None:

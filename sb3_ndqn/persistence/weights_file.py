@@ -1,9 +1,10 @@
 """The Q-network's weights alone, as safetensors."""
 
 import json
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 from sb3_ndqn.common.extensions import Kind, is_own_option, path_of
 from sb3_ndqn.common.spaces import describe
 from sb3_ndqn.common.torch_private import as_if_uncompiled
+from sb3_ndqn.networks.value_range import ValueRange
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
 from sb3_ndqn.persistence.migrations import VERSION
-from sb3_ndqn.settings import NETWORK_OPTIONS, shape_of
+from sb3_ndqn.settings import NETWORK_OPTIONS, shape_of, takes_weights_of
 
 _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
 
@@ -42,15 +44,10 @@ def write_weights(path: str | Path, network: nn.Module, layout: Kind, mask_sourc
         file.write(safetensors.torch.save(tensors, {_METADATA_KEY: metadata}))
 
 
-def is_weights_file(file: IO[bytes]) -> bool:
-    """Whether an open file is safetensors, which begin with the length of their JSON in eight bytes."""
-    start, head = file.tell(), file.read(10)
-    file.seek(start)
-    return head[4:] == b'\0\0\0\0{"'
-
-
 def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> str | None:
     """Returns where the masks came from that the weights were trained with, if any."""
+    if zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is a zip, and no weights file. For a model, use NDQN.load or set_parameters.")
     with reporting_damage(path), safetensors.safe_open(path_to_read(path, _SUFFIX), "pt") as file:
         metadata = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
@@ -58,15 +55,20 @@ def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> s
         raise ValueError(f"{path} is not an sb3-ndqn weights file. Check the path.")
     check_version(path, metadata["version"], VERSION)
     metadata = migrations.weights(metadata)
-    require_match(path, NETWORK_OPTIONS | metadata["layout"], layout)
-    require_same_shapes(path, tensors, networks[0].state_dict())
+    saved = NETWORK_OPTIONS | metadata["layout"]
+    if takes_weights_of("head", layout["head"], saved["head"]):
+        saved["head"] = layout["head"]
+    require_match(path, saved, layout)
+    require_same_shapes(path, tensors, networks[0])
     for network in networks:
         network.load_state_dict(tensors)
     return metadata["masks"]
 
 
-def require_same_shapes(name: object, saved: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
-    for key in sorted(saved.keys() | wanted.keys()):
+def require_same_shapes(name: object, saved: dict[str, Tensor], network: nn.Module) -> None:
+    wanted = network.state_dict()
+    ranges = tuple(f"{place}." for place, module in network.named_modules() if isinstance(module, ValueRange))
+    for key in sorted(saved.keys() | {key for key in wanted if not key.startswith(ranges)}):  # a range can start afresh
         found, needed = (tuple(tensors[key].shape) if key in tensors else "absent" for tensors in (saved, wanted))
         if found != needed:
             raise ValueError(
