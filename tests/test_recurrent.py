@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -133,3 +134,9 @@ def test_it_obeys_masks():
 def test_what_it_cannot_do_is_refused_by_name(other):
     with pytest.raises(ValueError, match="recurrent"):
         recurrent(**other)
+
+
+def test_multi_discrete_observations_can_be_remembered():
+    space = gym.spaces.MultiDiscrete([2, 3])
+    model = small_model(space, recurrent={"size": 2, "length": 2, "burn_in": 1}).learn(16)
+    assert model.q_values(space.sample()).shape == (3,)

@@ -11,7 +11,7 @@ class Memory(nn.Module):
 
     def __init__(self, features: int, size: int) -> None:
         super().__init__()
-        self.lstm = nn.LSTM(features, size)
+        self.lstm = nn.LSTM(int(features), size)  # a MultiDiscrete gives its width as a NumPy integer
         self.width, self.state_width = features + size, 2 * size
         with th.no_grad():  # from units that keep nothing to those that keep it for 50 steps, and take in as little
             keeping = th.linspace(-3, 4, size)
