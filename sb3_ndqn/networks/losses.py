@@ -1,7 +1,7 @@
 """Losses per sample, as pure functions of tensors."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch as th
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch.nn import functional as F
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
-class TDLoss(NamedTuple):
+@dataclass(frozen=True)  # torch 2.8 cannot compile the call of a NamedTuple
+class TDLoss:
     """The `loss` option: the squared error, the Huber loss, which is half of it up to `huber_delta`, or a user's."""
 
     kind: str | LossFunction = "huber"
