@@ -110,7 +110,8 @@ def _stored_rewards(buffer: ReplayBuffer) -> _StoredRewards | None:
     sizes = np.abs(rewards)
     place = sizes.argmax()
     largest, sizes[place] = sizes[place], 0
-    low, high, largest, second = buffer.shaping(np.float64([rewards.min(), rewards.max(), largest, sizes.max()]))
+    extremes = np.array([rewards.min(), rewards.max(), largest, sizes.max()], np.float64)
+    low, high, largest, second = buffer.shaping(extremes)
     return _StoredRewards(low, high, buffer.n_steps * largest, buffer.n_steps * second)
 
 
