@@ -231,7 +231,7 @@ def as_version_1(path, **assigned):
         ({}, {"dueling": False, "noisy": True}),
         ({"dueling": False, "noisy": True}, {"dueling": True, "noisy": False}),
         ({}, {"head": "c51"}),
-        ({"head": "c51"}, {"head": "scalar"}),
+        ({"head": {"kind": "c51", "v_min": -10, "v_max": 10}}, {"head": "scalar"}),
         ({"head": "iqn"}, {"head": "qr"}),
         ({}, {"ensemble": 5}),
         ({"ensemble": {"heads": 3, "shared": False}}, {"ensemble": 1}),
