@@ -24,6 +24,8 @@ _VALUES_PER_BYTE = 100  # a pickle can repeat a part at no cost, and so stand fo
 _BAD_ARGUMENTS = (TypeError, ValueError, LookupError, AttributeError, AssertionError, OverflowError, RuntimeError)
 # What may be raised on bytes that are no pickle, or on one that needs its real classes.
 _UNREADABLE = (pickle.UnpicklingError, EOFError, MemoryError, *_BAD_ARGUMENTS)
+_DTYPES = {"Float": th.float32, "Double": th.float64, "Half": th.float16, "BFloat16": th.bfloat16, "Bool": th.bool}
+_DTYPES |= {"Long": th.int64, "Int": th.int32, "Short": th.int16, "Char": th.int8, "Byte": th.uint8}
 
 
 def read_pickle(content: bytes, name: str = "a pickle") -> Any:
@@ -48,6 +50,12 @@ def read_large_pickle(file: IO[bytes], storage: Callable[[Any], object] | None =
         return _Reader(file.tell(), None).value(calls, None)
     except _UNREADABLE as error:
         raise pickle.UnpicklingError(str(error)) from error
+
+
+def storage_from(content: bytes, kind: Any) -> th.Tensor:
+    """Make the flat tensor of a storage's bytes. `kind` is what the unpickler noted for the storage's class."""
+    dtype = _DTYPES[kind.path.removeprefix("torch:").removesuffix("Storage")]
+    return th.frombuffer(bytearray(content), dtype=dtype) if content else th.empty(0, dtype=dtype)
 
 
 class _Call:
@@ -230,11 +238,20 @@ class _Reader:
 
 
 def _numbers_in(saved_storage: bytes) -> th.Tensor:
-    try:
-        storage = th.load(io.BytesIO(saved_storage), "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise ValueError("it is no storage") from error
-    return th.empty(0, dtype=storage.dtype).set_(storage.untyped())
+    """Read a storage in torch's first format, which torch 2.16 only loads by running it.
+
+    It has five pickles, of which the fourth describes the storage. An 8-byte count and the numbers follow them.
+    """
+    file, headers = io.BytesIO(saved_storage), []
+    for _ in range(5):
+        unpickler: Any = _Unpickler(file)
+        unpickler.persistent_load = tuple
+        try:
+            headers.append(unpickler.load())
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise ValueError("it is no storage") from error
+    _, kind, *_ = headers[3]
+    return storage_from(file.read()[8:], kind)
 
 
 def _further(route: Route, key: Any) -> Route:

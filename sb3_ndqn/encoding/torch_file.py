@@ -7,11 +7,8 @@ from typing import Any
 
 import torch as th
 
-from sb3_ndqn.encoding.pickles import read_large_pickle
+from sb3_ndqn.encoding.pickles import read_large_pickle, storage_from
 from sb3_ndqn.encoding.references import MovedUnpickler, unpickle
-
-_DTYPES = {"Float": th.float32, "Double": th.float64, "Half": th.float16, "BFloat16": th.bfloat16, "Bool": th.bool}
-_DTYPES |= {"Long": th.int64, "Int": th.int32, "Short": th.int16, "Char": th.int8, "Byte": th.uint8}
 
 
 def read_torch_file(path: str | Path, trust: bool) -> Any:
@@ -26,9 +23,7 @@ def read_torch_file(path: str | Path, trust: bool) -> Any:
 
         def storage(description: tuple[Any, ...]) -> th.Tensor:
             _, kind, key, *_ = description
-            dtype = _DTYPES[kind.path.removeprefix("torch:").removesuffix("Storage")]
-            content = bytearray(archive.read(f"{folder}/data/{key}"))
-            return th.frombuffer(content, dtype=dtype) if content else th.empty(0, dtype=dtype)
+            return storage_from(archive.read(f"{folder}/data/{key}"), kind)
 
         with archive.open(f"{folder}/data.pkl") as file:
             return read_large_pickle(file, storage)
