@@ -155,7 +155,7 @@ def test_a_pickle_in_any_place_of_a_replay_does_not_run(uses_her, tmp_path):
     options = {"env": BitFlippingEnv(2), "replay_buffer_class": HerReplayBuffer if uses_her else None, **TINY}
     model, path = NDQN("MultiInputPolicy", n_steps=1, backend="torch", **options), tmp_path / "replay.pkl"
     buffer = DQN("MultiInputPolicy", **options).replay_buffer
-    for key in [None, "new", *vars(buffer).keys() - {"env"}]:
+    for key in [*sorted(vars(buffer).keys() - {"env"}), "new", None]:
         edited = object.__new__(type(buffer))
         vars(edited).update(
             vars(buffer), **{key or "": np.array([{"info": Payload()}]) if key == "infos" else Payload()}
