@@ -1,5 +1,7 @@
 """Observations, states and spaces that would give a wrong action or ruin a run."""
 
+from inspect import signature
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -115,6 +117,7 @@ def test_a_recurrent_model_refuses_a_lost_or_ruined_state():
     assert np.array_equal(model.q_values(obs, ruined, np.ones(2, bool)), model.q_values(obs))
 
 
+@pytest.mark.skipif("dtype" not in signature(spaces.Discrete).parameters, reason="This Gymnasium has only int64.")
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8])
 def test_actions_have_the_type_of_their_space(dtype):
     class Typed(NoiseEnv):

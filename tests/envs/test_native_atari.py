@@ -1,4 +1,5 @@
 import io
+import platform
 
 import gymnasium as gym
 import numpy as np
@@ -67,6 +68,7 @@ def test_it_plays_as_sb3s_wrappers_do_bit_for_bit(env_id, n_envs, steps, setting
     assert games(tmp_path / "ours") == games(tmp_path / "theirs") != []
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="OpenCV rounds otherwise on Arm, where it shrinks itself.")
 def test_the_usual_sizes_get_the_kernel():
     assert [screens._kernel_is_exact(210, 160, size) for size in (84, 64, 42, 10, 200)] == [True] * 3 + [False] * 2
 
