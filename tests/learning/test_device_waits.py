@@ -85,7 +85,7 @@ def test_errors_on_their_way_are_part_of_the_runners_state(keeps):
 
     def replace_runner_state(*_):
         runner = model.parts.trainer.runner
-        runner.load_state_dict(deepcopy(runner.state_dict()) if keeps else {})
+        runner.load_state_dict(deepcopy(runner.state_dict()) if keeps else {"reports": [], "published": {}})
         return True
 
     model.learn(28, ConvertCallback(replace_runner_state))

@@ -211,7 +211,7 @@ def test_an_extractor_may_change_its_input_in_place():
     assert th.equal(trained(th.Tensor.sub_), trained(th.sub))
 
 
-@pytest.mark.parametrize("options", [{}, {"head": "c51"}, {"munchausen": True}])
+@pytest.mark.parametrize("options", [{}, {"head": {"kind": "c51", "v_max": 10}}, {"munchausen": True}])
 def test_batches_prepared_together_teach_what_they_would_apart(options):
     together, apart = (small_model(learning_starts=99, learning_rate=0.01, **options).learn(60) for _ in range(2))
     drawn = deepcopy(apart.replay_buffer).sample(24)

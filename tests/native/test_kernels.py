@@ -136,6 +136,7 @@ def test_scales_grids_and_the_losses_for_logged_data_agree_with_torch(seed):
     space = [far, spaces.Dict(a=spaces.Discrete(4), b=far, c=grid), grid, spaces.Box(-1, 1, (2, 3), np.int8)][seed % 4]
     options = random_options(rng) | {"autoscale": True, "cell_codes": True, "conservative": 0.5 * (seed % 3)}
     options["torso"] = {"kind": "mlp", "layers": [pick(rng, SIZES[2:]), 20], "norm": ["layer", "none"][seed % 2]}
+    options["replay_buffer_kwargs"] = {"assume_legal": True}  # the demonstrations have no masks
     models = twins(lambda: [Masked, gym.Wrapper][seed // 4](NoiseEnv(space)), options | {"imitation": 0.7})
     assert_twins_agree(*(map(show, models) if seed % 2 else models))
 
