@@ -30,38 +30,36 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, should
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import auto, build, settings
 from sb3_ndqn.acting.actor import Exploring
 from sb3_ndqn.acting.predictor import State
-from sb3_ndqn.assignments import checking_assignments
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import Settings, StateDict
-from sb3_ndqn.common.arguments import noting_given
-from sb3_ndqn.common.masks import Masks
-from sb3_ndqn.common.observation_checks import check_observation, require_usable_space
-from sb3_ndqn.common.overrides import is_stock
-from sb3_ndqn.common.schedules import value_at
-from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.torch_private import player_of, q_net_of
-from sb3_ndqn.common.transition import Infos, is_exploring_actors
-from sb3_ndqn.common.values import Flag, StepBudget, Whole, check
-from sb3_ndqn.envs.adapting import AnyEnv, adapted, policy_for_layout
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.config import options as settings
+from sb3_ndqn.config.arguments import noting_given
+from sb3_ndqn.config.schedules import value_at
+from sb3_ndqn.config.values import Flag, StepBudget, Whole, check
+from sb3_ndqn.distributed.actors.original import Original
+from sb3_ndqn.distributed.actors.preparing import blueprint_for, require_fit_for_actors
+from sb3_ndqn.distributed.actors.source import ActorSource, Demand
+from sb3_ndqn.envs.adapters.adapting import AnyEnv, adapted, policy_for_layout
+from sb3_ndqn.envs.atari.whole_games import attach_real_resets
+from sb3_ndqn.envs.games.self_play import require_league, self_play_envs
 from sb3_ndqn.envs.masks import attach_masks, find_masks, in_training, offer_masks
-from sb3_ndqn.envs.recipe import VecEnvClass
-from sb3_ndqn.envs.self_play import require_league, self_play_envs
-from sb3_ndqn.envs.whole_games import attach_real_resets
+from sb3_ndqn.envs.recipes.recipe import VecEnvClass
+from sb3_ndqn.envs.source import Outcome, Source, Turn
+from sb3_ndqn.envs.vec_source import VecEnvSource, require_finite
 from sb3_ndqn.learning.autoscale import fit_scales, has_scales, is_fit_due, updates_to_next_fit
 from sb3_ndqn.learning.averaging import passing_changes_on
-from sb3_ndqn.learning.health import largest_return
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.learning.objective import ExtraLoss
-from sb3_ndqn.learning.pacer import Pace
 from sb3_ndqn.learning.torch_learner import running_stats
-from sb3_ndqn.loops import offline, own_loop
+from sb3_ndqn.logged.adding import LogAdder
+from sb3_ndqn.logged.formats import LogSource
 from sb3_ndqn.networks.inputs import fit_background
 from sb3_ndqn.networks.losses import LossFunction
 from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.networks.torch_private import player_of, q_net_of
+from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.persistence import loading, model_file, replay_file
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
 from sb3_ndqn.persistence.callback_state import announce_callbacks, announce_env, walk_callbacks
@@ -78,13 +76,15 @@ from sb3_ndqn.policies import (
 )
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import Replay, Returns
-from sb3_ndqn.sources.actors.original import Original
-from sb3_ndqn.sources.actors.preparing import blueprint_for, require_fit_for_actors
-from sb3_ndqn.sources.actors.source import ActorSource, Demand
-from sb3_ndqn.sources.logged.adding import LogAdder
-from sb3_ndqn.sources.logged.formats import LogSource
-from sb3_ndqn.sources.source import Outcome, Source, Turn
-from sb3_ndqn.sources.vec_env import VecEnvSource, require_finite
+from sb3_ndqn.run import auto, build, offline, own_loop
+from sb3_ndqn.run.assignments import checking_assignments
+from sb3_ndqn.run.health import largest_return
+from sb3_ndqn.run.pacer import Pace
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.checks import check_observation, require_usable_space
+from sb3_ndqn.spaces.masks import Masks
+from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.transition import Infos, is_exploring_actors
 
 _Tuple = TypeVar("_Tuple", bound=NamedTuple)
 _UPDATES_PER_DEVICE_READ = 100

@@ -18,11 +18,9 @@ from stable_baselines3.dqn import policies as dqn
 from torch import nn
 
 from sb3_ndqn.acting.predictor import values_by_head
-from sb3_ndqn.common.aliases import Settings, StateDict
-from sb3_ndqn.common.extensions import Kind, class_of, is_own, require_callable, settings_of
-from sb3_ndqn.common.overrides import is_stock
-from sb3_ndqn.common.spaces import Observation, by_key
-from sb3_ndqn.common.torch_private import player_of, q_net_of
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.config.extensions import Kind, class_of, is_own, require_callable, settings_of
+from sb3_ndqn.config.options import NETWORK_OPTIONS, Ensemble, Noisy, Recurrent
 from sb3_ndqn.encoding.gate import LAYERS, Gate, RefusedError
 from sb3_ndqn.encoding.torch_file import read_torch_file
 from sb3_ndqn.learning.averaging import resting_copy
@@ -31,9 +29,11 @@ from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.inputs import blank_batch, extractor_space
 from sb3_ndqn.networks.network import has_stock_forward
 from sb3_ndqn.networks.q_network import QNetwork
+from sb3_ndqn.networks.torch_private import player_of, q_net_of
 from sb3_ndqn.networks.torsos import TORSOS
 from sb3_ndqn.networks.watch import LayerWatch
-from sb3_ndqn.settings import NETWORK_OPTIONS, Ensemble, Noisy, Recurrent
+from sb3_ndqn.overrides import is_stock
+from sb3_ndqn.spaces.observations import Observation, by_key
 
 NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
 _CLASS_OPTIONS = {"torso": (BaseFeaturesExtractor,), "head": (Head,)}

@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.cli import main
-from tests.sources.hosts_in_process import Hosts
+from tests.distributed.hosts_in_process import Hosts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -80,7 +80,7 @@ def _short_training(steps_per_env):
         return learn_offline(model, min(updates, steps_per_env), *args, **kwargs)
 
     with (
-        patch("sb3_ndqn.sources.actors.source.on_ray", Hosts().on_ray),
+        patch("sb3_ndqn.distributed.actors.source.on_ray", Hosts().on_ray),
         patch.object(NDQN, "learn_offline", learn_offline_briefly),
         patch.object(BaseAlgorithm, "_setup_learn", setup_briefly),
         patch.object(NDQN, "learn", learn_and_log),

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.common.actions import Actions
+from sb3_ndqn.spaces.actions import Actions
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, small_model
 
 JOINT = [

@@ -8,13 +8,19 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 import sb3_ndqn
-from sb3_ndqn.common import torch_private
+from sb3_ndqn.networks import torch_private
 
 PACKAGE = Path(sb3_ndqn.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Each may import those after it.
-ORDER = """cli cluster __init__ zoo report callbacks use ndqn loops assignments build auto persistence policies
-    sources envs native learning acting replay networks settings encoding common""".split()  # noqa: SIM905
+ORDER = """cli distributed.jobs __init__ zoo report callbacks use ndqn run distributed persistence policies logged envs
+    native learning acting replay networks encoding config transition spaces devices log_failures overrides
+    aliases""".split()  # noqa: SIM905
+
+
+def place_of(parts):
+    """The entry of ORDER that a module's path lies in."""
+    return next((name for name in (".".join(parts[:2]), *parts[:1]) if name in ORDER), "__init__")
 
 
 def imported_places(text):
@@ -23,7 +29,7 @@ def imported_places(text):
             for alias in node.names:
                 root, *rest = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
                 if root == "sb3_ndqn":
-                    yield rest[0] if rest and rest[0] in ORDER else "__init__"
+                    yield place_of(rest)
 
 
 def files_with(pattern):
@@ -35,7 +41,7 @@ def test_imports_run_one_way():
         f"{path} imports {place}"
         for path, text in SOURCES.items()
         for place in imported_places(text)
-        if ORDER.index(place) < ORDER.index(path.parts[0].removesuffix(".py"))
+        if ORDER.index(place) < ORDER.index(place_of(path.with_suffix("").parts))
     ]
     assert not backward
 
@@ -45,8 +51,8 @@ def test_the_model_is_one_class():
 
 
 def test_other_libraries_insides_are_used_in_one_place_each():
-    assert files_with(r"\b(th|torch|nn)(\.\w+)*\._[a-zA-Z]") == {"common/torch_private.py"}
-    assert files_with(r"\bray\._") == {"common/ray_private.py"}
+    assert files_with(r"\b(th|torch|nn)(\.\w+)*\._[a-zA-Z]") == {"networks/torch_private.py"}
+    assert files_with(r"\bray\._") == {"distributed/ray_private.py"}
     assert files_with("unittest") == set()
 
 

@@ -7,7 +7,8 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ndqn import NDQN, settings
+from sb3_ndqn import NDQN
+from sb3_ndqn.config import options as settings
 from tests.helpers import NoiseEnv, small_model, weights
 
 APPLIED = {

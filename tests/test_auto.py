@@ -6,8 +6,9 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_ndqn import NDQN, auto
+from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback
+from sb3_ndqn.run import auto
 from tests.callbacks.test_snapshots import SavingEnv, interrupt
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
 from tests.learning.test_logged_losses import show

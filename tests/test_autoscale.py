@@ -7,10 +7,10 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback
-from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.learning import autoscale
 from sb3_ndqn.networks.cell_codes import CellCodes, is_grid
 from sb3_ndqn.networks.scales import InputScale, Units, ValueScale
+from sb3_ndqn.spaces.observations import by_key
 from tests.callbacks.test_snapshots import SavingEnv, interrupt
 from tests.helpers import MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
 

@@ -14,8 +14,9 @@ from markdown import Markdown
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import EvalCallback
 
-from sb3_ndqn import NDQN, auto
+from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, SnapshotCallback
+from sb3_ndqn.run import auto
 from tests.manual import FENCE, PAGES, ROOT, blocks_of, commands_of, missing_lines, run_block
 
 DOCS = ROOT / "docs"

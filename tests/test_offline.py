@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import StopAtMean
-from sb3_ndqn.loops import offline
+from sb3_ndqn.run import offline
 from tests.helpers import VECTOR, NoiseEnv, small_model, weights
 from tests.logs import counting_log
 

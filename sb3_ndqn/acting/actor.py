@@ -7,10 +7,10 @@ import numpy as np
 
 from sb3_ndqn.acting.epsilon import Explorer
 from sb3_ndqn.acting.guides import Guide
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.transition import Transition
 
 # Each head's Q-values for the envs' observations, [envs, heads, A]. The generator is for noise.
 Values = Callable[[Observation, np.random.Generator], np.ndarray]

@@ -8,9 +8,9 @@ from gymnasium import spaces
 
 from sb3_ndqn.acting.cts import LEVELS, FrameDensity
 from sb3_ndqn.acting.tilings import Tilings, new_table, packed, unpacked
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.images import newest_frames
-from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.spaces.images import newest_frames
+from sb3_ndqn.spaces.observations import Observation
 
 _SIDE = 42
 

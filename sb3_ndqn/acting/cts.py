@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 
 LEVELS = 8
 _PRIOR_COUNT = 1 / LEVELS

@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ndqn.acting.tilings import TILINGS, Tilings, new_table, packed, unpacked
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.spaces.observations import Observation
 
 
 class EValues:

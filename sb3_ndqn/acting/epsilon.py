@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.networks.network import Random
 
 

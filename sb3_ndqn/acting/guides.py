@@ -10,9 +10,9 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.acting.counts import HashedCounts, PseudoCounts
 from sb3_ndqn.acting.e_values import EValues
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.transition import Transition
 
 _COUNT_FLOOR = 0.01
 

@@ -11,14 +11,14 @@ from torch import nn
 
 from sb3_ndqn.acting.epsilon import epsilon_greedy
 from sb3_ndqn.acting.recurrent import joined, parted
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.devices import upload
-from sb3_ndqn.common.masks import Masks
-from sb3_ndqn.common.spaces import Observation, by_key
-from sb3_ndqn.common.torch_private import player_of
+from sb3_ndqn.devices import upload
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import QNetwork, state_width
+from sb3_ndqn.networks.torch_private import player_of
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.masks import Masks
+from sb3_ndqn.spaces.observations import Observation, by_key
 
 State = tuple[np.ndarray, ...] | None
 QuickValues = Callable[[nn.Module, Observation], tuple[np.ndarray, bool] | None]

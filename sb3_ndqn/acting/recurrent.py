@@ -6,10 +6,10 @@ import numpy as np
 
 from sb3_ndqn.acting.actor import Actor, Exploring
 from sb3_ndqn.acting.guides import Guide
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.spaces import Observation, all_finite
-from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.observations import Observation, all_finite
+from sb3_ndqn.transition import Transition
 
 # From observations and states, [envs, width], to the Q-values, [envs, 1, A], and the next states.
 Step = Callable[[Observation, np.ndarray, np.random.Generator], tuple[np.ndarray, np.ndarray]]

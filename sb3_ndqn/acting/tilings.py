@@ -7,8 +7,8 @@ from gymnasium import spaces
 from numpy.typing import DTypeLike
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.common.images import newest_frames
-from sb3_ndqn.common.spaces import Observation, by_key
+from sb3_ndqn.spaces.images import newest_frames
+from sb3_ndqn.spaces.observations import Observation, by_key
 
 TILINGS = 8
 _SLOT_BITS = 19

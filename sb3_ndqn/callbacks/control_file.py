@@ -10,14 +10,14 @@ from pathlib import Path
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ndqn.callbacks.control_history import Change, read_changes, record_change
-from sb3_ndqn.common.schedules import Points, as_points
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.schedules import Points, as_points
+from sb3_ndqn.config.values import (
     Fraction,
     NotNegative,
     check,
     reject_unknown,
 )
-from sb3_ndqn.common.yaml_text import parse_yaml
+from sb3_ndqn.config.yaml_text import parse_yaml
 
 _SETTINGS = {"learning_rate": NotNegative, "epsilon": Fraction}
 _MAX_BYTES = 2**16

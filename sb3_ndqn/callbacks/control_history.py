@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sb3_ndqn.common.log_failures import only_warning
+from sb3_ndqn.log_failures import only_warning
 
 
 class Change(NamedTuple):

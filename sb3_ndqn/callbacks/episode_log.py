@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ndqn.common.aliases import Info
-from sb3_ndqn.common.phases import PHASES
-from sb3_ndqn.common.transition import ACTOR_KEY
+from sb3_ndqn.aliases import Info
 from sb3_ndqn.envs.steps import warn_without_monitor
+from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.episode_file import EpisodeFile
+from sb3_ndqn.transition import ACTOR_KEY
 
 
 class EpisodeLog(BaseCallback):

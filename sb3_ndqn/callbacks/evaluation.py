@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
-from sb3_ndqn.envs.adapting import AnyEnv, as_vec_env
+from sb3_ndqn.envs.adapters.adapting import AnyEnv, as_vec_env
 from sb3_ndqn.envs.masks import attach_masks
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.callback_state import write_evaluations

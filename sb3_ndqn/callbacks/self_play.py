@@ -10,9 +10,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper,
 from typing_extensions import TypedDict
 
 from sb3_ndqn.callbacks.self_play_pool import FrozenPlayer, Member, current_weights, most_crowded
-from sb3_ndqn.common.values import Count, Fraction, Range, check_each
-from sb3_ndqn.envs.plain_spaces import PlainSpaces
-from sb3_ndqn.envs.self_play import League, Match, SelfPlayEnv, self_play_envs
+from sb3_ndqn.config.values import Count, Fraction, Range, check_each
+from sb3_ndqn.envs.adapters.plain_spaces import PlainSpaces
+from sb3_ndqn.envs.games.self_play import League, Match, SelfPlayEnv, self_play_envs
 from sb3_ndqn.ndqn import NDQN
 
 _POINTS_AT_STAKE = 8  # Elo's K

@@ -7,9 +7,9 @@ import numpy as np
 import torch as th
 
 from sb3_ndqn.acting.predictor import Predictor, State
-from sb3_ndqn.common.torch_private import player_of
 from sb3_ndqn.native.evaluator import Evaluator
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.networks.torch_private import player_of
 
 Weights = dict[str, np.ndarray]
 

@@ -16,23 +16,23 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 from typing_extensions import TypedDict
 
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.callbacks.signals import StopRequest
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.values import (
     Count,
     Range,
     check_each,
 )
-from sb3_ndqn.envs.vec_state import capture_failed_vec_env, capture_vec_env, note_settings
-from sb3_ndqn.loops import run_state
-from sb3_ndqn.loops.own_loop import OwnLoop
-from sb3_ndqn.loops.run_settings import RunSettings
+from sb3_ndqn.envs.state.vec_state import capture_failed_vec_env, capture_vec_env, note_settings
+from sb3_ndqn.envs.vec_source import came_from_env
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.callback_state import CallbackStates
 from sb3_ndqn.persistence.curves import Curves
 from sb3_ndqn.persistence.platform import describe_platform, platform_change
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
-from sb3_ndqn.sources.vec_env import came_from_env
+from sb3_ndqn.run import state as run_state
+from sb3_ndqn.run.own_loop import OwnLoop
+from sb3_ndqn.run.settings import RunSettings
 
 _TRAINING_PER_WRITING = 100  # on a timer, snapshots take a hundredth of the time at most
 _Interval = Annotated[float, Range(0, above_low=True, may_be_infinite=True)]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typing_extensions import TypedDict
 
 from sb3_ndqn.callbacks.evaluation import Evaluation, for_evaluation
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.values import (
     Count,
     Finite,
     Flag,
@@ -16,7 +16,7 @@ from sb3_ndqn.common.values import (
     Range,
     check_each,
 )
-from sb3_ndqn.envs.adapting import AnyEnv
+from sb3_ndqn.envs.adapters.adapting import AnyEnv
 from sb3_ndqn.use.scoring import Game, interval
 
 _RECENT_GAMES = 4

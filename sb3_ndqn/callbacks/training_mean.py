@@ -9,12 +9,12 @@ from typing import Annotated
 from stable_baselines3.common.callbacks import BaseCallback
 from typing_extensions import TypedDict
 
-from sb3_ndqn.common.transition import is_exploring_actors
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.values import (
     Range,
     check_each,
 )
 from sb3_ndqn.envs.steps import warn_without_monitor
+from sb3_ndqn.transition import is_exploring_actors
 
 
 class MeanRule(TypedDict, total=False):

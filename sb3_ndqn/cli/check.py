@@ -13,13 +13,13 @@ from functools import partial
 import click
 import gymnasium as gym
 
-from sb3_ndqn import auto
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.cli.shared import Checked, key_values, wrapper_paths
-from sb3_ndqn.common.actions import Actions, UnsupportedEnvError
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.values import Count, Positive
-from sb3_ndqn.envs.recipe import import_packages, is_atari
+from sb3_ndqn.config.values import Count, Positive
+from sb3_ndqn.envs.recipes.recipe import import_packages, is_atari
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.run import auto
+from sb3_ndqn.spaces.actions import Actions, UnsupportedEnvError
 from sb3_ndqn.use.env_findings import Finding, Level, findings_of
 from sb3_ndqn.use.env_survey import Limits, Survey, raised, survey
 

@@ -12,16 +12,16 @@ import filelock
 import yaml
 
 from sb3_ndqn.cli.shared import Checked, stacked
-from sb3_ndqn.cluster.engine import Resources, connected
-from sb3_ndqn.cluster.jobs import Job
-from sb3_ndqn.cluster.sweep import plan
-from sb3_ndqn.cluster.zoo_arguments import ZooArguments
-from sb3_ndqn.common.ray_nodes import require_ray
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.values import (
     Finite,
     Fraction,
 )
-from sb3_ndqn.common.yaml_text import parse_yaml
+from sb3_ndqn.config.yaml_text import parse_yaml
+from sb3_ndqn.distributed.jobs.engine import Resources, connected
+from sb3_ndqn.distributed.jobs.jobs import Job
+from sb3_ndqn.distributed.jobs.sweep import plan
+from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
+from sb3_ndqn.distributed.ray_nodes import require_ray
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.zoo.config import with_numbers
 
@@ -88,9 +88,9 @@ def _running(
     """Yields a runner, and how many jobs fit at a time. Every node of a cluster must be able to start `jobs`."""
     resources = Resources(cpus, gpus, threads or cpus)
     with connected(address, workers, resources) as slots:
-        from sb3_ndqn.cluster.node_check import require_ready_nodes  # these import Ray
-        from sb3_ndqn.cluster.progress import showing
-        from sb3_ndqn.cluster.runner import Runner
+        from sb3_ndqn.distributed.jobs.node_check import require_ready_nodes  # these import Ray
+        from sb3_ndqn.distributed.jobs.progress import showing
+        from sb3_ndqn.distributed.jobs.runner import Runner
 
         if address is not None:
             require_ready_nodes(jobs, resources)
@@ -213,8 +213,8 @@ def tune(
     your own.
     """
     require_ray()
-    from sb3_ndqn.cluster.space import Space
-    from sb3_ndqn.cluster.tune import Search, Setup
+    from sb3_ndqn.distributed.jobs.space import Space
+    from sb3_ndqn.distributed.jobs.tune import Search, Setup
 
     setup = Setup(
         env,

@@ -12,9 +12,9 @@ import click
 from stable_baselines3.common.vec_env import SubprocVecEnv
 from tqdm import tqdm
 
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.cli.shared import Checked, env_to_play, frames_per_step, model_argument, playing_options
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.values import (
     Count,
     Range,
 )

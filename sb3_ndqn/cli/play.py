@@ -8,9 +8,9 @@ from typing import Annotated
 import click
 from tqdm import tqdm
 
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.cli.shared import Checked, env_to_play, model_argument, playing_options
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.values import (
     Count,
     Range,
 )

@@ -11,14 +11,14 @@ import gymnasium as gym
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.extensions import imported
-from sb3_ndqn.common.values import (
+from sb3_ndqn.aliases import Settings
+from sb3_ndqn.config.extensions import imported
+from sb3_ndqn.config.values import (
     Fraction,
     check,
 )
-from sb3_ndqn.common.yaml_text import parse_yaml
-from sb3_ndqn.envs.recipe import VecEnvClass
+from sb3_ndqn.config.yaml_text import parse_yaml
+from sb3_ndqn.envs.recipes.recipe import VecEnvClass
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.use.scoring import MAX_FRAMES
 

@@ -16,14 +16,14 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_ndqn.common.extensions import is_own
+from sb3_ndqn.config.extensions import is_own
 from sb3_ndqn.encoding.references import Reference, present_path
 
 Kinds = tuple[type, ...]
 
 LAYERS: Kinds = (th.nn.Module,)  # the classes that may stand among settings, as an activation does
 SCHEDULES = {
-    "sb3_ndqn.auto:Decay",
+    "sb3_ndqn.run.auto:Decay",
     "stable_baselines3.common.utils:ConstantSchedule",
     "stable_baselines3.common.utils:FloatSchedule",
     "stable_baselines3.common.utils:LinearSchedule",

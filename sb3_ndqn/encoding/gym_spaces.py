@@ -2,7 +2,7 @@
 
 from gymnasium import spaces
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 
 GYM_ATTRIBUTES = ("low", "high", "dtype", "n", "start", "nvec", "spaces")  # all that is needed of such a space
 

@@ -7,11 +7,11 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_ndqn.acting.guides import Bonus, CountBonus, EValueBonus
-from sb3_ndqn.common.extensions import Kind, settings_of
-from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.config.extensions import Kind, settings_of
+from sb3_ndqn.config.options import checked
 from sb3_ndqn.envs.steps import final_observations, warn_without_monitor
 from sb3_ndqn.replay.rewards import RewardShaping
-from sb3_ndqn.settings import checked
+from sb3_ndqn.transition import Transition
 
 
 class VecBonus(VecEnvWrapper):

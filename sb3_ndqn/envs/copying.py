@@ -15,7 +15,7 @@ from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 
 FACTORY = "ndqn_factory"  # a vector env's attribute: a function that builds it anew, without log files
 RECORDED_METHODS = ("set_attr", "env_method")  # an env's stand-ins for these stay behind

@@ -7,7 +7,7 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 from typing_extensions import TypedDict
 
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.values import (
     Range,
     check_each,
 )

@@ -15,12 +15,12 @@ from weakref import WeakSet
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_ndqn.common.masks import KEY, METHOD, Masks, mask_in, mask_keys, with_masks
-from sb3_ndqn.common.spaces import by_key
-from sb3_ndqn.common.vec_envs import layers_of, members_have
-from sb3_ndqn.envs.adapting import AnyEnv, as_vec_env
-from sb3_ndqn.envs.gym_vector import GymVecEnv
-from sb3_ndqn.envs.whole_games import real_reset
+from sb3_ndqn.envs.adapters.adapting import AnyEnv, as_vec_env
+from sb3_ndqn.envs.adapters.gym_vector import GymVecEnv
+from sb3_ndqn.envs.atari.whole_games import real_reset
+from sb3_ndqn.envs.vec_envs import layers_of, members_have
+from sb3_ndqn.spaces.masks import KEY, METHOD, Masks, mask_in, mask_keys, with_masks
+from sb3_ndqn.spaces.observations import by_key
 
 _IN_TRAINING: WeakSet[VecEnv] = WeakSet()
 

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ndqn.common.aliases import Info
-from sb3_ndqn.common.values import (
+from sb3_ndqn.aliases import Info
+from sb3_ndqn.config.values import (
     Range,
     check,
 )

@@ -9,8 +9,8 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
-from sb3_ndqn.common.spaces import Observation, by_key, from_keys
-from sb3_ndqn.common.transition import Infos
+from sb3_ndqn.spaces.observations import Observation, by_key, from_keys
+from sb3_ndqn.transition import Infos
 
 
 def final_observations(

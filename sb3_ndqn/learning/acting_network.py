@@ -9,12 +9,10 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
-from sb3_ndqn.common import torch_private
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.devices import upload
-from sb3_ndqn.common.images import shrink
-from sb3_ndqn.common.spaces import Observation
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.devices import upload
 from sb3_ndqn.learning.averaging import resting_copy
+from sb3_ndqn.networks import torch_private
 from sb3_ndqn.networks.cell_codes import CellCodes
 from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.memory import Memory
@@ -24,6 +22,8 @@ from sb3_ndqn.networks.scales import InputScale, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, Stream
 from sb3_ndqn.networks.torsos import MlpTorso
 from sb3_ndqn.networks.watch import LayerWatch, Watch
+from sb3_ndqn.spaces.images import shrink
+from sb3_ndqn.spaces.observations import Observation
 
 # The parts of a plain MLP, whose steps are so short that switching modes would take a noticeable share.
 _SAME_IN_BOTH_MODES = {QNetwork, InputLayer, FlattenExtractor, DuelingStreams, Stream, nn.Flatten, nn.Linear, nn.ReLU}

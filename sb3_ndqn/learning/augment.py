@@ -6,8 +6,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ndqn.common import torch_private
-from sb3_ndqn.common.spaces import by_key, from_keys
+from sb3_ndqn.networks import torch_private
+from sb3_ndqn.spaces.observations import by_key, from_keys
 
 
 def shift(images: Tensor, offsets: np.ndarray, limit: int) -> Tensor:

@@ -8,15 +8,15 @@ from gymnasium.spaces import flatdim
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn.common.spaces import by_key
-from sb3_ndqn.common.torch_private import player_of, q_net_of
-from sb3_ndqn.common.transition import Sample
 from sb3_ndqn.learning.targets import only_legal, pick
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.scales import ValueScale
+from sb3_ndqn.networks.torch_private import player_of, q_net_of
 from sb3_ndqn.networks.value_range import ValueRange
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import Replay
+from sb3_ndqn.spaces.observations import by_key
+from sb3_ndqn.transition import Sample
 
 UPDATES_PER_FIT = 200
 _FIRST_ROWS, _ROWS = 2048, 512

@@ -7,7 +7,7 @@ from copy import deepcopy
 import torch as th
 from torch import nn
 
-from sb3_ndqn.common import torch_private
+from sb3_ndqn.networks import torch_private
 from sb3_ndqn.networks.watch import Watch
 
 # Early on, the average spans about a tenth of the updates so far, so that it soon forgets the random first weights.

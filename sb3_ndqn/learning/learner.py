@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from torch import nn
 
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.devices import Download
-from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.transition import Cells
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.config.options import Augment
+from sb3_ndqn.devices import Download
 from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.replay.replay import Replay
-from sb3_ndqn.settings import Augment
+from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.transition import Cells
 
 
 class Report(NamedTuple):

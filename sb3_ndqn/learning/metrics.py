@@ -7,7 +7,7 @@ from operator import add
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.networks.scales import RAW, Units
 
 

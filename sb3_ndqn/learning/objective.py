@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.common.transition import Sample
+from sb3_ndqn.config.options import Munchausen
 from sb3_ndqn.learning.targets import (
     conservative_penalty,
     greedy_backup,
@@ -19,7 +19,7 @@ from sb3_ndqn.learning.targets import (
 from sb3_ndqn.networks.heads import Head, Target
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.scales import RAW, Units
-from sb3_ndqn.settings import Munchausen
+from sb3_ndqn.transition import Sample
 
 ExtraLoss = Callable[[Sample, Tensor], Tensor]
 

@@ -2,8 +2,8 @@
 
 import torch as th
 
-from sb3_ndqn.common import torch_private
-from sb3_ndqn.common.aliases import Settings, StateDict
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.networks import torch_private
 
 _FUSABLE = (th.optim.Adam, th.optim.AdamW)
 _VANISHING = 1e-30

@@ -5,7 +5,7 @@ from copy import deepcopy
 import torch as th
 from torch import nn
 
-from sb3_ndqn.common import torch_private
+from sb3_ndqn.networks import torch_private
 from sb3_ndqn.networks.noisy import NoisyLinear
 from sb3_ndqn.networks.streams import Stream
 

@@ -7,13 +7,13 @@ import torch as th
 from gymnasium import spaces
 from torch import Tensor
 
-from sb3_ndqn.common.extensions import require_callable
-from sb3_ndqn.common.transition import Sample
+from sb3_ndqn.config.extensions import require_callable
 from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.learning.targets import pick
 from sb3_ndqn.networks.heads import HEADS, Head, Target
 from sb3_ndqn.networks.inputs import blank_batch
 from sb3_ndqn.networks.losses import TDLoss
+from sb3_ndqn.transition import Sample
 
 T = TypeVar("T")
 

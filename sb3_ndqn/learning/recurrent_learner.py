@@ -6,10 +6,10 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.common.transition import Sample, Sequences
 from sb3_ndqn.learning.learner import UpdateRule
 from sb3_ndqn.learning.torch_learner import Batch, TorchLearner
 from sb3_ndqn.networks.network import Draws
+from sb3_ndqn.transition import Sample, Sequences
 
 
 class RecurrentLearner(TorchLearner):

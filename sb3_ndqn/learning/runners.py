@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import torch as th
 
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.devices import arrived
-from sb3_ndqn.common.transition import Cells
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.devices import arrived
 from sb3_ndqn.learning.learner import Learner, Report, Update
 from sb3_ndqn.replay.replay import Replay
+from sb3_ndqn.transition import Cells
 
 
 class InlineRunner:

@@ -16,12 +16,8 @@ from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
-from sb3_ndqn.common import torch_private
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.devices import download
-from sb3_ndqn.common.phases import PhaseClock
-from sb3_ndqn.common.spaces import Observation, image_keys
-from sb3_ndqn.common.transition import Cells, Sample, Sequences
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.devices import download
 from sb3_ndqn.learning.acting_network import ActingNetwork
 from sb3_ndqn.learning.allocator import keep_freed_memory
 from sb3_ndqn.learning.augment import random_shifts
@@ -29,10 +25,14 @@ from sb3_ndqn.learning.learner import Report, Update, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
 from sb3_ndqn.learning.objective import Lesson
 from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments
+from sb3_ndqn.learning.phases import PhaseClock
 from sb3_ndqn.learning.precision import Bf16Copy, uses_bf16
+from sb3_ndqn.networks import torch_private
 from sb3_ndqn.networks.network import Draws, as_network
 from sb3_ndqn.networks.watch import LayerWatch
 from sb3_ndqn.replay.replay import Replay
+from sb3_ndqn.spaces.observations import Observation, image_keys
+from sb3_ndqn.transition import Cells, Sample, Sequences
 
 _ROWS_PREPARED_TOGETHER = 1024
 _SMALL_OBSERVATION = 256  # numbers

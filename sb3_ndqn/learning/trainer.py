@@ -6,10 +6,10 @@ from itertools import islice
 
 import numpy as np
 
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.learning.averaging import Averager, share_of_round
 from sb3_ndqn.learning.learner import Learner, UpdateRule
+from sb3_ndqn.learning.phases import PhaseClock
 from sb3_ndqn.learning.runners import InlineRunner
 from sb3_ndqn.replay.replay import Replay
 

@@ -9,15 +9,15 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_ndqn.common.images import channels_last
-from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.transition import Cells, Sample
 from sb3_ndqn.learning.augment import draw_offsets
 from sb3_ndqn.native.inputs import flat_rows
 from sb3_ndqn.native.network import kernels
 from sb3_ndqn.native.plan import Plan
 from sb3_ndqn.native.records import Batch
 from sb3_ndqn.replay.replay import OwnReplay, Replay
+from sb3_ndqn.spaces.images import channels_last
+from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.transition import Cells, Sample
 
 _NO_WEIGHTS, _NO_MASKS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros((0, 0), bool), np.zeros(0, bool)
 

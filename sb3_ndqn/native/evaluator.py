@@ -5,10 +5,10 @@ import threading
 import numpy as np
 from torch import nn
 
-from sb3_ndqn.common.spaces import Observation
 from sb3_ndqn.native import team
 from sb3_ndqn.native.inputs import as_batch, flat_rows
 from sb3_ndqn.native.network import NO_BACKGROUND, Compiled, compiled, find_background, kernels
+from sb3_ndqn.spaces.observations import Observation
 
 _MAX_ROWS = 256  # torch's overhead no longer matters there, and it has all the cores
 _MAX_CHANGED_IMAGES = 1.5  # the differing pixels of a batch, in whole images, up to which the kernels are faster

@@ -3,9 +3,9 @@
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ndqn.common.spaces import Observation, by_key
 from sb3_ndqn.native.plan import Plan
 from sb3_ndqn.networks.scales import INPUT_LIMIT
+from sb3_ndqn.spaces.observations import Observation, by_key
 
 
 def flat_rows(plan: Plan, batch: Observation) -> np.ndarray | None:

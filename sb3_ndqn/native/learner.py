@@ -8,13 +8,10 @@ import numpy as np
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.phases import PhaseClock
-from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.torch_private import q_net_of, target_of
-from sb3_ndqn.common.transition import Cells
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.learning.learner import Report, Update, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
+from sb3_ndqn.learning.phases import PhaseClock
 from sb3_ndqn.learning.targets import MARGIN
 from sb3_ndqn.learning.torch_learner import TorchLearner
 from sb3_ndqn.native.batches import draw, with_shifts
@@ -24,7 +21,10 @@ from sb3_ndqn.native.plan import Plan
 from sb3_ndqn.native.records import Batch, Rule
 from sb3_ndqn.native.stepper import Stepper
 from sb3_ndqn.networks.heads import Head
+from sb3_ndqn.networks.torch_private import q_net_of, target_of
 from sb3_ndqn.replay.replay import Replay
+from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.transition import Cells
 
 # The share of pixels off the background up to which the kernels are clearly ahead of torch's dense convolutions.
 MAX_DENSITY = 0.25

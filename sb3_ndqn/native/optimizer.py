@@ -8,10 +8,10 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.common import torch_private
 from sb3_ndqn.native.plan import is_plain
 from sb3_ndqn.native.records import PIECE, AdamSettings
 from sb3_ndqn.native.workspace import span
+from sb3_ndqn.networks import torch_private
 
 _exists = partial(is_not, None)
 _PIECE = 2**14  # numbers in one task

@@ -11,9 +11,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
-from sb3_ndqn.common import torch_private
-from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.native.records import TILE
+from sb3_ndqn.networks import torch_private
 from sb3_ndqn.networks.cell_codes import CellCodes
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.inputs import Centering, InputLayer
@@ -21,6 +20,7 @@ from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.scales import InputScale, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, Stream
 from sb3_ndqn.networks.torsos import CompactTorso, ConvTorso, DataEfficientTorso, MlpTorso, PaddedTorso
+from sb3_ndqn.spaces.observations import by_key
 
 _TORSOS = (ConvTorso, DataEfficientTorso, CompactTorso, PaddedTorso)
 _KNOWN: set[type[nn.Module]] = {

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor, nn
 
-from sb3_ndqn.common.spaces import by_key
+from sb3_ndqn.spaces.observations import by_key
 
 MAX_CODES = 16
 MAX_CELLS = 4096  # in a grid, over all its channels

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.common.extensions import Kind, class_of, require_callable, settings_of
+from sb3_ndqn.config.extensions import Kind, class_of, require_callable, settings_of
 from sb3_ndqn.networks.losses import TDLoss, cross_entropy, project, quantile_loss
 
 GRID_END = 10.0  # C51's grid runs from minus this to this, unless it is given ends

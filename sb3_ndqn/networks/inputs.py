@@ -11,11 +11,11 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sb3_ndqn.common.images import shrunk_space
-from sb3_ndqn.common.masks import KEY as MASK_KEY
-from sb3_ndqn.common.spaces import by_key, from_keys
 from sb3_ndqn.networks.cell_codes import coded_space, grids_of
 from sb3_ndqn.networks.scales import InputScale
+from sb3_ndqn.spaces.images import shrunk_space
+from sb3_ndqn.spaces.masks import KEY as MASK_KEY
+from sb3_ndqn.spaces.observations import by_key, from_keys
 
 _CENTERED_SCALE = 64.0  # grey levels per unit: about the contrast of a small sprite
 _BACKGROUND_SAMPLES = 1024

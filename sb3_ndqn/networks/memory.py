@@ -3,7 +3,7 @@
 import torch as th
 from torch import Tensor, nn
 
-from sb3_ndqn.common.transition import Sequences
+from sb3_ndqn.transition import Sequences
 
 
 class Memory(nn.Module):

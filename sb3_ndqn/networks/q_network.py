@@ -10,12 +10,11 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn
 from torch import Tensor, nn
 
-from sb3_ndqn.common import torch_private
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.devices import upload
-from sb3_ndqn.common.extensions import Kind
-from sb3_ndqn.common.spaces import by_key, from_keys, image_keys
-from sb3_ndqn.common.transition import Sample, Sequences
+from sb3_ndqn.aliases import Settings
+from sb3_ndqn.config.extensions import Kind
+from sb3_ndqn.config.options import Ensemble, Noisy, Recurrent
+from sb3_ndqn.devices import upload
+from sb3_ndqn.networks import torch_private
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
 from sb3_ndqn.networks.heads import CategoricalHead, Head, ImplicitQuantileHead, is_in_value_units, make_head, midpoints
 from sb3_ndqn.networks.inputs import InputLayer, blank_batch
@@ -27,7 +26,8 @@ from sb3_ndqn.networks.scales import RAW, Units, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, FractionEmbedding, Stream, make_stream
 from sb3_ndqn.networks.torsos import Torso
 from sb3_ndqn.networks.value_range import ValueRange, regrid
-from sb3_ndqn.settings import Ensemble, Noisy, Recurrent
+from sb3_ndqn.spaces.observations import by_key, from_keys, image_keys
+from sb3_ndqn.transition import Sample, Sequences
 
 
 class QNetwork(dqn.QNetwork):

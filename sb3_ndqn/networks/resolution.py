@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from sb3_ndqn.common.spaces import from_keys
+from sb3_ndqn.spaces.observations import from_keys
 
 _LARGE_REWARD = 1e3  # tiny differences between smaller ones are taken for noise
 _LEAST_SHARE_OF_SPREAD = 1e-4

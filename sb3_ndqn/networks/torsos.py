@@ -10,8 +10,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.networks.layers import ACTIVATIONS, conv, initialise
+from sb3_ndqn.spaces.observations import by_key
 
 Convs = Sequence[Sequence[int]]
 _IMPALA_CHANNELS = (16, 32, 32)

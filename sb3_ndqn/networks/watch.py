@@ -6,7 +6,7 @@ from operator import attrgetter
 import torch as th
 from torch import Tensor, nn
 
-from sb3_ndqn.common import torch_private
+from sb3_ndqn.networks import torch_private
 
 _forward_of_class = attrgetter("__class__.forward")
 _LAYER_SETTINGS = ("stride", "padding", "dilation", "eps")  # those that the kernels copy

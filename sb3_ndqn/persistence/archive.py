@@ -14,7 +14,7 @@ import numpy as np
 import torch as th
 from safetensors import SafetensorError
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 
 _MANIFEST, _BLOBS = "manifest.json", "blobs.bin"
 _CHUNK_BYTES = 2**22

@@ -4,12 +4,12 @@ import re
 import warnings
 from itertools import product
 
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import Settings, StateDict
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.config.options import C51_ENDS, NETWORK_OPTIONS, checked
 from sb3_ndqn.networks.torsos import TORSOS
 from sb3_ndqn.persistence.model_file import ModelFile
 from sb3_ndqn.policies import make_policy
-from sb3_ndqn.settings import C51_ENDS, NETWORK_OPTIONS, checked
+from sb3_ndqn.spaces.actions import Actions
 
 # Options that are on if a weight of the online network has such a name.
 _SIGNS = {

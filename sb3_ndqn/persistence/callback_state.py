@@ -14,10 +14,10 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.log_failures import only_warning
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.encoding.references import unpickle
-from sb3_ndqn.envs.vec_state import capture_vec_env, restore_vec_env
+from sb3_ndqn.envs.state.vec_state import capture_vec_env, restore_vec_env
+from sb3_ndqn.log_failures import only_warning
 from sb3_ndqn.persistence.atomic import atomic_write
 
 # The first two belong to the call of `learn`, and the rest say where files are: a run's folder may move.

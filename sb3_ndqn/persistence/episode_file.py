@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
 
-from sb3_ndqn.common.log_failures import only_warning
+from sb3_ndqn.log_failures import only_warning
 from sb3_ndqn.persistence.atomic import atomic_write
 
 

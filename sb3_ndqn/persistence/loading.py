@@ -12,18 +12,18 @@ from gymnasium import spaces
 from stable_baselines3.common.save_util import recursive_setattr
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
 
-from sb3_ndqn.common.aliases import Settings, StateDict
-from sb3_ndqn.common.generators import global_generators_kept
-from sb3_ndqn.common.spaces import describe
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.config.options import OPTIONS
 from sb3_ndqn.encoding.gate import Gate
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
 from sb3_ndqn.persistence.by_weights import options_by_weights
+from sb3_ndqn.persistence.generators import global_generators_kept
 from sb3_ndqn.persistence.model_file import REPLAY_MEMBER, SYSTEM_MEMBER, ModelFile
 from sb3_ndqn.persistence.parameters import VARIABLES, read_members, require_known
 from sb3_ndqn.persistence.replay_file import PARTS_OF_A_REPLAY, file_of_pickled
 from sb3_ndqn.persistence.saved_code import OPTIMIZER, admit_attributes
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.settings import OPTIONS
+from sb3_ndqn.spaces.observations import describe
 
 _SPACES = ("observation_space", "action_space")
 

@@ -8,7 +8,7 @@ import pickle
 import re
 from copy import copy
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 
 VERSION = 2
 MODEL_VERSION_KEY = "_ndqn_format"

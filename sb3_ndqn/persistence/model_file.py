@@ -10,10 +10,11 @@ import torch as th
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.utils import get_system_info
 
-from sb3_ndqn.common.aliases import Settings, StateDict
-from sb3_ndqn.common.torch_private import as_if_uncompiled
-from sb3_ndqn.common.values import reject_unknown
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.config.options import NETWORK_OPTIONS, OPTIONS, checked, takes_weights_of
+from sb3_ndqn.config.values import reject_unknown
 from sb3_ndqn.encoding.json_values import from_json, to_json
+from sb3_ndqn.networks.torch_private import as_if_uncompiled
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import DamagedFileError, check_version, open_zip, reporting_damage
 from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write
@@ -22,7 +23,6 @@ from sb3_ndqn.persistence.parameters import VARIABLES
 from sb3_ndqn.persistence.replay_file import write_replay
 from sb3_ndqn.persistence.saved_code import OPTIMIZER, names_code, still_withheld
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.settings import NETWORK_OPTIONS, OPTIONS, checked, takes_weights_of
 
 REPLAY_MEMBER, SYSTEM_MEMBER = "replay", "system_info.txt"
 _DQN_KEYS = {"target_update_interval", "exploration_final_eps", "policy_class"}

@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.utils import get_device
 from torch import nn
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.encoding.gate import Gate, RefusedError
 from sb3_ndqn.persistence.archive import open_zip
 

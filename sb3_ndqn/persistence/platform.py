@@ -8,8 +8,8 @@ import numpy as np
 import stable_baselines3 as sb3
 import torch as th
 
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.envs.vec_state import holds_emulator
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.envs.state.vec_state import holds_emulator
 
 
 def describe_platform(device: th.device, backend: str, env: StateDict | None) -> dict[str, str]:

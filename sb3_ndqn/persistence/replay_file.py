@@ -9,10 +9,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.masks import Masks
-from sb3_ndqn.common.spaces import by_key, describe, from_keys
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.encoding.gate import Gate, RefusedError
 from sb3_ndqn.encoding.pickles import read_large_pickle
 from sb3_ndqn.encoding.references import unpickle
@@ -27,6 +24,9 @@ from sb3_ndqn.replay.observations import ArrayStore, FrameStore
 from sb3_ndqn.replay.samplers import Sampler
 from sb3_ndqn.replay.sum_tree import SumTree
 from sb3_ndqn.replay.table import Table
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.masks import Masks
+from sb3_ndqn.spaces.observations import by_key, describe, from_keys
 
 _SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 # What a zip of version 1 holds beside our buffer, if it was saved with include=["replay_buffer"].

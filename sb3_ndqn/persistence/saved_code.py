@@ -8,13 +8,13 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_ndqn.common.aliases import Settings, StateDict
-from sb3_ndqn.common.extensions import is_own
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.config.extensions import is_own
+from sb3_ndqn.config.options import NETWORK_OPTIONS
 from sb3_ndqn.encoding.gate import LAYERS, Gate, Kinds, RefusedError
 from sb3_ndqn.encoding.references import Reference
 from sb3_ndqn.policies import admit_policy_argument
 from sb3_ndqn.replay.samplers import Sampler
-from sb3_ndqn.settings import NETWORK_OPTIONS
 
 _FUNCTION_OPTIONS = ("loss", "extra_loss", "learning_rate")  # a function is of no kind that could be checked
 _KINDS: dict[str, Kinds] = {"policy_class": (BasePolicy,), "replay_buffer_class": (ReplayBuffer,)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import DamagedFileError, read_archive, write_archive
 from sb3_ndqn.persistence.atomic import atomic_write, remove_partial_files

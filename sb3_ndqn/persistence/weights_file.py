@@ -11,15 +11,15 @@ import safetensors.torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_ndqn.common.extensions import Kind, is_own_option, path_of
-from sb3_ndqn.common.spaces import describe
-from sb3_ndqn.common.torch_private import as_if_uncompiled
+from sb3_ndqn.config.extensions import Kind, is_own_option, path_of
+from sb3_ndqn.config.options import NETWORK_OPTIONS, shape_of, takes_weights_of
+from sb3_ndqn.networks.torch_private import as_if_uncompiled
 from sb3_ndqn.networks.value_range import ValueRange
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
 from sb3_ndqn.persistence.migrations import VERSION
-from sb3_ndqn.settings import NETWORK_OPTIONS, shape_of, takes_weights_of
+from sb3_ndqn.spaces.observations import describe
 
 _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
 

@@ -7,10 +7,10 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.preprocessing import get_obs_shape
 
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import Info
-from sb3_ndqn.common.observation_checks import check_observation
-from sb3_ndqn.common.spaces import Observation, all_finite, by_key, describe, from_keys
+from sb3_ndqn.aliases import Info
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.checks import check_observation
+from sb3_ndqn.spaces.observations import Observation, all_finite, by_key, describe, from_keys
 
 
 def checked_observations(name: str, given: Observation, space: spaces.Space, n_envs: int) -> Observation:

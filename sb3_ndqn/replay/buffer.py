@@ -13,14 +13,10 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.aliases import Info, StateDict
-from sb3_ndqn.common.devices import upload
-from sb3_ndqn.common.images import shrink, shrunk_space
-from sb3_ndqn.common.masks import Masks, require_legal_action
-from sb3_ndqn.common.overrides import is_stock
-from sb3_ndqn.common.spaces import Observation, by_key, from_keys
-from sb3_ndqn.common.values import Flag, check
+from sb3_ndqn.aliases import Info, StateDict
+from sb3_ndqn.config.values import Flag, check
+from sb3_ndqn.devices import upload
+from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.replay import added
 from sb3_ndqn.replay.observations import FrameStore, is_worth_compressing, make_store
 from sb3_ndqn.replay.rewards import RewardShaping
@@ -28,6 +24,10 @@ from sb3_ndqn.replay.rows import Rows
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler, checked_cells
 from sb3_ndqn.replay.table import Table
 from sb3_ndqn.replay.windows import Windows, discounted_returns, find_windows
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.images import shrink, shrunk_space
+from sb3_ndqn.spaces.masks import Masks, require_legal_action
+from sb3_ndqn.spaces.observations import Observation, by_key, from_keys
 
 Arrays = tuple[Observation, ...]  # the fields of SB3's samples
 MASK_NOTES = ("illegal", "next_illegal")

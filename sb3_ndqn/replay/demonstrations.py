@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.common.transition import Cells, Sample
+from sb3_ndqn.transition import Cells, Sample
 
 ONE_IN = 4  # rows of a batch
 NO_CELL = -1

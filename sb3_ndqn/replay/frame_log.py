@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import zstandard
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 
 # A longer block spreads the cost of its raw reference frame, but that frame resembles the others less.
 BLOCK_FRAMES = 128

@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape
 
-from sb3_ndqn.common.aliases import StateDict
-from sb3_ndqn.common.images import channels_last
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.replay.decoded_frames import DecodedFrames
 from sb3_ndqn.replay.frame_log import FrameLog
 from sb3_ndqn.replay.table import Table
+from sb3_ndqn.spaces.images import channels_last
 
 MIN_COMPRESSED_BYTES = 512  # below this, zstd's cost per frame outweighs the saving
 MIN_COMPRESSED_TABLE_BYTES = 4096  # a larger one may be a grey picture, and would take over 8 GB for a million steps

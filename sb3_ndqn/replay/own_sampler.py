@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ndqn.common.extensions import Kind, class_of, require_callable, settings_of
+from sb3_ndqn.config.extensions import Kind, class_of, require_callable, settings_of
 from sb3_ndqn.replay.samplers import Sampler, checked_cells
 
 

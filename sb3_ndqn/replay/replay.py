@@ -9,16 +9,16 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.devices import upload
-from sb3_ndqn.common.overrides import is_stock
-from sb3_ndqn.common.spaces import Observation
-from sb3_ndqn.common.transition import Cells, Sample, Transition
+from sb3_ndqn.devices import upload
+from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.replay.buffer import MASK_NOTES, STOCK_ADD, CompressedReplayBuffer, mask_notes
 from sb3_ndqn.replay.demonstrations import NO_CELL, demonstrated_rows, mixed
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.rows import Rows, as_transition, map_rows
 from sb3_ndqn.replay.samplers import Sampler
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.transition import Cells, Sample, Transition
 
 _STOCK_METHODS = {name: getattr(CompressedReplayBuffer, name) for name in ("sample", "gather", "choose")}
 _STOCK_SAMPLE = {"sample": CompressedReplayBuffer.sample}

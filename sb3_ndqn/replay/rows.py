@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_ndqn.common.spaces import from_keys
-from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.spaces.observations import from_keys
+from sb3_ndqn.transition import Transition
 
 
 class Rows(NamedTuple):

@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.replay.sum_tree import SumTree
 
 

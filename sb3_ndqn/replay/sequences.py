@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_ndqn.common.devices import upload
-from sb3_ndqn.common.spaces import by_key, from_keys
-from sb3_ndqn.common.transition import Cells, Sample, Sequences
+from sb3_ndqn.config.options import Recurrent
+from sb3_ndqn.devices import upload
 from sb3_ndqn.replay.replay import OwnReplay, Replay, Returns
-from sb3_ndqn.settings import Recurrent
+from sb3_ndqn.spaces.observations import by_key, from_keys
+from sb3_ndqn.transition import Cells, Sample, Sequences
 
 STATE_NOTE = "states"
 _SHARE_OF_LARGEST = 0.9  # of a sequence's errors, in its priority. The rest is their mean.

@@ -5,7 +5,7 @@ from importlib.resources import files
 import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
-from sb3_ndqn.common.phases import PHASES
+from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.report.charts import colour, line_chart, smoothed
 from sb3_ndqn.report.comparison import compare
 from sb3_ndqn.report.runs import Run

@@ -12,16 +12,16 @@ from stable_baselines3.common.atari_wrappers import FireResetEnv, MaxAndSkipEnv
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
-from sb3_ndqn.common.masks import METHOD
-from sb3_ndqn.common.observation_checks import check_observation
-from sb3_ndqn.common.spaces import by_key, describe, from_keys
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config.values import (
     OR_OFF,
     Count,
     Fraction,
     check,
 )
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.spaces.checks import check_observation
+from sb3_ndqn.spaces.masks import METHOD
+from sb3_ndqn.spaces.observations import by_key, describe, from_keys
 from sb3_ndqn.use.models import open_model
 from sb3_ndqn.use.scoring import Player
 

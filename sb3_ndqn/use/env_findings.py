@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.common.masks import KEY, METHOD
 from sb3_ndqn.networks.cell_codes import is_grid
+from sb3_ndqn.spaces.masks import KEY, METHOD
 from sb3_ndqn.use.env_survey import Extent, Survey, speaks_of_actions
 
 _LARGE_INPUT, _LARGE_REWARD, _TINY = 100.0, 50.0, 0.01

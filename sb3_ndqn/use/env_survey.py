@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.fitting import Field, bounds_of, fields_of
-from sb3_ndqn.common.masks import METHOD, NAMES, flags_in, mask_in
-from sb3_ndqn.sources.relay import checked_copy
+from sb3_ndqn.envs.relay import checked_copy
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.fitting import Field, bounds_of, fields_of
+from sb3_ndqn.spaces.masks import METHOD, NAMES, flags_in, mask_in
 
 _ENOUGH_GAMES, _ENOUGH_STEPS = 20, 2_000
 _REPEATED_STEPS = 200  # of the first game, which are played twice

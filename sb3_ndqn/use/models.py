@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.envs.recipe import Recipe, import_packages, on_other_env, usual_recipe, with_wrappers, wrapper_name
+from sb3_ndqn.aliases import Settings
+from sb3_ndqn.envs.recipes.recipe import (
+    Recipe,
+    import_packages,
+    on_other_env,
+    usual_recipe,
+    with_wrappers,
+    wrapper_name,
+)
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.use.run_arguments import evaluation_kwargs
 

@@ -13,15 +13,15 @@ import torch as th
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_ndqn.common.masks import KEY as MASK_KEY
-from sb3_ndqn.common.observation_checks import LARGEST, choice_counts
-from sb3_ndqn.common.spaces import by_key, from_keys
-from sb3_ndqn.common.torch_private import player_of
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
+from sb3_ndqn.networks.torch_private import player_of
 from sb3_ndqn.persistence.atomic import atomic_write
+from sb3_ndqn.spaces.checks import LARGEST, choice_counts
+from sb3_ndqn.spaces.masks import KEY as MASK_KEY
+from sb3_ndqn.spaces.observations import by_key, from_keys
 from sb3_ndqn.use.onnx_layers import exportable
 
 _OUTPUTS, _STATE, _NEXT_STATE = ["q_values", "action"], "state", "next_state"

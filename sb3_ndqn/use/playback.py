@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from sb3_ndqn.common.aliases import Info
+from sb3_ndqn.aliases import Info
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.use.scoring import Player
 

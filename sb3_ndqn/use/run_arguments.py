@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from sb3_ndqn.common.aliases import Settings
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.encoding.gate import Gate, RefusedError
 from sb3_ndqn.encoding.references import Reference
 

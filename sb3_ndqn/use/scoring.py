@@ -13,12 +13,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.acting.epsilon import epsilon_greedy
 from sb3_ndqn.acting.predictor import State
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.masks import METHOD
-from sb3_ndqn.common.spaces import Observation, by_key
+from sb3_ndqn.aliases import Settings
+from sb3_ndqn.envs.atari.whole_games import abandon_games
 from sb3_ndqn.envs.steps import has_monitor
-from sb3_ndqn.envs.whole_games import abandon_games
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.spaces.masks import METHOD
+from sb3_ndqn.spaces.observations import Observation, by_key
 
 ATARI_EPSILON = 0.001  # with none, a greedy agent can wait for ever
 MAX_FRAMES = 108_000  # half an hour of Atari

@@ -2,8 +2,8 @@
 
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn import auto
-from sb3_ndqn.envs.self_play import self_play_envs
+from sb3_ndqn.envs.games.self_play import self_play_envs
+from sb3_ndqn.run import auto
 from sb3_ndqn.zoo.config import Entry
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rl_zoo3 import exp_manager
 
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, StopAtMean, StopWhenSolved
-from sb3_ndqn.common.overrides import replaced
+from sb3_ndqn.overrides import replaced
 from sb3_ndqn.zoo.config import Entry
 from sb3_ndqn.zoo.env_builder import EnvBuilder
 from sb3_ndqn.zoo.whole_files import EvalCallback, SaveVecNormalizeCallback

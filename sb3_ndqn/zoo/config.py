@@ -9,12 +9,12 @@ from pydantic import BeforeValidator, WrapValidator
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from typing_extensions import TypedDict
 
-from sb3_ndqn import settings
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.callbacks.snapshots import SnapshotRule
 from sb3_ndqn.callbacks.stop_when_solved import StopRule
 from sb3_ndqn.callbacks.training_mean import MeanRule
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.values import (
+from sb3_ndqn.config import options as settings
+from sb3_ndqn.config.values import (
     OR_OFF,
     Flag,
     Group,

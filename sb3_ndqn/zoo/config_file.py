@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
-from sb3_ndqn.common.yaml_text import anchored_keys, parse_yaml
+from sb3_ndqn.config.yaml_text import anchored_keys, parse_yaml
 from sb3_ndqn.zoo.config import KEYS, SHIPPED, Entry
 
 _LIKENESS_OF_A_TYPO = 0.85

@@ -22,12 +22,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.callbacks import SnapshotCallback, TrainingInterrupted
 from sb3_ndqn.callbacks.signals import StopRequest
-from sb3_ndqn.common.overrides import replaced
-from sb3_ndqn.envs.recipe import restore_statistics
+from sb3_ndqn.envs.recipes.recipe import restore_statistics
+from sb3_ndqn.envs.vec_source import came_from_env
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.overrides import replaced
 from sb3_ndqn.persistence.atomic import remove_partial_files
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
-from sb3_ndqn.sources.vec_env import came_from_env
 from sb3_ndqn.zoo import config
 from sb3_ndqn.zoo.callback_builder import CallbackBuilder
 from sb3_ndqn.zoo.entry_reader import EntryReader

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.encoding.pickles import read_pickle
+from sb3_ndqn.spaces.observations import by_key
 
 _FLAGS = ("training", "norm_obs", "norm_reward")
 _NUMBERS = ("clip_obs", "clip_reward", "gamma", "epsilon")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sb3_ndqn import auto
+from sb3_ndqn.run import auto
 from sb3_ndqn.zoo.config import Entry
 
 # The options that have settings, each with the setting that a plain value stands for. A switch has none.

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ndqn import auto
-from sb3_ndqn.common.aliases import Settings
-from sb3_ndqn.common.extensions import imported, is_own
-from sb3_ndqn.common.values import Flag, MustBe, Whole, check, reject_unknown
+from sb3_ndqn.aliases import Settings
+from sb3_ndqn.config.extensions import imported, is_own
+from sb3_ndqn.config.options import OPTIONS
+from sb3_ndqn.config.values import Flag, MustBe, Whole, check, reject_unknown
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.settings import OPTIONS
+from sb3_ndqn.run import auto
 
 _POLICY_KEYS = inspect.signature(DQNPolicy).parameters.keys() - {"observation_space", "action_space", "lr_schedule"}
 _NORMALIZE_KEYS = inspect.signature(VecNormalize).parameters.keys() - {"venv"}

@@ -55,7 +55,7 @@ def _is_our_run(stats_path: str | None) -> bool:
 
 
 def _add_plain_spaces(hyperparams: dict[str, Any]) -> None:
-    from sb3_ndqn.envs.plain_spaces import plain
+    from sb3_ndqn.envs.adapters.plain_spaces import plain
 
     own = hyperparams.get("env_wrapper") or []
     last = {f"{plain.__module__}.{plain.__name__}": {"before_vector_wrapper": "vec_env_wrapper" in hyperparams}}

@@ -5,7 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from sb3_ndqn.common.aliases import StateDict
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import read_archive, write_archive
 from sb3_ndqn.persistence.atomic import atomic_write

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from optuna import Trial
 
-from sb3_ndqn import auto
-from sb3_ndqn.common.extensions import is_own_option
+from sb3_ndqn.config.extensions import is_own_option
+from sb3_ndqn.config.options import checked
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.settings import checked
+from sb3_ndqn.run import auto
 from sb3_ndqn.zoo.config import Entry
 
 _NET_ARCHS = {"small": [64, 64], "medium": [256, 256], "big": [400, 300]}

@@ -13,10 +13,10 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn import auto
 from sb3_ndqn.callbacks.evaluation import Evaluation
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.run import auto
 from sb3_ndqn.zoo.config import Entry
 from sb3_ndqn.zoo.overlay import overlay_trial
 

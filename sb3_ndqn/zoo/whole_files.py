@@ -12,8 +12,8 @@ from rl_zoo3 import callbacks as zoo_callbacks
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ndqn.common.log_failures import forgive
-from sb3_ndqn.envs.vec_state import forgive_monitors
+from sb3_ndqn.envs.state.vec_state import forgive_monitors
+from sb3_ndqn.log_failures import forgive
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.persistence.callback_state import write_evaluations
 

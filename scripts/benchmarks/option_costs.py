@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from common import PONG, atari_model, interleave, report, spread, standard_atari, training
 
+from sb3_ndqn.config.options import checked
 from sb3_ndqn.replay.samplers import PrioritizedSampler
-from sb3_ndqn.settings import checked
 
 ROUNDS = 20
 

@@ -16,7 +16,7 @@ from common import PONG, RESULTS, atari_scores, baseline_rate, final_model, kept
 from matplotlib.figure import Figure
 from stable_baselines3.common.monitor import load_results
 
-from sb3_ndqn.common.phases import PHASES
+from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.zoo.config import SHIPPED
 
 

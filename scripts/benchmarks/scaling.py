@@ -22,9 +22,9 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.common.phases import PhaseClock
+from sb3_ndqn.config.options import OPTIONS
 from sb3_ndqn.envs import NativeAtariVecEnv
-from sb3_ndqn.settings import OPTIONS
+from sb3_ndqn.learning.phases import PhaseClock
 from sb3_ndqn.zoo.config import SHIPPED
 
 ROUNDS = 5

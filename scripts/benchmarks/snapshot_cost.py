@@ -9,8 +9,8 @@ from pathlib import Path
 
 from common import PONG, atari_model, fill_replay, record_play, report, seconds, standard_atari
 
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.callbacks import SnapshotCallback
-from sb3_ndqn.common.aliases import StateDict
 
 
 class TimedSnapshots(SnapshotCallback):

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from sb3_ndqn.acting.e_values import EValues
 from sb3_ndqn.acting.guides import LLL
-from sb3_ndqn.common.transition import Transition
+from sb3_ndqn.transition import Transition
 
 STATES = spaces.Discrete(5)
 

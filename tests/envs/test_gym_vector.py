@@ -15,7 +15,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.envs import as_vec_env
-from sb3_ndqn.sources import realign
+from sb3_ndqn.envs.adapters import realign
 from tests.helpers import QUICK, weights
 
 SMALL = QUICK | {"n_steps": 1, "backend": "torch", "policy_kwargs": {"net_arch": [8]}}

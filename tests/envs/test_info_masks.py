@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ndqn import NDQN, Agent
 from sb3_ndqn.callbacks import SnapshotCallback, StopWhenSolved
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.masks import Masks
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.masks import Masks
 from tests.helpers import QUICK, enjoy, ndqn, weights
 from tests.masked_envs import InfoMaskEnv, MethodMaskEnv
 

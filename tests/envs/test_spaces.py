@@ -12,8 +12,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ndqn import NDQN, Agent
 from sb3_ndqn.cli import main
-from sb3_ndqn.common.actions import Actions
-from sb3_ndqn.common.layout import Layout
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.layout import Layout
 from tests.helpers import MIXED, QUICK, VECTOR, NoiseEnv, enjoy, ndqn
 
 pytestmark = pytest.mark.filterwarnings("ignore:NDQN cannot read text")

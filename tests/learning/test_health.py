@@ -6,7 +6,7 @@ import pytest
 import torch as th
 
 from sb3_ndqn.callbacks import SnapshotCallback
-from sb3_ndqn.learning.health import Health, ValueWatch
+from sb3_ndqn.run.health import Health, ValueWatch
 from tests.helpers import NoiseEnv, small_model
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -106,7 +106,7 @@ def test_training_compares_its_scores_with_the_warm_ups(monkeypatch):
             obs, reward, *rest = super().step(action)
             return obs, reward - (len(self.actions) > 70), *rest
 
-    monkeypatch.setattr("sb3_ndqn.learning.health._FEWEST_STEPS", 0)
+    monkeypatch.setattr("sb3_ndqn.run.health._FEWEST_STEPS", 0)
     model = small_model(env=Worsening(), learning_starts=70, gradient_steps=0, backend="torch")
     before = th.get_rng_state()
     assert ["under that of random play" in message for message in caught_in(lambda: model.learn(280))] == [True]

@@ -10,12 +10,12 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn, tensor
 
 from sb3_ndqn import NDQN, MlpPolicy
-from sb3_ndqn.build import make_rule
 from sb3_ndqn.learning.precision import Bf16Copy, uses_bf16
 from sb3_ndqn.learning.targets import greedy_backup
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.replay.replay import as_replay
+from sb3_ndqn.run.build import make_rule
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
 
 

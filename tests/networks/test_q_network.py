@@ -6,8 +6,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn, tensor
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.common.images import shrink
 from sb3_ndqn.networks.streams import dueling_q
+from sb3_ndqn.spaces.images import shrink
 from tests.helpers import IMAGE, MIXED, VECTOR, small_model
 
 

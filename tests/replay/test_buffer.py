@@ -6,8 +6,8 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import ConvertCallback
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.common.spaces import by_key
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.spaces.observations import by_key
 from tests.helpers import ScriptedEnv
 
 ACTIONS = spaces.Discrete(4)

@@ -17,7 +17,7 @@ import threading
 from contextlib import suppress
 
 VARIABLE = "WARM_PYTHON_ADDRESS"
-_MODULES = ("rl_zoo3.", "sb3_ndqn.cluster.launcher")
+_MODULES = ("rl_zoo3.", "sb3_ndqn.distributed.jobs.launcher")
 # The Zoo comes first, so that the hook registers ndqn. The last two would load only once training begins.
 _IMPORTS = ("rl_zoo3.exp_manager", "sb3_ndqn.cli", "torch._dynamo", "numba")
 

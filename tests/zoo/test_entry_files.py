@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.cluster.zoo_arguments import ZooArguments
+from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from tests.helpers import enjoy
 
 ENTRY = "default:\n  policy: MlpPolicy\n  n_timesteps: 12\n  learning_starts: 4\n"

@@ -9,7 +9,8 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_ndqn import NDQN, settings
+from sb3_ndqn import NDQN
+from sb3_ndqn.config import options as settings
 from sb3_ndqn.zoo import search_space
 from tests.helpers import PONG, weights
 

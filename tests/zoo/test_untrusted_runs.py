@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from sb3_ndqn import NDQN, resume
-from sb3_ndqn.cluster.sweep import plan
-from sb3_ndqn.cluster.zoo_arguments import ZooArguments
+from sb3_ndqn.distributed.jobs.sweep import plan
+from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from tests.helpers import enjoy, ndqn
 
 ENV = "CartPole-v1"

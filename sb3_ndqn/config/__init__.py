@@ -1,0 +1,1 @@
+"""What a user asks for: the options, their types and the rules between them."""

@@ -1,0 +1,113 @@
+"""The processes that actors live in, on Ray."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from sb3_ndqn.distributed.actors import shell
+from sb3_ndqn.distributed.ray_nodes import live_nodes, name_of, obstacles_on, ray_running
+from sb3_ndqn.envs.source import EnvFailedError
+
+_ADVICE = "Install the same packages, and your own modules, on every node."
+_NODE_LABEL = "ray.io/node-id"
+
+
+class HostLostError(Exception):
+    """Its process has died, or its node has gone."""
+
+
+class Host:
+    """A `Shell` in a process of its own. It is asked one thing at a time."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.promise: Any = None
+
+    def ask(self, method: str, *arguments: object) -> None:
+        self.promise = getattr(self._handle, method).remote(*arguments)
+
+    def answer(self) -> Any:
+        import ray
+
+        try:
+            return ray.get(self.promise)
+        except ray.exceptions.RayError as error:
+            raise HostLostError(type(error).__name__) from error
+
+    def kill(self) -> None:
+        import ray
+
+        ray.kill(self._handle)
+
+
+class Hosts:
+    def __init__(self, blueprint: bytes, is_private: bool) -> None:
+        import ray
+
+        self._ray: Any = ray
+        self._is_private, self._unfit = is_private, list[str]()
+        ray.cloudpickle.register_pickle_by_value(shell)
+        # An env that waits needs no core, so one machine takes as many actors as are asked for. Ray retries nothing,
+        # as a repeated call would play steps twice.
+        options: dict[str, Any] = {"num_cpus": 0 if is_private else 1, "max_restarts": 0, "max_task_retries": 0}
+        self._shell = self._ray.remote(**options, enable_task_events=False)(shell.Shell)
+        paths = [os.path.abspath(path) for path in sys.path] if is_private else [os.getcwd()]
+        self.kit = self.share(shell.Kit(None if is_private else shell.edition(), paths, blueprint))
+
+    def require_fit_nodes(self, seconds: float) -> None:
+        nodes = [node for node in live_nodes() if node["Resources"].get("CPU", 0) >= 1]
+        if obstacles := obstacles_on(nodes, shell.find_obstacle, self.kit, seconds=seconds):
+            raise ImportError(
+                f"{len(obstacles)} of {len(nodes)} nodes cannot run actors. {_ADVICE} {' '.join(obstacles)}"
+            )
+
+    def launch(self) -> Host:
+        selector = {_NODE_LABEL: f"!in({','.join(self._unfit)})"} if self._unfit else None
+        return Host(self._shell.options(label_selector=selector).remote())
+
+    def share(self, value: object) -> object:
+        """Put it in the object store, from which each node fetches it once. Hosts that are given this get the value."""
+        return self._ray.put(value)
+
+    def answering(self, hosts: list[Host], seconds: float) -> list[Host]:
+        """Those whose answer is here. It waits up to `seconds` for the first."""
+        promises = {host.promise: host for host in hosts}
+        if seconds:
+            self._ray.wait([*promises], timeout=seconds)
+        return [promises[each] for each in self._ray.wait([*promises], num_returns=len(promises), timeout=0)[0]]
+
+    def name_of(self, node_id: str) -> str:
+        return next((name_of(node) for node in self._ray.nodes() if node["NodeID"] == node_id), node_id)
+
+    def refuse(self, node_id: str, obstacle: str) -> None:
+        """For a node that joined after the others were checked."""
+        if self._is_private:
+            raise EnvFailedError(f"An actor's process cannot build the env. {obstacle}")
+        if node_id not in self._unfit:
+            self._unfit.append(node_id)
+            warnings.warn(f"{self.name_of(node_id)} gets no actors. {_ADVICE} It says: {obstacle}", stacklevel=1)
+
+    def dismiss(self, hosts: list[Host], seconds: float) -> None:
+        """They get that long to close their envs."""
+        for host in hosts:
+            host.ask("close")
+        self._ray.wait([host.promise for host in hosts], num_returns=len(hosts), timeout=seconds)
+        for host in hosts:
+            host.kill()
+
+
+@contextmanager
+def on_ray(blueprint: bytes, actors: int, seconds_to_start: float) -> Iterator[Hosts]:
+    """On the Ray that the program has started itself, or else the one at RAY_ADDRESS, or else a private one."""
+    with ExitStack() as stack:
+        is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        address = None if os.getenv("RAY_ADDRESS", "") in ("", "local") else os.environ["RAY_ADDRESS"]
+        if not is_running:
+            stack.enter_context(ray_running(address, min(actors, os.cpu_count() or 1)))  # it starts so many at once
+        hosts = Hosts(blueprint, is_private := not is_running and address is None)
+        if not is_private:
+            hosts.require_fit_nodes(seconds_to_start)
+        yield hosts

@@ -1,0 +1,213 @@
+"""One Optuna study whose trials are jobs. Only the driver draws samples, so no two workers get the same."""
+
+import json
+import math
+import threading
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import optuna
+import yaml
+from optuna.trial import FrozenTrial, TrialState
+
+from sb3_ndqn.config.yaml_text import dump_yaml
+from sb3_ndqn.distributed.jobs.jobs import Job
+from sb3_ndqn.distributed.jobs.space import Space
+from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
+from sb3_ndqn.report.runs import read_evaluations
+from sb3_ndqn.zoo import config, search_space
+from sb3_ndqn.zoo.config import Entry
+from sb3_ndqn.zoo.overlay import overlay_trial
+from sb3_ndqn.zoo.trials import short_warm_up
+
+if TYPE_CHECKING:  # Ray must not be imported before it is told to keep to loopback
+    from sb3_ndqn.distributed.jobs.runner import Runner
+
+STUDY_NAME = "ndqn"
+_FRESH_SEEDS = 10**6  # above any trial's
+_TRIALS_BEFORE_PRUNING = 5
+_OUT_OF_REACH = 1e30
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that decides what a trial's value means."""
+
+    env: str
+    zoo: ZooArguments
+    space: Space | None
+    seeds: int
+    first_seed: int
+    target: float | None  # if set, the value is the seconds until it is reached
+    evaluations: int
+    episodes: int
+
+
+class Search:
+    def __init__(self, root: Path, setup: Setup, prunes: bool) -> None:
+        self._root, self._setup = root, setup
+        self._pinned = config.with_numbers(setup.zoo.pinned())
+        self.base = self._as_trial(setup.zoo.entry("ndqn", setup.env, for_trials=True), {})
+        as_yaml(setup.env, self.base)
+        if setup.space is not None:
+            setup.space.check(self._entry_with, self._pinned)
+            config.refuse_replaced_decay(self.base, setup.space.settings)
+        self._lock = threading.Lock()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        storage = f"sqlite:///{str(root / 'study.db').replace('%', '%25').replace('?', '%3F')}"
+        direction: Any = "maximize" if setup.target is None else "minimize"
+        self.study = optuna.create_study(
+            storage=storage, study_name=STUDY_NAME, direction=direction, load_if_exists=True
+        )
+        # A study that goes on must not draw its first samples again.
+        self.study.sampler = optuna.samplers.TPESampler(
+            seed=setup.first_seed * 100_003 % 2**31 + len(self.study.trials), constant_liar=True
+        )
+        # Scores in the first third of a run say little about its end.
+        median = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=setup.evaluations // 3 + 1)
+        self.study.pruner = median if prunes else optuna.pruners.NopPruner()
+        self._require_same_setup()
+
+    def run(self, runner: "Runner", total: int, at_once: int) -> None:
+        """Finish the trials that were running, and add new ones until the study has `total`."""
+        unfinished = self.study.get_trials(states=[TrialState.RUNNING])
+        calls: list[Any] = [partial(self._go_on, runner, trial) for trial in unfinished]
+        calls += [partial(self._go_on, runner, None)] * (total - len(self.study.get_trials(states=_BEGUN)))
+        runner.each_on_a_thread(calls, at_once)
+
+    def winner(self) -> FrozenTrial:
+        if not self.study.get_trials(states=[TrialState.COMPLETE]):
+            reason = self.study.trials[-1].user_attrs.get("error")
+            raise ValueError(f"No trial finished. The last failed with: {reason}")
+        if math.isinf(self.study.best_value):
+            raise ValueError(f"No trial reached {self._setup.target:g}. Lower --target, or raise the steps with -- -n.")
+        return self.study.best_trial
+
+    def failures(self) -> dict[str, list[int]]:
+        """The numbers of the trials that failed, by their reason."""
+        numbers: dict[str, list[int]] = {}
+        for trial in self.study.get_trials(states=[TrialState.FAIL]):
+            numbers.setdefault(trial.user_attrs.get("error", "No reason was recorded."), []).append(trial.number)
+        return numbers
+
+    def fresh_jobs(self, name: str, entry: Entry, seeds: int) -> list[Job]:
+        return self._jobs(self._root / "confirm" / name, entry, _FRESH_SEEDS + self._setup.first_seed, seeds)
+
+    def value(self, job: Job) -> float:
+        result: Any = job.result()
+        if self._setup.target is None:
+            return result["mean"]
+        return result["seconds"] if result["solved"] else math.inf
+
+    def beats(self, jobs: list[Job], others: list[Job]) -> bool:
+        own, theirs = fmean(map(self.value, jobs)), fmean(map(self.value, others))
+        return own > theirs if self._setup.target is None else own < theirs
+
+    def _go_on(self, runner: "Runner", begun: FrozenTrial | None) -> None:
+        if runner.stopping.is_set():
+            return
+        with self._lock:
+            trial = self.study.ask() if begun is None else optuna.Trial(self.study, begun._trial_id)
+            try:
+                entry = self._entry_with(self._draw(trial))
+                trial.set_user_attr("entry", as_yaml(self._setup.env, entry))
+            except (ValueError, TypeError) as error:  # left running, it would stop each later command too
+                return self._fail(trial, str(error))
+        first_seed = self._setup.first_seed + trial.number * self._setup.seeds
+        jobs = self._jobs(self._root / "trials" / str(trial.number), entry, first_seed, self._setup.seeds)
+        trial.set_user_attr("seeds", [job.seed for job in jobs])
+        watch = _Watch(trial, jobs[0], self._period(entry), self._setup)
+        statuses = runner.run(jobs, watch.should_prune)
+        if runner.stopping.is_set():
+            return  # it stays RUNNING, for the next command to finish
+        if faults := [status.note for status in statuses if status.state == "failed" and status.is_machine_fault]:
+            raise OSError(f"A machine failed trial {trial.number}. Mend that, and run the command again: {faults[0]}")
+        if failed := [status for status in statuses if status.state == "failed"]:
+            self._fail(trial, failed[0].note)
+        elif any(status.state == "stopped" for status in statuses):
+            self.study.tell(trial, state=TrialState.PRUNED)
+        else:
+            watch.should_prune()  # which reports the evaluations that it has not yet seen
+            self.study.tell(trial, fmean(map(self.value, jobs)))
+
+    def _draw(self, trial: optuna.Trial) -> Entry:
+        if self._setup.space is not None:
+            return self._setup.space.sample(trial, self._pinned)
+        return search_space.sample(trial, 0, self.base.get("n_envs", 1), {"entry": self.base, "pinned": self._pinned})
+
+    def _entry_with(self, drawn: Entry) -> Entry:
+        return self._as_trial(config.clean(overlay_trial(self.base, drawn)), drawn)
+
+    def _fail(self, trial: optuna.Trial, reason: str) -> None:
+        trial.set_user_attr("error", reason)
+        self.study.tell(trial, state=TrialState.FAIL)
+
+    def _as_trial(self, entry: Entry, drawn: Entry) -> Entry:
+        entry = entry | short_warm_up(entry, self._pinned | drawn)
+        entry = {key: value for key, value in entry.items() if key not in ("stop_when_solved", "stop_at_mean")}
+        if self._setup.target is None:
+            return entry
+        return entry | {"stop_when_solved": {"score": self._setup.target, "every": self._period(entry)}}
+
+    def _period(self, entry: Entry) -> int:
+        return max(int(entry["n_timesteps"]) // self._setup.evaluations, 1)
+
+    def _jobs(self, root: Path, entry: Entry, first_seed: int, count: int) -> list[Job]:
+        setup = self._setup
+        # The stop rule evaluates, as the Zoo would judge each Atari trial at its own epsilon.
+        entry = {"stop_when_solved": {"score": _OUT_OF_REACH, "every": self._period(entry)}} | entry
+        words = (
+            *replace(setup.zoo.without_settings(), steps=-1).words(),
+            "--eval-freq",
+            "-1",
+        )  # the entry has the steps
+        file = (".yml", as_yaml(setup.env, entry).encode())
+        return [Job(root, "ndqn", setup.env, first_seed + index, words, file, setup.episodes) for index in range(count)]
+
+    def _require_same_setup(self) -> None:
+        setup = self._setup
+        record = vars(setup) | {"zoo": setup.zoo.without_settings().words(), "entry": self.base, "pinned": self._pinned}
+        record = json.loads(json.dumps(record | {"space": setup.space and setup.space.settings}, default=repr))
+        saved = self.study.user_attrs.get("setup", record)
+        changed = [key for key in record if saved.get(key) != record[key]]
+        if changed and any(trial.state != TrialState.FAIL for trial in self.study.get_trials(states=_BEGUN)):
+            raise ValueError(
+                f"The study in {self._root} differs in {', '.join(changed)}, so its trials would not compare. "
+                "Repeat its command, with the same files and version of sb3-ndqn, or choose another folder with -f."
+            )
+        self.study.set_user_attr("setup", record)
+
+
+_BEGUN = [state for state in TrialState if state != TrialState.WAITING]
+
+
+class _Watch:
+    """Reports the evaluations of a trial's first seed."""
+
+    def __init__(self, trial: optuna.Trial, job: Job, period: int, setup: Setup) -> None:
+        self._trial, self._job, self._period, self._setup = trial, job, period, setup
+        self._reported = set(trial.study.get_trials(deepcopy=False)[trial.number].intermediate_values)
+        self._is_hopeless = self._has_reached_target = False
+        self._lock = threading.Lock()
+
+    def should_prune(self) -> bool:
+        with self._lock:
+            for step, score in read_evaluations(self._job.folder).items():
+                self._has_reached_target |= self._setup.target is not None and score >= self._setup.target
+                if (number := round(step / self._period)) not in self._reported:
+                    self._reported.add(number)
+                    self._trial.report(score if self._setup.target is None else -score, number)
+                    self._is_hopeless |= number < self._setup.evaluations and self._trial.should_prune()
+            return self._is_hopeless and not self._has_reached_target
+
+
+def as_yaml(env: str, entry: Entry) -> str:
+    try:
+        return dump_yaml({env: entry})
+    except yaml.YAMLError as error:
+        raise ValueError(
+            f"A search writes its entries as YAML, which cannot hold {error.args[-1]}. Name it as text."
+        ) from error

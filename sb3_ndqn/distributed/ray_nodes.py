@@ -1,0 +1,81 @@
+"""Starting a private Ray or joining a cluster, and asking its nodes a question."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
+from logging import ERROR
+from typing import Any
+
+from sb3_ndqn.distributed.ray_private import kept_private, on_installed_packages
+
+Node = dict[str, Any]  # as `ray.nodes` lists them
+
+
+def require_ray(user: str = "This command") -> None:
+    if find_spec("ray") is None:
+        raise ImportError(f"{user} needs the ray extra. Run: pip install 'sb3-ndqn[ray]'")
+
+
+@contextmanager
+def ray_running(address: str | None, cpus: int | None = None) -> Iterator[None]:
+    """Without an `address` it starts a private Ray, which has `cpus`, or else every core."""
+    own_handler = signal.getsignal(signal.SIGTERM)
+    with kept_private() if address is None else nullcontext(), on_installed_packages():
+        import ray
+
+        if address is None:
+            no_tpus = {"TPU": 0.0}  # it would ask Google's metadata of those
+            ray.init("local", num_cpus=cpus, resources=no_tpus, include_dashboard=False, logging_level=ERROR)
+        else:
+            ray.init(address, logging_level=ERROR, log_to_driver=False)
+    try:
+        if callable(own_handler):  # it may write a snapshot, where Ray's exits at once
+            _handle_sigterm(own_handler)
+        yield
+    finally:
+        ray.shutdown()
+        if not callable(own_handler):
+            _handle_sigterm(own_handler)
+
+
+def live_nodes() -> list[Node]:
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def name_of(node: Node) -> str:
+    """The id tells apart the nodes of one machine."""
+    return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, node {node['NodeID'][:8]})"
+
+
+def obstacles_on(
+    nodes: list[Node], find_obstacle: Callable[..., str | None], *arguments: object, seconds: float | None = None
+) -> list[str]:
+    """Call the function on each node. Returns a sentence for each that names an obstacle within `seconds`."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # It takes no CPU, so a busy node answers too. Its process ends with it, and frees what it imported.
+    task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(find_obstacle)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    answers = [task.options(scheduling_strategy=place).remote(*arguments) for place in places]
+    ray.wait(answers, num_returns=len(answers), timeout=seconds)
+    obstacles = []
+    for node, answer in zip(nodes, answers, strict=True):
+        try:
+            obstacle = ray.get(answer, timeout=1)
+        except ray.exceptions.RayTaskError as error:
+            obstacle = repr(error.cause)
+        except ray.exceptions.RayError:  # the node has gone, or hangs. That is dealt with if it is given work.
+            continue
+        if obstacle is not None:
+            obstacles.append(f"{name_of(node)} says: {obstacle}")
+    return obstacles
+
+
+def _handle_sigterm(handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

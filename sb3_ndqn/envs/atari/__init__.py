@@ -1,0 +1,1 @@
+"""Atari games, played without a stack of wrappers."""

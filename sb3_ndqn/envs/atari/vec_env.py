@@ -1,0 +1,170 @@
+"""Atari without a stack of wrappers, as an SB3 VecEnv."""
+
+import math
+import time
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.monitor import Monitor, ResultsWriter
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+
+from sb3_ndqn.aliases import Info, Settings, StateDict
+from sb3_ndqn.config.values import Count, Fraction, Group, Range, Whole, check
+from sb3_ndqn.envs.atari.game import AtariGame
+from sb3_ndqn.envs.atari.rules import Rules, frame_limit, game_settings
+from sb3_ndqn.envs.copying import FACTORY
+from sb3_ndqn.envs.episode_cap import Cap
+
+
+class NativeAtariVecEnv(VecEnv):
+    """A faster stand-in for SB3's `make_atari_env`, which plays the same games, bit for bit.
+
+    It cannot render, and `reset` always starts new games.
+    The arguments that are not listed here are those of `make_atari_env` and `AtariWrapper`.
+
+    :param env_id: Any of ale-py's ids. Its own frame skip is ignored, so an action lasts `frame_skip` frames.
+    :param frame_stack: Stack this many frames, channel-first. Without it, frames are [height, width, 1].
+    :param env_kwargs: `mode`, `difficulty`, `repeat_action_probability`, `full_action_space`,
+        `max_num_frames_per_episode`, or `max_episode_steps`, whose steps are frames
+    :param episode_cap: The arguments of `EpisodeCap`, whose steps are frames here
+    """
+
+    def __init__(
+        self,
+        env_id: str,
+        n_envs: int = 1,
+        seed: int | None = None,
+        monitor_dir: str | None = None,
+        *,
+        frame_stack: int | None = None,
+        env_kwargs: Settings | None = None,
+        episode_cap: dict[str, float] | None = None,
+        noop_max: int = 30,
+        frame_skip: int = 4,
+        screen_size: int = 84,
+        terminal_on_life_loss: bool = True,
+        clip_reward: bool = True,
+        action_repeat_probability: float = 0.0,
+    ) -> None:
+        n_envs, size = check(Annotated[int, Range(1, 1024)], "n_envs", n_envs), check(Count, "screen_size", screen_size)
+        cap = check(Annotated[Cap, Group()], "episode_cap", episode_cap or {})
+        rules = Rules(
+            **game_settings(env_id, env_kwargs or {}),
+            max_score=cap.get("score", math.inf),
+            max_frames=min(cap.get("steps", math.inf), frame_limit(env_id, env_kwargs or {})),
+            noop_max=check(Whole, "noop_max", noop_max),
+            frame_skip=check(Count, "frame_skip", frame_skip),
+            screen_size=size,
+            terminal_on_life_loss=bool(terminal_on_life_loss),
+            action_repeat_probability=check(Fraction, "action_repeat_probability", action_repeat_probability),
+        )
+        self._games = [AtariGame(rules, partial(self._record, index)) for index in range(n_envs)]
+        self._clip_reward = clip_reward
+        self.action_meanings = self._games[0].action_meanings()
+        depth = 1 if frame_stack is None else check(Count, "frame_stack", frame_stack)
+        self._stacks = np.zeros((n_envs, depth, size, size), np.uint8)
+        self._shape = (size, size, 1) if frame_stack is None else (depth, size, size)
+        settings = rules._asdict() | {"n_envs": n_envs, "shape": self._shape}
+        self._settings = {name: repr(value) for name, value in settings.items()}
+        self.spec = gym.spec(env_id)
+        self.render_mode = None
+        actions = gym.spaces.Discrete(len(self.action_meanings))
+        super().__init__(n_envs, gym.spaces.Box(0, 255, self._shape, np.uint8), actions)
+        self.t_start = time.time()
+        header: Settings = {"t_start": self.t_start, "env_id": env_id}
+        self.results_writers = [
+            ResultsWriter(str(Path(monitor_dir, f"{rank}.{Monitor.EXT}")), header)
+            for rank in range(n_envs)
+            if monitor_dir is not None
+        ]
+        self.seed(seed)
+        same: Settings = {
+            "frame_stack": frame_stack,
+            "env_kwargs": env_kwargs,
+            "episode_cap": episode_cap,
+            "noop_max": noop_max,
+            "frame_skip": frame_skip,
+            "screen_size": screen_size,
+            "terminal_on_life_loss": terminal_on_life_loss,
+            "clip_reward": clip_reward,
+            "action_repeat_probability": action_repeat_probability,
+        }
+        if type(self) is NativeAtariVecEnv:  # a subclass may take other arguments
+            setattr(self, FACTORY, partial(NativeAtariVecEnv, env_id, n_envs, **same))
+
+    def reset(self) -> np.ndarray:
+        self._stacks = np.zeros_like(self._stacks)
+        for stack, game, seed in zip(self._stacks, self._games, self._seeds, strict=True):
+            stack[-1] = game.new_game(seed)
+        self._reset_seeds()
+        return self._observations()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        chosen = np.asarray(actions).reshape(self.num_envs).tolist()
+        if not 0 <= min(chosen) <= max(chosen) < len(self.action_meanings):
+            raise ValueError(f"The actions {chosen} are not all in {self.action_space}.")
+        self._actions = chosen
+
+    def step_wait(self) -> VecEnvStepReturn:
+        stacks = np.empty_like(self._stacks)  # callers keep the previous one
+        stacks[:, :-1] = self._stacks[:, 1:]
+        rewards, dones, infos = np.empty(self.num_envs, np.float32), np.empty(self.num_envs, bool), []
+        for index, game in enumerate(self._games):
+            stacks[index, -1], reward, terminated, truncated, info = game.step(self._actions[index])
+            rewards[index] = (reward > 0) - (reward < 0) if self._clip_reward else reward
+            dones[index] = done = terminated or truncated
+            info["TimeLimit.truncated"] = truncated and not terminated
+            if done:
+                info["terminal_observation"] = stacks[index].reshape(self._shape).copy()
+                stacks[index] = 0
+                stacks[index, -1] = game.next_episode()
+            infos.append(info)
+        self._stacks = stacks
+        return self._observations(), rewards, dones, infos
+
+    def state_dict(self) -> StateDict:
+        games = [game.state_dict() for game in self._games]
+        return {"settings": self._settings, "games": games, "stacks": self._stacks.copy()}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name, now in self._settings.items():
+            if state["settings"][name] != now:
+                raise ValueError(f"its {name} was {state['settings'][name]} and is now {now}")
+        for game, own in zip(self._games, state["games"], strict=True):
+            game.load_state_dict(own)
+        self._stacks = state["stacks"].copy()
+
+    def close(self) -> None:
+        self._games = []
+        for writer in self.results_writers:
+            writer.close()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[object]:
+        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
+        raise AttributeError(f"Native Atari has no Python envs on which to set {attr_name}. Use make_atari_env.")
+
+    def env_method(
+        self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object
+    ) -> list[object]:
+        if method_name != "get_action_meanings":
+            raise AttributeError(f"Native Atari has no Python envs on which to call {method_name}. Use make_atari_env.")
+        return [self.action_meanings for _ in self._get_indices(indices)]
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        """It does Monitor's job, and SB3's evaluation counts whole games only if it is told so."""
+        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
+
+    def _observations(self) -> np.ndarray:
+        return self._stacks.reshape(self.num_envs, *self._shape)
+
+    def _record(self, index: int, score: float, frames: int) -> Info:
+        row = {"r": score, "l": frames, "t": round(time.time() - self.t_start, 6)}
+        if self.results_writers:
+            self.results_writers[index].write_row(row)
+        return row

@@ -1,0 +1,89 @@
+"""Which of PettingZoo's envs suit self-play, and saving one in mid-game. PettingZoo is optional, and never imported."""
+
+import pickle
+from typing import Any
+
+import cloudpickle
+from gymnasium import spaces
+
+from sb3_ndqn.envs.state.attributes import dump_attributes, load_attributes
+from sb3_ndqn.spaces.actions import UnsupportedEnvError
+
+Game = Any  # an AECEnv
+_MULTI_AGENT = "a multi-agent library such as RLlib, TorchRL or AgileRL"
+_ONE_SEAT = "write a Gymnasium env in which one player learns and the others are part of the env"
+# These keep their whole state in attributes, which pickling the game itself may drop.
+_PLAIN_GAMES = ("pettingzoo.classic.tictactoe.", "pettingzoo.classic.connect_four.")
+
+
+def refuse_pettingzoo(env: object) -> None:
+    """For where a Gymnasium env is expected."""
+    if _is_a(env, "AECEnv") or _is_a(env, "ParallelEnv"):
+        require_two_in_turns(env)
+        raise UnsupportedEnvError(
+            "This is a PettingZoo game, and NDQN plays one seat at a time. Pass sb3_ndqn.envs.SelfPlayEnv(env), "
+            "and give `learn` the callback sb3_ndqn.callbacks.SelfPlay()."
+        )
+
+
+def require_two_in_turns(game: Game) -> None:
+    if not (_is_a(game, "AECEnv") or _is_a(game, "ParallelEnv")):
+        raise UnsupportedEnvError(
+            f"SelfPlayEnv takes an instance of PettingZoo's AECEnv, such as tictactoe_v3.env(), and got {game!r}. "
+            "A Gymnasium env goes to NDQN as it is. To get PettingZoo: pip install pettingzoo"
+        )
+    if (problem := _problem(game)) is not None:
+        raise UnsupportedEnvError(f"NDQN's self-play is for games of two players in turns, but {problem}.")
+
+
+def _problem(game: Game) -> str | None:
+    if _is_a(game, "ParallelEnv"):
+        return (
+            "this env has PettingZoo's parallel API. If its players do take turns, pass its AEC form, as from env() "
+            f"in place of parallel_env(). If they move at once, use {_MULTI_AGENT}"
+        )
+    if (players := getattr(game, "possible_agents", None)) is None:
+        return "this env does not name its players. Set its possible_agents"
+    if len(players) < 2:
+        return f"this env has {len(players)}. Write it as a Gymnasium env, and pass that to NDQN"
+    if len(players) > 2:
+        return f"this env has {len(players)} players. Use {_MULTI_AGENT}, or {_ONE_SEAT}"
+    if _is_a(game.unwrapped, "ParallelEnv") or getattr(game, "metadata", {}).get("is_parallelizable"):
+        return (
+            f"this env's players move at once, where best play is often random. Use {_MULTI_AGENT}. "
+            "If they do take turns, write it as an AECEnv whose metadata has is_parallelizable False"
+        )
+    if any(isinstance(game.action_space(player), spaces.Box) for player in players):
+        return f"this env's actions are continuous. Make them Discrete, or use {_MULTI_AGENT}"
+    for kind in ("observation", "action"):
+        first, second = map(getattr(game, f"{kind}_space"), players)
+        if first != second:
+            return (
+                f"one network plays both, and their {kind} spaces differ: {first} and {second}. "
+                f"Give them one space, as sb3_ndqn.envs.pad_seats(env) does, or use {_MULTI_AGENT}"
+            )
+    return None
+
+
+def _is_a(env: object, name: str) -> bool:
+    return any(base.__name__ == name and base.__module__.startswith("pettingzoo.") for base in type(env).__mro__)
+
+
+def dump_game(game: Game) -> dict[str, bytes]:
+    *wrappers, base = layers = _layers(game)
+    if hasattr(base, "state_dict") and hasattr(base, "load_state_dict"):
+        return {"attributes": dump_attributes(wrappers, layers), "own": cloudpickle.dumps(base.state_dict())}
+    if not type(base).__module__.startswith(_PLAIN_GAMES):
+        raise TypeError(f"its game, {type(base).__name__}, has no state_dict and load_state_dict methods")
+    return {"attributes": dump_attributes(layers, layers)}
+
+
+def load_game(game: Game, state: dict[str, bytes]) -> None:
+    *wrappers, base = layers = _layers(game)
+    load_attributes(wrappers if "own" in state else layers, layers, state["attributes"])
+    if "own" in state:
+        base.load_state_dict(pickle.loads(state["own"]))
+
+
+def _layers(game: Game) -> list[Game]:
+    return [game] if game is game.unwrapped else [game, *_layers(game.env)]

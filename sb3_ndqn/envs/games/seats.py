@@ -1,0 +1,59 @@
+"""Noticing a game whose observations do not say whose turn it is."""
+
+import hashlib
+import pickle
+import warnings
+from collections.abc import Hashable
+
+import numpy as np
+
+from sb3_ndqn.envs.games.pettingzoo_games import Game
+from sb3_ndqn.spaces.masks import NAMES
+
+_MOVES_WATCHED = 2000
+_MOVES_BEFORE_WARNING = 200  # the first positions may look the same from both sides by symmetry
+
+
+class SeatWatch:
+    """Warns if both players always see the same, and one move in one position works out differently for each.
+
+    Neither alone is a fault: both see the same heap in Nim, and a move may have a random result.
+    """
+
+    def __init__(self, game: Game) -> None:
+        self._game = game
+        self._moves_left = _MOVES_WATCHED
+        self._results: dict[Hashable, dict[Hashable, set[Hashable]]] = {}  # by position and move, and then by player
+
+    def step(self, action: object) -> None:
+        """Make this move in the game."""
+        game = self._game
+        if self._moves_left == 0:
+            game.step(action)
+            return
+        player = game.agent_selection
+        views = {_digest(game.observe(each)) for each in game.agents}
+        game.step(action)
+        self._moves_left = self._moves_left - 1 if len(views) == 1 else 0
+        if self._moves_left > 0 and player in game.agents:
+            results = self._results.setdefault((views.pop(), _digest(action)), {})
+            results.setdefault(player, set()).add((_digest(game.observe(player)), float(game.rewards.get(player, 0))))
+            is_sure = self._moves_left <= _MOVES_WATCHED - _MOVES_BEFORE_WARNING
+            if is_sure and len(results) == 2 and set.isdisjoint(*results.values()):
+                self._moves_left = 0
+                warnings.warn(
+                    "Both players of this game see the same observation, and it does not seem to say whose turn it "
+                    "is, so the model cannot tell which side it plays. Pass show_seat=True to SelfPlayEnv, or make "
+                    "observe(agent) show the game from that player's side.",
+                    stacklevel=1,
+                )
+        if self._moves_left == 0:
+            self._results.clear()
+
+
+def _digest(value: object) -> bytes:
+    """Of all but the action mask, which is blank for the player who waits."""
+    if isinstance(value, dict | tuple):
+        parts = [part for key, part in value.items() if key not in NAMES] if isinstance(value, dict) else value
+        return b"".join(map(_digest, parts))
+    return hashlib.sha1(pickle.dumps(np.asarray(value).tolist()), usedforsecurity=False).digest()

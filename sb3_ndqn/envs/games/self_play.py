@@ -1,0 +1,351 @@
+"""One seat of a PettingZoo game as a Gymnasium env, which makes the other seat's moves itself."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from copy import deepcopy
+from typing import Any, NamedTuple, TypedDict
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import PolicyPredictor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_ndqn.acting.predictor import State
+from sb3_ndqn.aliases import Info, StateDict
+from sb3_ndqn.config.values import Flag, check
+from sb3_ndqn.envs.games.padding import padded_mask
+from sb3_ndqn.envs.games.pettingzoo_games import Game, dump_game, load_game, require_two_in_turns
+from sb3_ndqn.envs.games.seats import SeatWatch
+from sb3_ndqn.envs.vec_envs import members_have
+from sb3_ndqn.spaces.actions import Actions, UnsupportedEnvError
+from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, NAMES, mask_in
+
+_SEAT = "seat"
+_MAX_MOVES_IN_A_ROW = 10_000
+
+
+class Match(TypedDict):
+    """The game under way, as plain data for snapshots."""
+
+    seat: int  # the learner's
+    moves: int
+    scores: list[float]  # by seat
+    paid: float  # how much of its score the learner has had as rewards
+    opponent: int | None  # in the league
+    memory: State  # the opponent's
+    last_observation: object  # the learner's
+
+
+# From the game, the opponent's observation and its flags if there is a mask, to its action. None asks for a random one.
+Move = Callable[[Match, Any, np.ndarray | None, np.random.Generator], Any]
+
+
+class League(NamedTuple):
+    """What the SelfPlay callback lends an env for the length of `learn`."""
+
+    draw: Callable[[np.random.Generator], tuple[int, bool]]  # an opponent, and whether the game opens at random
+    move: Move
+    record: Callable[[int | None, int], None]  # the opponent, and the outcome
+
+
+class SelfPlayEnv(gym.Env):
+    """A PettingZoo game of two players in turns, seen from one seat. A step is a move and the opponent's replies.
+
+    The info of a step is the game's own for that player, with the "seat", 0 or 1. That of a game's last step also has
+    the "outcome": 1 if the player's rewards sum to more than the opponent's, -1 if to less, and otherwise 0.
+
+    :param aec_env: The game, as an `AECEnv`
+    :param opponent: A model, a function from an observation and the mask of legal actions to an action, or "random".
+        If there is none, the `SelfPlay` callback supplies opponents, and `learn` refuses to go without it.
+        Outside `learn`, they make random legal moves.
+    :param seat: Where the learner sits: one of the game's `possible_agents`, or its place in them. By default it is
+        drawn for each game.
+    :param show_seat: Whether to add the key "seat" to observations. One that is not a dict goes under "observation".
+    """
+
+    opponent_changes = True  # so falling scores are no sign of trouble
+
+    def __init__(
+        self,
+        aec_env: Game,
+        opponent: PolicyPredictor | Callable[[Any, np.ndarray], Any] | str | None = None,
+        seat: Hashable | None = None,
+        show_seat: bool = False,
+    ) -> None:
+        require_two_in_turns(aec_env)
+        self.game, self._players = aec_env, list(aec_env.possible_agents)
+        self.league: League | None = None
+        self.action_space = deepcopy(aec_env.action_space(self._players[0]))
+        self._actions = Actions(self.action_space)
+        self._opponent = None if opponent is None else _as_move(opponent, self._actions)
+        self._seat = None if seat is None else _place_of(seat, self._players)
+        self._show_seat = check(Flag, "show_seat", show_seat)
+        space = deepcopy(aec_env.observation_space(self._players[0]))
+        self.observation_space = _with_seat_space(space) if self._show_seat else space
+        self.metadata = {"render_modes": []} | getattr(aec_env, "metadata", {})
+        self.render_mode = getattr(aec_env, "render_mode", None)
+        self._make_move = aec_env.step if self._show_seat or seat is not None else SeatWatch(aec_env).step
+        self._match = _new_match(0, None)
+
+        aec_env.reset()  # only a game under way shows where its masks are
+        self._first_observation = deepcopy(aec_env.observe(aec_env.agent_selection))
+        if isinstance(self._first_observation, dict) != isinstance(space, spaces.Dict):
+            raise UnsupportedEnvError(
+                f"The game's observations do not fit its observation_space, {space}. "
+                f'For a dict with "observation" and "{KEY}", declare a Dict space with both keys.'
+            )
+        self._has_mask_key = isinstance(space, spaces.Dict) and mask_in(self._first_observation) is not None
+        first_info = aec_env.infos.get(aec_env.agent_selection, {})
+        self._has_mask_info = not self._has_mask_key and mask_in(first_info) is not None
+        if self._has_mask_info:  # having this method is what tells a model that there are masks
+            setattr(self, METHOD, self._learners_mask)
+
+    @property
+    def needs_opponents(self) -> bool:
+        """Whether it was given no `opponent`."""
+        return self._opponent is None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
+        """Start a game, and play the opponent's moves up to the learner's first.
+
+        If those end the game, the episode has one step, which ignores its action and pays the result.
+        """
+        super().reset(seed=seed)
+        rng = self.np_random
+        seat = int(rng.integers(2)) if self._seat is None else self._seat
+        opponent, opens_at_random = (None, False) if self.league is None else self.league.draw(rng)
+        opening = int(rng.integers(1, max(self._match["moves"] // 2, 1) + 1)) if opens_at_random else 0
+        while not self._start(_new_match(seat, opponent), opening, options):
+            opening //= 2
+        self._reply()
+        observation, info = self._learners_view()
+        if self._is_out(self._learner):
+            return _with_all_legal(observation), _with_all_legal(info)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        """The reward is all that the learner has earned since its last step, on its own move or the opponent's."""
+        match, player = self._match, self._learner
+        if not self._is_out(player):
+            self._move(action)
+            self._reply()
+        observation, info = self._learners_view()
+        own, others = match["scores"][match["seat"]], match["scores"][1 - match["seat"]]
+        reward, match["paid"] = own - match["paid"], own
+        if not self._is_out(player):
+            return observation, reward, False, False, info
+        if self._has_mask_info:
+            info[FINAL_KEY] = info[KEY]
+        info["outcome"] = (own > others) - (own < others)
+        if self.league is not None:
+            self.league.record(match["opponent"], info["outcome"])
+        terminated = bool(self.game.terminations.get(player, True))
+        return observation, reward, terminated, not terminated, info
+
+    def render(self) -> Any:
+        return self.game.render()
+
+    def close(self) -> None:
+        self.game.close()
+
+    def state_dict(self) -> StateDict:
+        """For snapshots. It raises a TypeError if the game cannot be saved."""
+        return {"match": deepcopy(self._match), "game": dump_game(self.game)}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        load_game(self.game, state["game"])
+        self._match = deepcopy(state["match"])
+
+    @property
+    def _learner(self) -> Hashable:
+        return self._players[self._match["seat"]]
+
+    def _is_out(self, player: Hashable) -> bool:
+        return bool(self.game.terminations.get(player, True) or self.game.truncations.get(player, True))
+
+    def _start(self, match: Match, opening: int, options: dict[str, Any] | None) -> bool:
+        """Begin with that many random moves. Returns whether the game outlasted them."""
+        self._match = match
+        # Many games make a new generator at each reset, so each needs a seed for the run to repeat.
+        self.game.reset(seed=int(self.np_random.integers(2**31)), options=options)
+        for _ in range(opening):
+            self._move(self._random_action(self._turn(self.game.agent_selection)[1]))
+            if any(map(self._is_out, self._players)):
+                return False
+        match["paid"] = match["scores"][match["seat"]]
+        return True
+
+    def _move(self, action: Any) -> None:
+        self._make_move(int(action) if self._actions.table is None else action)
+        rewards, match = self.game.rewards, self._match
+        match["moves"] += 1
+        for seat, player in enumerate(self._players):
+            match["scores"][seat] += float(rewards.get(player, 0))
+
+    def _reply(self) -> None:
+        learner = self._learner
+        for _ in range(_MAX_MOVES_IN_A_ROW):
+            if (player := self.game.agent_selection) == learner or self._is_out(learner):
+                return
+            if self._is_out(player):
+                self.game.step(None)  # PettingZoo's way to retire a player
+            else:
+                self._move(self._opponents_action(player))
+        raise ValueError(
+            f"The opponent has moved {_MAX_MOVES_IN_A_ROW:,} times in a row. "
+            "Check that the game's step changes agent_selection, or truncate a game that goes nowhere."
+        )
+
+    def _opponents_action(self, player: Hashable) -> Any:
+        observation, mask = self._turn(player)
+        move = self._opponent or (None if self.league is None else self.league.move)
+        action = None if move is None else move(self._match, observation, mask, self.np_random)
+        if action is None:
+            return self._random_action(mask)
+        if self._opponent is not None and not self._is_legal(action, mask):
+            raise ValueError(f"The opponent chose {action!r} for {player}, which is not a legal action there.")
+        return action
+
+    def _is_legal(self, action: Any, mask: np.ndarray | None) -> bool:
+        if self.action_space.shape is not None:  # and so not a Tuple or Dict
+            if (action := np.asarray(action)).dtype.kind not in "iu":
+                return False
+            action = action.astype(self.action_space.dtype)
+        if not self.action_space.contains(action):
+            return False
+        batch: Any = [action] if self.action_space.shape is None else action[None]
+        return mask is None or bool(self._legal(mask)[self._actions.to_index(self._actions.encode(batch))[0]])
+
+    def _legal(self, mask: np.ndarray) -> np.ndarray:
+        return self._actions.masks(mask, 1)[0]
+
+    def _random_action(self, mask: np.ndarray | None) -> Any:
+        legal = np.arange(self._actions.count) if mask is None else np.flatnonzero(self._legal(mask))
+        return self._actions.decode(self._actions.from_index(legal[self.np_random.integers(len(legal))]))
+
+    def _turn(self, player: Hashable) -> tuple[Any, np.ndarray | None]:
+        """The observation and the mask of the player who is to move."""
+        observation = self.game.observe(player)
+        mask = self._mask(player, observation)
+        if mask is not None and not self._legal(mask).any():
+            raise ValueError(
+                f"It is the turn of {player}, whose action mask allows no action. "
+                "End the game there, give the turn to the other player, or add an action that passes."
+            )
+        return self._shown(observation, player), mask
+
+    def _mask(self, player: Hashable, observation: Any) -> np.ndarray | None:
+        """The player's flags, in the game's own form."""
+        mask = mask_in(observation if self._has_mask_key else self.game.infos.get(player, {}))
+        has_masks = self._has_mask_key or self._has_mask_info
+        if (mask is not None) != has_masks and not self._is_out(player):
+            raise ValueError(
+                f"Some of the game's infos have an {KEY}, and some have none. Give it to the player whose turn it is, "
+                "after reset and after every move."
+            )
+        return None if mask is None else padded_mask(self.game, player, mask)
+
+    def _shown(self, observation: Any, player: Hashable) -> Any:
+        if not self._show_seat:
+            return observation
+        parts = observation if isinstance(observation, dict) else {"observation": observation}
+        return parts | {_SEAT: self._players.index(player)}
+
+    def _learners_view(self) -> tuple[Any, Info]:
+        match, player = self._match, self._learner
+        observation = _copied(self.game.observe(player))  # a game may hand out the board that it goes on to change
+        if observation is None:  # which a game may give a player who is out
+            observation = self._first_observation if match["last_observation"] is None else match["last_observation"]
+        match["last_observation"] = observation
+        info = self.game.infos.get(player, {}) | {_SEAT: match["seat"]}
+        if not self._has_mask_key and (mask := self._mask(player, observation)) is not None:
+            info[KEY] = mask.astype(np.int8)
+        elif self._has_mask_info:  # a player who is out has none, and so no value is backed up
+            info[KEY] = np.zeros(self._actions.count, np.int8)
+        return self._shown(observation, player), info
+
+    def _learners_mask(self) -> np.ndarray:
+        """A learner who is out may be asked for the one action that the env ignores, so all is legal then."""
+        mask = None if self._is_out(self._learner) else self._mask(self._learner, None)
+        return np.ones(self._actions.count, bool) if mask is None else mask
+
+
+def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
+    """Those in this process that have no opponent of their own."""
+    base = None if env is None else env.unwrapped
+    members = [each.unwrapped for each in base.envs] if isinstance(base, DummyVecEnv) else []
+    return [each for each in members if isinstance(each, SelfPlayEnv) and each.needs_opponents]
+
+
+def require_league(env: VecEnv) -> None:
+    is_elsewhere = not isinstance(env.unwrapped, DummyVecEnv) and members_have(env, "needs_opponents")
+    if any(env.get_attr("needs_opponents") if is_elsewhere else (each.league is None for each in self_play_envs(env))):
+        raise ValueError(
+            "This SelfPlayEnv has no opponent. For self-play, give `learn` the callback sb3_ndqn.callbacks.SelfPlay(), "
+            'and any vector env as a DummyVecEnv. To play against random moves, give the env opponent="random".'
+        )
+
+
+def _copied(observation: Any) -> Any:
+    if isinstance(observation, dict):
+        return {key: _copied(part) for key, part in observation.items()}
+    return observation.copy() if isinstance(observation, np.ndarray) else deepcopy(observation)
+
+
+def _with_all_legal(entries: Any) -> Any:
+    """An observation or an info, with a mask that allows every action in place of its own."""
+    if not isinstance(entries, dict):
+        return entries
+    return {key: np.ones_like(entry) if key in NAMES else _with_all_legal(entry) for key, entry in entries.items()}
+
+
+def _new_match(seat: int, opponent: int | None) -> Match:
+    return Match(seat=seat, moves=0, scores=[0.0, 0.0], paid=0.0, opponent=opponent, memory=None, last_observation=None)
+
+
+def _place_of(seat: object, players: list[Hashable]) -> int:
+    if seat in players:
+        return players.index(seat)
+    has_numbers_as_names = any(isinstance(player, int) for player in players)
+    if seat in (0, 1) and not has_numbers_as_names:
+        return (0, 1).index(seat)
+    raise ValueError(f"seat must be one of {players if has_numbers_as_names else [*players, 0, 1]}. Got {seat!r}.")
+
+
+def _with_seat_space(space: spaces.Space) -> spaces.Dict:
+    parts = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
+    if _SEAT in parts:
+        raise ValueError(f"The game's observations have the key {_SEAT!r} already. Leave out show_seat.")
+    return spaces.Dict({**parts, _SEAT: spaces.Discrete(2)})
+
+
+def _as_move(opponent: Any, actions: Actions) -> Move:
+    if hasattr(opponent, "predict"):
+        takes_masks = METHOD in inspect.signature(opponent.predict).parameters
+
+        def predict(match: Match, observation: Any, mask: np.ndarray | None, _: np.random.Generator) -> Any:
+            masks = {METHOD: mask} if takes_masks and mask is not None else {}
+            memory, start = match["memory"], np.array([match["memory"] is None])
+            action, match["memory"] = opponent.predict(observation, memory, start, deterministic=True, **masks)
+            return action
+
+        return predict
+    if isinstance(opponent, str) and opponent == "random":
+        return lambda *_: None
+    try:
+        inspect.signature(opponent).bind("observation", "mask")
+    except TypeError:
+        raise ValueError(
+            'opponent must be a model, "random", or a function of two arguments: the observation, and the mask of '
+            f"legal actions. Got {opponent!r}."
+        ) from None
+
+    def call(_: Match, observation: Any, mask: np.ndarray | None, __: np.random.Generator) -> Any:
+        legal = np.ones(actions.count, bool) if mask is None else actions.masks(mask, 1)[0]
+        action = opponent(observation, legal)
+        if action is None:
+            raise ValueError("The opponent returned None. It must return an action.")
+        return action
+
+    return call

@@ -1,0 +1,1 @@
+"""The state of envs, which a snapshot saves and a resume restores."""

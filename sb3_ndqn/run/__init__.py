@@ -1,0 +1,1 @@
+"""The Run, which owns a model's training, and the drivers that step it."""

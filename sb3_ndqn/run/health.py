@@ -1,0 +1,139 @@
+"""The Health part: it warns, once each, of values that diverge and of scores that stay under random play's."""
+
+import math
+import statistics
+import warnings
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_ndqn.aliases import Info, StateDict
+from sb3_ndqn.config.options import Options
+from sb3_ndqn.envs.vec_envs import members_have
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+
+# Values have diverged beyond all of these.
+_TIMES_ANY_RETURN, _TIMES_THE_FIRST, _AT_LEAST = 5, 10, 10.0
+_MOSTLY_RANDOM = 0.8  # an epsilon at which games still count as the warm-up's
+_FEWEST_STEPS, _FEWEST_RANDOM_GAMES, _FEWEST_GAMES, _MOST_GAMES = 5_000, 5, 20, 100
+_STANDARD_ERRORS = 3
+_GAMES_PER_LOOK = 10
+_OPT_OUT = "opponent_changes"
+
+
+class ValueWatch:
+    def __init__(self) -> None:
+        self.limit: float | None = None  # infinite once it has warned
+
+    def see(self, max_q: float, step: int, largest_return: Callable[[], float]) -> None:
+        """`largest_return` may be slow: it is asked only when the values pass the limit that it last gave."""
+        if self.limit is None:  # what the first weights say is no fault of training
+            self.limit = max(_TIMES_THE_FIRST * abs(max_q), _AT_LEAST)
+        if abs(max_q) <= self.limit:
+            return
+        bound = largest_return()
+        self.limit = max(self.limit, _TIMES_ANY_RETURN * bound)
+        if abs(max_q) > self.limit:
+            self.limit = math.inf
+            warnings.warn(
+                f"The values are diverging: at step {step:,} the mean max Q is {max_q:.3g}, and the rewards seen "
+                f"cannot add up to more than {bound:.3g}. Lower learning_rate, raise target_update_interval, and keep "
+                "double=True. If observations are large, use the policy 'auto' or autoscale=True.",
+                stacklevel=2,
+            )
+
+
+class ScoreWatch:
+    def __init__(self) -> None:
+        self.random: list[float] = []  # the scores of the warm-up
+        self.random_steps = 0  # of those games
+        self.warm_up_steps = 0
+        self.recent: deque[float] = deque(maxlen=_MOST_GAMES)
+        self.games = 0  # that `recent` has taken
+        self.is_settled = False
+
+    def see_warm_up(self, games: list[Info], step: int) -> None:
+        self.warm_up_steps = step
+        for game in games:
+            self.random_steps += int(game.get("l", 0))
+            if len(self.random) < 10 * _MOST_GAMES:
+                self.random.append(float(game["r"]))
+
+    def see(self, game: Info, step: int, total: float, env: VecEnv | None) -> None:
+        if self.is_settled or step < total / 4:
+            return
+        self.recent.append(float(game["r"]))
+        self.games += 1
+        if self.games % _GAMES_PER_LOOK or step < max(total / 2, _FEWEST_STEPS) or not self._is_clearly_worse():
+            return
+        self.is_settled = True
+        if env is None or not (members_have(env, _OPT_OUT) and any(env.get_attr(_OPT_OUT))):
+            warnings.warn(
+                f"The score stays under that of random play: at step {step:,} the last {len(self.recent)} games "
+                f"average {statistics.fmean(self.recent):.4g}, and the {len(self.random)} of the warm-up "
+                f"{statistics.fmean(self.random):.4g}. Run `ndqn check` on the env. Use the policy 'auto', or scale "
+                "the observations and rewards to about 1.",
+                stacklevel=2,
+            )
+
+    def _is_clearly_worse(self) -> bool:
+        # If most of the warm-up went into games that outlasted it, those that ended are the short ones: no fair sample.
+        is_fair = 2 * self.random_steps >= self.warm_up_steps
+        if not is_fair or len(self.random) < _FEWEST_RANDOM_GAMES or len(self.recent) < _FEWEST_GAMES:
+            return False
+        random, recent = np.array(self.random), np.array(self.recent)
+        random_error = random.std(ddof=1) / math.sqrt(len(random)) + 1e-6 * abs(random.mean())
+        error = math.hypot(random_error, recent.std(ddof=1) / math.sqrt(len(recent)))
+        margin = _STANDARD_ERRORS * (1 + (_STANDARD_ERRORS**2 + 1) / (4 * (len(random) - 1)))  # about Student's t
+        # The mean alone would also fall from a rare penalty that the warm-up happened to miss.
+        is_usual = np.median(recent) < random.mean() - 2 * random_error
+        return bool(is_usual and random.mean() - recent.mean() > margin * error)
+
+
+class Health:
+    """It only reads, so a run is the same with and without it."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.values, self.scores = ValueWatch(), ScoreWatch()
+
+    def see_step(
+        self, infos: list[Info], step: int, learning_starts: int, epsilon: float, total: float, env: VecEnv | None
+    ) -> None:
+        games = [info["episode"] for info in infos if "episode" in info]
+        if step <= learning_starts or (epsilon >= _MOSTLY_RANDOM and not self.scores.games):
+            self.scores.see_warm_up(games, step)
+        else:
+            for game in games:
+                self.scores.see(game, step, total, env)
+
+    def state_dict(self) -> StateDict:
+        return {"limit": self.values.limit, "scores": vars(self.scores) | {"recent": list(self.scores.recent)}}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.values.limit = state["limit"]
+        vars(self.scores).update(state["scores"], recent=deque(state["scores"]["recent"], _MOST_GAMES))
+
+
+def largest_return(buffer: ReplayBuffer, options: Options, normalizer: VecNormalize | None, step: int) -> float:
+    """The size of the return if every step paid the largest reward in the replay, as the learner gets it."""
+    reward, bonus, pull = _largest(buffer.rewards[: buffer.size()]), 0.0, options["conservative"]
+    if isinstance(buffer, CompressedReplayBuffer):
+        bonus = _largest(buffer.state_dict()["table"].get("bonuses", np.zeros(0)))
+        if buffer.demonstrations is not None:
+            reward, pull = max(reward, _largest(buffer.demonstrations.rewards)), pull + options["imitation"]
+    if normalizer is not None and normalizer.norm_reward:
+        reward = normalizer.clip_reward
+    reward = min((reward + bonus) * options["reward_scale"], options["reward_clip"] or math.inf)
+    reward += pull + bool(options["munchausen"])  # these losses move values as a reward of about that size would
+    steps = max(step, buffer.size() * buffer.n_envs)
+    return reward * (min(1 / (1 - options["gamma"]), steps) if options["gamma"] < 1 else steps)
+
+
+def _largest(values: np.ndarray) -> float:
+    return float(np.abs(values).max(initial=0))

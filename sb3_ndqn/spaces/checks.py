@@ -1,0 +1,92 @@
+"""Refusing observations on which a network would act without complaint, and wrongly."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_ndqn.spaces.actions import MAX_CHOICES, UnsupportedEnvError
+from sb3_ndqn.spaces.observations import all_finite, by_key, describe
+
+LARGEST = 1e19  # of the numbers that a network takes. The square of a larger one overflows float32.
+_FEW = 64  # numbers, which Python checks sooner than NumPy can start
+
+
+def require_usable_space(space: spaces.Space) -> None:
+    """Refuse observations for which no network can be built. It takes the model's flat space."""
+    if all(0 in (part.shape or ()) for part in by_key(space).values()):
+        raise UnsupportedEnvError(
+            f"The observation space {describe(space)} holds no numbers. With nothing to observe, use Discrete(1)."
+        )
+    for part in by_key(space).values():
+        if isinstance(part, spaces.Discrete | spaces.MultiDiscrete) and sum(choice_counts(part)) > MAX_CHOICES:
+            raise UnsupportedEnvError(
+                f"A network takes an input for each choice of a discrete observation, up to {MAX_CHOICES:,}, and "
+                f"{part} has more. Give its digits as a MultiDiscrete, or its features as a Box."
+            )
+
+
+def choice_counts(space: spaces.Discrete | spaces.MultiDiscrete) -> list[int]:
+    """How many values each number of the space can take."""
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+
+
+def check_observation(observation: object, space: spaces.Space, is_normalized: bool = False) -> None:
+    """SB3 itself names a Gymnasium tuple, a dict in the wrong place, and a wrong shape of vector."""
+    if type(space) is spaces.Box and type(observation) is np.ndarray and _is_usable_floats(observation, space):
+        return  # the usual case, in which the rest would find nothing
+    if isinstance(observation, tuple) or isinstance(observation, dict) != isinstance(space, spaces.Dict):
+        return
+    given, wanted = by_key(observation), by_key(space)
+    if given.keys() != wanted.keys():
+        raise ValueError(f"The model takes observations with the keys {sorted(wanted)}. Got {sorted(given)}.")
+    for key, part in wanted.items():
+        if (problem := _problem(np.asarray(given[key]), part, is_normalized)) is not None:
+            where = f" under the key {key!r}" if isinstance(observation, dict) else ""
+            raise ValueError(f"The model takes {describe(part)}{where}, but {problem}")
+
+
+def _is_usable_floats(values: np.ndarray, space: spaces.Space) -> bool:
+    return values.dtype.kind == "f" and values.dtype == space.dtype and _is_in_range(values)
+
+
+def _is_in_range(values: np.ndarray) -> bool:
+    """False for NaN too."""
+    if values.size <= _FEW and sum(map(abs, values.ravel().tolist())) <= LARGEST:
+        return True
+    return float(values.min()) >= -LARGEST and float(values.max()) <= LARGEST
+
+
+def _problem(values: np.ndarray, space: Any, is_normalized: bool) -> str | None:
+    if values.dtype.kind not in "biuf":
+        return f"got values of type {values.dtype}. Pass an array of numbers."
+    if not all_finite(values):
+        return "the observation holds NaN or infinity."
+    if values.dtype.kind == "f" and not _is_in_range(values):
+        return f"got a number of size {np.abs(values).max():g}, which would overflow it. Keep within {LARGEST:g}."
+    if len(space.shape) == 3 and is_image_space(space):
+        return _image_problem(values, space.shape)
+    if isinstance(space, spaces.Discrete) and not ((values >= 0) & (values < space.n) & (values % 1 == 0)).all():
+        return f"got {values.min()} to {values.max()}. Pass whole numbers from 0 to {space.n - 1}."
+    is_fitting = isinstance(space, spaces.MultiDiscrete) and values.shape[-1:] == space.shape
+    if is_fitting and not ((values >= 0) & (values < space.nvec) & (values % 1 == 0)).all():
+        return f"got {values.tolist()!r:.100}. Pass whole numbers from 0 to {(space.nvec - 1).tolist()}."
+    is_whole = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu" and not is_normalized
+    if is_whole and values.dtype != space.dtype and (values.astype(space.dtype) != values).any():
+        return f"got {values.dtype} from {values.min():g} to {values.max():g}. Pass the env's whole numbers, unscaled."
+    return None
+
+
+def _image_problem(values: np.ndarray, shape: tuple[int, ...]) -> str | None:
+    if values.ndim > 4 or values.shape[-3:] not in (shape, (*shape[1:], shape[0])):
+        return (
+            f"got an unexpected observation shape {values.shape}. Channels may come first or last, after a batch axis "
+            "if there is one. For raw frames, use sb3_ndqn.Agent or model.make_env()."
+        )
+    if values.dtype == np.uint8 or values.size == 0:
+        return None
+    low, high = values.min(), values.max()
+    if low < 0 or high > 255 or (values.dtype.kind == "f" and 0 < high <= 1):
+        return f"got {values.dtype} from {low:g} to {high:g}. Pass pixels from 0 to 255: the model scales them itself."
+    return None

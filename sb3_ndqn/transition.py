@@ -1,0 +1,78 @@
+"""The two values that travel between parts. In both, actions are counted from 0."""
+
+from typing import NamedTuple
+
+import numpy as np
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from sb3_ndqn.aliases import Info
+from sb3_ndqn.spaces.observations import Observation
+
+Infos = list[Info]
+ACTOR_KEY = "ndqn_actor"  # in the infos of a step that an actor took
+
+
+def is_exploring_actors(infos: Infos) -> bool:
+    """Whether the step is of an actor whose many random actions make its scores no measure of the model."""
+    return ACTOR_KEY in infos[0] and infos[0][ACTOR_KEY]["explores"]
+
+
+def timeouts(infos: Infos) -> np.ndarray:
+    return np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+
+
+class Transition(NamedTuple):
+    """One step of every env, as the replay stores it. Each field has a row per env."""
+
+    obs: Observation
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_obs: Observation  # where the step led, also if the env has been reset since
+    dones: np.ndarray
+    infos: Infos
+    masks: np.ndarray | None = None  # [envs, A], true where an action was legal
+    next_masks: np.ndarray | None = None
+    bonuses: np.ndarray | None = None
+    left_out: np.ndarray | None = None  # [envs, K], true for each head of an ensemble that skips this step
+    states: np.ndarray | None = None  # of a recurrent network, before it saw `obs`
+    errors: np.ndarray | None = None  # first estimates of the TD errors, for priorities. NaN where there is none.
+
+    @property
+    def timeouts(self) -> np.ndarray:
+        return timeouts(self.infos)
+
+
+class Cells(NamedTuple):
+    """Where a sample lay in the replay. A cell is `row * n_envs + env`."""
+
+    indices: np.ndarray
+    written: int  # how many cells the replay had written by then
+
+
+class Sequences(NamedTuple):
+    """The N observations, in runs of consecutive steps, that a recurrent network reads for a sample of B steps."""
+
+    observations: PyTorchObs
+    longest: int  # of the runs
+    states: Tensor  # [runs, width], from before each one's first observation
+    places: Tensor  # [N], of the observations in a table of [longest, runs]
+    now: Tensor  # [B], which of the observations is each row's
+    after: Tensor  # [B], and which its next observation
+
+
+class Sample(NamedTuple):
+    """A batch of B transitions of up to n steps each. It begins with the fields of SB3's samples."""
+
+    observations: PyTorchObs
+    actions: Tensor  # [B, 1]
+    next_observations: PyTorchObs
+    dones: Tensor  # [B, 1], 1 where the episode terminated
+    rewards: Tensor  # [B, 1], the discounted sum of the steps' rewards
+    discounts: Tensor  # [B, 1], of the value that follows them
+    weights: Tensor | None = None  # of each loss: [B, 1], or [B, K] for an ensemble of K heads
+    illegal: Tensor | None = None  # [B, A], if the env has action masks
+    next_illegal: Tensor | None = None
+    cells: Cells | None = None  # if the sampler wants to hear of the errors
+    demonstrated: Tensor | None = None  # [B], true for an expert's transitions, if the replay has any
+    sequences: Sequences | None = None  # for a recurrent network
