@@ -57,6 +57,7 @@ def has_info_masks(env: VecEnv) -> bool:
 
 def find_masks(masks: Masks, env: VecEnv, was_reset: bool = True) -> None:
     """Note where this env has its masks. Until it is reset for training, a model that had masks still needs them."""
+    masks.is_settled = was_reset
     if has_mask_method(env):
         masks.has_method, masks.in_info = True, False
     elif was_reset:

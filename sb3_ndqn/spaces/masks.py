@@ -119,6 +119,7 @@ class Masks:
         self.has_key = bool(self._keys)
         self.has_method = False  # whether masks come beside the observations: from the method, or from infos
         self.in_info = False
+        self.is_settled = False  # whether an env that is being trained on has shown those two
         self.width = 0  # of the key's flags in one frame, or 0 for all of them
         self.by_state: np.ndarray | None = None  # [states, A]. A row is all false until its state has been seen.
         self._actions = actions
@@ -169,9 +170,12 @@ class Masks:
             self.has_method, self.in_info = True, source == "info"
 
     def state_dict(self) -> StateDict:
-        return {"by_state": self.by_state}
+        return {"has_method": self.has_method, "in_info": self.in_info, "by_state": self.by_state, "width": self.width}
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Restore the remembered masks, and also where masks come from unless a live env has shown that."""
+        if not self.is_settled:
+            vars(self).update(state)
         self.by_state = None if state["by_state"] is None else np.array(state["by_state"])
 
     def concern(self, obs: Observation, given: object) -> bool:

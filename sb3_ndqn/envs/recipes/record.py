@@ -16,6 +16,7 @@ from sb3_ndqn.envs.recipes.saved_recipe import admit_recipe, import_saved_packag
 from sb3_ndqn.spaces.layout import Layout, Node
 from sb3_ndqn.spaces.observations import by_key
 
+_SAVED = ("recipe", "origin", "layout_data", "normalization")
 _ID_KEYS = ("env_id", "gym_packages")
 
 
@@ -28,6 +29,13 @@ class EnvRecord:
         self._spaces = observation_space, action_space
         self._gate: Gate | None = None  # of the file that the model came from
         self._is_from_file = False  # the recipe, and not only its packages
+
+    def state_dict(self) -> StateDict:
+        return {name: getattr(self, name) for name in _SAVED}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name in _SAVED:
+            setattr(self, name, state[name])
 
     def came_from(self, gate: Gate) -> None:
         """Note that the record is a file's, so that what it names is checked before an env is built."""
