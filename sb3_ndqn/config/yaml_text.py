@@ -1,132 +1,114 @@
-"""YAML as people write it, with Python's habits. What plain YAML would misread in silence is refused."""
+"""YAML 1.2 as people write it, with the habits of Python and of YAML 1.1. What it would misread is refused."""
 
 import ast
+import io
 import re
-from itertools import pairwise
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, ScalarNode, SequenceNode, Tag, VersionedResolver, YAMLError
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.reader import ReaderError
 
-_TUPLE = "!tuple"
-_LONGEST_QUOTE = 100
+_HABITS = {
+    "tag:yaml.org,2002:null": "None",
+    "tag:yaml.org,2002:bool": "yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
+    "!tuple": r"\(.*\)",
+}
+# Each pattern is tried on the text where an unquoted value begins.
+_SLIPS = {
+    r"-?\d{1,3},0\d+": "has {}, which YAML reads as two numbers. Write thousands as 5_000, and fractions as 0.05",
+    r"[\u2018-\u201f\xa0]": "has {!a}, a curly quote or no-break space. Type a plain one",
+}
 
 
 def parse_yaml(content: bytes | str, source: object) -> Any:
-    """`None` is null, and `(16, 16)` a tuple. Raises a ValueError that names `source` and the line."""
+    """Read YAML in which `None` is null, `yes` is true and `(16, 16)` is a tuple.
+
+    Raises a ValueError that names `source` and the line.
+    """
+    yaml = _dialect()
     try:
-        loader = _Loader(content, str(source))
-        return loader.get_single_data()
-    except yaml.reader.ReaderError as error:
+        constructor, _ = yaml.get_constructor_parser(content)
+        yaml.reader.name = str(source)
+        return constructor.get_single_data()
+    except ReaderError as error:
         raise ValueError(f"{source} is not UTF-8 text, from position {error.position}. Save it as UTF-8.") from error
-    except yaml.YAMLError as error:
+    except YAMLError as error:
         raise ValueError(f"{source} is not valid YAML: {error}") from error
 
 
 def dump_yaml(value: object) -> str:
-    """Text that `parse_yaml` reads as this value, so the word "None" gets quotes."""
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=False)
-
-
-def anchored_keys(content: bytes) -> set[str]:
-    """The keys at the margin that are written as `key: &name`, for other lines to refer to."""
-    tokens = list(yaml.scan(content))
-    return {
-        key.value
-        for key, anchor in zip(tokens, tokens[2:], strict=False)
-        if isinstance(key, yaml.ScalarToken) and key.start_mark.column == 0 and isinstance(anchor, yaml.AnchorToken)
-    }
-
-
-class _Loader(yaml.SafeLoader):
-    def __init__(self, content: bytes | str, source: str) -> None:
-        super().__init__(content)
-        self.name = source
-
-    def compose_sequence_node(self, anchor: Any) -> yaml.SequenceNode:
-        node = super().compose_sequence_node(anchor)
-        if node.flow_style:
-            _refuse_split_values(node.value)
-            _refuse_thousands(node.value)
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)  # before `<<` is merged, whose keys may be given again
-        if node.flow_style:
-            _refuse_split_values([part for pair in node.value for part in pair])
-        _refuse_repeated_keys([key for key, _ in node.value])
-        return node
-
-
-class _Dumper(yaml.SafeDumper):
-    pass
-
-
-def _tuple_or_text(_: object, node: Any) -> object:
+    """Write text that `parse_yaml` reads as this value, so the word "None" gets quotes."""
+    text = io.StringIO()
     try:
-        value = ast.literal_eval(node.value)
-    except (ValueError, SyntaxError, TypeError):
+        _dialect().dump(value, text)
+    except YAMLError as error:
+        raise ValueError(f"YAML {error}. Name it as text, by its import path.") from error
+    return text.getvalue()
+
+
+def _dialect() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver = _Resolver
+    yaml.Composer = _Composer
+    yaml.Constructor = _Constructor
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    return yaml
+
+
+class _Resolver(VersionedResolver):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        for tag, pattern in _HABITS.items():
+            if kind is ScalarNode and implicit[0] and re.fullmatch(pattern, value):
+                return Tag(suffix=tag)
+        return super().resolve(kind, value, implicit)
+
+
+class _Constructor(SafeConstructor):
+    def construct_tuple(self, node: ScalarNode) -> object:
+        with suppress(ValueError, SyntaxError, TypeError):
+            if isinstance(value := ast.literal_eval(node.value), tuple):
+                return value
         return node.value
-    return value if isinstance(value, tuple) else node.value
 
 
-for _kind in (_Loader, _Dumper):
-    _kind.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"None\Z"), ["N"])
-    _kind.add_implicit_resolver(_TUPLE, re.compile(r"\(.*\)\Z"), ["("])
-_Loader.add_constructor(_TUPLE, _tuple_or_text)
+_Constructor.add_constructor("!tuple", _Constructor.construct_tuple)
 
 
-def _refuse_repeated_keys(keys: list[yaml.Node]) -> None:
-    lines: dict[tuple[str, str], int] = {}
-    for key in keys:
-        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-            if (name := (key.tag, key.value)) in lines:
-                raise ValueError(f"{_place(key)} gives {key.value} again, after line {lines[name]}. Keep one of them.")
-            lines[name] = key.start_mark.line + 1
+class _Composer(Composer):
+    """Refuses slips while the text that shows them is at hand."""
+
+    def compose_scalar_node(self, anchor: Any) -> ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        text = "" if node.style else node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer + 10]
+        if text.startswith(f"{node.value},") and node.value.count("(") > node.value.count(")"):
+            _refuse(node, "has a comma that ends the value. Write a list as [16, 16], and put Python in quotes")
+        for pattern, problem in _SLIPS.items():
+            if found := re.match(pattern, text):
+                _refuse(node, problem.format(found[0]))
+        return node
+
+    def compose_sequence_node(self, anchor: Any) -> SequenceNode:
+        node = super().compose_sequence_node(anchor)
+        text = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer]
+        # `[64,128]` is two numbers. In `[500, 1,500]` the spaces suggest otherwise, but cannot prove it.
+        if re.fullmatch(r"\[[^[(]*, [^[(]*", text) and (found := re.search(r"(?<![\w.])\d{1,3},\d{3}\b", text)):
+            _refuse(node, f"has {found[0]}, which may be one number or two. Drop the comma, or put a space after it")
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> MappingNode:
+        """Refuse repeated keys, which ruamel.yaml lets pass beside a `<<`."""
+        node = super().compose_mapping_node(anchor)
+        firsts: dict[str, ScalarNode] = {}
+        for key, _ in node.value:
+            if (first := firsts.setdefault(str(key.value), key)) is not key:
+                _refuse(key, f"gives {key.value} again, after line {first.start_mark.line + 1}. Keep one of them")
+        return node
 
 
-def _refuse_split_values(parts: list[yaml.Node]) -> None:
-    """Between brackets or braces, every comma ends a value."""
-    words = [part for part in parts if _unquoted(part)]
-    for word in words:
-        if word.value.count("(") > word.value.count(")"):
-            raise ValueError(
-                f"{_place(word)} has a comma between round brackets, where YAML ends the value. "
-                "Write a list as [16, 16], and put Python in quotes."
-            )
-    for left, right in pairwise(words):
-        if _is_one_number(left, right, r"0\d+"):
-            raise ValueError(
-                f"{_place(left)} has {left.value},{right.value}, which YAML reads as two numbers. "
-                "Write thousands as 5000 or 5_000, and fractions as 0.05."
-            )
-
-
-def _refuse_thousands(items: list[yaml.Node]) -> None:
-    """`[64,128]` is two numbers. In `[500, 1,500]` the spaces suggest otherwise, but cannot prove it."""
-    joined = [pair for pair in pairwise(items) if _is_one_number(*pair, r"\d{3}")]
-    if joined and not all(_touch(*pair) for pair in pairwise(items)):
-        left, right = joined[0]
-        raise ValueError(
-            f"{_place(left)} has {left.value},{right.value}, which may be one number or two. "
-            f"Write {left.value}{right.value}, or put a space after the comma."
-        )
-
-
-def _is_one_number(left: yaml.Node, right: yaml.Node, digits_after_comma: str) -> bool:
-    are_digits = re.fullmatch(r"-?\d{1,3}", _unquoted(left)) and re.fullmatch(digits_after_comma, _unquoted(right))
-    return bool(are_digits) and _touch(left, right)
-
-
-def _touch(left: yaml.Node, right: yaml.Node) -> bool:
-    """Whether there is a comma between them and no space."""
-    return right.start_mark.index == left.end_mark.index + 1
-
-
-def _unquoted(node: yaml.Node) -> str:
-    return node.value if isinstance(node, yaml.ScalarNode) and node.style is None else ""
-
-
-def _place(node: yaml.Node) -> str:
+def _refuse(node: Any, problem: str) -> NoReturn:
     mark = node.start_mark
-    line = str(mark.buffer).splitlines()[mark.line].strip("\0\ufeff ")
-    return f"Line {mark.line + 1} of {mark.name}, `{line[:_LONGEST_QUOTE]}`,"
+    line = mark.buffer.splitlines()[mark.line].strip("\0\ufeff ")
+    raise ValueError(f"Line {mark.line + 1} of {mark.name}, `{line[:100]}`, {problem}.")

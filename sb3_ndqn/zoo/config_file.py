@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
-from sb3_ndqn.config.yaml_text import anchored_keys, parse_yaml
+from sb3_ndqn.config.yaml_text import parse_yaml
 from sb3_ndqn.zoo.config import KEYS, SHIPPED, Entry
 
 _LIKENESS_OF_A_TYPO = 0.85
@@ -32,20 +32,20 @@ def read_entry(source: str, env_id: str, is_atari: bool) -> tuple[str, Entry]:
 
 def _read_entries(source: str) -> Mapping[str, object]:
     path = Path(source)
-    anchored: set[str] = set()
+    content = b""
     if path.suffix.lower() == ".py":
         names: dict[str, object] = {}
         exec(compile(path.read_bytes(), source, "exec"), names)
         entries = _hyperparams_in(names, source)
     elif path.suffix.lower() in (".yml", ".yaml") or path.is_file():
         content = path.read_bytes()
-        entries, anchored = parse_yaml(content, source), anchored_keys(content)
+        entries = parse_yaml(content, source)
     else:
         entries = _hyperparams_in(_module_names(source), source)
     if not isinstance(entries, Mapping):
         return {}
     for key in entries:
-        if key in KEYS and key not in anchored:
+        if key in KEYS and f"{key}: &".encode() not in content:  # an anchor serves the entries
             raise ValueError(
                 f"In {source}, {key} is outside every entry, where it has no effect. Indent it below an env's id, "
                 "or below default."
