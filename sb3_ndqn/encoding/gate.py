@@ -36,7 +36,7 @@ _HARMLESS = {
     *(f"torch:{name}" for name, value in vars(th).items() if isinstance(value, th.dtype)),
     "rl_zoo3.utils:flatten_dict_observations",
 }
-_PROGRAMS = ("__main__", "__mp_main__")
+PROGRAMS = ("__main__", "__mp_main__")  # each program has a module of its own under these names
 
 
 class RefusedError(ValueError):
@@ -47,9 +47,10 @@ class Gate:
     """Lets the values of one file in. Unless the file is trusted, they may only name classes of the expected kind."""
 
     def __init__(self, source: object, trust: bool, data_classes: Kinds = ()) -> None:
-        """`source` is the file's path, or the open file. It may also hold instances of the `data_classes`."""
+        """`source` is the file's path, or the open file, which may also hold instances of the `data_classes`."""
         self._data_classes = (*_DATA_CLASSES, *data_classes)
-        self.name, self.trust = str(source), trust
+        self.name = str(source)
+        self.trust = trust
         self._path = Path(source).resolve() if isinstance(source, str | os.PathLike) else None
 
     def admit(self, value: Any, kinds: Kinds = ()) -> Any:
@@ -95,7 +96,7 @@ class Gate:
         return importlib.import_module(name)
 
     def explained(self, error: RefusedError, place: str, remedy: str) -> ValueError:
-        """The error for users. `place` is where in the file the object is, and `remedy` is a way to do without it."""
+        """Word a refusal for users. `place` is where in the file the object is, and `remedy` a way to do without."""
         trusting = "" if self.trust else " Or, if you trust the file, pass trust=True (--trust for the ndqn command)."
         return ValueError(f"{self.name} has, as {place}, {error}. {remedy}{trusting}")
 
@@ -142,16 +143,15 @@ class Gate:
                 found = getattr(found if isinstance(found, ModuleType | type) else None, part)  # so no property runs
         except (ImportError, AttributeError) as error:
             if (found := _defined_by_program(module, name, kinds)) is None:
-                raise RefusedError(f"{_dotted(path)}, which cannot be found ({error})") from error
+                raise RefusedError(f"{module}.{name}, which cannot be found ({error})") from error
         return found
 
     def _holds_the_file(self, package: str) -> bool:
-        """Any folder passes for a package, so one that was downloaded could bring modules beside its model."""
+        """Tell whether the file lies in that package. Any folder passes for one, also a downloaded folder."""
         if self._path is None or package in sys.modules or (spec := importlib.util.find_spec(package)) is None:
             return False
-        return any(
-            self._path.is_relative_to(Path(folder).resolve()) for folder in spec.submodule_search_locations or ()
-        )
+        folders = spec.submodule_search_locations or ()
+        return any(self._path.is_relative_to(Path(folder).resolve()) for folder in folders)
 
 
 def _defined_by_program(module: str, name: str, kinds: Kinds) -> type | None:
@@ -161,7 +161,7 @@ def _defined_by_program(module: str, name: str, kinds: Kinds) -> type | None:
     at_home = [each for each in namesakes if f"{each.__module__}.{each.__qualname__}".startswith(f"{module}.")]
     if at_home:
         return at_home[-1]  # the newest, where a function or a notebook's cell has run again
-    return namesakes[0] if module in _PROGRAMS and len(set(namesakes)) == 1 else None
+    return namesakes[0] if module in PROGRAMS and len(set(namesakes)) == 1 else None
 
 
 def _subclasses(kind: type) -> Iterator[type]:
@@ -172,8 +172,4 @@ def _subclasses(kind: type) -> Iterator[type]:
 
 
 def _not_allowed(path: str) -> RefusedError:
-    return RefusedError(f"{_dotted(path)}, which could run code")
-
-
-def _dotted(path: str) -> str:
-    return path.replace(":", ".")
+    return RefusedError(f"{path.replace(':', '.')}, which could run code")

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 
 # Modules and classes that files of earlier releases name, with their present names.
 _MOVED = {
@@ -49,7 +49,7 @@ class Pickled(NamedTuple):
     route: tuple[Any, ...] = ()
 
     def run(self) -> Any:
-        """Unpickle it, which runs whatever code it holds."""
+        """Unpickle the part, which runs whatever code the pickle holds."""
         return reduce(getitem, self.route, unpickle(self.content))
 
 
@@ -65,7 +65,7 @@ class Reference:
     - "pickle": nothing but `pickled` can build it, and `path` only serves to name it in messages.
     """
 
-    form: Literal["import", "enum", "enum_name", "named_tuple", "object", "pickle"]
+    form: str
     path: str
     content: Any = None
     pickled: Pickled | None = None
@@ -80,7 +80,7 @@ def present_path(path: str) -> str:
 
 
 def unpickle(source: bytes | IO[bytes]) -> Any:
-    """Load a trusted pickle, which may name modules that have moved since. It runs whatever code the pickle holds."""
+    """Load a trusted pickle, which may name modules that have moved since. Any code in the pickle runs."""
     return MovedUnpickler(io.BytesIO(source) if isinstance(source, bytes) else source).load()
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch as th
 
-from sb3_ndqn.encoding.pickles import read_large_pickle, storage_from
+from sb3_ndqn.encoding.pickles import read_large_pickle
 from sb3_ndqn.encoding.references import MovedUnpickler, unpickle
 
 
 def read_torch_file(path: str | Path, trust: bool) -> Any:
-    """Its tensors come to the CPU. Unless it is trusted, whatever needs code comes as a `Reference`."""
+    """Read the file onto the CPU. Unless it is trusted, whatever needs code comes as a `Reference`."""
     if trust:
         reader = SimpleNamespace(__name__="pickle", Unpickler=MovedUnpickler, load=unpickle)
         return th.load(path, "cpu", reader, weights_only=False)
@@ -20,10 +20,5 @@ def read_torch_file(path: str | Path, trust: bool) -> Any:
         folder = archive.namelist()[0].partition("/")[0]
         if f"{folder}/data.pkl" not in archive.namelist():
             raise ValueError(f"{path} is no file of torch's. If it is a whole model, open it with NDQN.load.")
-
-        def storage(description: tuple[Any, ...]) -> th.Tensor:
-            _, kind, key, *_ = description
-            return storage_from(archive.read(f"{folder}/data/{key}"), kind)
-
         with archive.open(f"{folder}/data.pkl") as file:
-            return read_large_pickle(file, storage)
+            return read_large_pickle(file, lambda key: archive.read(f"{folder}/data/{key}"))

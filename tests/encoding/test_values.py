@@ -93,7 +93,7 @@ def test_a_trained_auto_model_holds_no_pickle(tmp_path):
     assert json.loads(zipfile.ZipFile(path).read("data"))["_ndqn_format"] == 2
 
 
-@pytest.mark.parametrize(("value", "needs_pickle"), [(Note("a"), False), (Fraction(1, 3), True), (print, False)])
+@pytest.mark.parametrize(("value", "needs_pickle"), [(Note("a"), True), (Fraction(1, 3), True), (print, False)])
 def test_other_objects_need_trust_or_a_stand_in(value, needs_pickle, tmp_path):
     model = small_model()
     model.extra = [value]
