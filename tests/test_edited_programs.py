@@ -120,3 +120,33 @@ def test_the_programs_list_and_a_callbacks_schedules_come_back(tmp_path):
     model = run(tmp_path, Recorder(steps := []))
     assert steps == list(range(1, 81))
     assert (model.policy.optimizer.param_groups[0]["lr"], model.exploration_rate) == (1e-6, 0.7)
+
+
+class Saving(BaseCallback):
+    """Has state that is no plain data, and an attribute that it leaves out."""
+
+    def __init__(self):
+        super().__init__()
+        self.total, self.since_start = th.zeros(()), 0
+
+    def _on_step(self):
+        self.total += 1
+        self.since_start += 1
+        return True
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+class Inheriting(Saving):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "since_start"), [(Saving, 40), (Inheriting, 80)])
+def test_a_callback_may_state_its_own_state(kind, since_start, tmp_path):
+    run(tmp_path, kind(), until=41)
+    run(tmp_path, callback := kind())
+    assert (callback.total, callback.n_calls, callback.since_start) == (80, 80, since_start)

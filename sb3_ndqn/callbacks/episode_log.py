@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ndqn.aliases import Info
+from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.envs.steps import warn_without_monitor
 from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.ndqn import NDQN
@@ -23,6 +23,16 @@ class EpisodeLog(BaseCallback):
         super().__init__()
         self.path = Path(path)
         self._file: EpisodeFile | None = None
+        # For each actor's running games: the counts of actions, the sums of max Q, and how many steps those sums have.
+        self._tallies: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+
+    def state_dict(self) -> StateDict:
+        """Return the tallies of the running games."""
+        return {"tallies": self._tallies}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """Go on with the tallies of a snapshot."""
+        self._tallies = state["tallies"]
 
     def _on_training_start(self) -> None:
         if not isinstance(self.model, NDQN):
@@ -35,47 +45,40 @@ class EpisodeLog(BaseCallback):
         self.on_episodes_restarted()
 
     def on_episodes_restarted(self) -> None:
-        self._actor = 0  # whose games the tallies are of
-        self._set_aside: dict[int, tuple[np.ndarray, ...]] = {}  # those of the other actors
-        self._clear_tallies()
-
-    def _clear_tallies(self) -> None:
-        self._counts = np.zeros((self.model.n_envs, self.model.parts.actions.count), np.int64)
-        self._q_sums, self._q_steps = np.zeros((2, self.model.n_envs))
-
-    def _turn_to(self, actor: Info) -> None:
-        self._set_aside[self._actor], self._actor = (self._counts, self._q_sums, self._q_steps), actor["number"]
-        if actor["step"] == 0:
-            self._clear_tallies()
-        else:
-            self._counts, self._q_sums, self._q_steps = self._set_aside[self._actor]
+        """Forget the games that were cut off."""
+        self._tallies = {}
 
     def _on_step(self) -> bool:
         model, infos = self.model, self.locals["infos"]
-        if ACTOR_KEY in infos[0]:
-            self._turn_to(infos[0][ACTOR_KEY])
-        self._counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.parts.actions.first] += 1
+        actor = infos[0].get(ACTOR_KEY, {"number": 0, "step": None})
+        if actor["step"] == 0 or actor["number"] not in self._tallies:
+            no_actions = np.zeros((model.n_envs, model.parts.actions.count), np.int64)
+            self._tallies[actor["number"]] = no_actions, np.zeros(model.n_envs), np.zeros(model.n_envs)
+        counts, q_sums, q_steps = self._tallies[actor["number"]]
+        counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.parts.actions.first] += 1
         if (max_q := model.parts.actor.max_q) is not None:
-            self._q_sums += max_q
-            self._q_steps += 1
-        if rows := [self._finish(env, info) for env, info in enumerate(infos) if "episode" in info]:
+            q_sums += max_q
+            q_steps += 1
+        if rows := [self._finish(actor["number"], env, info) for env, info in enumerate(infos) if "episode" in info]:
             self._write(rows)
         return True
 
     def _on_training_end(self) -> None:
         self._write([])
 
-    def _finish(self, env: int, info: Info) -> list[object]:
+    def _finish(self, actor: int, env: int, info: Info) -> list[object]:
+        """Make the row of a game that has ended, and clear its tallies."""
         model, episode = self.model, info["episode"]
+        counts, q_sums, q_steps = self._tallies[actor]
         epsilon = 1.0 if model.num_timesteps <= model._warm_up else model.exploration_rate
         epsilon = info[ACTOR_KEY]["epsilon"] if ACTOR_KEY in info else epsilon
-        max_q = self._q_sums[env] / self._q_steps[env] if self._q_steps[env] else None
+        max_q = q_sums[env] / q_steps[env] if q_steps[env] else None
         measures = [epsilon, max_q, model.parts.metrics.last.get("train/loss")]
         row = [model.num_timesteps, f"{(time.time_ns() - model.start_time) / 1e9:.2f}"]
-        row += [self._actor * model.n_envs + env, episode["r"], episode["l"]]
+        row += [actor * model.n_envs + env, episode["r"], episode["l"]]
         row += ["" if value is None else f"{value:.6g}" for value in measures]
-        row += [f"{model.parts.clock.seconds.get(phase, 0):.2f}" for phase in PHASES] + self._counts[env].tolist()
-        self._counts[env] = self._q_sums[env] = self._q_steps[env] = 0
+        row += [f"{model.parts.clock.seconds.get(phase, 0):.2f}" for phase in PHASES] + counts[env].tolist()
+        counts[env] = q_sums[env] = q_steps[env] = 0
         return row
 
     def _write(self, rows: list[list[object]]) -> None:

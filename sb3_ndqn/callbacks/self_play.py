@@ -9,6 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 from typing_extensions import TypedDict
 
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.callbacks.self_play_pool import FrozenPlayer, Member, current_weights, most_crowded
 from sb3_ndqn.config.values import Count, Fraction, Range, check_each
 from sb3_ndqn.envs.adapters.plain_spaces import PlainSpaces
@@ -64,6 +65,18 @@ class SelfPlay(BaseCallback):
         self._outcomes: deque[int] = deque(maxlen=_RECENT_GAMES)
         self._players: dict[int, FrozenPlayer] = {}
 
+    def state_dict(self) -> StateDict:
+        """Return the pool, the ratings and the latest outcomes."""
+        return {"pool": self._pool, "rating": self.rating, "handicap": self._handicap, "outcomes": list(self._outcomes)}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """Go on with the pool of a snapshot."""
+        self._pool = state["pool"]
+        self._players = {}
+        self.rating = state["rating"]
+        self._handicap = state["handicap"]
+        self._outcomes = deque(state["outcomes"], _RECENT_GAMES)
+
     def _init_callback(self) -> None:
         if not isinstance(self.model, NDQN):
             raise TypeError(f"SelfPlay works with NDQN, not with {type(self.model).__name__}.")
@@ -101,9 +114,8 @@ class SelfPlay(BaseCallback):
     def _move(self, match: Match, observation: Any, mask: np.ndarray | None, rng: np.random.Generator) -> Any:
         # The game may have begun before `learn` did, or its opponent may have left the pool since.
         key = max(self._pool) if match["opponent"] is None or match["opponent"] not in self._pool else match["opponent"]
-        weights = self._pool[key]["weights"]
-        if key not in self._players or self._players[key].weights is not weights:  # a resume replaces the pool
-            self._players[key] = FrozenPlayer(self.model, weights)
+        if key not in self._players:
+            self._players[key] = FrozenPlayer(self.model, self._pool[key]["weights"])
         action, match["memory"] = self._players[key].move(observation, mask, match["memory"])
         return None if rng.random() < self._random_moves else action
 

@@ -15,7 +15,7 @@ Weights = dict[str, np.ndarray]
 
 
 class Member(TypedDict):
-    """Plain data, which is what snapshots keep of a callback."""
+    """A past copy of the model in the pool."""
 
     weights: Weights
     rating: float
@@ -27,7 +27,7 @@ def current_weights(model: NDQN) -> Weights:
 
 
 def most_crowded(times: list[int]) -> int:
-    """Which of these rising times to drop, so that gaps grow in step with age. Of three or more, the ends stay."""
+    """Choose which of these rising times to drop, so that gaps grow with age. Of three or more, the ends stay."""
     gaps = {
         time: (after - before) / (times[-1] - before)
         for before, time, after in zip(times, times[1:], times[2:], strict=False)
@@ -39,7 +39,6 @@ class FrozenPlayer:
     """Plays as `model.predict` did with these weights. It has its own kernels' tables, so no move rebuilds any."""
 
     def __init__(self, model: NDQN, weights: Weights) -> None:
-        self.weights = weights
         policy, parts = model.policy, model.parts
         parts.trainer.runner.wait()
         self._policy = deepcopy(policy, {id(policy.optimizer): None, id(policy.q_net_target): None})

@@ -7,19 +7,15 @@ from typing import Annotated, Any
 
 from typing_extensions import TypedDict
 
+from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.callbacks.evaluation import Evaluation, for_evaluation
-from sb3_ndqn.config.values import (
-    Count,
-    Finite,
-    Flag,
-    Fraction,
-    Range,
-    check_each,
-)
+from sb3_ndqn.config.values import Count, Finite, Flag, Fraction, Range, check_each
 from sb3_ndqn.envs.adapters.adapting import AnyEnv
 from sb3_ndqn.use.scoring import Game, interval
 
 _RECENT_GAMES = 4
+_RESULTS = ("evaluations_timesteps", "evaluations_results", "evaluations_length", "evaluations_successes")
+_STATE = (*_RESULTS, "best_mean_reward", "last_mean_reward", "evaluations", "last_check", "solved")
 
 
 class StopRule(TypedDict, total=False):
@@ -32,7 +28,7 @@ class StopRule(TypedDict, total=False):
 
 
 def verdict(scores: list[float], training_scores: list[float], target: float, most: int) -> bool | None:
-    """Whether these games show a mean of `target`, or None if it takes more to tell.
+    """Tell whether these games show a mean of `target`, or return None if it takes more games.
 
     Half of `most` games are enough if the 95% interval of their mean clears the target. Training games are played
     with exploration and older weights, so if even they reach it, they count too.
@@ -82,6 +78,14 @@ class StopWhenSolved(Evaluation):
         self.last_check = 0
         self.solved = False
 
+    def state_dict(self) -> StateDict:
+        """Return the results so far."""
+        return {name: getattr(self, name) for name in _STATE}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """Go on with the results of a snapshot."""
+        vars(self).update({name: state[name] for name in _STATE})
+
     def _on_training_start(self) -> None:
         super()._on_training_start()
         self.last_check = min(self.last_check, self.num_timesteps)  # `learn` may have restarted the count
@@ -106,7 +110,7 @@ class StopWhenSolved(Evaluation):
         return [float(game["r"]) for game in self.model.ep_info_buffer or ()][-_RECENT_GAMES:]
 
     def _check(self, test: Callable[[], bool]) -> bool:
-        """`test` sets `solved`. Like this, it returns whether training may go on."""
+        """Run a test, which sets `solved`. Both the test and this method return whether training may go on."""
         self.last_check = self.num_timesteps
         goes_on = test()
         vars(self.model)["_is_solved"] = self.solved  # for its zip

@@ -9,10 +9,8 @@ from typing import Annotated
 from stable_baselines3.common.callbacks import BaseCallback
 from typing_extensions import TypedDict
 
-from sb3_ndqn.config.values import (
-    Range,
-    check_each,
-)
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.config.values import Range, check_each
 from sb3_ndqn.envs.steps import warn_without_monitor
 from sb3_ndqn.transition import is_exploring_actors
 
@@ -36,6 +34,15 @@ class StopAtMean(BaseCallback):
         self.recent: deque[float] = deque(maxlen=games)
         self.best_mean = -math.inf
         self.save_path = save_path
+
+    def state_dict(self) -> StateDict:
+        """Return the latest scores, and their best mean so far."""
+        return {"recent": list(self.recent), "best_mean": self.best_mean}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """Go on with the scores of a snapshot."""
+        self.recent = deque(state["recent"], self.recent.maxlen)
+        self.best_mean = state["best_mean"]
 
     def _on_training_start(self) -> None:
         warn_without_monitor(self.training_env, "StopAtMean sees no games")

@@ -22,79 +22,114 @@ from sb3_ndqn.persistence.atomic import atomic_write
 
 # The first two belong to the call of `learn`, and the rest say where files are: a run's folder may move.
 _NOT_STATE = ("locals", "globals", "path", "dir", "folder", "file")
+_COUNTERS = ("n_calls", "num_timesteps")  # SB3 keeps them on every callback
+
+
+class CallbackState:
+    """Gives any callback a state: its counters, its envs, and its own `state_dict` or else its plain attributes.
+
+    Of those attributes, one that the run has not changed is a setting, so an edit of the program applies to it.
+    """
+
+    def __init__(self, callback: Any) -> None:
+        self._callback = callback
+        self._has_methods = hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
+        # A subclass that only inherits the methods may have added attributes, of which they know nothing.
+        self._states_all = self._has_methods and "state_dict" in vars(type(callback))
+        self._as_built = self._as_started = self._digests()
+
+    def note_start(self) -> None:
+        """Note the attributes once the callback has started, and so has derived its other settings."""
+        self._as_started = self._digests()
+
+    def state_dict(self) -> StateDict:
+        attributes, digests = vars(self._callback), self._digests()
+        return {
+            "own": cloudpickle.dumps(self._callback.state_dict()) if self._has_methods else None,
+            "values": cloudpickle.dumps({name: attributes[name] for name in digests}),
+            "as_built": self._as_built,
+            "changed": [name for name in digests if digests[name] != self._as_started.get(name)],
+            "envs": {name: capture_vec_env(env) for name, env in attributes.items() if isinstance(env, VecEnv)},
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        values = unpickle(state["values"])
+        has_own = self._has_methods and state["own"] is not None
+        self._restore({name: values[name] for name in _COUNTERS} if has_own and self._states_all else values, state)
+        if has_own:
+            self._callback.load_state_dict(unpickle(state["own"]))
+        for name, env_state in state["envs"].items():
+            if isinstance(env := getattr(self._callback, name, None), VecEnv):
+                restore_vec_env(env, env_state)  # if it cannot be done, an evaluation starts with a reset anyway
+
+    def _restore(self, values: StateDict, state: StateDict) -> None:
+        kind = type(self._callback)
+        edited = {name for name, digest in state["as_built"].items() if self._as_built.get(name) != digest}
+        edited_arguments = {name for name in edited if name.lstrip("_") in inspect.signature(kind).parameters}
+        for name, value in values.items():
+            if name in edited_arguments and name in state["changed"] and isinstance(value, int | float | str):
+                raise edit_error(self._callback, name.lstrip("_"), value)
+            # Any other setting of the callback may be derived from an edited argument.
+            if name in state["changed"] or not (name in edited or edited_arguments):
+                self._put_back(name, value)
+
+    def _put_back(self, name: str, saved: Any) -> None:
+        present: Any = vars(self._callback).get(name)
+        if name in self._as_built and type(present) is type(saved) and isinstance(saved, list | deque | dict | set):
+            present.clear()  # and refill it, as the program may hold the container too, or have resized it
+            (present.update if isinstance(saved, dict | set) else present.extend)(saved)
+        elif saved is not None or _is_plain(present):  # what the callback has opened since stays open
+            vars(self._callback)[name] = saved
+
+    def _digests(self) -> dict[str, str]:
+        """Give a digest of each attribute that the snapshot keeps."""
+        digests = {}
+        for name, value in vars(self._callback).items():
+            is_left_out = self._states_all or (name.endswith(_NOT_STATE) and isinstance(value, str | dict))
+            with suppress(Exception):  # a list may hold itself, and pickling a user's dict can raise anything
+                if name in _COUNTERS or (not is_left_out and _is_plain(value)):
+                    digests[name] = hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
+        return digests
+
+
+def edit_error(callback: BaseCallback, argument: str, saved: object) -> ValueError:
+    """Word the refusal of an edited argument, with which the saved state does not fit."""
+    return ValueError(
+        f"The program gives {type(callback).__name__} another {argument} than at the run's start, and the run "
+        f"cannot go on from {saved!r} with that. Put it back, or choose another folder."
+    )
 
 
 class CallbackStates:
-    """Tells a callback's state from its settings, by what its attributes were before the run's first step.
-
-    An attribute that the run has not changed since is a setting, so an edit of the program applies to it.
-    """
+    """The states of a run's callbacks, under names such as "EvalCallback 1"."""
 
     def __init__(self, callbacks: list[BaseCallback], skip: BaseCallback) -> None:
         self._callbacks = [callback for callback in callbacks if callback is not skip]
-        self._as_built = self._fingerprint_all()
-        self._as_started: dict[int, dict[str, str]] = {}
-        self._skip = skip
+        self._states = {}
+        self._has_started = False
+        counts: Counter[str] = Counter()
+        for callback in self._callbacks:
+            kind = type(callback).__name__
+            counts[kind] += 1
+            self._states[f"{kind} {counts[kind]}"] = CallbackState(callback)
 
     def note_start(self) -> None:
-        """Call it once the callbacks have started, and so have derived their other settings. Later calls do nothing."""
-        self._as_started = self._as_started or self._fingerprint_all()
-
-    def _fingerprint_all(self) -> dict[int, dict[str, str]]:
-        return {id(callback): _fingerprints(callback) for callback in self._callbacks}
+        for state in () if self._has_started else self._states.values():
+            state.note_start()
+        self._has_started = True
 
     def capture(self, root: BaseCallback) -> StateDict:
-        return {name: self._capture(callback) for name, callback in _named(root).items() if callback is not self._skip}
+        return {name: state.state_dict() for name, state in self._states.items()}
 
     def restore(self, root: BaseCallback, states: StateDict, exact: bool, episodes_restarted: bool) -> None:
-        for name, callback in _named(root).items():
-            if name not in states:
-                continue
-            self._restore_attributes(callback, states[name])
-            for key, env_state in states[name]["envs"].items():
-                if isinstance(env := getattr(callback, key, None), VecEnv):
-                    restore_vec_env(env, env_state)  # if it cannot be done, an evaluation starts with a reset anyway
+        for name, state in self._states.items():
+            if name in states:
+                state.load_state_dict(states[name])
+        for callback in self._callbacks:
             if episodes_restarted and hasattr(callback, "on_episodes_restarted"):
                 callback.on_episodes_restarted()
             if isinstance(callback, EvalCallback) and callback.log_path is not None:
                 _rewind_evaluations(callback, f"{callback.log_path}.npz", exact)
-
-    def _capture(self, callback: BaseCallback) -> StateDict:
-        as_started, now = self._as_started.get(id(callback), {}), _fingerprints(callback)
-        return {
-            "values": cloudpickle.dumps({key: vars(callback)[key] for key in now}),
-            "as_built": self._as_built.get(id(callback), {}),
-            "changed": [key for key in now if now[key] != as_started.get(key)],
-            "envs": {key: capture_vec_env(env) for key, env in vars(callback).items() if isinstance(env, VecEnv)},
-        }
-
-    def _restore_attributes(self, callback: BaseCallback, state: StateDict) -> None:
-        as_built = self._as_built.get(id(callback), {})
-        edited = {key for key, before in state["as_built"].items() if as_built.get(key) != before}
-        arguments = inspect.signature(type(callback)).parameters
-        edited_arguments = {key for key in edited if key.lstrip("_") in arguments}
-        saved = unpickle(state["values"])
-        for key in edited:
-            is_moved = key in edited_arguments and key in state["changed"] and isinstance(saved[key], int | float | str)
-            if is_moved or (key == "n_eval_episodes" and saved.get("evaluations_results")):  # the log's rows are alike
-                raise ValueError(
-                    f"The program gives {type(callback).__name__} another {key.lstrip('_')} than at the run's start, "
-                    f"and the run cannot go on from {saved[key]!r} with that. Put it back, or choose another folder."
-                )
-        for key, value in saved.items():
-            # Any other setting of the callback may be derived from an edited argument.
-            if key in state["changed"] or not (key in edited or edited_arguments):
-                _put_back(callback, key, value, is_from_the_program=key in as_built)
-
-
-def _put_back(callback: BaseCallback, name: str, saved: Any, is_from_the_program: bool) -> None:
-    """A container that the callback was built with is refilled, as the program may hold it too, or have resized it."""
-    present: Any = vars(callback).get(name)
-    if is_from_the_program and type(present) is type(saved) and isinstance(saved, list | deque | dict | set):
-        present.clear()
-        (present.update if isinstance(saved, dict | set) else present.extend)(saved)
-    elif saved is not None or _is_plain(present):  # what the callback has opened since stays open
-        vars(callback)[name] = saved
 
 
 def announce_callbacks(given: MaybeCallback) -> None:
@@ -119,6 +154,8 @@ def callbacks_in(given: MaybeCallback) -> list[BaseCallback]:
 
 
 def _rewind_evaluations(callback: EvalCallback, path: str, exact: bool) -> None:
+    if callback.evaluations_results and (games := len(callback.evaluations_results[-1])) != callback.n_eval_episodes:
+        raise edit_error(callback, "n_eval_episodes", games)  # the rows of the log must be alike
     if not exact:
         # The best model on disk may be from after the snapshot, and this time the run may not equal it.
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as later:
@@ -138,33 +175,12 @@ def write_evaluations(callback: EvalCallback) -> None:
             np.savez(file, **{name: column for name, column in columns.items() if column})
 
 
-def _named(root: BaseCallback) -> dict[str, BaseCallback]:
-    """Names such as "EvalCallback 1", which stay the same when a progress bar is added."""
-    counts: Counter[str] = Counter()
-    named = {}
-    for callback in walk_callbacks(root):
-        kind = type(callback).__name__
-        counts[kind] += 1
-        named[f"{kind} {counts[kind]}"] = callback
-    return named
-
-
 def walk_callbacks(callback: BaseCallback) -> Iterator[BaseCallback]:
     yield callback
     nested = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
     for child in [*getattr(callback, "callbacks", ()), *nested]:
         if isinstance(child, BaseCallback):
             yield from walk_callbacks(child)
-
-
-def _fingerprints(callback: BaseCallback) -> dict[str, str]:
-    """Give a digest of each attribute that a snapshot can keep."""
-    digests = {}
-    for name, value in vars(callback).items():
-        with suppress(Exception):  # a list may hold itself, and pickling a user's dict can raise anything
-            if not (name.endswith(_NOT_STATE) and isinstance(value, str | dict)) and _is_plain(value):
-                digests[name] = hashlib.sha256(cloudpickle.dumps(value)).hexdigest()
-    return digests
 
 
 def _is_plain(value: object) -> bool:

@@ -9,6 +9,8 @@ import re
 from copy import copy
 
 from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.config.yaml_text import parse_yaml
+from sb3_ndqn.encoding.pickles import read_pickle
 
 VERSION = 2
 MODEL_VERSION_KEY = "_ndqn_format"
@@ -91,6 +93,13 @@ def launch(content: StateDict) -> StateDict:
     return {"actors": None, "eval_freq_given": False} | kept
 
 
+def control_change(change: StateDict) -> StateDict:
+    """Migrate a line of a control file's history. Version 1 has the file's bytes, each as one character."""
+    if "settings" in change:
+        return change
+    return change | {"settings": parse_yaml(bytes(map(ord, change["content"])), "the control file")}
+
+
 def snapshot(content: StateDict) -> StateDict:
     """Migrate a snapshot, whose version 1 spreads the state of some parts over several places."""
     if "training" not in content:
@@ -156,7 +165,24 @@ def _platform(content: StateDict) -> StateDict:
 
 def _callback_state(state: StateDict) -> StateDict:
     envs = {name: _env_state(env) for name, env in state["envs"].items()}
-    return {"values": state["values"], "as_built": {}, "changed": [], "envs": envs}
+    own = _state_of_our_callback(read_pickle(state["values"]))
+    return {"own": own and pickle.dumps(own), "values": state["values"], "as_built": {}, "changed": [], "envs": envs}
+
+
+def _state_of_our_callback(attributes: object) -> StateDict | None:
+    """Version 1 has only a callback's attributes. They show which of ours it is, or is a subclass of."""
+    match attributes:
+        case {"_run_id": run_id, "_seconds": _}:  # ControlFile
+            return {"run_id": run_id}
+        case {"_counts": counts, "_q_sums": q_sums, "_q_steps": q_steps, **rest}:  # EpisodeLog
+            return {"tallies": rest.get("_set_aside", {}) | {rest.get("_actor", 0): (counts, q_sums, q_steps)}}
+        case {"_pool": pool, "rating": rating, "_handicap": handicap, "_outcomes": outcomes}:  # SelfPlay
+            return {"pool": pool, "rating": rating, "handicap": handicap, "outcomes": list(outcomes)}
+        case {"recent": recent, "best_mean": best_mean}:  # StopAtMean
+            return {"recent": list(recent), "best_mean": best_mean}
+        case {"last_check": last_check, "solved": solved, **rest}:  # StopWhenSolved
+            return {"evaluations": 0, "last_check": last_check, "solved": solved} | rest
+    return None
 
 
 def _env_state(state: StateDict) -> StateDict:

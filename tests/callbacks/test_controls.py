@@ -1,4 +1,5 @@
 import csv
+import json
 import warnings
 from contextlib import ExitStack
 
@@ -128,6 +129,15 @@ def test_a_new_change_cancels_those_that_a_resume_has_yet_to_repeat(tmp_path):
     for contents in ({24: "epsilon: 0.5\n"}, {}):
         _, epsilons = controlled_with_snapshot(tmp_path, contents)
         assert (epsilons[25], epsilons[26], epsilons[40]) == (0.25, 0.5, 0.5)
+
+
+def test_a_resume_repeats_the_changes_in_a_history_of_version_1(tmp_path):
+    controlled_with_snapshot(tmp_path, {32: "epsilon: 1\n"})
+    change = json.loads((history := tmp_path / "control.yml.history").read_text())
+    content = "epsilon: 1\n".encode("utf-16").decode("latin-1")
+    history.write_text(json.dumps({"run": change["run"], "step": change["step"], "content": content}))
+    _, epsilons = controlled_with_snapshot(tmp_path, {})
+    assert (epsilons[33], epsilons[34]) == (0.25, 1)
 
 
 def test_a_new_run_repeats_no_change_of_an_older_one(tmp_path):
