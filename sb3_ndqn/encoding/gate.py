@@ -46,9 +46,8 @@ class RefusedError(ValueError):
 class Gate:
     """Lets the values of one file in. Unless the file is trusted, they may only name classes of the expected kind."""
 
-    def __init__(self, source: object, trust: bool, data_classes: Kinds = ()) -> None:
-        """`source` is the file's path, or the open file, which may also hold instances of the `data_classes`."""
-        self._data_classes = (*_DATA_CLASSES, *data_classes)
+    def __init__(self, source: object, trust: bool) -> None:
+        """`source` is the file's path, or the open file."""
         self.name = str(source)
         self.trust = trust
         self._path = Path(source).resolve() if isinstance(source, str | os.PathLike) else None
@@ -115,7 +114,7 @@ class Gate:
         if reference.form == "named_tuple" and hasattr(found := self._class(path, (tuple,)), "_fields"):
             return tuple.__new__(found, self.admit(list(content), kinds))
         if reference.form == "object":
-            return self._object(self.find(path, self._data_classes), self.admit(content))
+            return self._object(self.find(path, _DATA_CLASSES), self.admit(content))
         raise _not_allowed(path)
 
     def _class(self, path: str, kinds: Kinds) -> Any:

@@ -20,9 +20,8 @@ from sb3_ndqn.persistence.by_weights import options_by_weights
 from sb3_ndqn.persistence.generators import global_generators_kept
 from sb3_ndqn.persistence.model_file import REPLAY_MEMBER, SYSTEM_MEMBER, ModelFile
 from sb3_ndqn.persistence.parameters import VARIABLES, read_members, require_known
-from sb3_ndqn.persistence.replay_file import PARTS_OF_A_REPLAY, file_of_pickled
+from sb3_ndqn.persistence.replay_file import file_of_pickled
 from sb3_ndqn.persistence.saved_code import OPTIMIZER, admit_attributes
-from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.spaces.observations import describe
 
 _SPACES = ("observation_space", "action_space")
@@ -43,7 +42,7 @@ class Request(NamedTuple):
 def load_model(model_class: Any, path: PathOrFile, request: Request) -> Any:
     is_bystander = request.env is None and request.overrides.get("seed") is None
     with open_to_read(path, ".zip") as file, global_generators_kept() if is_bystander else nullcontext():
-        model = _load(model_class, file, Gate(path, request.trust, PARTS_OF_A_REPLAY), request)
+        model = _load(model_class, file, Gate(path, request.trust), request)
     if is_bystander and model.seed is None:  # its seed came from a generator that was put back, and would repeat
         model.parts.seed(secrets.randbits(31), model.replay_buffer)
     return model
@@ -60,10 +59,10 @@ def _load(model_class: Any, file: IO[bytes], gate: Gate, request: Request) -> An
     members = read_members(file, gate, request.device)
 
     decoded = saved.attributes(skipped=[*given, *["env"] * (request.env is not None)])
+    if (pickled_replay := file_of_pickled(decoded.get("replay_buffer"), gate)) is not None:
+        del decoded["replay_buffer"]
     attributes, withheld = admit_attributes(decoded, gate, model_class, members.get(OPTIMIZER), request.env is not None)
     attributes |= _spaces_like_gyms(saved, attributes, request.env) | given
-    has_pickled_replay = isinstance(attributes.get("replay_buffer"), CompressedReplayBuffer)  # in version 1
-    pickled_replay = attributes.pop("replay_buffer") if has_pickled_replay and "replay_buffer" not in given else None
     attributes["policy_kwargs"] = _policy_kwargs(attributes.get("policy_kwargs", {}), **to_compare)
     if "policy_kwargs" in withheld:
         withheld["policy_kwargs"] = withheld["policy_kwargs"]._replace(idle=attributes["policy_kwargs"])
@@ -153,9 +152,9 @@ def _drop_target_from_optimizer(parameters: StateDict, optimizer: th.optim.Optim
     return True
 
 
-def _load_included_replay(model: Any, file: IO[bytes], pickled: CompressedReplayBuffer | None) -> None:
+def _load_included_replay(model: Any, file: IO[bytes], pickled: IO[bytes] | None) -> None:
     if pickled is not None:
-        model.load_replay_buffer(file_of_pickled(pickled), truncate_last_traj=False)
+        model.load_replay_buffer(pickled, truncate_last_traj=False)
     with zipfile.ZipFile(file) as archive:
         if REPLAY_MEMBER in archive.namelist():
             with archive.open(REPLAY_MEMBER) as member:

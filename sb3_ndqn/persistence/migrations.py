@@ -6,11 +6,13 @@ strictly. Version 1 was written by two releases, and the first of them lacks som
 
 import pickle
 import re
+from collections.abc import Callable
 from copy import copy
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.yaml_text import parse_yaml
 from sb3_ndqn.encoding.pickles import read_pickle
+from sb3_ndqn.encoding.references import Reference
 
 VERSION = 2
 MODEL_VERSION_KEY = "_ndqn_format"
@@ -80,6 +82,36 @@ def _replay_state(state: StateDict, assume_legal: bool) -> StateDict:
         "priorities": priorities,
         "demonstrations": None if shown is None else _replay_state(shown, assume_legal),
     }
+
+
+def pickled_replay(buffer: Reference, state_of_sampler: Callable[[Reference], object]) -> StateDict:
+    """Give the state, in version 1, of our buffer as a model's zip of that version holds it: by its attributes."""
+    saved, sampler = buffer.content, buffer.content["sampler"].content
+    if "_tree" in sampler and "_highest" in sampler:
+        weights = sampler["_tree"].content["_levels"][0].ravel()[: sampler["_filled"]]
+        priorities: object = {"alpha": sampler["_alpha"], "highest": sampler["_highest"], "weights": weights}
+    else:
+        priorities = state_of_sampler(saved["sampler"])
+    return {key: saved[key] for key in ("pos", "full", "written") if key in saved} | {
+        "rows": saved["buffer_size"],
+        "rng": saved["rng"].bit_generator.state,
+        "table": _pickled_table(saved["_table"]),
+        "stores": {key: _pickled_store(store.content) for key, store in saved["_stores"].items()},
+        "sampler": re.split("[.:]", saved["sampler"].path)[-1],
+        "priorities": priorities,
+        "demonstrations": saved.get("demonstrations") and pickled_replay(saved["demonstrations"], state_of_sampler),
+    }
+
+
+def _pickled_store(store: StateDict) -> StateDict:
+    if "_table" in store:
+        return _pickled_table(store["_table"])
+    logs = [{name.lstrip("_"): value for name, value in log.content.items()} for log in store["_logs"]]
+    return {"starts": _pickled_table(store["_starts"]), "logs": logs, "newest": store["_newest"]}
+
+
+def _pickled_table(table: Reference) -> StateDict:
+    return {name: column[: table.content["rows"]] for name, column in table.content["_columns"].items()}
 
 
 def weights(metadata: StateDict) -> StateDict:

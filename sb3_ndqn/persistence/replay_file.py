@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -12,36 +13,36 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.encoding.gate import Gate, RefusedError
 from sb3_ndqn.encoding.pickles import read_large_pickle
-from sb3_ndqn.encoding.references import unpickle
+from sb3_ndqn.encoding.references import Reference, unpickle
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import read_archive, reporting_damage, require_match, write_archive
 from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
 from sb3_ndqn.persistence.migrations import VERSION
-from sb3_ndqn.replay.buffer import MASK_NOTES, CompressedReplayBuffer
-from sb3_ndqn.replay.decoded_frames import DecodedFrames
-from sb3_ndqn.replay.frame_log import FrameLog
-from sb3_ndqn.replay.observations import ArrayStore, FrameStore
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.samplers import Sampler
-from sb3_ndqn.replay.sum_tree import SumTree
-from sb3_ndqn.replay.table import Table
-from sb3_ndqn.spaces.actions import Actions
-from sb3_ndqn.spaces.masks import Masks
 from sb3_ndqn.spaces.observations import by_key, describe, from_keys
 
 _SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
-# What a zip of version 1 holds beside our buffer, if it was saved with include=["replay_buffer"].
-PARTS_OF_A_REPLAY = (Actions, ArrayStore, DecodedFrames, FrameLog, FrameStore, Masks, Sampler, SumTree, Table)
 
 
 def write_replay(file: IO[bytes], buffer: CompressedReplayBuffer) -> None:
     write_archive(file, "replay", VERSION, replay_content(buffer))
 
 
-def file_of_pickled(buffer: CompressedReplayBuffer) -> io.BytesIO:
-    """Write the replay file of a buffer that a zip of version 1 held as a pickle, and that is fit for nothing else."""
-    for each in filter(None, (buffer, vars(buffer).setdefault("demonstrations", None))):
-        vars(each).setdefault("_masked_rows", each.size() * (MASK_NOTES[0] in each._table.state_dict()))
-    write_replay(file := io.BytesIO(), buffer)
+def file_of_pickled(buffer: object, gate: Gate) -> io.BytesIO | None:
+    """Write the replay file of a buffer that a zip of version 1 holds as a pickle. For any other value, return None."""
+    if not (isinstance(buffer, Reference) and buffer.form == "object" and "_stores" in buffer.content):
+        return None
+
+    def state_of_sampler(saved: Reference) -> object:
+        sampler: Sampler = object.__new__(gate.find(saved.path, (Sampler,)))
+        vars(sampler).update(gate.admit(saved.content))
+        return sampler.state_dict()
+
+    sizes = gate.admit({key: buffer.content[key] for key in ("observation_space", "action_space", "n_envs")})
+    layout = _layout(SimpleNamespace(**sizes)) | {"downscale": buffer.content["downscale"]}
+    state = migrations.pickled_replay(buffer, state_of_sampler)
+    write_archive(file := io.BytesIO(), "replay", 1, {"layout": layout, "state": state})
     file.seek(0)
     return file
 
@@ -109,7 +110,7 @@ def restore_replay(content: StateDict, name: object, buffer: CompressedReplayBuf
     buffer.load_state_dict(migrations.replay(content)["state"])
 
 
-def _layout(buffer: ReplayBuffer) -> StateDict:
+def _layout(buffer: Any) -> StateDict:
     return {
         "observation space": describe(buffer.observation_space),
         "action space": describe(buffer.action_space),
