@@ -62,7 +62,7 @@ from sb3_ndqn.networks.torch_private import player_of, q_net_of
 from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.persistence import loading, model_file, replay_file
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
-from sb3_ndqn.persistence.callback_state import announce_callbacks, announce_env, walk_callbacks
+from sb3_ndqn.persistence.hooks import announce_run, callbacks_in
 from sb3_ndqn.persistence.parameters import check_parameters, read_parameters
 from sb3_ndqn.persistence.saved_code import require_training_code
 from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
@@ -659,7 +659,7 @@ class NDQN(OffPolicyAlgorithm):
         end = parts.pacer.plan(step, planned, budget + (0 if reset_num_timesteps else step), reset_num_timesteps)
         if not reset_num_timesteps and step > 0 and build.holder_of_data(self._replay().buffer) is None:
             parts.pacer.pause_to_refill(step, budget, self.learning_starts)
-        announce_env(callback, cast(VecEnv, self.env))
+        announce_run(callback, cast(VecEnv, self.env))
         total, callback = super()._setup_learn(budget, callback, reset_num_timesteps, tb_log_name, progress_bar)
         require_league(cast(VecEnv, self.env))
         require_finite("observation", cast(Observation, self._last_obs), self.num_timesteps)
@@ -673,11 +673,10 @@ class NDQN(OffPolicyAlgorithm):
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         self._source_for(self.env)  # after the reset, which shows masks in infos, and before a snapshot is restored
-        announce_callbacks(callback)
         return super()._init_callback(callback, progress_bar)
 
     def _prepare_evaluations(self, callback: BaseCallback) -> None:
-        for each in walk_callbacks(callback):
+        for each in callbacks_in(callback):
             if isinstance(each, EvalCallback):
                 self.parts.until_learn_ends.callback(attach_masks(each.eval_env))
                 self.parts.until_learn_ends.callback(attach_real_resets(each.eval_env))

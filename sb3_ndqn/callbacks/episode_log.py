@@ -4,17 +4,17 @@ import time
 from pathlib import Path
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.envs.steps import warn_without_monitor
 from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.episode_file import EpisodeFile
+from sb3_ndqn.persistence.hooks import RunHooks
 from sb3_ndqn.transition import ACTOR_KEY
 
 
-class EpisodeLog(BaseCallback):
+class EpisodeLog(RunHooks):
     """Writes each whole game's score, length, epsilon, mean max Q and action counts. See docs/formats.md."""
 
     model: NDQN

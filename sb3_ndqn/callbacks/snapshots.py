@@ -28,6 +28,7 @@ from sb3_ndqn.envs.vec_source import came_from_env
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.callback_state import CallbackStates
 from sb3_ndqn.persistence.curves import Curves
+from sb3_ndqn.persistence.hooks import RunHooks
 from sb3_ndqn.persistence.platform import describe_platform, platform_change
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
 from sb3_ndqn.run import state as run_state
@@ -50,7 +51,7 @@ class TrainingInterrupted(SystemExit):
     """A signal stopped training, after a snapshot. Uncaught, it ends the program with that signal's usual status."""
 
 
-class SnapshotCallback(BaseCallback):
+class SnapshotCallback(RunHooks):
     """Keeps snapshots of a run in `folder`. With `resume`, running the same program again continues that run.
 
     List it first among the callbacks. If the env raises or returns a NaN, it writes a last snapshot, from which the
@@ -95,13 +96,11 @@ class SnapshotCallback(BaseCallback):
         """Whether the folder holds a snapshot."""
         return bool(self.folder.files())
 
-    def on_callbacks_known(self, callbacks: list[BaseCallback]) -> None:
-        """Note how the run's callbacks were built, so that a resume can tell their settings from their state."""
+    def on_run_planned(self, callbacks: list[BaseCallback], env: VecEnv | None) -> None:
+        """Note how the callbacks and the env were built, so that a resume can tell their settings from their state."""
         self._callback_states = CallbackStates(callbacks, skip=self)
-
-    def on_env_known(self, env: VecEnv) -> None:
-        """Note how the env was built, so that a resume can tell its settings from its state."""
-        note_settings(env)
+        if env is not None:
+            note_settings(env)
 
     def read(self) -> None:
         """Read the snapshot to resume from, if that has not been done. `learn` does it otherwise."""
@@ -205,9 +204,6 @@ class SnapshotCallback(BaseCallback):
         now = time.monotonic()
         self._due_at = now + max(self._seconds, _TRAINING_PER_WRITING * (now - started))
         self._last_step = self.model.num_timesteps
-
-    def _on_step(self) -> bool:
-        return True
 
     def _on_training_end(self) -> None:
         self.on_run_resumed()  # the snapshot may have been of the last step

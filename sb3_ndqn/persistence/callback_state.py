@@ -4,14 +4,12 @@ import hashlib
 import inspect
 import zipfile
 from collections import Counter, deque
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
-from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.aliases import StateDict
@@ -19,6 +17,7 @@ from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.envs.state.vec_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.log_failures import only_warning
 from sb3_ndqn.persistence.atomic import atomic_write
+from sb3_ndqn.persistence.hooks import RunHooks
 
 # The first two belong to the call of `learn`, and the rest say where files are: a run's folder may move.
 _NOT_STATE = ("locals", "globals", "path", "dir", "folder", "file")
@@ -126,31 +125,10 @@ class CallbackStates:
             if name in states:
                 state.load_state_dict(states[name])
         for callback in self._callbacks:
-            if episodes_restarted and hasattr(callback, "on_episodes_restarted"):
+            if episodes_restarted and isinstance(callback, RunHooks):
                 callback.on_episodes_restarted()
             if isinstance(callback, EvalCallback) and callback.log_path is not None:
                 _rewind_evaluations(callback, f"{callback.log_path}.npz", exact)
-
-
-def announce_callbacks(given: MaybeCallback) -> None:
-    """Show all the callbacks of a run to those that ask, before any is initialised."""
-    callbacks = callbacks_in(given)
-    for callback in callbacks:
-        if hasattr(callback, "on_callbacks_known"):
-            callback.on_callbacks_known(callbacks)
-
-
-def announce_env(given: MaybeCallback, env: VecEnv) -> None:
-    """Show the training env to the callbacks that ask, before `learn` resets it."""
-    for callback in callbacks_in(given):
-        if hasattr(callback, "on_env_known"):
-            callback.on_env_known(env)
-
-
-def callbacks_in(given: MaybeCallback) -> list[BaseCallback]:
-    """List the callbacks in what `learn` is given, the nested ones too."""
-    roots = given if isinstance(given, list) else [given]
-    return [each for root in roots if isinstance(root, BaseCallback) for each in walk_callbacks(root)]
 
 
 def _rewind_evaluations(callback: EvalCallback, path: str, exact: bool) -> None:
@@ -173,14 +151,6 @@ def write_evaluations(callback: EvalCallback) -> None:
         }
         with only_warning(path := f"{callback.log_path}.npz"), atomic_write(path) as file:
             np.savez(file, **{name: column for name, column in columns.items() if column})
-
-
-def walk_callbacks(callback: BaseCallback) -> Iterator[BaseCallback]:
-    yield callback
-    nested = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
-    for child in [*getattr(callback, "callbacks", ()), *nested]:
-        if isinstance(child, BaseCallback):
-            yield from walk_callbacks(child)
 
 
 def _is_plain(value: object) -> bool:

@@ -13,7 +13,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 from tqdm.auto import tqdm
 
-from sb3_ndqn.persistence.callback_state import announce_callbacks, callbacks_in
+from sb3_ndqn.persistence.hooks import announce_run, callbacks_in
 from sb3_ndqn.run.build import Parts
 
 _LARGEST_GROUP = 64  # of updates in one call. Larger ones are no quicker.
@@ -80,7 +80,7 @@ def ready_callback(model: OffPolicyAlgorithm, given: MaybeCallback) -> BaseCallb
                 f"{type(each).__name__} follows the steps of an env, and learn_offline takes none. SnapshotCallback, "
                 "and SB3's EvalCallback and CheckpointCallback, work here."
             )
-    announce_callbacks(given)
+    announce_run(given, None)
     env = model.env
     # EvalCallback insists on a training env, only to compare its type with its own.
     model.env = env or next((each.eval_env for each in callbacks if isinstance(each, EvalCallback)), None)

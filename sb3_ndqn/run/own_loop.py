@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 from sb3_ndqn.config.values import StepBudget, Whole, check
 from sb3_ndqn.envs.relay import Relay, Seen, checked_value, relay_in
 from sb3_ndqn.envs.source import Outcome, Source
-from sb3_ndqn.persistence.callback_state import callbacks_in, walk_callbacks
+from sb3_ndqn.persistence.hooks import hooks_in
 from sb3_ndqn.run.build import Parts
 from sb3_ndqn.spaces.masks import flags_in, require_legal_action
 
@@ -151,7 +151,7 @@ class OwnLoop:
 
     def take_up_earlier_run(self) -> None:
         """Go on at once with a run that has a snapshot, so that the model is the trained one before any `act`."""
-        if any(getattr(each, "has_earlier_run", False) for each in callbacks_in(self._given_callback)):
+        if any(hooks.has_earlier_run for hooks in hooks_in(self._given_callback)):
             stand_in = deepcopy(self._relay.observation_space).sample()  # for the reset, which the snapshot undoes
             with undisturbed(self._model):
                 self._begin_run(self._relay.read(stand_in, "obs"))
@@ -313,15 +313,11 @@ class OwnLoop:
                     "score is not logged. If you cut an episode short, pass truncated=True at its last step."
                 )
             model._episodes_restarted()
-            self._tell_callbacks("on_episodes_restarted")
+            for hooks in hooks_in(self._callbacks):
+                hooks.on_episodes_restarted()
         assert model.env is not None
         relay.seen, relay.is_in_episode = seen, True
         model._last_obs = model.env.reset()  # type: ignore[assignment]
-
-    def _tell_callbacks(self, event: str) -> None:
-        for callback in walk_callbacks(self._callbacks):
-            if hasattr(callback, event):
-                getattr(callback, event)()
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -372,7 +368,8 @@ class OwnLoop:
             self._rollout = cast(TrainFreq, self._model.train_freq)
             self._steps, self._episodes = pacer.begin_rollout()
             if is_under_way:
-                self._tell_callbacks("on_run_resumed")
+                for hooks in hooks_in(self._callbacks):
+                    hooks.on_run_resumed()
             else:
                 self._callbacks.on_rollout_start()
             self._model.parts.clock.lap("callbacks")
