@@ -11,12 +11,15 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.networks.cell_codes import is_grid
 from sb3_ndqn.spaces.masks import KEY, METHOD
-from sb3_ndqn.use.env_survey import Extent, Survey, speaks_of_actions
+from sb3_ndqn.use.env_survey import Survey
+from sb3_ndqn.use.stray_masks import ACTION_NAME
 
 _LARGE_INPUT, _LARGE_REWARD, _TINY = 100.0, 50.0, 0.01
 _FEW_STEPS = 500  # too few to say that something never happens
 _ENDLESS_STEPS = 10_000
 _RARELY = 0.01  # a share of the observations
+_FAR_FROM_ONE = "A named policy, such as MlpPolicy, learns badly from a scale so far from 1."
+_SCALE_FIX = '"auto" learns the scale. With a named policy, pass autoscale=True'
 Level = Literal["error", "warning", "note"]
 
 
@@ -29,120 +32,81 @@ class Finding(NamedTuple):
 
 
 def findings_of(found: Survey, env: gym.Env) -> list[Finding]:
-    """The gravest first."""
+    """Return all that is wrong with the env, the gravest first."""
     findings = [] if found.fault is None else [Finding("error", *found.fault.args)]
-    findings += _masks(found)
-    for name, extent in found.extents.items():
-        findings += _field(name, extent, found.observations)
-    findings += _input_scale(found)
-    findings += _reward_scale(found)
+    findings += [*_masks(found), *_observations(found), *_reward_scale(found)]
     if found.fault is None:
-        findings += _games(found, _has_time_limit(env))
+        findings += _games(found, env)
     if found.differs_at is not None:
-        where = f"differ from step {found.differs_at}" if found.differs_at else "begin differently"
-        findings.append(
-            Finding(
-                "warning",
-                f"The seed does not repeat: two games with the same seed and actions {where}. So scores cannot be "
-                "reproduced.",
-                "Call super().reset(seed=seed) in reset, draw all random numbers from self.np_random, and have reset "
-                "clear all that a game changes.",
-            )
+        problem = f"The seed does not repeat: games with the same seed and actions differ at step {found.differs_at}."
+        fix = (
+            "For scores that can be reproduced, call super().reset(seed=seed) in reset, draw all random numbers from "
+            "self.np_random, and have reset clear all that a game changes."
         )
+        findings.append(Finding("warning", problem, fix))
     return sorted(findings, key=lambda finding: get_args(Level).index(finding.level))
 
 
 def _masks(found: Survey) -> Iterator[Finding]:
-    if found.other_masks and found.mask_source is None:
-        yield Finding(
-            "error" if any(map(speaks_of_actions, found.other_masks)) else "warning",
-            f"{found.other_masks[0]} looks like an action mask, but is not used, so training would take illegal "
-            "actions.",
-            f"Give a flag for each action, true where it is legal, from a method {METHOD}(), or as obs[{KEY!r}] or "
-            f"info[{KEY!r}].",
-        )
-    if found.lacks_masks:
-        yield Finding(
-            "error",
-            f"Only some infos have {KEY!r}, so training would refuse the env.",
-            "Put it in the info of every reset and every step.",
-        )
+    strays = [name for name, verdicts in found.suspects.items() if True in verdicts and None not in verdicts]
+    if strays and found.mask_source is None:
+        problem = f"{strays[0]} looks like an action mask, but is not used, so training would take illegal actions."
+        places = f"from a method {METHOD}(), or as obs[{KEY!r}] or info[{KEY!r}]"
+        level: Level = "error" if any(map(ACTION_NAME.search, strays)) else "warning"
+        yield Finding(level, problem, f"Give a flag for each action, true where it is legal, {places}.")
+    if found.lacked_a_mask and found.mask_source is not None:
+        problem = f"Only some infos have {KEY!r}, so training would refuse the env."
+        yield Finding("error", problem, "Put it in the info of every reset and every step.")
 
 
-def _field(name: str, extent: Extent, observations: int) -> Iterator[Finding]:
-    space, span = extent.space, f"runs from {extent.low:.4g} to {extent.high:.4g}"
-    if not isinstance(space, spaces.Box):
-        return
-    low, high = float(space.low.min()), float(space.high.max())
-    is_far = extent.low < low - (high - low) or extent.high > high + (high - low)
-    if extent.outside > _RARELY * observations or (extent.outside and is_far):
-        yield Finding(
-            "error" if is_grid(space) else "warning",  # a code beyond the bounds would be read as the nearest within
-            f"{name} lies outside {space} in {extent.outside:,} of {observations:,} observations. It {span}.",
-            "Widen the bounds, or clip the values. If they were never meant to get there, the env has a bug.",
-        )
-    if is_image_space(space) and is_grid(space) and extent.high < 64:
-        yield Finding(
-            "note",
-            f"{name} is a small grid of codes. A named policy takes it for a picture, and divides it by 255.",
-            '"auto" gives each code a flag. With a named policy, pass cell_codes=True.',
-        )
-
-
-def _input_scale(found: Survey) -> Iterator[Finding]:
-    spans = []
+def _observations(found: Survey) -> Iterator[Finding]:
+    badly_scaled = []
     for name, extent in found.extents.items():
+        if not isinstance(space := extent.space, spaces.Box):
+            continue
+        span = f"runs from {extent.low:.4g} to {extent.high:.4g}"
+        low, high = float(space.low.min()), float(space.high.max())
+        is_far = extent.low < low - (high - low) or extent.high > high + (high - low)
+        if extent.outside > _RARELY * found.observations or (extent.outside and is_far):
+            problem = f"{name} lies outside {space} in {extent.outside:,} of {found.observations:,} observations."
+            fix = "Widen the bounds, or clip the values. If they were never meant to get there, the env has a bug."
+            # A grid's code beyond the bounds would be read as the nearest within.
+            yield Finding("error" if is_grid(space) else "warning", f"{problem} It {span}.", fix)
+        if is_image_space(space) and is_grid(space) and extent.high < 64:
+            problem = f"{name} is a small grid of codes. A named policy takes it for a picture, and divides it by 255."
+            yield Finding("note", problem, '"auto" gives each code a flag. With a named policy, pass cell_codes=True.')
         size = max(abs(extent.low), abs(extent.high))
-        is_vector = isinstance(extent.space, spaces.Box) and not is_image_space(extent.space)
-        if is_vector and (size > _LARGE_INPUT or 0 < size < _TINY):
-            spans.append(f"{name} runs from {extent.low:.4g} to {extent.high:.4g}")
-    if spans:
-        yield Finding(
-            "note",
-            f"{'; '.join(spans)}. A named policy, such as MlpPolicy, learns badly from a scale so far from 1.",
-            '"auto" learns the scale. With a named policy, pass autoscale=True.',
-        )
+        if not is_image_space(space) and (size > _LARGE_INPUT or 0 < size < _TINY):
+            badly_scaled.append(f"{name} {span}")
+    if badly_scaled:
+        yield Finding("note", f"{'; '.join(badly_scaled)}. {_FAR_FROM_ONE}", f"{_SCALE_FIX}.")
 
 
 def _reward_scale(found: Survey) -> Iterator[Finding]:
     paid = np.array([reward for reward in found.rewards if reward])
     size = math.sqrt(np.mean(paid**2)) if paid.size else 1.0
     if not _TINY <= size <= _LARGE_REWARD:
-        yield Finding(
-            "note",
-            f"Rewards run from {min(found.rewards):.4g} to {max(found.rewards):.4g}. A named policy, such as "
-            "MlpPolicy, learns badly from a scale so far from 1.",
-            f'"auto" learns the scale. With a named policy, pass autoscale=True, or reward_scale={1 / size:.1g}.',
-        )
+        problem = f"Rewards run from {min(found.rewards):.4g} to {max(found.rewards):.4g}. {_FAR_FROM_ONE}"
+        yield Finding("note", problem, f"{_SCALE_FIX}, or reward_scale={1 / size:.1g}.")
 
 
-def _has_time_limit(env: gym.Env) -> bool:
-    """Whether one is declared. Atari's is the emulator's own."""
-    return env.spec is not None and bool(
-        env.spec.max_episode_steps or env.spec.kwargs.get("max_num_frames_per_episode")
-    )
-
-
-def _games(found: Survey, has_time_limit: bool) -> Iterator[Finding]:
+def _games(found: Survey, env: gym.Env) -> Iterator[Finding]:
     if found.steps < _FEW_STEPS and not (found.lengths and found.has_signal):
-        yield Finding(
-            "warning",
-            f"{found.steps:,} steps are too few to tell whether rewards come and games end.",
-            "Raise --steps and --seconds.",
-        )
+        problem = f"{found.steps:,} steps are too few to tell whether rewards come and games end."
+        yield Finding("warning", problem, "Raise --steps and --seconds.")
         return
     if not found.has_signal:
-        what = (
-            f"Every reward was {found.rewards[0]:g}, and no game terminated," if found.rewards[0] else "No reward came"
-        )
+        reward = found.rewards[0]
+        what = f"Every reward was {reward:g}, and no game terminated," if reward else "No reward came"
         yield Finding(
             "warning",
             f"{what} in {found.steps:,} random steps. Until exploring finds a difference, there is nothing to learn.",
             "Reward progress too, or give demonstrations with add_data, or explore further with "
             "exploration_repeat=100 or bonus='counts'.",
         )
-    unfinished, was_cut = found.steps - sum(found.lengths), found.terminations < len(found.lengths)
-    if not (has_time_limit or was_cut) and (not found.lengths or unfinished >= _ENDLESS_STEPS):
+    unfinished = found.steps - sum(found.lengths)
+    has_limit = env.spec and (env.spec.max_episode_steps or env.spec.kwargs.get("max_num_frames_per_episode"))
+    if not (has_limit or found.was_cut) and (not found.lengths or unfinished >= _ENDLESS_STEPS):
         yield Finding(
             "warning",
             f"A game had not ended after {unfinished:,} steps. If games never end, no score is logged, and an "
