@@ -20,7 +20,7 @@ from sb3_ndqn.config.values import (
 )
 from sb3_ndqn.use.atari_scores import human_normalized
 from sb3_ndqn.use.models import find_zip, open_model, use_evaluation_env
-from sb3_ndqn.use.scoring import Player, count_distinct, interval, play_games
+from sb3_ndqn.use.scoring import GreedyPolicy, count_distinct, interval, play_games
 
 _EPISODES, _ENVS = 30, 10
 
@@ -63,7 +63,7 @@ def evaluate(
         model_path = find_zip(model_path)
         model = open_model(model_path, env_id, gym_packages, wrappers, trust)
         use_evaluation_env(model, model_path, trust)
-        player, games = Player(model, epsilon, seed), []
+        player, games = GreedyPolicy(model, epsilon, seed), []
         n_envs = int(min(envs or (_ENVS if frames is None else 4), wanted))
         env = env_to_play(model, n_envs, seed, sticky, max_frames, SubprocVecEnv if subproc else None, env_kwargs)
         with closing(env), tqdm(total=frames or wanted, unit="frame" if frames else "game", disable=None) as bar:

@@ -17,7 +17,7 @@ from sb3_ndqn.config.values import (
 from sb3_ndqn.use import outputs
 from sb3_ndqn.use.models import open_model
 from sb3_ndqn.use.playback import Painter, moments
-from sb3_ndqn.use.scoring import Player
+from sb3_ndqn.use.scoring import GreedyPolicy
 
 _ATARI_DELAY = 1000 / 15  # ms: four frames, at 60 a second
 
@@ -75,7 +75,7 @@ def play(
         show = video and stack.enter_context(outputs.recording(video, delay))
         if not (video or dump):
             show = stack.enter_context(outputs.window(model_path.name, delay))
-        played = islice(moments(model, env, Player(model, epsilon, seed), episodes), steps)
+        played = islice(moments(model, env, GreedyPolicy(model, epsilon, seed), episodes), steps)
         with suppress(KeyboardInterrupt):
             for moment in tqdm(played, total=steps, unit="step", disable=None):
                 if keep:

@@ -23,7 +23,7 @@ from sb3_ndqn.spaces.checks import check_observation
 from sb3_ndqn.spaces.masks import METHOD
 from sb3_ndqn.spaces.observations import by_key, describe, from_keys
 from sb3_ndqn.use.models import open_model
-from sb3_ndqn.use.scoring import Player
+from sb3_ndqn.use.scoring import GreedyPolicy
 
 _STARTING_ACTIONS = (1, 2)  # those of SB3's FireResetEnv
 
@@ -53,7 +53,7 @@ class Agent:
         trust: bool = False,
     ) -> None:
         self.model = model if isinstance(model, NDQN) else open_model(model, trust=trust)
-        self._player = Player(self.model, check(Annotated[Fraction, OR_OFF], "epsilon", epsilon), seed)
+        self._player = GreedyPolicy(self.model, check(Annotated[Fraction, OR_OFF], "epsilon", epsilon), seed)
         self._ask_for_masks: Callable[[], ArrayLike] | None = None
         if env is None:
             with closing(self.model.make_env()) as rebuilt:

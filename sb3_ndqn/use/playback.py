@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from sb3_ndqn.aliases import Info
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.use.scoring import Player
+from sb3_ndqn.use.scoring import GreedyPolicy
 
 _MIN_HEIGHT, _PANEL_WIDTH, _ROW, _MAX_ROWS = 400, 240, 18, 18
 _BACKGROUND, _TEXT, _BAR, _CHOSEN = "#16181d", "#e8e8e8", "#5b7fa6", "#f2b134"
@@ -26,7 +26,7 @@ class Moment(NamedTuple):
     game: Info | None  # Monitor's record, if the action ends a game
 
 
-def moments(model: NDQN, env: Any, player: Player, episodes: int) -> Iterator[Moment]:
+def moments(model: NDQN, env: Any, player: GreedyPolicy, episodes: int) -> Iterator[Moment]:
     """`env` holds one env of this process, which renders to an array."""
     member, obs, episode = env.unwrapped.envs[0], env.reset(), 0
     starts = np.ones(1, bool)

@@ -4,6 +4,7 @@ import math
 import statistics
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from sb3_ndqn.aliases import Settings
 from sb3_ndqn.envs.atari.whole_games import abandon_games
 from sb3_ndqn.envs.steps import has_monitor
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.overrides import replaced
 from sb3_ndqn.spaces.masks import METHOD
 from sb3_ndqn.spaces.observations import Observation, by_key
 
@@ -33,18 +35,19 @@ class Game(NamedTuple):
     checksum: int = 0  # of all its observations, if asked for
 
 
-class Player:
-    """The model's best legal action, or with chance `epsilon` a random one. None means 0.001 for Atari, and else 0."""
+class GreedyPolicy:
+    """Takes the model's best legal action, or a random one with chance `epsilon`: by default 0, but 0.001 in Atari."""
 
     def __init__(self, model: NDQN, epsilon: float | None, seed: int | list[int] | None) -> None:
         self.epsilon = ATARI_EPSILON * model.parts.record.is_atari if epsilon is None else epsilon
-        self._model, self._rng = model, np.random.default_rng(seed)
+        self._model = model
+        self._rng = np.random.default_rng(seed)
         self.state: State = None  # what the model returned with its last actions
 
     def act(
         self, obs: Observation, starts: np.ndarray | None = None, action_masks: ArrayLike | None = None
     ) -> np.ndarray:
-        """For a batch of observations. `starts` says which of them begin an episode."""
+        """Choose actions for a batch of observations. `starts` says which of them begin an episode."""
         model, actions = self._model, self._model.parts.actions
         given: Settings = {} if action_masks is None else {METHOD: action_masks}  # an override may not take it
         best, self.state = model.predict(obs, state=self.state, episode_start=starts, deterministic=True, **given)
@@ -55,26 +58,19 @@ class Player:
         return actions.decode(flat)
 
 
-class _PeerPlayer:
-    """Another algorithm's model. Given an epsilon, one that has none samples from its policy."""
+def acting_for(model: BaseAlgorithm, epsilon: float, seed: int | list[int]) -> Act:
+    """Return how any algorithm's model plays at `epsilon`. Above 0, one that has no epsilon samples from its policy."""
+    if isinstance(model, NDQN):
+        return GreedyPolicy(model, epsilon, seed).act
+    state: State = None
 
-    def __init__(self, model: BaseAlgorithm, epsilon: float) -> None:
-        self._model, self._epsilon = model, epsilon
-        self._state: State = None
-
-    def act(self, obs: Observation, starts: np.ndarray) -> np.ndarray:
-        attributes = vars(self._model)
-        own = {key: attributes[key] for key in attributes.keys() & {"exploration_rate"}}
-        attributes.update(dict.fromkeys(own, self._epsilon))
-        try:
-            actions, self._state = self._model.predict(obs, self._state, starts, deterministic=self._epsilon == 0)
-        finally:
-            attributes.update(own)
+    def act(obs: Observation, starts: np.ndarray) -> np.ndarray:
+        nonlocal state
+        with replaced(model, "exploration_rate", epsilon) if hasattr(model, "exploration_rate") else nullcontext():
+            actions, state = model.predict(obs, state, starts, deterministic=epsilon == 0)
         return actions
 
-
-def acting_for(model: BaseAlgorithm, epsilon: float, seed: int | list[int]) -> Act:
-    return Player(model, epsilon, seed).act if isinstance(model, NDQN) else _PeerPlayer(model, epsilon).act
+    return act
 
 
 def play_games(
@@ -90,18 +86,23 @@ def play_games(
     Whether a game counts is settled before it starts, so short games are not favoured. A Monitor knows the raw score
     and the whole game. Without one, a game is an episode as the wrappers show it.
     """
-    counts, is_monitored = np.arange(env.num_envs) < episodes, has_monitor(env)
+    is_monitored = has_monitor(env)
+    counts = np.arange(env.num_envs) < episodes  # whether each env's present game does
+    started = int(counts.sum())
+    used = 0
+    checksums = [0] * env.num_envs
+    scores, steps = np.zeros((2, env.num_envs))
+    dones = np.ones(env.num_envs, bool)
     abandon_games(env)
     obs: Any = env.reset()
-    started, used, checksums = int(counts.sum()), 0, [0] * env.num_envs
-    dones, scores, steps = np.ones(env.num_envs, bool), np.zeros(env.num_envs), np.zeros(env.num_envs, int)
     while counts.any():
-        scores[dones] = steps[dones] = 0
         for part in by_key(obs).values() if with_checksums else ():
             checksums = [zlib.crc32(row.tobytes(), so_far) for row, so_far in zip(part, checksums, strict=True)]
+        scores[dones] = steps[dones] = 0
         obs, rewards, dones, infos = env.step(act(obs, dones))
         dones = np.asarray(dones, bool)
-        scores, steps = scores + rewards, steps + 1
+        scores += rewards
+        steps += 1
         for index in np.flatnonzero(dones & counts):
             info = infos[index]
             if (game := info.get("episode") if is_monitored else {"r": scores[index], "l": steps[index]}) is not None:
@@ -115,12 +116,12 @@ def play_games(
 
 
 def count_distinct(games: list[Game]) -> int:
-    """Games are the same if the model saw the same and scored the same. They need their checksums."""
+    """Count the games, which need their checksums, that differ in what the model saw or scored."""
     return len({(game.checksum, game.score) for game in games})
 
 
 def interval(scores: list[float]) -> list[float] | None:
-    """The 95% Student interval of their mean."""
+    """Return the 95% Student interval of the mean score, or None for a single game."""
     from scipy.special import stdtrit  # SciPy is slow to import
 
     if len(scores) < 2:

@@ -14,7 +14,7 @@ from minatar.gym import BaseEnv
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.use.scoring import Player, interval, play_games
+from sb3_ndqn.use.scoring import acting_for, interval, play_games
 
 TORSO = {"kind": "nature", "convs": [[16, 3, 1]]}
 BASE: dict[str, Any] = {
@@ -58,7 +58,7 @@ def run(game: str, variant: str, seed: int, steps: int) -> dict[str, float]:
     started = time.process_time()
     model.learn(steps)
     seconds = time.process_time() - started
-    games = play_games(make_vec_env(lambda: minatar(game), 25, seed=10_000), Player(model, 0.001, 0).act, episodes=100)
+    games = play_games(make_vec_env(lambda: minatar(game), 25, seed=10_000), acting_for(model, 0.001, 0), episodes=100)
     return {"score": statistics.fmean(each.score for each in games), "seconds": seconds}
 
 

@@ -13,7 +13,7 @@ from sb3_ndqn import NDQN, Head
 from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.networks.ensemble import GroupedLinear, make_ensemble_stream, vote
 from sb3_ndqn.networks.layers import initialise
-from sb3_ndqn.use.scoring import Player
+from sb3_ndqn.use.scoring import GreedyPolicy
 from sb3_ndqn.zoo import search_space
 from sb3_ndqn.zoo.config import SHIPPED
 from tests.helpers import VECTOR, NoiseEnv, ScriptedEnv, small_model
@@ -124,7 +124,7 @@ def test_heads_with_nothing_to_separate_are_refused():
 
 def test_evaluation_at_an_epsilon_takes_the_vote():
     model = with_constant_heads(ScriptedEnv(), [[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]])
-    assert not Player(model, 1e-9, 0).act(np.zeros((50, 1), np.float32)).any()
+    assert not GreedyPolicy(model, 1e-9, 0).act(np.zeros((50, 1), np.float32)).any()
     assert model.predict(np.zeros((50, 1), np.float32))[0].any()
 
 

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 from sb3_ndqn import NDQN, Agent
 from sb3_ndqn.use.playback import moments
-from sb3_ndqn.use.scoring import Player
+from sb3_ndqn.use.scoring import GreedyPolicy
 from tests.helpers import NoiseEnv, ndqn
 from tests.masked_envs import MethodMaskEnv
 
@@ -102,7 +102,7 @@ def test_predict_is_told_where_episodes_start():
             agent.act(np.zeros(3, np.float32), np.ones(9))
     assert starts == [True, False, True, False]
     starts.clear()
-    played = list(moments(model, model.make_env(seed=1, render_mode="rgb_array"), Player(model, 0, 0), 2))
+    played = list(moments(model, model.make_env(seed=1, render_mode="rgb_array"), GreedyPolicy(model, 0, 0), 2))
     assert starts == [True, *(moment.game is not None for moment in played[:-1])]
 
 
