@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 _POINTS = 250
-_SMOOTHING = 25  # a line's mean covers this fraction of its run, up to 100 games
+_SMOOTHING = 25  # a line's running mean covers a 25th of its run, up to 100 games
 
 
 class Chart(NamedTuple):

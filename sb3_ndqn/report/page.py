@@ -8,23 +8,21 @@ from jinja2 import Environment, StrictUndefined
 from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.report.charts import colour, line_chart, smoothed
 from sb3_ndqn.report.comparison import compare
-from sb3_ndqn.report.runs import Run
+from sb3_ndqn.report.runs import LoggedRun
 
 _MAX_ACTIONS_SHOWN = 18
 
 
-def render(runs: list[Run]) -> str:
+def render(runs: list[LoggedRun]) -> str:
     methods = list(dict.fromkeys(run.method for run in runs))
-    by_env: dict[str, list[Run]] = {}
-    for run in runs:
-        by_env.setdefault(run.env, []).append(run)
+    envs = dict.fromkeys(run.env for run in runs)
     template = files(__package__).joinpath("page.html").read_text("utf-8")
     page = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(template)
-    sections = [_section(env, own, methods) for env, own in by_env.items()]
+    sections = [_section(env, [run for run in runs if run.env == env], methods) for env in envs]
     return page.render(sections=sections, comparison=compare(runs, methods), colour=colour)
 
 
-def _section(env: str, runs: list[Run], methods: list[str]) -> dict[str, object]:
+def _section(env: str, runs: list[LoggedRun], methods: list[str]) -> dict[str, object]:
     colours = [colour(methods.index(run.method) if len(methods) > 1 else index) for index, run in enumerate(runs)]
     pairs = list(zip(colours, runs, strict=True))
     charts = [
@@ -52,14 +50,14 @@ def _actions(details: pd.DataFrame) -> pd.Series:
 
 
 def _phases(details: pd.DataFrame) -> pd.Series:
-    """The clocks start again at each resume."""
+    """Add up the seconds of each phase, whose clocks start again at each resume."""
     clocks = details.filter([f"{phase}_seconds" for phase in PHASES])
     restarts = (clocks.sum(axis=1).diff() < 0).cumsum()
     return clocks.groupby(restarts).last().sum().rename(lambda name: name.removesuffix("_seconds"))
 
 
 def _shares(totals: dict[str, pd.Series]) -> pd.DataFrame | None:
-    """A row for each run that has any."""
+    """Turn totals into shares, with a row for each run that has any. The rarest columns are summed as one."""
     rows = {name: own / own.sum() for name, own in totals.items() if own.sum() > 0}
     if not rows:
         return None

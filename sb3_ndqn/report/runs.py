@@ -6,111 +6,107 @@ import re
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sb3_ndqn.report.tables import read_table
 
-MAX_RUNS = 2000
-LAST_GAMES = 100
+_MAX_RUNS = 2000
 _MONITORS = "*monitor.csv"
 _CURVES = ("loss", "mean_max_q")
-_DETAILS = re.compile("|".join([*_CURVES, "action_.+", ".+_seconds"]))
-# A spreadsheet splits Monitor's line of JSON into cells and doubles its quotes, after which it is no JSON.
-_START, _ENV_ID = re.compile(r't_start"*: *(\d+(?:\.\d+)?)'), re.compile(r'env_id"*: *"+((?:[^"\\]|\\u\w{4})+)"')
-_TAIL_BYTES = 512
 _TENSORBOARD_DELAY = 120  # the most seconds from building the envs to opening the log
+# A spreadsheet splits Monitor's line of JSON into cells and doubles its quotes, after which it is no JSON.
+_START = re.compile(r't_start"*: *(\d+(?:\.\d+)?)')
+_ENV_ID = re.compile(r'env_id"*: *"+(?!None")((?:[^"\\]|\\u\w{4})+)"')
 
 
-@dataclass
-class Run:
+class LoggedRun(NamedTuple):
     name: str
     env: str
-    method: str  # what its seeds share
+    method: str  # what the seeds of one setting share
     is_finished: bool  # unless its folder shows otherwise
     games: pd.DataFrame  # step, minutes and score
     details: pd.DataFrame  # step, and such of EpisodeLog's columns as the run has
-    evaluation: float | None  # the mean of its last
-    notes: list[str]  # on what could not be read from its files
+    evaluation: float | None  # the mean score of the last one
+    notes: list[str]  # on what could not be read from the run's files
 
     @property
     def training_mean(self) -> float | None:
-        """Of the last games: a tenth of them, up to 100."""
-        count = min(max(len(self.games) // 10, 1), LAST_GAMES)
+        """The mean score of the last tenth of the games, or of the last 100 if those are fewer."""
+        count = min(max(len(self.games) // 10, 1), 100)
         return float(self.games["score"].tail(count).mean()) if len(self.games) else None
 
 
 def find_runs(roots: Iterable[Path]) -> dict[Path, str]:
-    """Each folder with Monitor files, and a name that tells it from the others."""
+    """Return each folder with Monitor files, and a name that tells it from the others."""
     folders: dict[Path, None] = {}
     for root in roots:
         found = {path.parent.resolve() for path in root.rglob(_MONITORS)}
         if not found:
             raise FileNotFoundError(f"{root} holds no run: there is no monitor.csv in or below it.")
         folders |= dict.fromkeys(sorted(found, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(12), str(path))))
-    if len(folders) > MAX_RUNS:
-        raise ValueError(f"A report holds up to {MAX_RUNS:,} runs, and these are {len(folders):,}. Name fewer folders.")
+    if len(folders) > _MAX_RUNS:
+        raise ValueError(f"A report holds up to {_MAX_RUNS:,} runs, not {len(folders):,}. Name fewer folders.")
     common = os.path.commonpath([folder.parent for folder in folders])
     return {folder: folder.relative_to(common).as_posix() for folder in folders}
 
 
-def read_run(folder: Path, name: str) -> Run:
+def read_run(folder: Path, name: str) -> LoggedRun:
     monitors = [read_table(path, ["r", "l", "t"]) for path in sorted(folder.glob(_MONITORS))]
-    starts = [float(given[1]) if (given := _START.search(monitor.preamble)) else None for monitor in monitors]
-    started = min((start for start in starts if start is not None), default=0.0)
-    settings = next(folder.glob("*/config.yml"), None)
-    ids = [json.loads(f'"{given}"') for monitor in monitors for given in _ENV_ID.findall(monitor.preamble)]
-    env = next((given for given in ids if given != "None"), None)
-    env = env or (settings.parent.name if settings else "Unknown env")
+    starts = [given and float(given[1]) for given in (_START.search(each.preamble) for each in monitors)]
+    started = min(filter(None, starts), default=0.0)
+    clocked = [rows.assign(t=rows.t + (start or started)) for (_, rows, _), start in zip(monitors, starts, strict=True)]
+    table = pd.concat(clocked).sort_values("t", kind="stable", ignore_index=True)
+    config = next(folder.glob("*/config.yml"), None)
+    steps = table["l"].cumsum() / (_frame_skip(config.read_text("utf-8")) if config else 1)
+    games = pd.DataFrame({"step": steps, "minutes": (table["t"] - started) / 60, "score": table["r"]})
+
+    env_id = _ENV_ID.search("".join(each.preamble for each in monitors))
+    env = json.loads(f'"{env_id[1]}"') if env_id else config.parent.name if config else "Unknown env"
     method = Path(name).parent.as_posix() if "/" in name else folder.parent.name
-    is_finished = settings is None or settings.parent.with_name(f"{settings.parent.name}.zip").exists()
+    is_finished = config is None or Path(f"{config.parent}.zip").exists()
     if (folder / "snapshots").is_dir():
         is_finished = (folder / "snapshots" / "finished").exists()
-
-    table = pd.concat(
-        monitor.numbers.assign(time=monitor.numbers["t"] + (started if start is None else start))
-        for monitor, start in zip(monitors, starts, strict=True)
-    ).sort_values("time", kind="stable")
-    frames_per_step = _frame_skip(settings.read_text(errors="replace")) if settings else 1
-    steps, minutes = table["l"].cumsum() / frames_per_step, (table["time"] - started) / 60
-    table = pd.DataFrame({"step": steps, "minutes": minutes, "score": table["r"]}).reset_index(drop=True)
-    details, notes = _read_episode_log(folder / "episodes.csv")
-    details = _read_tensorboard(folder, started) if details is None else details
-    notes += [note for monitor in monitors for note in monitor.notes]
-    return Run(name, env, method, is_finished, table, details, _read_evaluation(folder), notes)
+    notes = [note for monitor in monitors for note in monitor.notes]
+    details = _read_episode_log(folder / "episodes.csv", notes)
+    details = _read_tensorboard(folder, started) if details.empty else details
+    return LoggedRun(name, env, method, is_finished, games, details, _read_evaluation(folder), notes)
 
 
-def recent_games(folder: Path) -> tuple[float, float | None]:
-    """How many seconds a live run has trained, and the mean of its first env's last games."""
-    with suppress(OSError, ValueError), (folder / "0.monitor.csv").open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        rows = [line.split(b",") for line in file.read().split(b"\n")[2:-1]]
-        if rows:
-            return float(rows[-1][2]), float(np.mean([float(row[0]) for row in rows]))
-    return 0.0, None
+def read_evaluations(folder: Path) -> dict[int, float]:
+    """Return the mean score by step. SB3 writes the file in place, so a live run's may be unreadable for a moment."""
+    errors = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
+    with suppress(*errors), np.load(folder / "evaluations.npz") as file:
+        return dict(zip(file["timesteps"].tolist(), file["results"].mean(axis=1).tolist(), strict=True))
+    return {}
 
 
-def _frame_skip(settings: str) -> int:
-    """Under AtariWrapper, Monitor counts frames."""
-    given = re.search(r"frame_skip: (\d+)", settings)
-    return max(int(given[1]), 1) if given else 4 if "AtariWrapper" in settings else 1
+def _read_evaluation(folder: Path) -> float | None:
+    with suppress(OSError, ValueError, KeyError):
+        return float(json.loads((folder / "result.json").read_bytes())["mean"])
+    evaluations = read_evaluations(folder)
+    return evaluations[max(evaluations)] if evaluations else None
 
 
-def _read_episode_log(path: Path) -> tuple[pd.DataFrame | None, list[str]]:
-    """The scores do not depend on it, so what is wrong with it is only noted."""
-    if not path.is_file():
-        return None, []
+def _frame_skip(config: str) -> int:
+    """Return the frames per step. Under AtariWrapper, a Monitor counts frames."""
+    given = re.search(r"frame_skip: (\d+)", config)
+    return max(int(given[1]), 1) if given else 4 if "AtariWrapper" in config else 1
+
+
+def _read_episode_log(path: Path, notes: list[str]) -> pd.DataFrame:
+    """The scores do not depend on this file, so what is wrong with it is only added to `notes`."""
     try:
-        _, table, notes = read_table(path, ["step"], _DETAILS.fullmatch)
-    except ValueError as error:
-        return None, [str(error)]
-    if table.empty:
-        return None, notes
-    notes += [f"{path} has no column {name}, so that curve is left out." for name in _CURVES if name not in table]
-    return table.sort_values("step", kind="stable", ignore_index=True), notes
+        _, table, own_notes = read_table(path, ["step"], "|".join([*_CURVES, "action_.+", ".+_seconds"]))
+    except (FileNotFoundError, ValueError) as error:
+        notes += [str(error)] if path.exists() else []
+        return pd.DataFrame()
+    missing = [name for name in _CURVES if name not in table and not table.empty]
+    notes += [*own_notes, *(f"{path} has no column {name}, so that curve is left out." for name in missing)]
+    return table.sort_values("step", kind="stable", ignore_index=True)
 
 
 def _read_tensorboard(folder: Path, started: float) -> pd.DataFrame:
@@ -120,38 +116,17 @@ def _read_tensorboard(folder: Path, started: float) -> pd.DataFrame:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     curves = EventAccumulator(str(events[0].parent)).Reload()
-    tags = {"train/loss": "loss", "train/mean_max_q": "mean_max_q"}
-    columns = {
-        column: {event.step: event.value for event in curves.Scalars(tag)}
-        for tag, column in tags.items()
-        if tag in curves.Tags()["scalars"]
-    }
+    names = [name for name in _CURVES if f"train/{name}" in curves.Tags()["scalars"]]
+    columns = {name: {event.step: event.value for event in curves.Scalars(f"train/{name}")} for name in names}
     return pd.DataFrame(columns).sort_index().rename_axis("step").reset_index()
 
 
 def _tensorboard_files(folder: Path, started: float) -> list[Path]:
-    """The Zoo keeps these apart from the run, whose own is the one that began just after it. If two did, neither."""
+    """The Zoo keeps event files apart from the runs. A run's own is the only one that began just after it."""
     arguments = next(folder.glob("*/args.yml"), None)
-    given = arguments and re.search(r"- tensorboard_log\n +- ([^'\n].*)", arguments.read_text(errors="replace"))
+    given = arguments and re.search(r"- tensorboard_log\n +- ([^'\n].*)", arguments.read_text("utf-8"))
     if not arguments or not given:
         return []
     files = Path(given[1], arguments.parent.name).glob(f"{folder.parent.name.upper()}_*/events.out.tfevents.*")
     close = [file for file in files if -1 <= int(file.name.split(".")[3]) - started <= _TENSORBOARD_DELAY]
     return close if len(close) == 1 else []
-
-
-def _read_evaluation(folder: Path) -> float | None:
-    with suppress(OSError, ValueError, KeyError):
-        return float(json.loads((folder / "result.json").read_text())["mean"])
-    evaluations = read_evaluations(folder)
-    return evaluations[max(evaluations)] if evaluations else None
-
-
-def read_evaluations(folder: Path) -> dict[int, float]:
-    """The mean score by step. SB3 writes the file in place, so a live run's may be unreadable for a moment."""
-    with (
-        suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile),
-        np.load(folder / "evaluations.npz") as file,
-    ):
-        return dict(zip(file["timesteps"].tolist(), file["results"].mean(axis=1).tolist(), strict=True))
-    return {}

@@ -21,7 +21,7 @@ def interquartile_mean(scores: Scores) -> Estimate:
 
 
 def chance_of_improvement(ours: Scores, theirs: Scores) -> Estimate:
-    """That a run of ours beats one of theirs, on an env drawn at random. A tie counts half."""
+    """Estimate how often a run of ours beats one of theirs, on an env drawn at random. A tie counts half."""
 
     def chance(*parts: np.ndarray, axis: int) -> np.ndarray:
         pairs = zip(parts[: len(ours)], parts[len(ours) :], strict=True)
@@ -31,11 +31,11 @@ def chance_of_improvement(ours: Scores, theirs: Scores) -> Estimate:
 
 
 def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
-    """The share of runs above each threshold, with each env counting the same."""
+    """Return the share of runs above each threshold, with each env counting the same."""
     return np.mean([(own[:, None] > thresholds).mean(axis=0) for own in scores], axis=0)
 
 
 def _estimate(statistic: Callable[..., np.ndarray], samples: Scores) -> Estimate:
-    """With a 95% interval. SciPy resamples each sample apart, which stratifies by env."""
+    """Give a statistic its 95% interval. SciPy resamples each sample apart, which stratifies by env."""
     result = stats.bootstrap(samples, statistic, n_resamples=_RESAMPLES, vectorized=True, method="percentile", rng=0)
     return Estimate(float(statistic(*samples, axis=-1)), *map(float, result.confidence_interval))
