@@ -1,6 +1,5 @@
 """`ndqn sweep` and `ndqn tune`."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,13 +11,11 @@ import filelock
 import yaml
 
 from sb3_ndqn.cli.shared import Checked, stacked
-from sb3_ndqn.config.values import (
-    Finite,
-    Fraction,
-)
+from sb3_ndqn.config.values import Finite, Fraction
 from sb3_ndqn.config.yaml_text import parse_yaml
-from sb3_ndqn.distributed.jobs.engine import Resources, connected
+from sb3_ndqn.distributed.jobs.cluster import Cluster, connected
 from sb3_ndqn.distributed.jobs.jobs import Job
+from sb3_ndqn.distributed.jobs.runner import Status
 from sb3_ndqn.distributed.jobs.sweep import plan
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from sb3_ndqn.distributed.ray_nodes import require_ray
@@ -26,6 +23,7 @@ from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.zoo.config import with_numbers
 
 _LISTS = ("--env", "--algo")
+_FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
 class _TakesLists(click.Command):
@@ -33,21 +31,16 @@ class _TakesLists(click.Command):
 
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
-        words, flag = [], None
+        words: list[str] = []
+        flag = ""
         for previous, word in zip([None, *args], args[:end], strict=False):
             flag = word if word.startswith("-") else flag
             words += [flag, word] if flag in _LISTS and flag not in (word, previous) else [word]
-        return super().parse_args(context, [*words, *args[end:]])  # type: ignore[list-item]
+        return super().parse_args(context, [*words, *args[end:]])
 
 
 _cluster_options = stacked(
-    click.option(
-        "-f",
-        "--folder",
-        required=True,
-        type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
-        help="Where the runs go.",
-    ),
+    click.option("-f", "--folder", required=True, type=_FOLDER, help="Where the runs go."),
     click.option("--first-seed", type=click.IntRange(1, 10**5), default=1, help="Seeds count up from here."),
     click.option("--episodes", type=click.IntRange(1), default=20, help="Games on which each final model is scored."),
     click.option("--address", help="Join the Ray cluster there, in place of starting a private one."),
@@ -61,62 +54,30 @@ _cluster_options = stacked(
 
 
 @contextmanager
-def _only_driver_of(folder: Path) -> Iterator[None]:
+def _driving(folder: Path) -> Iterator[None]:
+    """Keep other commands out of the folder, and end at Ctrl-C with a word on how to go on."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".driver.lock")
     try:
-        lock.acquire(blocking=False)
+        with filelock.FileLock(folder / ".driver.lock", timeout=0):
+            yield
     except filelock.Timeout as error:
         raise OSError(f"Another sweep or search is using {folder}. Wait for it, or choose another folder.") from error
-    try:
-        yield
-    finally:
-        lock.release()
+    except KeyboardInterrupt:
+        click.echo("Stopped. Run the same command again to go on.", err=True)
+        raise click.exceptions.Exit(130) from None
 
 
-@contextmanager
-def _running(
-    folder: Path,
-    jobs: list[Job],
-    address: str | None,
-    shared_storage: bool,
-    workers: int | None,
-    cpus: int,
-    gpus: float,
-    threads: int | None,
-) -> Iterator[tuple[Any, int]]:
-    """Yields a runner, and how many jobs fit at a time. Every node of a cluster must be able to start `jobs`."""
-    resources = Resources(cpus, gpus, threads or cpus)
-    with connected(address, workers, resources) as slots:
-        from sb3_ndqn.distributed.jobs.node_check import require_ready_nodes  # these import Ray
-        from sb3_ndqn.distributed.jobs.progress import showing
-        from sb3_ndqn.distributed.jobs.runner import Runner
-
-        if address is not None:
-            require_ready_nodes(jobs, resources)
-        runner = Runner(resources, in_place=address is None or shared_storage)
-        try:
-            with showing(runner.statuses, folder):
-                yield runner, slots
-        except KeyboardInterrupt:
-            click.echo("Stopped. Run the same command again to go on.", err=True)
-            raise click.exceptions.Exit(130) from None
-
-
-def _trials_at_once(slots: int, seeds: int, address: str | None, workers: int | None) -> int:
-    if address is not None and workers is not None:  # a cluster would run the spare jobs at once, past --workers
-        return math.ceil(slots / seeds)
-    return 1 + math.ceil((slots - 1) / seeds)  # enough to fill the slots while a trial waits for its last seed
-
-
-def _parsed(words: tuple[str, ...], gpus: float) -> ZooArguments:
-    zoo = ZooArguments.parse(words)
-    if zoo.asks_for_gpu() and not gpus:
+def _take_cluster_and_zoo(options: dict[str, Any]) -> tuple[Cluster, ZooArguments]:
+    """Take out of a command's options those that say where its jobs run, and what goes to the Zoo."""
+    require_ray()
+    cluster = Cluster(*map(options.pop, Cluster._fields))
+    zoo = ZooArguments.parse(options.pop("zoo_arguments"))
+    if zoo.asks_for_gpu() and not cluster.gpus:
         raise click.UsageError("A job sees no GPU without a share of one. Add --gpus, as in --gpus 0.25.")
-    return zoo
+    return cluster, zoo
 
 
-def _require_done(statuses: dict[Any, Any]) -> None:
+def _require_done(statuses: dict[Job, Status]) -> None:
     failed = {job: status for job, status in statuses.items() if status.state != "done"}
     for job, status in failed.items():
         click.echo(f"{job.folder}: {status.note}", err=True)
@@ -145,20 +106,10 @@ def _varied(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -
     "--algo", "algos", multiple=True, default=["ndqn"], metavar="NAME...", help="Any after the first are baselines."
 )
 @click.option(
-    "--vary", multiple=True, callback=_varied, metavar="KEY=A,B", help="Try each value, in every combination."
+    "--vary", "varied", multiple=True, callback=_varied, metavar="KEY=A,B", help="Try each value, in every combination."
 )
 @_cluster_options
-def sweep(
-    envs: tuple[str, ...],
-    seeds: int,
-    algos: tuple[str, ...],
-    vary: dict[str, list[object]],
-    folder: Path,
-    first_seed: int,
-    episodes: int,
-    zoo_arguments: tuple[str, ...],
-    **cluster: Any,
-) -> None:
+def sweep(folder: Path, first_seed: int, seeds: int, **options: Any) -> None:
     """Train envs x seeds x settings on Ray.
 
     --vary, -conf and -params go to the first algorithm alone.
@@ -166,14 +117,13 @@ def sweep(
     The same command again skips finished jobs and resumes the others. A resume runs the program that the job
     recorded, so the folder must be your own.
     """
-    require_ray()
-    if cluster["address"] is not None and cluster["workers"] is not None:
+    cluster, zoo = _take_cluster_and_zoo(options)
+    if cluster.address is not None and cluster.workers is not None:
         raise click.UsageError("On a cluster, a sweep runs as many jobs as fit. Leave --workers out.")
-    zoo = _parsed(zoo_arguments, cluster["gpus"])
-    jobs = plan(folder, algos, envs, range(first_seed, first_seed + seeds), vary, zoo, episodes)
+    jobs = plan(folder, seeds=range(first_seed, first_seed + seeds), zoo=zoo, **options)
     if all(job.result() is not None for job in jobs):
         return click.echo(f"All {len(jobs)} jobs are done already.")
-    with _only_driver_of(folder), _running(folder, jobs, **cluster) as (runner, _):
+    with _driving(folder), connected(cluster, folder, jobs) as (runner, _):
         runner.run(jobs)
     _require_done(runner.statuses)
 
@@ -190,21 +140,7 @@ def sweep(
     "--confirm-seeds", type=click.IntRange(0, 100), default=3, help="Fresh seeds for the winner and the base."
 )
 @_cluster_options
-def tune(
-    env: str,
-    n_trials: int,
-    space: Path | None,
-    seeds: int,
-    target: float | None,
-    evaluations: int,
-    prune: bool,
-    confirm_seeds: int,
-    folder: Path,
-    first_seed: int,
-    episodes: int,
-    zoo_arguments: tuple[str, ...],
-    **cluster: Any,
-) -> None:
+def tune(folder: Path, n_trials: int, space: Path | None, prune: bool, confirm_seeds: int, **options: Any) -> None:
     """Search for NDQN's settings with Optuna, on Ray.
 
     The folder gets study.db and best.yml. Settings given with -params are pinned.
@@ -212,28 +148,20 @@ def tune(
     The same command again goes on. That runs the programs that the study and its jobs recorded, so the folder must be
     your own.
     """
-    require_ray()
-    from sb3_ndqn.distributed.jobs.space import Space
+    from sb3_ndqn.distributed.jobs.space import Space  # Optuna is slow to import
     from sb3_ndqn.distributed.jobs.tune import Search, Setup
 
-    setup = Setup(
-        env,
-        _parsed(zoo_arguments, cluster["gpus"]),
-        Space.read(space) if space else None,
-        seeds,
-        first_seed,
-        target,
-        evaluations,
-        episodes,
-    )
-    with _only_driver_of(folder):
+    cluster, zoo = _take_cluster_and_zoo(options)
+    setup = Setup(zoo=zoo, space=None if space is None else Space(space), **options)
+    with _driving(folder):
         search = Search(folder, setup, prune)
-        with _running(folder, search.fresh_jobs("base", search.base, 1), **cluster) as (runner, slots):
-            search.run(runner, n_trials, _trials_at_once(slots, seeds, cluster["address"], cluster["workers"]))
+        with connected(cluster, folder, search.fresh_jobs("base", search.base, 1)) as (runner, slots):
+            search.run(runner, n_trials, cluster.trials_at_once(slots, setup.seeds))
             winner = search.winner()
             with atomic_write(folder / "best.yml") as file:
                 file.write(winner.user_attrs["entry"].encode())
-            entries = {f"trial-{winner.number}": yaml.safe_load(winner.user_attrs["entry"])[env], "base": search.base}
+            best = yaml.safe_load(winner.user_attrs["entry"])[setup.env]
+            entries = {f"trial-{winner.number}": best, "base": search.base}
             fresh = {name: search.fresh_jobs(name, entry, confirm_seeds) for name, entry in entries.items()}
             runner.run([job for jobs in fresh.values() for job in jobs])
     states = [trial.state.name.lower() for trial in search.study.trials]

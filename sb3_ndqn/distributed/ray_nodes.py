@@ -10,6 +10,7 @@ from typing import Any
 
 from sb3_ndqn.distributed.ray_private import kept_private, on_installed_packages
 
+ADVICE = "Install the same packages, and your own modules, on every node."
 Node = dict[str, Any]  # as `ray.nodes` lists them
 
 
@@ -20,7 +21,7 @@ def require_ray(user: str = "This command") -> None:
 
 @contextmanager
 def ray_running(address: str | None, cpus: int | None = None) -> Iterator[None]:
-    """Without an `address` it starts a private Ray, which has `cpus`, or else every core."""
+    """Join the cluster at `address`, or without one start a private Ray, which has `cpus` or else every core."""
     own_handler = signal.getsignal(signal.SIGTERM)
     with kept_private() if address is None else nullcontext(), on_installed_packages():
         import ray
@@ -47,21 +48,21 @@ def live_nodes() -> list[Node]:
 
 
 def name_of(node: Node) -> str:
-    """The id tells apart the nodes of one machine."""
+    """Name a node for a message. Its id tells apart the nodes of one machine."""
     return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, node {node['NodeID'][:8]})"
 
 
-def obstacles_on(
-    nodes: list[Node], find_obstacle: Callable[..., str | None], *arguments: object, seconds: float | None = None
-) -> list[str]:
-    """Call the function on each node. Returns a sentence for each that names an obstacle within `seconds`."""
+def require_fit(
+    nodes: list[Node], task_name: str, find_obstacle: Callable[..., str | None], *given: object, seconds: float = 3600
+) -> None:
+    """Call the function on each node, and raise an ImportError if any names an obstacle within `seconds`."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     # It takes no CPU, so a busy node answers too. Its process ends with it, and frees what it imported.
     task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(find_obstacle)
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    answers = [task.options(scheduling_strategy=place).remote(*arguments) for place in places]
+    answers = [task.options(scheduling_strategy=place).remote(*given) for place in places]
     ray.wait(answers, num_returns=len(answers), timeout=seconds)
     obstacles = []
     for node, answer in zip(nodes, answers, strict=True):
@@ -73,7 +74,8 @@ def obstacles_on(
             continue
         if obstacle is not None:
             obstacles.append(f"{name_of(node)} says: {obstacle}")
-    return obstacles
+    if obstacles:
+        raise ImportError(f"{len(obstacles)} of {len(nodes)} nodes cannot {task_name}. {ADVICE} {' '.join(obstacles)}")
 
 
 def _handle_sigterm(handler: Any) -> None:

@@ -89,7 +89,7 @@ def test_files_are_sent_once_and_in_a_safe_order(tmp_path):
 
 def space(tmp_path, text):
     (tmp_path / "space.yml").write_text(text, "utf-8-sig", newline="\r\n")
-    return Space.read(tmp_path / "space.yml")
+    return Space(tmp_path / "space.yml")
 
 
 def test_a_space_as_people_type_it(tmp_path):
@@ -119,6 +119,8 @@ def test_a_space_as_people_type_it(tmp_path):
         ("gamma: {low: 0.9, high: 2}", "gamma must be"),
         ("gamma: {low: 0.9, high: 0.5}", "range of gamma is wrong"),
         ("gamma: {low: 0, high: 1, log: true}", "range of gamma is wrong"),
+        ("n_steps: {low: 1, high: 9, step: 0.5}", "whole numbers"),
+        ("gamma: {low: 0.5, high: 0.9, step: 0}", "step of the range of gamma"),
         ("gamma: []", "empty"),
         ("gamma: 0.9", "nothing to search"),
     ],

@@ -5,7 +5,6 @@ import math
 import pkgutil
 from contextlib import nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +14,8 @@ from click.testing import CliRunner
 
 from sb3_ndqn.cli import cluster
 from sb3_ndqn.distributed.jobs import launcher
+from sb3_ndqn.distributed.jobs.cluster import Cluster
+from sb3_ndqn.distributed.jobs.jobs import Job
 from sb3_ndqn.distributed.jobs.runner import Runner, Status
 from sb3_ndqn.distributed.jobs.space import Space
 from sb3_ndqn.distributed.jobs.tune import Search, Setup
@@ -26,10 +27,10 @@ class FakeRunner(Runner):
     """Each attempt at a job is `work(job)`, which returns an exit code."""
 
     def __init__(self, work):
-        super().__init__(SimpleNamespace(cpus=1, gpus=0), in_place=True)
+        super().__init__(cpus=1, gpus=0, threads=1, in_place=True)
         self.work = work
 
-    def _attempt(self, job, status, should_stop):
+    def _attempt(self, job, should_stop):
         (job.folder / "output.log").write_text("its last words")
         return self.work(job)
 
@@ -41,7 +42,7 @@ def finishing(job, **result):
 
 def search(root, *words, space="gamma: [0.8, 0.9]", seeds=1, target=None):
     (root / "space.yml").write_text(space)
-    setup = Setup("CartPole-v1", ZooArguments.parse(words), Space.read(root / "space.yml"), seeds, 1, target, 5, 5)
+    setup = Setup("CartPole-v1", ZooArguments.parse(words), Space(root / "space.yml"), seeds, 1, target, 5, 5)
     return Search(root, setup, prunes=True)
 
 
@@ -84,7 +85,7 @@ def test_a_winner_that_does_not_beat_the_base_is_called_out(tmp_path, monkeypatc
         value = 2 if "base" in job.folder.parts else winners_value
         return finishing(job, mean=value, seconds=value, solved=True)
 
-    monkeypatch.setattr(cluster, "_running", lambda *_, **__: nullcontext((FakeRunner(work), 1)))
+    monkeypatch.setattr(cluster, "connected", lambda *_, **__: nullcontext((FakeRunner(work), 1)))
     result = CliRunner().invoke(cluster.tune, ["--env", "CartPole-v1", "--n-trials", "1", "-f", str(tmp_path), *target])
     assert result.exit_code == 0, result.output
     assert ("did not beat the base" in result.output) == warns
@@ -95,7 +96,7 @@ def test_a_winner_that_does_not_beat_the_base_is_called_out(tmp_path, monkeypatc
     [(1, 3, None, 1, 1), (2, 1, None, None, 2), (2, 3, None, 2, 2), (8, 4, "head", None, 3), (8, 4, "head", 8, 2)],
 )
 def test_a_trials_last_seed_leaves_no_slot_idle(slots, seeds, address, workers, trials):
-    assert cluster._trials_at_once(slots, seeds, address, workers) == trials
+    assert Cluster(address, workers=workers).trials_at_once(slots, seeds) == trials
 
 
 @pytest.mark.parametrize(("code", "state"), [(143, "COMPLETE"), (129, "COMPLETE"), (-9, "COMPLETE"), (1, "FAIL")])
@@ -175,18 +176,33 @@ def test_a_space_may_hold_bad_combinations_and_their_failures_are_explained(tmp_
     own = search(tmp_path, space="head: [scalar, c51]\nloss: [mse, huber]")
     for head in ("c51", "scalar"):
         own.study.enqueue_trial({"head": head, "loss": "mse"})
-    monkeypatch.setattr(cluster, "_running", lambda *_, **__: nullcontext((FakeRunner(finishing), 1)))
+    monkeypatch.setattr(cluster, "connected", lambda *_, **__: nullcontext((FakeRunner(finishing), 1)))
     output = ndqn("tune", "--env", "CartPole-v1", "--n-trials", 2, "--space", tmp_path / "space.yml", "-f", tmp_path)
     assert "Trial 0 failed: loss='mse' does not apply" in output and "Trial 1 won" in output
 
 
 def test_a_search_keeps_the_pong_entrys_schedule_and_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "_running", lambda *_, **__: nullcontext((FakeRunner(finishing), 1)))
+    monkeypatch.setattr(cluster, "connected", lambda *_, **__: nullcontext((FakeRunner(finishing), 1)))
     (tmp_path / "space.yml").write_text("gamma: [0.9]")
     for trials in (1, 2):
         ndqn("tune", "--env", PONG, "--n-trials", trials, "--space", tmp_path / "space.yml", "-f", tmp_path)
     best, shipped = (ZooArguments.parse(conf).entry("ndqn", PONG) for conf in [("-conf", f"{tmp_path}/best.yml"), ()])
     assert (best["gamma"], best["learning_rate"]) == (0.9, shipped["learning_rate"])
+
+
+def test_a_flag_that_the_zoo_refuses_uses_up_no_trial_and_can_be_mended(tmp_path):
+    with pytest.raises(OSError, match="Trial 0 could not run"):
+        search(tmp_path, "--eval-frq", "5").run(FakeRunner(lambda job: 2), 1, 1)
+    own = search(tmp_path, "--eval-freq", "5")
+    own.run(FakeRunner(finishing), 1, 1)
+    assert [trial.state.name for trial in own.study.trials] == ["COMPLETE"]
+
+
+def test_a_job_that_keeps_being_killed_fails_at_the_fifth_time(tmp_path):
+    attempts = []
+    runner = FakeRunner(lambda job: attempts.append(job) or -9)
+    (status,) = runner.run([Job(tmp_path, "ndqn", "CartPole-v1", 1, ())])
+    assert (status.state, status.note, len(attempts)) == ("failed", "ended by signal 9", 5)
 
 
 def test_a_late_node_that_lacks_a_package_uses_up_no_trial(tmp_path):
@@ -209,9 +225,9 @@ def test_a_late_node_that_lacks_a_package_uses_up_no_trial(tmp_path):
         ("Lazy-v0", [], "simulator"),
     ],
 )
-def test_a_node_names_the_module_that_it_lacks(monkeypatch, env, arguments, missing):
+def test_a_node_names_the_module_that_it_lacks(tmp_path, monkeypatch, env, arguments, missing):
     monkeypatch.setitem(gym.registry, "Lazy-v0", gym.envs.registration.EnvSpec("Lazy-v0", "simulator:Env"))
-    obstacle = launcher.check([("ndqn", env, arguments)])
+    obstacle = launcher.check([Job(tmp_path, "ndqn", env, 1, tuple(arguments))], tmp_path)
     assert obstacle is None if missing is None else f"No module named '{missing}'" in obstacle
 
 
@@ -220,7 +236,8 @@ def test_a_baseline_is_scored_on_an_env_with_a_dot_in_its_id(tmp_path, monkeypat
     for name in ("sys.argv", "rl_zoo3.exp_manager.get_latest_run_id", "sb3_ndqn.zoo.manager.NDQNManager.claims_folder"):
         monkeypatch.setattr(name, pkgutil.resolve_name(name))  # the launcher has a process to itself, and sets these
     (folder := tmp_path / "dqn/Pole0.5-v0_1").mkdir(parents=True)
-    flags = ["--num-threads", "1", "--env-kwargs", "max_episode_steps:3"]
-    launcher.main(folder, "dqn", "Pole0.5-v0", 1, 1, ["-n", "8", "--eval-freq", "-1", *flags])
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    words = ("-n", "8", "--eval-freq", "-1", "--env-kwargs", "max_episode_steps:3")
+    launcher.run(Job(tmp_path, "dqn", "Pole0.5-v0", 1, words, episodes=1), tmp_path)
     result = json.loads((folder / "result.json").read_text())
     assert (result["steps"], result["scores"]) == (8, [3])

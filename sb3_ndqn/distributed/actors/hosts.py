@@ -8,10 +8,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from sb3_ndqn.distributed.actors import shell
-from sb3_ndqn.distributed.ray_nodes import live_nodes, name_of, obstacles_on, ray_running
+from sb3_ndqn.distributed.ray_nodes import ADVICE, live_nodes, name_of, ray_running, require_fit
 from sb3_ndqn.envs.source import EnvFailedError
 
-_ADVICE = "Install the same packages, and your own modules, on every node."
 _NODE_LABEL = "ray.io/node-id"
 
 
@@ -57,13 +56,6 @@ class Hosts:
         paths = [os.path.abspath(path) for path in sys.path] if is_private else [os.getcwd()]
         self.kit = self.share(shell.Kit(None if is_private else shell.edition(), paths, blueprint))
 
-    def require_fit_nodes(self, seconds: float) -> None:
-        nodes = [node for node in live_nodes() if node["Resources"].get("CPU", 0) >= 1]
-        if obstacles := obstacles_on(nodes, shell.find_obstacle, self.kit, seconds=seconds):
-            raise ImportError(
-                f"{len(obstacles)} of {len(nodes)} nodes cannot run actors. {_ADVICE} {' '.join(obstacles)}"
-            )
-
     def launch(self) -> Host:
         selector = {_NODE_LABEL: f"!in({','.join(self._unfit)})"} if self._unfit else None
         return Host(self._shell.options(label_selector=selector).remote())
@@ -88,7 +80,7 @@ class Hosts:
             raise EnvFailedError(f"An actor's process cannot build the env. {obstacle}")
         if node_id not in self._unfit:
             self._unfit.append(node_id)
-            warnings.warn(f"{self.name_of(node_id)} gets no actors. {_ADVICE} It says: {obstacle}", stacklevel=1)
+            warnings.warn(f"{self.name_of(node_id)} gets no actors. {ADVICE} It says: {obstacle}", stacklevel=1)
 
     def dismiss(self, hosts: list[Host], seconds: float) -> None:
         """They get that long to close their envs."""
@@ -109,5 +101,6 @@ def on_ray(blueprint: bytes, actors: int, seconds_to_start: float) -> Iterator[H
             stack.enter_context(ray_running(address, min(actors, os.cpu_count() or 1)))  # it starts so many at once
         hosts = Hosts(blueprint, is_private := not is_running and address is None)
         if not is_private:
-            hosts.require_fit_nodes(seconds_to_start)
+            nodes = [node for node in live_nodes() if node["Resources"].get("CPU", 0) >= 1]
+            require_fit(nodes, "run actors", shell.find_obstacle, hosts.kit, seconds=seconds_to_start)
         yield hosts

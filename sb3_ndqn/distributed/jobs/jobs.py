@@ -3,17 +3,13 @@
 import json
 import shutil
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sb3_ndqn.persistence.atomic import atomic_write
 
-MAX_JOBS = 2000
 
-
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     root: Path  # the Zoo's -f
     algo: str
     env: str
@@ -27,28 +23,27 @@ class Job:
         return self.root / self.algo / f"{self.env.replace('/', '-')}_{self.seed}"
 
     def result(self) -> dict[str, Any] | None:
-        """The last file that a job writes."""
-        path = self.folder / "result.json"
-        return json.loads(path.read_text()) if path.exists() else None
+        """Read result.json, the last file that a job writes."""
+        return self._read("result.json")
 
     def check_folder(self) -> None:
         """Refuse a folder with another run's work in it."""
-        is_spare = (self.folder / "job.json").exists() and not any(self.folder.glob("*/config.yml"))  # never trained
-        if self.folder.exists() and not (self._owns_folder() or is_spare):
+        record = self._read("job.json")
+        is_spare = record is not None and not any(self.folder.glob("*/config.yml"))  # its job never trained
+        if self.folder.exists() and record != self._record() and not is_spare:
             raise FileExistsError(
                 f"{self.folder} holds a run with other settings. Repeat its command, or choose another folder with -f."
             )
 
     def claim_folder(self) -> None:
         self.check_folder()
-        if self.folder.exists() and not self._owns_folder():  # or the job would resume the old settings
+        if self._read("job.json") not in (None, self._record()):  # or the job would resume the old settings
             shutil.rmtree(self.folder)
         with atomic_write(self.folder / "job.json") as file:
             file.write(json.dumps(self._record()).encode())
 
-    def _owns_folder(self) -> bool:
-        record = self.folder / "job.json"
-        return record.exists() and json.loads(record.read_text()) == self._record()
+    def _read(self, name: str) -> dict[str, Any] | None:
+        return json.loads((self.folder / name).read_bytes()) if (self.folder / name).exists() else None
 
     def _record(self) -> dict[str, object]:
         config = self.config and zlib.crc32(self.config[1])

@@ -2,56 +2,58 @@
 
 import errno
 import os
+import pickle
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import ray
+from typing import Any, Literal, NamedTuple
 
 from sb3_ndqn.callbacks.signals import STOP_SIGNALS
 from sb3_ndqn.distributed.jobs import worker
-from sb3_ndqn.distributed.jobs.engine import Resources
 from sb3_ndqn.distributed.jobs.jobs import Job
 from sb3_ndqn.persistence.atomic import atomic_write, remove_partial_files
 
 _ATTEMPTS = 5
 _MESSAGES_IN_FLIGHT = 8
 _SIGNALLED = tuple(128 + number for number in STOP_SIGNALS)  # how a run exits once it has written its snapshot
+_BAD_FLAG = 2  # how the Zoo's parser exits
 _SECONDS_FOR_A_LOCK = 30
 # A node that joined late was never asked whether it has the packages.
 _MACHINE_FAULTS = (os.strerror(errno.ENOSPC), "No module named", "not found in gym registry", "DependencyNotInstalled")
 
 
-@dataclass
-class Status:
-    state: str = "waiting"  # or running, done, failed, stopped
+class Status(NamedTuple):
+    state: Literal["waiting", "running", "done", "failed", "stopped"]
     note: str = ""
-    is_machine_fault: bool = False
+    is_blameless: bool = False  # the job failed for a fault of its machine or of the command, and not of its settings
 
 
 class _Stopped(Exception):
-    pass
+    """The job is no longer wanted."""
 
 
 class Runner:
-    def __init__(self, resources: Resources, in_place: bool) -> None:
+    """Runs jobs with these resources. A job works `in_place` if its node sees the driver's folders."""
+
+    def __init__(self, cpus: int, gpus: float, threads: int, in_place: bool) -> None:
+        import ray  # only now, as a private Ray must first be told to keep to loopback
+
         ray.cloudpickle.register_pickle_by_value(worker)
-        options: dict[str, Any] = {"num_cpus": resources.cpus, "num_gpus": resources.gpus, "max_retries": 0}
-        options["_generator_backpressure_num_objects"] = _MESSAGES_IN_FLIGHT
-        self._task: Any = ray.remote(**options)(worker.run_job)
-        self._resources, self._in_place = resources, in_place
+        self._ray: Any = ray
+        options = {"max_retries": 0, "_generator_backpressure_num_objects": _MESSAGES_IN_FLIGHT}
+        self._task = self._ray.remote(num_cpus=cpus, num_gpus=gpus, **options)(worker.run_job)
+        self._variables = {"OMP_NUM_THREADS": str(threads)} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
+        self._in_place = in_place
         self.statuses: dict[Job, Status] = {}
         self.stopping = threading.Event()
 
     def run(self, jobs: list[Job], should_stop: Callable[[], bool] = lambda: False) -> list[Status]:
-        """Returns when each is done, has failed, or was stopped. Those that are done already are not run."""
+        """Return when each job is done, has failed, or was stopped. Those that are done already are not run."""
         for job in jobs:
             job.claim_folder()
-            self.statuses[job] = Status("done") if job.result() is not None else Status()
+            self.statuses[job] = Status("waiting" if job.result() is None else "done")
         # These threads only listen. Ray decides what runs when, and where.
         self.each_on_a_thread([partial(self._see_through, job, should_stop) for job in jobs], len(jobs))
         return [self.statuses[job] for job in jobs]
@@ -66,78 +68,70 @@ class Runner:
                 raise
 
     def _see_through(self, job: Job, should_stop: Callable[[], bool]) -> None:
-        status = self.statuses[job]
         for _ in range(_ATTEMPTS):
-            if job.result() is not None:
-                break
-            try:
-                code = self._attempt(job, status, should_stop)
-            except _Stopped:
-                status.state, status.note = "stopped", ""
+            if self.statuses[job].state != "waiting":
                 return
-            except (ray.exceptions.RayTaskError, OSError) as error:
-                status.note, status.is_machine_fault = _last_line(str(error)), True
-                break
-            except ray.exceptions.RayError as error:
-                status.state, status.note = "waiting", f"lost its worker ({type(error).__name__})"
-                continue
-            if code < 0 or code in _SIGNALLED:
-                status.state, status.note = "waiting", f"ended by signal {abs(code) % 128}"
-                continue
-            status.note = _last_line((job.folder / "output.log").read_text(errors="replace"))
-            status.is_machine_fault = any(fault in status.note for fault in _MACHINE_FAULTS)
-            if code != worker.TRY_LATER:
-                break
-            self.stopping.wait(_SECONDS_FOR_A_LOCK)
-        status.state, status.note = ("failed", status.note) if job.result() is None else ("done", "")
+            status = self._status_after_attempt(job, should_stop)
+            self.statuses[job] = status if job.result() is None else Status("done")
+        if self.statuses[job].state == "waiting":
+            self.statuses[job] = Status("failed", status.note)
 
-    def _attempt(self, job: Job, status: Status, should_stop: Callable[[], bool]) -> int:
-        spec = {name: getattr(job, name) for name in ("algo", "env", "seed", "arguments", "config", "episodes")}
-        spec |= self._resources._asdict() | {"folder": str(job.folder), "cwd": os.getcwd()}
-        messages = self._messages(self._task.remote(spec, None if self._in_place else _upload(job.folder)), should_stop)
-        for kind, *details in messages:
-            if kind == "started":
-                status.state, status.note = "running", details[0]
-            elif kind == "file":
-                with atomic_write(_inside(job.folder, details[0])) as file:
-                    while chunk := next(messages)[1]:
-                        file.write(chunk)
-            elif kind == "gone":
-                _inside(job.folder, details[0]).unlink(missing_ok=True)
-            elif kind == "exit":
-                code = details[0]
-        return code
+    def _status_after_attempt(self, job: Job, should_stop: Callable[[], bool]) -> Status:
+        """Try the job once, and return what that means unless it has left a result."""
+        try:
+            code = self._attempt(job, should_stop)
+            if code < 0 or code in _SIGNALLED:
+                return Status("waiting", f"ended by signal {abs(code) % 128}")
+            note = (job.folder / "output.log").read_bytes().strip().rpartition(b"\n")[2].decode()
+        except _Stopped:
+            return Status("stopped")
+        except (self._ray.exceptions.RayTaskError, OSError, UnicodeError) as error:
+            return Status("failed", str(error).strip().rpartition("\n")[2], is_blameless=True)
+        except self._ray.exceptions.RayError as error:
+            return Status("waiting", f"lost its worker ({type(error).__name__})")
+        if code == worker.TRY_LATER:
+            self.stopping.wait(_SECONDS_FOR_A_LOCK)
+            return Status("waiting", note)
+        return Status("failed", note, code == _BAD_FLAG or any(fault in note for fault in _MACHINE_FAULTS))
+
+    def _attempt(self, job: Job, should_stop: Callable[[], bool]) -> int:
+        """Keep the job's folder as its worker reports it, and return its exit code."""
+        upload = None if self._in_place else self._upload(job.folder)
+        stream = self._task.remote(pickle.dumps(job), str(job.folder), os.getcwd(), self._variables, upload)
+        messages = self._messages(stream, should_stop)
+        try:
+            while True:
+                match next(messages):
+                    case "started", host:
+                        self.statuses[job] = Status("running", host)
+                    case "file", name:
+                        with atomic_write(_inside(job.folder, name)) as file:
+                            file.writelines(iter(lambda: next(messages)[1], b""))
+                    case "gone", name:
+                        _inside(job.folder, name).unlink(missing_ok=True)
+                    case "exit", code:
+                        return code
+        except BaseException:
+            self._ray.cancel(stream)
+            raise
 
     def _messages(self, stream: Any, should_stop: Callable[[], bool]) -> Iterator[worker.Message]:
-        has_ended = False
-        try:
-            while not has_ended:
-                if self.stopping.is_set() or should_stop():
-                    raise _Stopped
-                if ray.wait([stream], timeout=1)[0]:
-                    message = ray.get(next(stream))
-                    has_ended = message[0] == "exit"
-                    yield message
-        finally:
-            if not has_ended:
-                ray.cancel(stream)
+        while not (self.stopping.is_set() or should_stop()):
+            if self._ray.wait([stream], timeout=1)[0]:
+                yield self._ray.get(next(stream))
+        raise _Stopped
 
-
-def _upload(folder: Path) -> dict[str, list[Any]]:
-    for place in (folder, folder / "snapshots"):
-        remove_partial_files(place)
-    files = {}
-    for name in worker.listing(folder):
-        with (folder / name).open("rb") as file:
-            files[name] = [ray.put(chunk) for chunk in iter(partial(file.read, worker.CHUNK_BYTES), b"")]
-    return files
+    def _upload(self, folder: Path) -> dict[str, list[Any]]:
+        for place in (folder, folder / "snapshots"):
+            remove_partial_files(place)
+        files = {}
+        for name in worker.listing(folder):
+            with (folder / name).open("rb") as file:
+                files[name] = [self._ray.put(chunk) for chunk in iter(partial(file.read, worker.CHUNK_BYTES), b"")]
+        return files
 
 
 def _inside(folder: Path, name: str) -> Path:
     if not (folder / name).resolve().is_relative_to(folder.resolve()):
         raise OSError(f"A worker sent {name!r}, which lies outside its run.")
     return folder / name
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]

@@ -7,9 +7,10 @@ from itertools import product
 from pathlib import Path
 
 from sb3_ndqn.aliases import Settings
-from sb3_ndqn.distributed.jobs.jobs import MAX_JOBS, Job
+from sb3_ndqn.distributed.jobs.jobs import Job
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 
+_MAX_JOBS = 2000
 _MAX_NAME = 120
 
 
@@ -22,11 +23,12 @@ def plan(
     zoo: ZooArguments,
     episodes: int,
 ) -> list[Job]:
-    """Settings go to the first algorithm. The others are baselines, with the Zoo's own entries."""
-    (first, *baselines), envs = dict.fromkeys(algos), list(dict.fromkeys(envs))
+    """List and check the jobs. Settings go to the first algorithm, and the others keep the Zoo's own entries."""
+    first, *baselines = dict.fromkeys(algos)
+    envs = list(dict.fromkeys(envs))
     count = len(envs) * len(seeds) * (math.prod(map(len, varied.values())) + len(baselines))
-    if count > MAX_JOBS:
-        raise ValueError(f"A sweep holds up to {MAX_JOBS:,} jobs, and this has {count:,}. Split it.")
+    if count > _MAX_JOBS:
+        raise ValueError(f"A sweep holds up to {_MAX_JOBS:,} jobs, and this has {count:,}. Split it.")
     combinations = [dict(zip(varied, values, strict=True)) for values in product(*varied.values())]
     methods = [(root / _folder_name(settings), first, zoo.with_settings(settings)) for settings in combinations]
     if len({folder for folder, *_ in methods}) < len(methods):

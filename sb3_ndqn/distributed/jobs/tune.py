@@ -3,11 +3,11 @@
 import json
 import math
 import threading
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import optuna
 import yaml
@@ -15,6 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ndqn.config.yaml_text import dump_yaml
 from sb3_ndqn.distributed.jobs.jobs import Job
+from sb3_ndqn.distributed.jobs.runner import Runner
 from sb3_ndqn.distributed.jobs.space import Space
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from sb3_ndqn.report.runs import read_evaluations
@@ -23,17 +24,12 @@ from sb3_ndqn.zoo.config import Entry
 from sb3_ndqn.zoo.overlay import overlay_trial
 from sb3_ndqn.zoo.trials import short_warm_up
 
-if TYPE_CHECKING:  # Ray must not be imported before it is told to keep to loopback
-    from sb3_ndqn.distributed.jobs.runner import Runner
-
-STUDY_NAME = "ndqn"
 _FRESH_SEEDS = 10**6  # above any trial's
 _TRIALS_BEFORE_PRUNING = 5
 _OUT_OF_REACH = 1e30
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(NamedTuple):
     """All that decides what a trial's value means."""
 
     env: str
@@ -48,10 +44,11 @@ class Setup:
 
 class Search:
     def __init__(self, root: Path, setup: Setup, prunes: bool) -> None:
-        self._root, self._setup = root, setup
+        self._root = root
+        self._setup = setup
         self._pinned = config.with_numbers(setup.zoo.pinned())
         self.base = self._as_trial(setup.zoo.entry("ndqn", setup.env, for_trials=True), {})
-        as_yaml(setup.env, self.base)
+        as_yaml(setup.env, self.base)  # which refuses what no trial could be given
         if setup.space is not None:
             setup.space.check(self._entry_with, self._pinned)
             config.refuse_replaced_decay(self.base, setup.space.settings)
@@ -59,24 +56,19 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         storage = f"sqlite:///{str(root / 'study.db').replace('%', '%25').replace('?', '%3F')}"
         direction: Any = "maximize" if setup.target is None else "minimize"
-        self.study = optuna.create_study(
-            storage=storage, study_name=STUDY_NAME, direction=direction, load_if_exists=True
-        )
-        # A study that goes on must not draw its first samples again.
-        self.study.sampler = optuna.samplers.TPESampler(
-            seed=setup.first_seed * 100_003 % 2**31 + len(self.study.trials), constant_liar=True
-        )
+        self.study = optuna.create_study(storage=storage, study_name="ndqn", direction=direction, load_if_exists=True)
+        seed = setup.first_seed * 100_003 % 2**31 + len(self.study.trials)  # or it would draw its first samples again
+        self.study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
         # Scores in the first third of a run say little about its end.
         median = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, n_warmup_steps=setup.evaluations // 3 + 1)
         self.study.pruner = median if prunes else optuna.pruners.NopPruner()
         self._require_same_setup()
 
-    def run(self, runner: "Runner", total: int, at_once: int) -> None:
+    def run(self, runner: Runner, total: int, at_once: int) -> None:
         """Finish the trials that were running, and add new ones until the study has `total`."""
-        unfinished = self.study.get_trials(states=[TrialState.RUNNING])
-        calls: list[Any] = [partial(self._go_on, runner, trial) for trial in unfinished]
-        calls += [partial(self._go_on, runner, None)] * (total - len(self.study.get_trials(states=_BEGUN)))
-        runner.each_on_a_thread(calls, at_once)
+        begun = [trial for trial in self.study.trials if trial.state != TrialState.WAITING]
+        wanted = [trial for trial in begun if trial.state == TrialState.RUNNING] + [None] * (total - len(begun))
+        runner.each_on_a_thread([partial(self._go_on, runner, trial) for trial in wanted], at_once)
 
     def winner(self) -> FrozenTrial:
         if not self.study.get_trials(states=[TrialState.COMPLETE]):
@@ -87,7 +79,7 @@ class Search:
         return self.study.best_trial
 
     def failures(self) -> dict[str, list[int]]:
-        """The numbers of the trials that failed, by their reason."""
+        """Return the numbers of the trials that failed, by their reason."""
         numbers: dict[str, list[int]] = {}
         for trial in self.study.get_trials(states=[TrialState.FAIL]):
             numbers.setdefault(trial.user_attrs.get("error", "No reason was recorded."), []).append(trial.number)
@@ -106,7 +98,7 @@ class Search:
         own, theirs = fmean(map(self.value, jobs)), fmean(map(self.value, others))
         return own > theirs if self._setup.target is None else own < theirs
 
-    def _go_on(self, runner: "Runner", begun: FrozenTrial | None) -> None:
+    def _go_on(self, runner: Runner, begun: FrozenTrial | None) -> None:
         if runner.stopping.is_set():
             return
         with self._lock:
@@ -119,19 +111,35 @@ class Search:
         first_seed = self._setup.first_seed + trial.number * self._setup.seeds
         jobs = self._jobs(self._root / "trials" / str(trial.number), entry, first_seed, self._setup.seeds)
         trial.set_user_attr("seeds", [job.seed for job in jobs])
-        watch = _Watch(trial, jobs[0], self._period(entry), self._setup)
-        statuses = runner.run(jobs, watch.should_prune)
+        is_hopeless = self._watch(trial, jobs[0], self._period(entry))
+        statuses = runner.run(jobs, is_hopeless)
         if runner.stopping.is_set():
             return  # it stays RUNNING, for the next command to finish
-        if faults := [status.note for status in statuses if status.state == "failed" and status.is_machine_fault]:
-            raise OSError(f"A machine failed trial {trial.number}. Mend that, and run the command again: {faults[0]}")
+        if faults := [status.note for status in statuses if status.is_blameless]:
+            raise OSError(f"Trial {trial.number} could not run. Mend this, and run the command again: {faults[0]}")
         if failed := [status for status in statuses if status.state == "failed"]:
             self._fail(trial, failed[0].note)
         elif any(status.state == "stopped" for status in statuses):
             self.study.tell(trial, state=TrialState.PRUNED)
         else:
-            watch.should_prune()  # which reports the evaluations that it has not yet seen
+            is_hopeless()  # which reports the evaluations that it has not yet seen
             self.study.tell(trial, fmean(map(self.value, jobs)))
+
+    def _watch(self, trial: optuna.Trial, job: Job, period: int) -> Callable[[], bool]:
+        """Return a function that reports the new evaluations of the job, and says whether to prune its trial."""
+        target = self._setup.target
+        verdicts = dict.fromkeys(self.study.get_trials(deepcopy=False)[trial.number].intermediate_values, False)
+        scores: dict[int, float] = {}
+
+        def is_hopeless() -> bool:
+            with self._lock:
+                scores.update({round(step / period): score for step, score in read_evaluations(job.folder).items()})
+                for number in sorted(scores.keys() - verdicts.keys()):
+                    trial.report(scores[number] if target is None else -scores[number], number)
+                    verdicts[number] = number < self._setup.evaluations and trial.should_prune()
+                return any(verdicts.values()) and (target is None or max(scores.values()) < target)
+
+        return is_hopeless
 
     def _draw(self, trial: optuna.Trial) -> Entry:
         if self._setup.space is not None:
@@ -159,21 +167,18 @@ class Search:
         setup = self._setup
         # The stop rule evaluates, as the Zoo would judge each Atari trial at its own epsilon.
         entry = {"stop_when_solved": {"score": _OUT_OF_REACH, "every": self._period(entry)}} | entry
-        words = (
-            *replace(setup.zoo.without_settings(), steps=-1).words(),
-            "--eval-freq",
-            "-1",
-        )  # the entry has the steps
+        words = (*setup.zoo.without_settings()._replace(steps=-1).words(), "--eval-freq", "-1")  # the entry has the -n
         file = (".yml", as_yaml(setup.env, entry).encode())
         return [Job(root, "ndqn", setup.env, first_seed + index, words, file, setup.episodes) for index in range(count)]
 
     def _require_same_setup(self) -> None:
         setup = self._setup
-        record = vars(setup) | {"zoo": setup.zoo.without_settings().words(), "entry": self.base, "pinned": self._pinned}
-        record = json.loads(json.dumps(record | {"space": setup.space and setup.space.settings}, default=repr))
+        record = setup._asdict() | {"entry": self.base, "pinned": self._pinned}
+        record |= {"zoo": setup.zoo.without_settings().words(), "space": setup.space and setup.space.settings}
+        record = json.loads(json.dumps(record, default=repr))
         saved = self.study.user_attrs.get("setup", record)
         changed = [key for key in record if saved.get(key) != record[key]]
-        if changed and any(trial.state != TrialState.FAIL for trial in self.study.get_trials(states=_BEGUN)):
+        if changed and self.study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED]):
             raise ValueError(
                 f"The study in {self._root} differs in {', '.join(changed)}, so its trials would not compare. "
                 "Repeat its command, with the same files and version of sb3-ndqn, or choose another folder with -f."
@@ -181,33 +186,8 @@ class Search:
         self.study.set_user_attr("setup", record)
 
 
-_BEGUN = [state for state in TrialState if state != TrialState.WAITING]
-
-
-class _Watch:
-    """Reports the evaluations of a trial's first seed."""
-
-    def __init__(self, trial: optuna.Trial, job: Job, period: int, setup: Setup) -> None:
-        self._trial, self._job, self._period, self._setup = trial, job, period, setup
-        self._reported = set(trial.study.get_trials(deepcopy=False)[trial.number].intermediate_values)
-        self._is_hopeless = self._has_reached_target = False
-        self._lock = threading.Lock()
-
-    def should_prune(self) -> bool:
-        with self._lock:
-            for step, score in read_evaluations(self._job.folder).items():
-                self._has_reached_target |= self._setup.target is not None and score >= self._setup.target
-                if (number := round(step / self._period)) not in self._reported:
-                    self._reported.add(number)
-                    self._trial.report(score if self._setup.target is None else -score, number)
-                    self._is_hopeless |= number < self._setup.evaluations and self._trial.should_prune()
-            return self._is_hopeless and not self._has_reached_target
-
-
 def as_yaml(env: str, entry: Entry) -> str:
     try:
         return dump_yaml({env: entry})
     except yaml.YAMLError as error:
-        raise ValueError(
-            f"A search writes its entries as YAML, which cannot hold {error.args[-1]}. Name it as text."
-        ) from error
+        raise ValueError(f"A search writes YAML, which cannot hold {error.args[-1]}. Name it as text.") from error

@@ -1,6 +1,8 @@
-"""The tasks that Ray runs. They are sent by value and import nothing of ours, so a worker starts at once."""
+"""The tasks that Ray runs. They are sent by value and import nothing of ours, so a worker starts at once.
 
-import json
+Each task starts launcher.py in a process of its own, and hands it the pickled jobs on its standard input.
+"""
+
 import os
 import socket
 import subprocess
@@ -14,97 +16,78 @@ from typing import Any
 
 CHUNK_BYTES = 2**24
 TRY_LATER = 75  # a job's exit code
-CHECK_ONLY = "--check"  # the launcher's flag
 _LAUNCHER = ("-u", "-m", "sb3_ndqn.distributed.jobs.launcher")
 _SECONDS_FOR_A_CHECK = 600
 _SECONDS_BETWEEN_LOOKS = 2
 _WAITING_PER_SENDING = 20
-Message = tuple[Any, ...]
-ConfigFile = tuple[str, bytes] | None  # its suffix and content
+Message = tuple[str, Any]
 
 
-def run_job(spec: dict[str, Any], upload: dict[str, list[Any]] | None) -> Iterator[Message]:
-    """Yields "started", then "file", "chunk", "gone" and "alive" messages, and last "exit".
+def run_job(
+    job: bytes, place: str, cwd: str, variables: dict[str, str], upload: dict[str, list[Any]] | None
+) -> Iterator[Message]:
+    """Yield "started", then "file", "chunk", "gone" and "alive" messages, and last "exit".
 
-    :param upload: The driver's files of the run. With None the disk is shared, and the job works in place.
+    :param place: The run's folder on the driver
+    :param upload: The files in that folder. With None the disk is shared, and the job works there.
     """
     import ray
 
     yield "started", socket.gethostname()
     with tempfile.TemporaryDirectory(prefix="ndqn-job-") as scratch:
-        folder = Path(spec["folder"]) if upload is None else Path(scratch, *Path(spec["folder"]).parts[-2:])
+        folder = Path(place) if upload is None else Path(scratch, *Path(place).parts[-2:])
         for name, chunks in (upload or {}).items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as file:
                 file.writelines(ray.get(chunk) for chunk in chunks)
-        sent, process = listing(folder), _start(spec, folder, Path(scratch))
+        sent = listing(folder)
+        with (folder / "output.log").open("ab") as log:
+            process: Any = _launch(["run", scratch, str(folder.parents[1])], cwd, variables, log)
         try:
-            pause, code = 0.0, None
-            while code is None:
+            process.stdin.write(job)
+            process.stdin.flush()  # it stays open, so that the launcher ends when the worker does
+            pause = 0.0
+            while process.returncode is None:
                 with suppress(subprocess.TimeoutExpired):
-                    code = process.wait(max(pause, _SECONDS_BETWEEN_LOOKS))
+                    process.wait(max(pause, _SECONDS_BETWEEN_LOOKS))
                 began = time.monotonic()
                 if upload is not None:
                     yield from _changes(folder, sent)
                 pause = _WAITING_PER_SENDING * (time.monotonic() - began)
-                yield ("alive",) if code is None else ("exit", code)
+                yield "alive" if process.returncode is None else "exit", process.returncode
         finally:
             process.kill()
             process.wait()
 
 
-def find_obstacle(jobs: list[tuple[str, str, tuple[str, ...], ConfigFile]], cwd: str) -> str | None:
-    """Why this node could not start one of the jobs, each an algorithm, an env, arguments and a -conf file."""
+def find_obstacle(jobs: bytes, cwd: str) -> str | None:
+    """Return why this node could not start one of the jobs, or None if it could."""
     with tempfile.TemporaryDirectory(prefix="ndqn-check-") as scratch:
-        commands = [
-            (algo, env, [*arguments, *_config_flag(config, Path(scratch, f"config{number}"))])
-            for number, (algo, env, arguments, config) in enumerate(jobs)
-        ]
-        check = subprocess.run(
-            [sys.executable, *_LAUNCHER, CHECK_ONLY],
-            input=json.dumps(commands).encode(),
-            capture_output=True,
-            cwd=cwd if os.path.isdir(cwd) else None,
-            timeout=_SECONDS_FOR_A_CHECK,
-        )
-    last_line = check.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return (last_line or f"exit code {check.returncode}") if check.returncode else None
+        process = _launch(["check", scratch], cwd, {}, subprocess.PIPE)
+        try:
+            output, _ = process.communicate(jobs, _SECONDS_FOR_A_CHECK)
+        finally:
+            process.kill()
+    last_line = output.strip().rpartition(b"\n")[2].decode()
+    return (last_line or f"exit code {process.returncode}") if process.returncode else None
 
 
-def _config_flag(config: ConfigFile, stem: Path) -> list[str]:
-    if config is None:
-        return []
-    (path := Path(f"{stem}{config[0]}")).write_bytes(config[1])
-    return ["-conf", str(path)]
-
-
-def _start(spec: dict[str, Any], folder: Path, scratch: Path) -> subprocess.Popen:
-    arguments = [
-        *spec["arguments"],
-        "--num-threads",
-        spec["threads"],
-        *_config_flag(spec["config"], scratch / "config"),
-    ]
-    launcher = [sys.executable, *_LAUNCHER]
-    command = [*launcher, folder, spec["algo"], spec["env"], spec["seed"], spec["episodes"], *arguments]
-    variables = (
-        os.environ | {"OMP_NUM_THREADS": str(spec["threads"])} | ({} if spec["gpus"] else {"CUDA_VISIBLE_DEVICES": ""})
-    )
+def _launch(words: list[str], cwd: str, variables: dict[str, str], output: Any) -> subprocess.Popen:
+    variables = os.environ | variables | {"PYTHONIOENCODING": "utf-8"}
     variables.pop("RAY_ADDRESS", None)  # a job's actors would wait for the CPUs that other jobs hold
-    with (folder / "output.log").open("ab") as log:
-        return subprocess.Popen(
-            list(map(str, command)),
-            stdin=subprocess.PIPE,  # the launcher ends when this closes, however the worker dies
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            cwd=spec["cwd"] if os.path.isdir(spec["cwd"]) else None,
-            env=variables,
-            start_new_session=True,  # Ctrl-C would make the Zoo save another algorithm's run as if it had finished
-        )
+    return subprocess.Popen(
+        [sys.executable, *_LAUNCHER, *words],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        cwd=cwd if os.path.isdir(cwd) else None,
+        env=variables,
+        start_new_session=True,  # Ctrl-C would make the Zoo save another algorithm's run as if it had finished
+    )
 
 
 def listing(folder: Path) -> dict[str, tuple[int, int]]:
-    """Each file's size and time. Hidden ones are locks, or still being written."""
+    """Return each file's size and time. Hidden files are left out, as they are locks or still being written."""
     found = {}
     for path in folder.rglob("[!.]*"):
         with suppress(FileNotFoundError):
@@ -116,10 +99,8 @@ def listing(folder: Path) -> dict[str, tuple[int, int]]:
 def _changes(folder: Path, sent: dict[str, tuple[int, int]]) -> Iterator[Message]:
     """A file that vouches for others follows them, and an old snapshot goes only after a newer has arrived."""
     present = listing(folder)
-    for name in sorted(
-        present,
-        key=lambda name: (name == "result.json", name in ("snapshots/finished", "trained"), "snapshots/" in name),
-    ):
+    marks = ("snapshots/finished", "trained")
+    for name in sorted(present, key=lambda name: (name == "result.json", name in marks, "snapshots/" in name)):
         if sent.get(name) != present[name]:
             try:
                 file = (folder / name).open("rb")

@@ -1,16 +1,14 @@
-"""What follows `--`: the arguments for the Zoo."""
+"""What follows `--`: the arguments for the Zoo. Those that a plan does not depend on are passed through unread."""
 
-import argparse
 import io
+from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass, replace
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.envs.recipes.recipe import import_packages
-from sb3_ndqn.overrides import replaced
 from sb3_ndqn.zoo.registration import register
 
 _SET_BY_US = {
@@ -20,104 +18,94 @@ _SET_BY_US = {
     **dict.fromkeys(("-optimize", "--optimize-hyperparameters"), "Use `ndqn tune`."),
     **dict.fromkeys(("-i", "--trained-agent", "-uuid", "--uuid"), "A job starts afresh, in a folder of its own."),
 }
+_PLANNED = ArgumentParser(add_help=False, exit_on_error=False)
+_PLANNED.add_argument("-conf", "--conf-file", dest="conf")
+_PLANNED.add_argument("-params", "--hyperparams", dest="params", nargs="+", action="extend", default=[])
+_PLANNED.add_argument("-n", "--n-timesteps", dest="steps", type=int, default=-1)
+_PLANNED.add_argument("--gym-packages", dest="packages", nargs="+", default=[])
+_READ_AND_PASSED_ON = ArgumentParser(add_help=False, exit_on_error=False)
+_READ_AND_PASSED_ON.add_argument("--device", default="auto")
+_READ_AND_PASSED_ON.add_argument("--env-kwargs", nargs="+", default=[])
 
 
-@dataclass(frozen=True)
-class ZooArguments:
+class ZooArguments(NamedTuple):
     conf: str | None
-    params: tuple[str, ...]  # each as "key:expression"
+    params: list[str]  # each as "key:expression"
     steps: int
-    packages: tuple[str, ...]
-    others: tuple[str, ...]
+    packages: list[str]
+    others: list[str]
 
     @classmethod
-    def parse(cls, words: tuple[str, ...]) -> Self:
-        for flag in _SET_BY_US.keys() & {word.partition("=")[0] for word in words}:
-            raise ValueError(f"{flag} cannot go to the Zoo. {_SET_BY_US[flag]}")
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-        parser.add_argument("-conf", "--conf-file")
-        parser.add_argument("-params", "--hyperparams", nargs="+", action="extend", default=[])
-        parser.add_argument("-n", "--n-timesteps", type=int, default=-1)
-        parser.add_argument("--gym-packages", nargs="+", default=[])
-        try:
-            known, others = parser.parse_known_args(words)
-        except argparse.ArgumentError as error:
-            raise ValueError(f"In the Zoo's arguments: {error}") from error
-        as_the_zoo_reads(others)
-        return cls(
-            known.conf_file, tuple(known.hyperparams), known.n_timesteps, tuple(known.gym_packages), tuple(others)
-        )
+    def parse(cls, words: Sequence[str]) -> Self:
+        if words and not words[0].startswith("-"):
+            raise ValueError(f"{words[0]} follows no flag. Give --vary for each key.")
+        for word in (word.partition("=")[0] for word in words):
+            for flag, advice in _SET_BY_US.items():
+                if word.startswith("-") and flag.startswith(word) and word != "-":  # the Zoo takes abbreviations
+                    raise ValueError(f"A job takes no argument {word}. {advice}")
+        planned, others = _parsed(_PLANNED, words)
+        return cls(**vars(planned), others=others)
 
     def with_settings(self, settings: Settings) -> Self:
-        return replace(self, params=(*self.params, *(f"{key}:{value!r}" for key, value in settings.items())))
+        return self._replace(params=[*self.params, *(f"{key}:{value!r}" for key, value in settings.items())])
 
     def without_settings(self) -> Self:
-        return replace(self, conf=None, params=())
+        return self._replace(conf=None, params=[])
 
     def config_file(self) -> tuple[str, bytes] | None:
-        is_file = self.conf is not None and Path(self.conf).is_file()
-        return (Path(self.conf).suffix, Path(self.conf).read_bytes()) if self.conf and is_file else None
+        """Return the suffix and the content of the -conf file, if that names a file."""
+        path = Path(self.conf or "")
+        return (path.suffix, path.read_bytes()) if path.is_file() else None
 
     def words(self) -> tuple[str, ...]:
-        """All but a -conf file, which travels by its content."""
-        conf = ("-conf", self.conf) if self.conf and not Path(self.conf).is_file() else ()
-        lists = [("-params", *self.params)] * bool(self.params) + [("--gym-packages", *self.packages)] * bool(
-            self.packages
-        )
-        return (*self.others, *conf, *(word for each in lists for word in each), "-n", str(self.steps))
+        """Return all arguments but a -conf file, which travels by its content."""
+        conf = ["-conf", self.conf] if self.conf and not Path(self.conf).is_file() else []
+        params = ["-params", *self.params] if self.params else []
+        packages = ["--gym-packages", *self.packages] if self.packages else []
+        return (*self.others, *conf, *params, *packages, "-n", str(self.steps))
 
     def pinned(self) -> Settings:
-        from rl_zoo3.utils import StoreDict
+        return _evaluated("-params", self.params)
 
-        parsed = argparse.Namespace()
-        try:
-            StoreDict([], "params")(None, parsed, self.params)
-        except (NameError, SyntaxError) as error:
-            raise ValueError(
-                f"-params takes KEY:PYTHON, with text in inner quotes, as in \"loss:'mse'\": {error}"
-            ) from error
-        return parsed.params
+    def env_kwargs(self) -> Settings:
+        return _evaluated("--env-kwargs", _parsed(_READ_AND_PASSED_ON, self.others)[0].env_kwargs)
+
+    def asks_for_gpu(self) -> bool:
+        return _parsed(_READ_AND_PASSED_ON, self.others)[0].device.startswith("cuda")
+
+    def import_packages(self, env_id: str) -> None:
+        import_packages({"env_id": env_id, "gym_packages": self.packages})
 
     def entry(self, algo: str, env_id: str, for_trials: bool = False) -> Settings:
-        """The settings that the Zoo would train with. Raises ValueError if it could not start."""
+        """Return the settings that the Zoo would train with. Raises ValueError if it could not start."""
         register()
         from rl_zoo3.exp_manager import ALGOS, ExperimentManager
 
-        import_packages({"env_id": env_id, "gym_packages": self.packages})
+        self.import_packages(env_id)
         if algo not in ALGOS:
             raise ValueError(f"The Zoo has no algorithm {algo!r}. The choices are: {', '.join(ALGOS)}.")
         settings: Settings = {"n_timesteps": self.steps, "hyperparams": self.pinned(), "config": self.conf}
         settings["optimize_hyperparameters"] = for_trials  # which get a shorter warm-up
-        manager: Any = ExperimentManager(argparse.Namespace(), algo, env_id, "", **settings)
+        manager: Any = ExperimentManager(Namespace(), algo, env_id, "", **settings)
         with redirect_stdout(io.StringIO()):
             entry = manager._resolve_entry() if algo == "ndqn" else manager.read_hyperparameters()[0]
-        given = as_the_zoo_reads(self.others).env_kwargs
+        given = self.env_kwargs()
         return entry | {"env_kwargs": entry.get("env_kwargs", {}) | given} if given else entry
 
-    def asks_for_gpu(self) -> bool:
-        return as_the_zoo_reads(self.others).device.startswith("cuda")
 
-
-def as_the_zoo_reads(words: Sequence[str]) -> argparse.Namespace:
-    """Parse the words with the parser of `rl_zoo3.train`."""
-    register()
-    from rl_zoo3.train import train
-
-    parsers: list[argparse.ArgumentParser] = []
-
-    def catch(parser: argparse.ArgumentParser) -> NoReturn:
-        parsers.append(parser)
-        raise StopIteration
-
-    # The Zoo builds its parser inside `train`, so that is stopped where it would use it.
-    with replaced(argparse.ArgumentParser, "parse_args", catch), suppress(StopIteration):
-        train()
-    (parser,) = parsers
-    parser.allow_abbrev = parser.exit_on_error = False  # an abbreviation would slip past our own flags
+def _parsed(parser: ArgumentParser, words: Sequence[str]) -> tuple[Namespace, list[str]]:
     try:
-        known, unknown = parser.parse_known_args(words)
-    except (argparse.ArgumentError, NameError, SyntaxError) as error:
+        return parser.parse_known_args(words)
+    except ArgumentError as error:
         raise ValueError(f"In the Zoo's arguments: {error}") from error
-    if unknown:
-        raise ValueError(f"The Zoo takes no argument {unknown[0]}. Spell flags in full, and give --vary for each key.")
-    return known
+
+
+def _evaluated(flag: str, pairs: list[str]) -> Settings:
+    """Read `KEY:PYTHON` words as the Zoo does."""
+    from rl_zoo3.utils import StoreDict
+
+    try:
+        StoreDict([], "values")(None, parsed := Namespace(), pairs)
+    except (NameError, SyntaxError) as error:
+        raise ValueError(f"{flag} takes KEY:PYTHON, with text in inner quotes, as in \"a:'b'\": {error}") from error
+    return parsed.values
