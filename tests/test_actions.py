@@ -83,3 +83,12 @@ def test_value_and_advantages_are_the_dueling_streams():
         own_value, own = (stream(th.from_numpy(obs)).numpy() for stream in model.q_net.q_net.children())
     assert value == pytest.approx(own_value[:, 0], abs=1e-6)
     assert advantages == pytest.approx(own - own.mean(), abs=1e-6)
+
+
+def test_an_action_is_a_row_of_parts():
+    plain = Actions(spaces.Discrete(3, start=-1))
+    joint = Actions(spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary(2)]))
+    assert (plain.parts, joint.parts) == ([range(-1, 2)], [range(-1, 2), range(2), range(2)])
+    assert (plain.choices[2].tolist(), joint.choices[6].tolist()) == ([2], [1, 1, 0])
+    assert (plain.index_of(1), joint.index_of((0, [1, 0]))) == (2, 6)
+    assert [joint.index_of(each) for each in ((2, [1, 0]), (0, [1]), (0.5, [1, 0]), 0)] == [None] * 4

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMoni
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback
 from sb3_ndqn.envs import ReportFinalMask
+from sb3_ndqn.envs.vec_source import came_from_env
 from tests.helpers import MIXED, VECTOR, NoiseEnv, small_model
 
 TINY = {"n_steps": 1, "backend": "torch", "policy_kwargs": {"net_arch": [4]}}
@@ -150,3 +151,19 @@ def test_a_batch_of_none_gets_no_actions(space):
     obs = gym.vector.utils.create_empty_array(space, 0)
     assert (model.predict(obs)[0].shape, model.q_values(obs).shape) == ((0, 2), (0, 6))
     assert model.predict(obs, action_masks=np.ones((0, 5), bool))[0].shape == (0, 2)
+
+
+class Breaks(NoiseEnv):
+    def step(self, action):
+        raise ConnectionError
+
+
+def test_an_envs_error_keeps_its_type_and_is_told_from_a_callbacks():
+    for env, callback, kind, is_the_envs in [
+        (Breaks(), None, ConnectionError, True),
+        (Strays(VECTOR, np.full(3, np.nan), 3), None, ValueError, True),
+        (NoiseEnv(), lambda *_: Breaks().step(0), ConnectionError, False),
+    ]:
+        with pytest.raises(kind) as caught:
+            small_model(env=env, **TINY).learn(8, callback)
+        assert came_from_env(caught.value) == is_the_envs

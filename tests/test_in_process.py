@@ -2,7 +2,7 @@ import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_ndqn.envs.adapters.in_process import is_stock_dummy, step_dummy
+from sb3_ndqn.envs.adapters.last_step import is_stock_dummy, step_dummy
 from tests.helpers import MIXED, NoiseEnv, small_model
 
 

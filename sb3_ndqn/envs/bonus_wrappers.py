@@ -10,6 +10,7 @@ from sb3_ndqn.acting.guides import Bonus, CountBonus, EValueBonus
 from sb3_ndqn.config.extensions import Kind, settings_of
 from sb3_ndqn.config.options import checked
 from sb3_ndqn.envs.steps import final_observations, warn_without_monitor
+from sb3_ndqn.envs.vec_envs import layers_of
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.transition import Transition
 
@@ -74,9 +75,7 @@ def _checked(kind: str, settings: Kind) -> Kind:
 
 
 def switch_bonuses_off(env: VecEnv) -> VecEnv:
-    layer = env
-    while isinstance(layer, VecEnvWrapper):
+    for layer in layers_of(env):
         if isinstance(layer, VecBonus):
             layer.training = False
-        layer = layer.venv
     return env

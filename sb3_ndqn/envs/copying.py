@@ -27,7 +27,7 @@ class Copy(NamedTuple):
 
 
 def copy_of(env: VecEnv) -> Copy:
-    """Unpickling its content gives an env that has generators of its own, and writes no Monitor file."""
+    """Pickle the env so that its copy has random generators of its own, and writes no Monitor file."""
     try:
         return _Copier(rebuilds=False).dumps(env)
     except Exception:  # pickling a user's env can raise anything
@@ -41,10 +41,12 @@ def copy_of(env: VecEnv) -> Copy:
 
 
 class _Copier(cloudpickle.Pickler):
-    """If it `rebuilds`, a registered env is made again from its spec. Its wrappers are still copied."""
+    """Pickles a vector env. With `rebuilds`, a registered env is made again from its spec, under copied wrappers."""
 
     def __init__(self, rebuilds: bool) -> None:
-        self._file, self._rebuilds, self._is_whole = io.BytesIO(), rebuilds, not rebuilds
+        self._file = io.BytesIO()
+        self._rebuilds = rebuilds
+        self._is_whole = not rebuilds
         super().__init__(self._file)
 
     def dumps(self, env: VecEnv) -> Copy:

@@ -4,13 +4,11 @@ import math
 from typing import Annotated, Any
 
 import gymnasium as gym
+from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from typing_extensions import TypedDict
 
-from sb3_ndqn.config.values import (
-    Range,
-    check_each,
-)
+from sb3_ndqn.config.values import Range, check_each
 
 
 class Cap(TypedDict, total=False):
@@ -30,14 +28,11 @@ class EpisodeCap(gym.Wrapper):
         super().__init__(env)
         self._max_score, self._max_steps = check_each(Cap, score=score, steps=steps)
         self._score, self._steps = 0.0, 0
-        layer = env
-        while isinstance(layer, gym.Wrapper):
-            if isinstance(layer, Monitor):
-                raise ValueError(
-                    "A Monitor inside EpisodeCap would not record the episodes that it ends. Wrap the env in "
-                    "EpisodeCap first, or in the Zoo use the key episode_cap."
-                )
-            layer = layer.env
+        if is_wrapped(env, Monitor):
+            raise ValueError(
+                "A Monitor inside EpisodeCap would not record the episodes that it ends. Wrap the env in "
+                "EpisodeCap first, or in the Zoo use the key episode_cap."
+            )
 
     def reset(self, **kwargs: Any) -> Any:
         self._score, self._steps = 0.0, 0
@@ -45,13 +40,14 @@ class EpisodeCap(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self._score, self._steps = self._score + float(reward), self._steps + 1
+        self._score += float(reward)
+        self._steps += 1
         is_capped = self._score >= self._max_score or self._steps >= self._max_steps
         return obs, reward, terminated, truncated or is_capped, info
 
 
 def cap_inside(monitor: Any, cap: dict[str, float] | None) -> gym.Env:
-    """For `make_vec_env`, whose `wrapper_class` is handed the Monitor."""
+    """Put an EpisodeCap inside the Monitor that `make_vec_env` hands to its `wrapper_class`."""
     if cap:
         monitor.env = EpisodeCap(monitor.env, **cap)
     return monitor

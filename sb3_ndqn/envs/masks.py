@@ -1,36 +1,46 @@
-"""Getting an env's masks, from its `action_masks()` method or its infos, to where they are needed.
-
-SB3 keeps each env's info from its last reset in `reset_infos`. The mask in it is kept up to date from step to step,
-so that masks from infos can be asked for at any time, as those of the method can, whoever reset the env.
-"""
+"""Fetching the masks that a vector env offers beside its observations, and passing them on to `predict`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from copy import deepcopy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+import numpy as np
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
+from sb3_ndqn.aliases import Info
 from sb3_ndqn.envs.adapters.adapting import AnyEnv, as_vec_env
 from sb3_ndqn.envs.adapters.gym_vector import GymVecEnv
 from sb3_ndqn.envs.atari.whole_games import real_reset
-from sb3_ndqn.envs.vec_envs import layers_of, members_have
-from sb3_ndqn.spaces.masks import KEY, METHOD, Masks, mask_in, mask_keys, with_masks
+from sb3_ndqn.envs.vec_envs import layers_of, members_have, members_of
+from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, Flags, Masks, flag_rows, mask_in, mask_keys, with_masks
 from sb3_ndqn.spaces.observations import by_key
 
+SOME_INFOS_LACK_MASKS = (
+    f"Some of the env's infos have an {KEY!r}, and some have none. Give it in the info of every `reset` and every "
+    f"`step`, all true where every action is legal. Or give it in the observation, or from a method {METHOD}()."
+)
 _IN_TRAINING: WeakSet[VecEnv] = WeakSet()
 
 
-def vector_mask_method(env: VecEnv) -> Callable[[], Any] | None:
-    """The outermost method of the vector env itself or of its wrappers. It gives a mask for each env."""
-    for layer in layers_of(env):
-        if callable(vars(layer).get(METHOD) or getattr(type(layer), METHOD, None)):
-            return getattr(layer, METHOD)
-    return None
+def mask_source(env: VecEnv) -> str | None:
+    """Return "method" or "info" if the env has masks beside its observations. Infos show only after a reset."""
+    if _vector_method(env) is not None or _members_have_method(env):
+        return "method"
+    return "info" if not mask_keys(env.observation_space) and _infos_have_masks(env) else None
+
+
+def has_mask_method(env: VecEnv) -> bool:
+    return mask_source(env) == "method"
+
+
+def _vector_method(env: VecEnv) -> Callable[[], Any] | None:
+    """Return the outermost method of the vector env itself or of its wrappers. It gives a mask for each env."""
+    owners = (each for each in layers_of(env) if callable(vars(each).get(METHOD) or getattr(type(each), METHOD, None)))
+    return getattr(next(owners, None), METHOD, None)
 
 
 def _members_have_method(env: VecEnv) -> bool:
@@ -39,31 +49,70 @@ def _members_have_method(env: VecEnv) -> bool:
     return members_have(env, METHOD) and (has_workers or callable(env.get_attr(METHOD)[0]))
 
 
-def has_mask_method(env: VecEnv) -> bool:
-    return vector_mask_method(env) is not None or _members_have_method(env)
+def _infos_have_masks(env: VecEnv) -> bool:
+    return any(mask is not None for mask in MaskReader(env, "info").info_masks)
 
 
-def members_have_masks(env: VecEnv) -> bool:
-    """Whether the envs inside offer masks from a method or in their infos, whatever the wrappers around them do."""
-    return _members_have_method(env) or any(mask is not None for mask in info_masks(env))
+class MaskReader:
+    """Reads a mask for each env where it stands, from the env's `mask_source`.
 
+    SB3 keeps each env's info from its last reset in `reset_infos`. `step` keeps the masks in those up to date, so that
+    they can be read at any time, whoever reset the env.
+    """
 
-def has_info_masks(env: VecEnv) -> bool:
-    """Whether the env's masks are those in its infos, which shows only once it has been reset."""
-    if mask_keys(env.observation_space) or has_mask_method(env):
-        return False
-    return any(mask is not None for mask in info_masks(env))
+    def __init__(self, env: VecEnv, source: str | None) -> None:
+        self.source = source
+        self._env = env
+        self._base = layers_of(env)[-1]
+        self._vector_method = _vector_method(env)
+
+    @property
+    def info_masks(self) -> list[Any]:
+        """The mask in each env's latest info, or None."""
+        return [mask_in(info) if isinstance(info, dict) else None for info in getattr(self._base, "reset_infos", ())]
+
+    @info_masks.setter
+    def info_masks(self, masks: list[Any]) -> None:
+        self._base.reset_infos = [info | {KEY: mask} for info, mask in zip(self._base.reset_infos, masks, strict=True)]
+
+    def step(self, take_step: Callable[[], Any]) -> Any:
+        """Take a step of the env, and follow any masks in its infos."""
+        if self.source != "info":
+            return take_step()
+        self.info_masks = [None] * self._env.num_envs  # an env that keeps no infos of its resets must leave no old mask
+        _, _, dones, infos = outcome = take_step()
+        after_reset = self.info_masks
+        self.info_masks = [after_reset[index] if dones[index] else mask_in(info) for index, info in enumerate(infos)]
+        return outcome
+
+    def read(self) -> Flags:
+        if self.source == "method":
+            masks = self._env.env_method(METHOD) if self._vector_method is None else self._vector_method()
+            return flag_rows(masks, self._env.num_envs)
+        masks = self.info_masks
+        if any(mask is None for mask in masks):
+            raise ValueError(SOME_INFOS_LACK_MASKS)
+        return flag_rows(masks, self._env.num_envs)
+
+    def final_mask(self, index: int, info: Info) -> Any:
+        """Return the mask of the last state of an env that has been reset since, or None if it is unknown."""
+        if self._vector_method is not None and (_members_have_method(self._env) or _infos_have_masks(self._env)):
+            return None  # the mask that the env inside reported may allow more than the vector env's method does
+        if info.get(FINAL_KEY) is not None or self.source == "method":
+            return info.get(FINAL_KEY)
+        mask = mask_in(info)
+        is_overwritten = isinstance(mask, np.ndarray) and mask is self.info_masks[index]  # by a worker's reset
+        return None if is_overwritten else mask
 
 
 def find_masks(masks: Masks, env: VecEnv, was_reset: bool = True) -> None:
     """Note where this env has its masks. Until it is reset for training, a model that had masks still needs them."""
+    source = mask_source(env)
     masks.is_settled = was_reset
-    if has_mask_method(env):
-        masks.has_method, masks.in_info = True, False
-    elif was_reset:
-        masks.has_method = masks.in_info = has_info_masks(env)
-        if not masks.apply:
-            _refuse_unread_masks(env)
+    if was_reset or source == "method":
+        masks.has_method, masks.in_info = source is not None, source == "info"
+    if was_reset and not masks.apply:
+        _refuse_unread_masks(env)
     unstacked = layers_of(env)[-1].observation_space
     if keys := mask_keys(unstacked):
         masks.width = gym.spaces.flatdim(by_key(unstacked)[keys[0]])
@@ -71,65 +120,19 @@ def find_masks(masks: Masks, env: VecEnv, was_reset: bool = True) -> None:
 
 def _refuse_unread_masks(env: VecEnv) -> None:
     """Raise if an env in this process offers masks in a way that would otherwise pass unnoticed."""
-    base = layers_of(env)[-1]
-    for member in base.envs if isinstance(base, DummyVecEnv) else ():
-        for name in (METHOD, KEY):
-            offered = member.get_wrapper_attr(name) if member.has_wrapper_attr(name) else None
-            if offered is not None and (name == METHOD or _takes_no_arguments(offered)):
+    for member in members_of(env):
+        for name in filter(member.has_wrapper_attr, (METHOD, KEY)):
+            offered = member.get_wrapper_attr(name)
+            is_getter = inspect.ismethod(offered) and not inspect.signature(offered).parameters
+            if is_getter or (name == METHOD and offered is not None):
                 raise ValueError(
                     f"An env has an attribute {name}, but NDQN reads only a method {METHOD}() that every env has. "
                     "Give it to all of them in that form, or rename the attribute if it is no mask."
                 )
 
 
-def _takes_no_arguments(method: object) -> bool:
-    return inspect.ismethod(method) and not inspect.signature(method).parameters
-
-
-def info_masks(env: VecEnv) -> list[Any]:
-    """Each env's mask where it stands, or None."""
-    infos = getattr(layers_of(env)[-1], "reset_infos", ())
-    return [mask_in(info) if isinstance(info, dict) else None for info in infos]
-
-
-def set_info_masks(env: VecEnv, masks: Sequence[object]) -> None:
-    base = layers_of(env)[-1]
-    base.reset_infos = [info | {KEY: mask} for info, mask in zip(base.reset_infos, masks, strict=True)]
-
-
-def step_following_infos(env: VecEnv, step: Callable[[], Any]) -> Any:
-    """Take the step, and bring `info_masks` up to date."""
-    set_info_masks(env, [None] * env.num_envs)  # a vector env that keeps no infos of its resets must leave no old mask
-    outcome = step()
-    _, _, dones, infos = outcome
-    after_reset = info_masks(env)
-    set_info_masks(env, [after_reset[index] if dones[index] else mask_in(info) for index, info in enumerate(infos)])
-    return outcome
-
-
-def mask_reader(env: VecEnv, in_info: bool) -> Callable[[], Any]:
-    """A function that returns a mask for each env where it stands, as the env gives it."""
-    if in_info:
-        return partial(_whole_info_masks, env)
-    return vector_mask_method(env) or (lambda: env.env_method(METHOD))
-
-
-def _whole_info_masks(env: VecEnv) -> list[Any]:
-    masks = info_masks(env)
-    if any(mask is None for mask in masks):
-        raise missing_from_infos()
-    return masks
-
-
-def missing_from_infos() -> ValueError:
-    return ValueError(
-        f"Some of the env's infos have an {KEY!r}, and some have none. Give it in the info of every `reset` and every "
-        f"`step`, all true where every action is legal. Or give it in the observation, or from a method {METHOD}()."
-    )
-
-
 def pass_masks(env: AnyEnv) -> VecEnv:
-    """The env as a `VecEnv` whose observations bring their action masks to `predict`.
+    """Return the env as a `VecEnv` whose observations bring their action masks to `predict`.
 
     Use it for loops that pass no masks, as in `evaluate_policy(model, pass_masks(env))`. Apply it after all wrappers.
 
@@ -141,9 +144,10 @@ def pass_masks(env: AnyEnv) -> VecEnv:
 
 
 def attach_masks(env: VecEnv) -> Callable[[], None]:
-    """Make observations carry the env's masks to `predict`, through loops that pass none. Returns the undoing.
+    """Make observations carry the env's masks to `predict`, and resets start whole games. Returns the undoing.
 
-    The env is changed in place, as SB3 pairs an evaluation env's wrappers one by one with the training env's.
+    The env is changed in place, as SB3 pairs an evaluation env's wrappers one by one with the training env's. What it
+    gets holds no state, as a VecNormalize is saved with it.
     """
     own_reset = vars(env).get("reset")
     if own_reset is not None and getattr(own_reset, "func", None) is not real_reset:  # which `_reset` calls too
@@ -151,31 +155,30 @@ def attach_masks(env: VecEnv) -> Callable[[], None]:
     vars(env)["reset"] = partial(_reset, env)
     if has_mask_method(env):
         vars(env)["step_wait"] = partial(_step_wait, env)
-    return partial(_detach, env, own_reset)
+    return partial(_detach_masks, env, own_reset)
 
 
 def offer_masks(env: VecEnv) -> None:
-    """`attach_masks` for a training env, which has no use for it while it trains."""
+    """Attach the masks of a training env, unless it is training, which has no use for them."""
     if env not in _IN_TRAINING:
         attach_masks(env)
 
 
 @contextmanager
 def in_training(env: VecEnv) -> Iterator[None]:
-    if had_masks := "step_wait" in vars(env):
-        _detach(env)
-    _IN_TRAINING.add(env)
-    try:
+    """Keep the env's observations plain for the length of the block."""
+    with ExitStack() as afterwards:
+        if getattr(env.step_wait, "func", None) is _step_wait:
+            _detach_masks(env, partial(real_reset, env))
+            afterwards.callback(attach_masks, env)
+        _IN_TRAINING.add(env)
+        afterwards.callback(_IN_TRAINING.discard, env)
         yield
-    finally:
-        _IN_TRAINING.discard(env)
-        if had_masks:
-            attach_masks(env)
 
 
-def _detach(env: VecEnv, earlier_reset: object = None) -> None:
-    for name, own in (("reset", _reset), ("step_wait", _step_wait)):
-        if getattr(vars(env).get(name), "func", None) is own:
+def _detach_masks(env: VecEnv, earlier_reset: object) -> None:
+    for name in ("reset", "step_wait"):
+        if getattr(vars(env).get(name), "func", None) in (_reset, _step_wait):
             delattr(env, name)
     if earlier_reset is not None:
         vars(env)["reset"] = earlier_reset
@@ -183,14 +186,13 @@ def _detach(env: VecEnv, earlier_reset: object = None) -> None:
 
 def _reset(env: VecEnv) -> object:
     obs = real_reset(env)
-    in_info = has_info_masks(env)
-    if not (in_info or has_mask_method(env)):
+    if (source := mask_source(env)) is None:
         return obs
-    vars(env)["step_wait"] = partial(_step_wait, env, in_info)
-    return with_masks(obs, deepcopy(mask_reader(env, in_info)()))
+    vars(env)["step_wait"] = partial(_step_wait, env, source == "info")
+    return with_masks(obs, MaskReader(env, source).read())
 
 
 def _step_wait(env: VecEnv, in_info: bool = False) -> object:
-    step = partial(type(env).step_wait, env)
-    obs, rewards, dones, infos = step_following_infos(env, step) if in_info else step()
-    return with_masks(obs, deepcopy(mask_reader(env, in_info)())), rewards, dones, infos
+    reader = MaskReader(env, "info" if in_info else "method")
+    obs, rewards, dones, infos = reader.step(partial(type(env).step_wait, env))
+    return with_masks(obs, reader.read()), rewards, dones, infos

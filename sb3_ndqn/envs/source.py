@@ -1,4 +1,4 @@
-"""The Source part."""
+"""The interface of whatever plays the steps that a run learns from."""
 
 from typing import NamedTuple, Protocol
 
@@ -34,7 +34,7 @@ class EnvFailedError(RuntimeError):
 
 
 class Source(Protocol):
-    """Stepping and collecting are apart, as SB3's callbacks see each outcome first and may change it."""
+    """Plays steps. Stepping and collecting are apart, as SB3's callbacks see each outcome first and may change it."""
 
     env: VecEnv
 
@@ -43,10 +43,10 @@ class Source(Protocol):
         """Whether transitions hold the observations from before normalisation."""
 
     def turn(self) -> Turn | None:
-        """The next step, if the source chooses its own actions. `step` then gives its outcome."""
+        """Return the next step, if the source chooses its own actions. `step` then gives its outcome."""
 
     def masks(self, obs: Observation) -> np.ndarray | None:
-        """The legal actions where the envs stand, [envs, A], if they have masks."""
+        """Return the legal actions where the envs stand, [envs, A], if they have masks."""
 
     def step(self, actions: np.ndarray) -> Outcome:
         """Take the env's own actions."""
@@ -54,7 +54,7 @@ class Source(Protocol):
     def collect(
         self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
     ) -> tuple[Transition, Observation]:
-        """The transition from `obs`, and the `obs` of the next one. `step` is for error messages."""
+        """Return the transition from `obs`, and the `obs` of the next one. `step` is for error messages."""
 
     def log(self, logger: Logger) -> None:
         """Record what users may want to follow."""

@@ -7,16 +7,13 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ndqn.aliases import Info
-from sb3_ndqn.config.values import (
-    Range,
-    check,
-)
+from sb3_ndqn.config.values import Range, check
 
 _SEED = Annotated[int, Range(0, 2**32 - 1)]
 
 
 def _forward_actions(mapping_seed: int, *shape: int) -> np.ndarray:
-    """Which action leads on, at each place. It differs, so that liking one action solves nothing."""
+    """Draw the action that leads on at each place, so that liking one action solves nothing."""
     return np.random.RandomState(check(_SEED, "mapping_seed", mapping_seed)).randint(2, size=shape)
 
 

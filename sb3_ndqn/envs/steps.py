@@ -16,7 +16,7 @@ from sb3_ndqn.transition import Infos
 def final_observations(
     obs: Observation, dones: np.ndarray, infos: Infos, convert: Callable[[Any], Any] | None = None
 ) -> Observation:
-    """Where the step led each env. In `obs`, those that ended have already been reset."""
+    """Return where the step led each env. In `obs`, those that ended have already been reset."""
     if not any(dones.tolist()):
         return obs
     parts = {key: part.copy() for key, part in by_key(obs).items()}

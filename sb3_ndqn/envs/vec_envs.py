@@ -1,20 +1,29 @@
-"""Asking a vector env questions that other libraries' vector envs may have no means to answer."""
+"""Reaching into envs of any library: their wrappers, the envs inside a vector env, and their methods."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
 
-def layers_of(env: VecEnv) -> list[VecEnv]:
-    """The env's wrappers, outermost first, and then its base. SuperSuit's base wraps something that is no `VecEnv`."""
-    inner = vars(env).get("venv")
-    if inner is None or not (isinstance(env, VecEnvWrapper) and isinstance(inner, VecEnv)):
-        return [env]
-    return [env, *layers_of(inner)]
+def layers_of(env: Any) -> list[Any]:
+    """List the wrappers of an env of SB3's, Gymnasium's or PettingZoo's, outermost first, and then its base."""
+    if isinstance(env, VecEnv):  # SuperSuit's base is a VecEnvWrapper around something that is no VecEnv
+        is_wrapper = isinstance(env, VecEnvWrapper) and isinstance(vars(env).get("venv"), VecEnv)
+        return [env, *layers_of(env.venv)] if is_wrapper else [env]  # type: ignore[attr-defined]
+    return [env, *layers_of(env.env)] if "env" in vars(env) and env is not env.unwrapped else [env]
+
+
+def members_of(env: VecEnv | None) -> list[Any]:
+    """List the envs inside a DummyVecEnv, under any wrappers. Those of other vector envs are out of reach."""
+    base = None if env is None else layers_of(env)[-1]
+    return list(base.envs) if isinstance(base, DummyVecEnv) else []
 
 
 def members_have(env: VecEnv, name: str) -> bool:
-    """Whether the envs inside have this attribute. DQN never asks, so a vector env that cannot tell has none."""
+    """Tell whether the envs inside have this attribute. DQN never asks, so a vector env may be unable to answer."""
     try:
         return env.has_attr(name)
     except (AttributeError, NotImplementedError):
@@ -22,6 +31,23 @@ def members_have(env: VecEnv, name: str) -> bool:
 
 
 def seed_if_able(env: VecEnv, seed: int) -> None:
-    """DQN seeds a vector env only if the user gives a seed, so one may lack the means."""
+    """Seed a vector env. DQN does that only if the user gives a seed, so an env may lack the means."""
     with suppress(AttributeError, NotImplementedError):
         env.seed(seed)
+
+
+def call_intercepting(call: Callable[[], Any], envs: list[Any], name: str, around: Callable[..., Any]) -> Any:
+    """Make a call in which each env's method of that name becomes `around(env, method, *arguments)`.
+
+    The envs are not wrapped, as a user's vector wrapper may reach into them.
+    """
+    own_methods = [vars(env).get(name) for env in envs]
+    for env in envs:
+        vars(env)[name] = partial(around, env, getattr(env, name))
+    try:
+        return call()
+    finally:
+        for env, own in zip(envs, own_methods, strict=True):
+            vars(env).pop(name, None)
+            if own is not None:
+                vars(env)[name] = own

@@ -1,12 +1,12 @@
-"""An env's actions as the single number that a Q-network chooses."""
+"""An env's actions as a row of parts, and as the single number that a Q-network chooses."""
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 MAX_JOINT_ACTIONS = 4096
@@ -14,80 +14,88 @@ MAX_CHOICES = 4_000_000  # of a discrete space. Each takes a row of weights, whi
 
 
 class UnsupportedEnvError(ValueError, AssertionError):
-    """Also an AssertionError, because that is what code written for SB3 catches."""
+    """NDQN cannot take this env. The error is also an AssertionError, as code written for SB3 catches that."""
 
 
 class Actions:
-    """A Discrete space is its own `flat` form. Joint actions are numbered with their last part changing fastest."""
+    """An action is a row of `parts`, each a range of choices. A plain Discrete has one part.
+
+    Each combination of choices has an index among the Q-values, with the last part changing fastest. SB3 holds the
+    flat action, which is that index plus `first`.
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self._sizes: list[int] | None = None
-        self.table: np.ndarray | None = None  # the env's action for each number
-        if not isinstance(space, spaces.Discrete):
-            ranges = list(_ranges(space, space))
-            self._sizes, self._starts = [size for size, _ in ranges], np.array([start for _, start in ranges])
-            if math.prod(self._sizes) > MAX_JOINT_ACTIONS:
-                raise UnsupportedEnvError(
-                    f"NDQN learns a value for each combination of actions, up to {MAX_JOINT_ACTIONS:,}, and {space} "
-                    "has more. Use PPO or A2C, or drop combinations with an ActionWrapper."
-                )
-            self._parts = np.indices(self._sizes).reshape(len(self._sizes), -1).T
-            rows = self._parts + self._starts
-            if space.shape is None:  # a Tuple or Dict, whose batches are arrays of objects
-                self.table = np.fromiter((_assembled(space, iter(row)) for row in rows), object, len(rows))
-            else:
-                self.table = rows.reshape(-1, *space.shape).astype(space.dtype)
-            space = spaces.Discrete(len(self.table))
-        self.count, self.first = int(space.n), int(space.start)
-        if self.count > MAX_CHOICES:
+        self.parts = list(_parts_of(space, space))
+        self.sizes = [len(part) for part in self.parts]
+        self.count = math.prod(self.sizes)
+        is_joint = not isinstance(space, spaces.Discrete)
+        if self.count > (limit := MAX_JOINT_ACTIONS if is_joint else MAX_CHOICES):
             raise UnsupportedEnvError(
-                f"NDQN learns a value for each action, up to {MAX_CHOICES:,}, and {space} has more. "
-                "Offer fewer with an ActionWrapper."
+                f"NDQN learns a value for each action, up to {limit:,}, and {space} has more. "
+                "Use PPO or A2C, or offer fewer with an ActionWrapper."
             )
-        self.flat = spaces.Discrete(self.count, start=self.first) if space.dtype != np.int64 else space
+        self._starts = np.array([part.start for part in self.parts])
+        self.first = 0 if is_joint else self.parts[0].start
+        is_flat = not is_joint and space.dtype == np.int64
+        self.flat: Any = space if is_flat else spaces.Discrete(self.count, start=self.first)
+        self.table: np.ndarray | None = None  # the env's action for each index, if actions are joint
+        if space.shape is None:  # a Tuple or Dict, whose batches are arrays of objects
+            self.table = np.fromiter((_assembled(space, iter(row)) for row in self.as_numbers()), object)
+        elif is_joint:
+            self.table = self.as_numbers().astype(space.dtype)
+
+    @cached_property
+    def choices(self) -> np.ndarray:
+        """The choice that each action makes in each part, counted from 0. -> [count, parts]."""
+        return np.indices(self.sizes).reshape(len(self.sizes), -1).T
+
+    def as_numbers(self) -> np.ndarray:
+        """Return each of the env's actions, by index. The parts of a Tuple or Dict are laid out in one row."""
+        numbers = self.choices + self._starts
+        return numbers if self.space.shape is None else numbers.reshape(-1, *self.space.shape)
 
     def from_index(self, indices: np.ndarray) -> np.ndarray:
-        """Flat actions, from their places among the Q-values."""
+        """Turn places among the Q-values into flat actions."""
         return indices + self.first if self.first else indices
 
     def to_index(self, flat: np.ndarray) -> np.ndarray:
         return flat - self.first if self.first else flat
 
     def decode(self, flat: np.ndarray) -> np.ndarray:
-        """The env's own actions, in the type of its space."""
+        """Turn flat actions into the env's own, in the type of its space."""
         return flat.astype(self.space.dtype, copy=False) if self.table is None else self.table[flat]
 
-    def encode(self, actions: np.ndarray) -> np.ndarray:
-        """The inverse of `decode`, for a batch."""
-        if self.table is None or self._sizes is None:
+    def encode(self, actions: Any) -> np.ndarray:
+        """Turn a batch of the env's actions into flat ones."""
+        if self.table is None:
             return np.asarray(actions, np.int64)
-        if self.table.dtype == object:
-            actions = np.array([list(_numbers(self.space, action)) for action in actions])
+        if self.space.shape is None:
+            actions = [list(_numbers(self.space, action)) for action in actions]
         choices = np.reshape(actions, (len(actions), -1)) - self._starts
-        return np.ravel_multi_index(choices.T.astype(int), self._sizes)
+        return np.ravel_multi_index(choices.T.astype(int), self.sizes)
 
-    def as_numbers(self) -> np.ndarray:
-        """Each of the env's actions, by index. The parts of a Tuple or Dict are laid out in one row."""
-        if self.table is not None and self.table.dtype == object:
-            return self._parts + self._starts
-        return self.decode(np.arange(self.count) + self.first)
+    def index_of(self, action: object) -> int | None:
+        """Return the index of one action of the env's, or None if the space does not hold it."""
+        try:
+            pairs = zip(self.parts, _numbers(self.space, action), strict=True)
+            return int(np.ravel_multi_index([part.index(number) for part, number in pairs], self.sizes))
+        except (ValueError, TypeError, LookupError):
+            return None
 
-    def masks(self, given: ArrayLike, rows: int) -> np.ndarray:
-        """Which actions are legal, [rows, count]. Takes a flag for each, or sb3-contrib's for each part's choices."""
-        flags = np.asarray(given).astype(bool)
-        if flags.size == rows * self.count and self._sizes is None:
-            return flags.reshape(rows, -1)
-        if flags.size % rows:
-            raise ValueError(f"There are {rows} observations, but the action masks have shape {flags.shape}.")
-        return flags.reshape(rows, -1)[:, self.mask_columns(flags.size // rows)].min(axis=2)
+    def masks(self, flags: Any, rows: int) -> np.ndarray:
+        """Return the legal actions, [rows, count], from a flag for each action or for each choice of each part."""
+        flags = np.asarray(flags).astype(bool).reshape(rows, -1)
+        if flags.shape[1] == self.count and len(self.parts) == 1:
+            return flags
+        return flags[:, self.mask_columns(flags.shape[1])].min(axis=2)
 
     def mask_columns(self, width: int) -> np.ndarray:
-        """For each action, the flags that must all be set in a mask of `width`. -> [count, flags]."""
-        if self._sizes is not None and width == sum(self._sizes):
-            return self._parts + np.cumsum([0, *self._sizes[:-1]])
+        """Return, for each action, the flags that must all be set in a mask of `width`. -> [count, flags]."""
+        if width == sum(self.sizes):
+            return self.choices + np.cumsum([0, *self.sizes[:-1]])
         if width != self.count:
-            per_part = f", or {sum(self._sizes)} with one per choice of each part" if self._sizes else ""
+            per_part = f", or {sum(self.sizes)} with one per choice of each part" if len(self.parts) > 1 else ""
             raise ValueError(
                 f"An action mask needs {self.count} flags{per_part}. Got {width}. If the env has something else "
                 "under the name action_mask, rename that."
@@ -95,7 +103,7 @@ class Actions:
         return np.arange(self.count)[:, None]
 
     def names(self, env: VecEnv) -> list[str]:
-        """Atari's own names, or else the values that the env receives."""
+        """Name each action as Atari does, or else by the value that the env receives."""
         has_names = isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv) and env.has_attr("get_action_meanings")
         meanings = env.env_method("get_action_meanings", indices=0)[0] if has_names else []
         meanings = getattr(env.unwrapped, "action_meanings", meanings)
@@ -103,17 +111,15 @@ class Actions:
         return [str(name) for name in (meanings if len(meanings) == self.count else values)]
 
 
-def _ranges(space: spaces.Space, whole: spaces.Space) -> Iterator[tuple[int, int]]:
-    """The number of choices, and the first one, of each part of a joint action."""
-    if isinstance(space, spaces.Discrete):
-        yield int(space.n), int(space.start)
-    elif isinstance(space, spaces.MultiDiscrete):
-        yield from zip(space.nvec.ravel().tolist(), space.start.ravel().tolist(), strict=True)
+def _parts_of(space: spaces.Space, whole: spaces.Space) -> Iterator[range]:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        for start, size in zip(np.ravel(space.start).tolist(), choice_counts(space), strict=True):
+            yield range(start, start + size)
     elif isinstance(space, spaces.MultiBinary):
-        yield from [(2, 0)] * math.prod(space.shape)
+        yield from [range(2)] * math.prod(space.shape)
     elif isinstance(space, spaces.Tuple | spaces.Dict) and len(space):
         for part in space.values() if isinstance(space, spaces.Dict) else space:
-            yield from _ranges(part, whole)
+            yield from _parts_of(part, whole)
     else:
         is_continuous = isinstance(space, spaces.Box)
         advice = "Use SAC or TD3 for continuous actions." if is_continuous else "Convert it with an ActionWrapper."
@@ -123,7 +129,13 @@ def _ranges(space: spaces.Space, whole: spaces.Space) -> Iterator[tuple[int, int
         )
 
 
+def choice_counts(space: spaces.Discrete | spaces.MultiDiscrete) -> list[int]:
+    """Return how many values each number of the space can take."""
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+
+
 def _assembled(space: Any, numbers: Iterator[int]) -> Any:
+    """Build an action of the space from a number for each part."""
     if isinstance(space, spaces.Dict):
         return {key: _assembled(part, numbers) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -134,7 +146,7 @@ def _assembled(space: Any, numbers: Iterator[int]) -> Any:
 
 
 def _numbers(space: spaces.Space, action: Any) -> Iterator[int]:
-    """The inverse of `_assembled`."""
+    """Take an action of the space apart, into a number for each part."""
     if isinstance(space, spaces.Tuple | spaces.Dict):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _numbers(part, action[key])

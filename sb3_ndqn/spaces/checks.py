@@ -6,15 +6,15 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.spaces.actions import MAX_CHOICES, UnsupportedEnvError
-from sb3_ndqn.spaces.observations import all_finite, by_key, describe
+from sb3_ndqn.spaces.actions import MAX_CHOICES, UnsupportedEnvError, choice_counts
+from sb3_ndqn.spaces.fitting import bounds_of
+from sb3_ndqn.spaces.observations import FEW, all_finite, by_key, describe
 
 LARGEST = 1e19  # of the numbers that a network takes. The square of a larger one overflows float32.
-_FEW = 64  # numbers, which Python checks sooner than NumPy can start
 
 
 def require_usable_space(space: spaces.Space) -> None:
-    """Refuse observations for which no network can be built. It takes the model's flat space."""
+    """Refuse a flat observation space for which no network can be built."""
     if all(0 in (part.shape or ()) for part in by_key(space).values()):
         raise UnsupportedEnvError(
             f"The observation space {describe(space)} holds no numbers. With nothing to observe, use Discrete(1)."
@@ -27,13 +27,8 @@ def require_usable_space(space: spaces.Space) -> None:
             )
 
 
-def choice_counts(space: spaces.Discrete | spaces.MultiDiscrete) -> list[int]:
-    """How many values each number of the space can take."""
-    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-
-
 def check_observation(observation: object, space: spaces.Space, is_normalized: bool = False) -> None:
-    """SB3 itself names a Gymnasium tuple, a dict in the wrong place, and a wrong shape of vector."""
+    """Refuse what the network would misread. SB3 itself refuses a tuple, a misplaced dict and a vector's shape."""
     if type(space) is spaces.Box and type(observation) is np.ndarray and _is_usable_floats(observation, space):
         return  # the usual case, in which the rest would find nothing
     if isinstance(observation, tuple) or isinstance(observation, dict) != isinstance(space, spaces.Dict):
@@ -52,8 +47,8 @@ def _is_usable_floats(values: np.ndarray, space: spaces.Space) -> bool:
 
 
 def _is_in_range(values: np.ndarray) -> bool:
-    """False for NaN too."""
-    if values.size <= _FEW and sum(map(abs, values.ravel().tolist())) <= LARGEST:
+    """Tell whether no number is too large for a network, or NaN."""
+    if values.size <= FEW and sum(map(abs, values.ravel().tolist())) <= LARGEST:
         return True
     return float(values.min()) >= -LARGEST and float(values.max()) <= LARGEST
 
@@ -67,11 +62,10 @@ def _problem(values: np.ndarray, space: Any, is_normalized: bool) -> str | None:
         return f"got a number of size {np.abs(values).max():g}, which would overflow it. Keep within {LARGEST:g}."
     if len(space.shape) == 3 and is_image_space(space):
         return _image_problem(values, space.shape)
-    if isinstance(space, spaces.Discrete) and not ((values >= 0) & (values < space.n) & (values % 1 == 0)).all():
-        return f"got {values.min()} to {values.max()}. Pass whole numbers from 0 to {space.n - 1}."
-    is_fitting = isinstance(space, spaces.MultiDiscrete) and values.shape[-1:] == space.shape
-    if is_fitting and not ((values >= 0) & (values < space.nvec) & (values % 1 == 0)).all():
-        return f"got {values.tolist()!r:.100}. Pass whole numbers from 0 to {(space.nvec - 1).tolist()}."
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.shape in ((), values.shape[-1:]):
+        low, high = bounds_of(space)
+        if not ((values >= low) & (values <= high) & (values % 1 == 0)).all():
+            return f"got {values.tolist()!r:.100}. Pass whole numbers from 0 to {high.tolist()}."
     is_whole = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu" and not is_normalized
     if is_whole and values.dtype != space.dtype and (values.astype(space.dtype) != values).any():
         return f"got {values.dtype} from {values.min():g} to {values.max():g}. Pass the env's whole numbers, unscaled."

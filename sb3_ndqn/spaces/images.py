@@ -10,7 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space_channels_first
 
 @cache
 def opencv() -> ModuleType:
-    """OpenCV, imported on first use so that vector tasks and prediction run without it."""
+    """Import OpenCV on first use, so that vector tasks and prediction run without it."""
     try:
         import cv2
     except ImportError as error:
@@ -22,7 +22,7 @@ def opencv() -> ModuleType:
 
 
 def shrunk_space(space: spaces.Space, factor: int) -> spaces.Space:
-    """The space of channel-first images after `shrink`."""
+    """Return the space of channel-first images after `shrink`."""
     if factor == 1:
         return space
     assert space.shape is not None
@@ -47,7 +47,7 @@ def shrink(images: np.ndarray, factor: int) -> np.ndarray:
 
 
 def newest_frames(images: np.ndarray, space: spaces.Space, side: int) -> np.ndarray:
-    """The last frame of each stack, grey and resized. Channels in threes are taken as colours. -> [B, side, side]."""
+    """Return each stack's last frame, grey and resized. Channels in threes count as colours. -> [B, side, side]."""
     cv2 = opencv()
     stacks = images if is_image_space_channels_first(space) else images.transpose(0, 3, 1, 2)  # type: ignore[arg-type]
     frames = stacks[:, -1] if stacks.shape[1] % 3 else stacks[:, -3:].mean(axis=1, dtype=np.float32).astype(np.uint8)
@@ -55,7 +55,7 @@ def newest_frames(images: np.ndarray, space: spaces.Space, side: int) -> np.ndar
 
 
 def channels_last(images: np.ndarray) -> np.ndarray:
-    """The same [B, C, H, W], with the channels adjacent in memory as fast convolutions want."""
+    """Return the same [B, C, H, W], with the channels adjacent in memory as fast convolutions want."""
     batch, channels, height, width = images.shape
     if images.dtype == np.uint8 and 1 < channels <= 4:
         planes = images.reshape(batch, channels, -1).swapaxes(0, 1)

@@ -10,14 +10,14 @@ from torch import nn
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.spaces.actions import UnsupportedEnvError
-from sb3_ndqn.spaces.masks import METHOD, with_masks
+from sb3_ndqn.spaces.fitting import NUMERIC
+from sb3_ndqn.spaces.masks import masks_of, with_masks
 
 Node = Settings  # one space of the env's, as plain data. docs/formats.md lists the kinds.
 Path = tuple[object, ...]
-_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-class Field(NamedTuple):
+class Leaf(NamedTuple):
     """One array of the env's observations."""
 
     key: str  # in the model's observations
@@ -30,20 +30,20 @@ class Field(NamedTuple):
 
 
 class Layout:
-    """Call it on an observation of the env, or on a batch, to get the model's. One of the model's is left as it is.
+    """Converts the env's observations into the model's, when it is called. The model's own are left as they are.
 
     A batch has a column for each field, as vector envs give it, or is a list of observations.
     """
 
     def __init__(self, data: Node) -> None:
         self.data = data  # which JSON can hold, so that a zip needs none of the env's classes
-        self.fields = {field.key: field for field in _fields(data)}
+        self.fields = {field.key: field for field in _leaves(data)}
 
     @classmethod
     def of(cls, space: spaces.Space) -> tuple[Self | None, spaces.Space]:
-        """The layout and the model's space. A space that SB3 takes as it is has no layout."""
+        """Return the layout and the model's space. A space that SB3 takes as it is has no layout."""
         parts = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
-        if all(isinstance(part, _ARRAYS) and _plain(part) is part for part in parts):
+        if all(isinstance(part, NUMERIC) and _plain(part) is part for part in parts):
             return None, space
         reader = _SpaceReader(space)
         data = reader.read(space, ())
@@ -65,11 +65,11 @@ class Layout:
         is_rows = isinstance(obs, list) and self.data["kind"] != "array" and obs
         if is_rows and all(isinstance(row, tuple | dict) for row in obs):
             return _stacked([self(row) for row in obs])
-        converted = dict(_arrays(self.data, obs))
-        return converted if (masks := getattr(obs, METHOD, None)) is None else with_masks(converted, masks)
+        return with_masks(dict(_arrays(self.data, obs)), masks_of(obs))
 
 
 def _plain(space: spaces.Space) -> spaces.Space:
+    """Return a numeric space as SB3 can take it: counted from 0, and with the axes that it expects."""
     if isinstance(space, spaces.Discrete) and space.start != 0:
         return spaces.Discrete(space.n)
     if isinstance(space, spaces.MultiDiscrete) and (space.nvec.ndim != 1 or space.start.any()):
@@ -100,7 +100,7 @@ class _SpaceReader:
             if is_choice:
                 parts.append(self.read(spaces.Discrete(len(parts)), (*path, "choice")))
             return node | {"kind": "one_of" if is_choice else "tuple", "parts": parts}
-        if isinstance(space, _ARRAYS):
+        if isinstance(space, NUMERIC):
             return node | self._array(space, path, may_be_absent)
         if isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind in "US"):
             self.texts.append(_name(path))
@@ -129,11 +129,11 @@ class _SpaceReader:
         return node
 
 
-def _fields(node: Node) -> Iterator[Field]:
+def _leaves(node: Node) -> Iterator[Leaf]:
     if node["kind"] == "array":
-        yield Field._make(node[name] for name in Field._fields)
+        yield Leaf._make(node[name] for name in Leaf._fields)
     for part in node.get("parts", ()):
-        yield from _fields(part)
+        yield from _leaves(part)
 
 
 def _arrays(node: Node, value: Any) -> Iterator[tuple[str, np.ndarray]]:
@@ -174,7 +174,7 @@ def _array(node: Node, values: np.ndarray) -> np.ndarray:
 
 
 def _one_of(node: Node, value: Any) -> dict[str, np.ndarray]:
-    """Which alternative it is, and the fields of all of them, with zeros in those of the others."""
+    """Return the choice and the arrays of all alternatives, with zeros in those that were not chosen."""
     *alternatives, choice = node["parts"]
     if isinstance(value, tuple | list | np.ndarray) and len(value) and _has_length(value[0], 2):
         return _stacked([_one_of(node, row) for row in value])
@@ -182,7 +182,7 @@ def _one_of(node: Node, value: Any) -> dict[str, np.ndarray]:
         _refuse(node, f"a pair of an index below {len(alternatives)} and a value", value)
     blank = {
         field.key: np.zeros(int(np.prod(field.shape)) if field.flat else field.shape, field.dtype)
-        for field in _fields(node)
+        for field in _leaves(node)
     }
     return blank | dict(_arrays(alternatives[int(value[0])], value[1])) | {choice["key"]: np.asarray(value[0])}
 

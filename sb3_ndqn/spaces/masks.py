@@ -1,13 +1,16 @@
-"""Reading action masks. A mask that the env offers is obeyed, or the call is refused.
+"""Action masks: their forms, the places that hold them, and what a model knows of them.
 
-Masks travel as the env gave them, and `Masks.legal` alone turns them into the legal actions.
+A mask that the env offers is obeyed, or the call is refused. `flag_rows` reads a mask in any form, and `Actions.masks`
+turns its flags into the legal actions. Masks that a vector env offers beside its observations are fetched in
+envs/masks.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.spaces.actions import Actions
@@ -16,63 +19,74 @@ from sb3_ndqn.spaces.observations import Observation, by_key
 METHOD, KEY = "action_masks", "action_mask"
 NAMES = (KEY, METHOD)  # under which an info or an observation may hold a mask
 FINAL_KEY = "final_action_mask"  # in the info of a step that ends at a time limit
+Flags = NDArray[np.bool_]  # [rows, width], with a flag for each action or for each choice of each part
 _MAX_REMEMBERED = 10**6  # flags: states times actions
 
 
 class ArrayWithMasks(np.ndarray):
-    action_masks: object = None
+    action_masks: Flags | None = None
 
 
 class DictWithMasks(dict):
-    action_masks: object = None
+    action_masks: Flags | None = None
 
 
 class TupleWithMasks(tuple):
-    action_masks: object = None
+    action_masks: Flags | None = None
 
 
-def with_masks(obs: Any, masks: object) -> Any:
-    """The same observations, which bring their masks to `predict`."""
+def with_masks(obs: Any, flags: Flags | None) -> Any:
+    """Return the same observations as a value that brings these masks along, as to `predict`."""
+    if flags is None:
+        return obs
     if isinstance(obs, dict | tuple):
         carrier: Any = DictWithMasks(obs) if isinstance(obs, dict) else TupleWithMasks(obs)
     else:
         carrier = obs.view(ArrayWithMasks)
-    carrier.action_masks = masks
+    carrier.action_masks = flags
     return carrier
 
 
-def flags_in(mask: Any) -> np.ndarray:
-    """One mask as a new row of flags. It may be a list or tuple with a mask for each part of the action."""
-    return _flags(mask).ravel()
+def masks_of(obs: object) -> Flags | None:
+    """Return the masks that observations from `with_masks` bring along."""
+    return getattr(obs, METHOD, None)
 
 
-def _flags(masks: Any) -> np.ndarray:
-    """Other numbers are refused, as a list of the legal actions, or terms to add to logits, could pass for flags."""
+def flags_in(mask: Any) -> NDArray[np.bool_]:
+    """Read a mask as a new row of flags. It may be a list or tuple with a mask for each part of the action."""
     try:
-        numbers = np.asarray(masks)
+        numbers = np.asarray(mask)
     except ValueError:  # its parts differ in length
-        return np.concatenate([flags_in(part) for part in masks])
+        return np.concatenate([flags_in(part) for part in mask])
     if numbers.dtype.kind == "O" and numbers.ndim and numbers.size:
         return np.concatenate([flags_in(part) for part in numbers])
+    # Numbers other than 0 and 1 are refused, as a list of legal actions, or terms for logits, could pass for flags.
     if numbers.dtype.kind in "biuf":
         flags = numbers.astype(bool)
         if flags.tobytes() == numbers.tobytes() or (flags == numbers).all():  # the first is quicker, for bool and int8
-            return flags
-    raise ValueError(f"A mask must be a flag for each action, true or 1 where it is legal. Got {masks!r:.100}.")
+            return flags.ravel()
+    raise ValueError(f"A mask must be a flag for each action, true or 1 where it is legal. Got {mask!r:.100}.")
 
 
-def _flag_rows(masks: Any, rows: int) -> np.ndarray:
-    flags = _flags(masks)
-    if rows > 1 and flags.ndim and not np.isscalar(masks[0]):
-        if len(masks) != rows:
-            raise ValueError(f"There are {rows} observations, but {len(masks)} action masks. Give one for each.")
-        if flags.ndim == 1 and len({flags_in(mask).size for mask in masks}) > 1:
-            raise ValueError("The action masks of the envs differ in length. Each needs a flag for every action.")
-    return flags
+def flag_rows(masks: Any, rows: int) -> Flags:
+    """Read the masks of that many observations, in any form that an env or a user may give."""
+    flags = flags_in(masks)
+    has_rows = rows > 1 and flags.size > 1 and not np.isscalar(masks[0])
+    if has_rows and len(masks) != rows:
+        raise ValueError(f"There are {rows} observations, but {len(masks)} action masks. Give one for each.")
+    if has_rows and getattr(masks, "ndim", 1) == 1 and len({_flag_count(mask) for mask in masks}) > 1:
+        raise ValueError("The action masks of the envs differ in length. Each needs a flag for every action.")
+    if flags.size % rows:
+        raise ValueError(f"There are {rows} observations, but the action masks have {flags.size} flags in all.")
+    return flags.reshape(rows, -1)
+
+
+def _flag_count(mask: Any) -> int:
+    return mask.size if isinstance(mask, np.ndarray) and mask.dtype != object else flags_in(mask).size
 
 
 def mask_in(entries: Mapping[Any, Any]) -> Any:
-    """The mask in an info or an observation, or None. Without one at the top, it is looked for in nested dicts."""
+    """Return the mask in an info or an observation, or None. Without one at the top, nested dicts are searched."""
     for name in NAMES:
         if name in entries:
             return entries[name]
@@ -80,35 +94,43 @@ def mask_in(entries: Mapping[Any, Any]) -> Any:
     for key, entry in entries.items():
         if isinstance(entry, dict) and key != "terminal_observation" and (mask := mask_in(entry)) is not None:
             found[key] = mask
-    if len(found) > 1:
-        raise _several_masks(list(found))
-    return next(iter(found.values()), None)
+    return found[_only_key(list(found))] if found else None
+
+
+def with_changed_masks(entries: Any, change: Callable[[Any], Any]) -> Any:
+    """Return an info or an observation in which each mask, at any depth, has passed through `change`."""
+    if not isinstance(entries, dict):
+        return entries
+    return {
+        key: change(entry) if key in NAMES and entry is not None else with_changed_masks(entry, change)
+        for key, entry in entries.items()
+    }
 
 
 def mask_keys(space: spaces.Space) -> list[str]:
-    """The keys of the model's observations that hold masks. A nested key reads as in "player/action_mask"."""
-    keys = [key for key in space.spaces if isinstance(key, str)] if isinstance(space, spaces.Dict) else []
-    for name in NAMES:
-        if name in keys:
-            return [name]
-    return [key for key in keys if any(step.rstrip("_") in NAMES for step in key.split("/"))]
+    """List the keys of the model's observations that hold masks. A nested key reads as in "player/action_mask"."""
+    keys = [key for key in by_key(space) if isinstance(key, str)]
+    outermost = [name for name in NAMES if name in keys]
+    return outermost[:1] or [key for key in keys if any(step.rstrip("_") in NAMES for step in key.split("/"))]
 
 
-def _several_masks(keys: list[str]) -> ValueError:
-    return ValueError(
-        f"The env has action masks under each of {keys}, and NDQN cannot tell which to obey. Give the mask as one "
-        f"array, under the outermost key {KEY!r} or from a method {METHOD}()."
-    )
+def _only_key(keys: list[str]) -> str:
+    if len(keys) > 1:
+        raise ValueError(
+            f"The env has action masks under each of {keys}, and NDQN cannot tell which to obey. Give the mask as one "
+            f"array, under the outermost key {KEY!r} or from a method {METHOD}()."
+        )
+    return keys[0]
 
 
-def require_legal_action(masks: np.ndarray) -> np.ndarray:
-    has_one: Any = masks.any(axis=1)
+def require_legal_action(legal: np.ndarray) -> np.ndarray:
+    has_one: Any = legal.any(axis=1)
     if False in has_one.tolist():
         raise ValueError(
             f"The action mask of env {has_one.argmin()} allows no action, yet its episode has not ended. "
             "End the episode there, or add an action that does nothing."
         )
-    return masks
+    return legal
 
 
 class Masks:
@@ -132,14 +154,22 @@ class Masks:
 
     @property
     def key(self) -> str:
-        """Where the observations hold their mask, if `has_key`."""
-        if len(self._keys) > 1:
-            raise _several_masks(self._keys)
-        return self._keys[0]
+        """The key under which the observations hold their mask, if `has_key`."""
+        return _only_key(self._keys)
+
+    @property
+    def source(self) -> str | None:
+        """Where masks come from if they come beside the observations: "method" or "info"."""
+        return ("info" if self.in_info else "method") if self.has_method else None
+
+    def expect(self, source: str | None) -> None:
+        """Note that the model's new weights or data had masks from that `source`, if any."""
+        if source is not None and not self.has_method:
+            self.has_method, self.in_info = True, source == "info"
 
     def legal(self, masks: Any, rows: int) -> np.ndarray:
-        """The legal actions, [rows, A], under masks in any form that an env or a user may give."""
-        return self._actions.masks(_flag_rows(masks, rows), rows)
+        """Return the legal actions, [rows, A], under masks in any form that an env or a user may give."""
+        return self._actions.masks(flag_rows(masks, rows), rows)
 
     def flags_in_observations(self, obs: Observation, rows: int) -> np.ndarray:
         flags = np.asarray(by_key(obs)[self.key]).reshape(rows, -1)
@@ -148,26 +178,44 @@ class Masks:
     def in_observations(self, obs: Observation, rows: int) -> np.ndarray:
         return self.legal(self.flags_in_observations(obs, rows), rows)
 
-    def remember(self, obs: Observation, masks: np.ndarray) -> None:
+    def remember(self, obs: Any, legal: np.ndarray) -> None:
         """Keep the mask of each Discrete state, for loops that drop infos, as `evaluate_policy` on a bare env does."""
         if self.by_state is None:
             self.by_state = np.zeros((self._states, self._actions.count), bool)
         if len(self.by_state):
-            states = np.ravel(obs).astype(int)  # type: ignore[arg-type]
+            states = np.ravel(obs).astype(int)
             known = self.by_state[states]
-            self.by_state[states] = masks
-            if ((known != masks) & known.any(axis=1, keepdims=True)).any() or (self.by_state[states] != masks).any():
+            self.by_state[states] = legal
+            if ((known != legal) & known.any(axis=1, keepdims=True)).any() or (self.by_state[states] != legal).any():
                 self.by_state = self.by_state[:0]  # the state does not settle the mask
 
-    @property
-    def source(self) -> str | None:
-        """Where masks come from if they come beside the observations: "method" or "info"."""
-        return ("info" if self.in_info else "method") if self.has_method else None
+    def concern(self, obs: Observation, given: object) -> bool:
+        """Tell whether `to_obey` would return masks or raise."""
+        return self.apply or given is not None or masks_of(obs) is not None
 
-    def expect(self, source: str | None) -> None:
-        """Take note that the model's new weights were trained with masks from that `source`, if any."""
-        if source is not None and not self.has_method:
-            self.has_method, self.in_info = True, source == "info"
+    def to_obey(self, obs: Any, given: object, rows: int) -> np.ndarray | None:
+        """Return the legal actions for a user's observations, by the masks that were `given` or came with them."""
+        given = masks_of(obs) if given is None else given
+        if given is not None:
+            return require_legal_action(self.legal(given, rows))
+        if self.has_key:
+            return require_legal_action(self.in_observations(obs, rows))
+        if not self.has_method:
+            return None
+        if self.in_info and self.by_state is not None and len(self.by_state):
+            known = self.by_state[np.ravel(obs).astype(int)]
+            if known.any(axis=1).all():
+                return known
+        raise self.none_given()
+
+    def none_given(self) -> ValueError:
+        """Return the error for a model that needs masks beside its observations, and got none."""
+        source = f"info[{KEY!r}]" if self.in_info else f"env.{METHOD}()"
+        return ValueError(
+            f"This model was trained with action masks, and got none. Pass action_masks={source}, or all true to "
+            "allow every action. For a loop that passes none, such as evaluate_policy, use the env "
+            "sb3_ndqn.envs.pass_masks(env)."
+        )
 
     def state_dict(self) -> StateDict:
         return {"has_method": self.has_method, "in_info": self.in_info, "by_state": self.by_state, "width": self.width}
@@ -177,31 +225,3 @@ class Masks:
         if not self.is_settled:
             vars(self).update(state)
         self.by_state = None if state["by_state"] is None else np.array(state["by_state"])
-
-    def concern(self, obs: Observation, given: object) -> bool:
-        """Whether `to_obey` has anything to say."""
-        return self.apply or given is not None or getattr(obs, METHOD, None) is not None
-
-    def to_obey(self, obs: Observation, given: object, rows: int) -> np.ndarray | None:
-        """The legal actions for a user's observations, by the masks that were `given` or else came with them."""
-        given = getattr(obs, METHOD, None) if given is None else given
-        if given is not None:
-            return require_legal_action(self.legal(given, rows))
-        if self.has_key:
-            return require_legal_action(self.in_observations(obs, rows))
-        if not self.has_method:
-            return None
-        if self.in_info and self.by_state is not None and len(self.by_state):
-            known = self.by_state[np.ravel(obs).astype(int)]  # type: ignore[arg-type]
-            if known.any(axis=1).all():
-                return known
-        raise self.none_given()
-
-    def none_given(self) -> ValueError:
-        """The error for a model that needs masks beside its observations, and got none."""
-        source = f"info[{KEY!r}]" if self.in_info else f"env.{METHOD}()"
-        return ValueError(
-            f"This model was trained with action masks, and got none. Pass action_masks={source}, or all true to "
-            "allow every action. For a loop that passes none, such as evaluate_policy, use the env "
-            "sb3_ndqn.envs.pass_masks(env)."
-        )

@@ -8,28 +8,28 @@ from gymnasium import spaces
 
 Observation = np.ndarray | dict[str, np.ndarray]
 _ONLY_KEY = "<observation>"
-_FEW = 64  # numbers, which Python checks sooner than NumPy can start
+FEW = 64  # numbers, which Python checks sooner than NumPy can start
 
 
 def by_key(value: Any) -> dict[str, Any]:
-    """An observation or its space as a dict, with one entry if it is not a Dict."""
+    """Return an observation or its space as a dict, with one entry if it is not a Dict."""
     if type(value) is not np.ndarray and isinstance(value, spaces.Dict):  # which is slow to ask at every step
         return value.spaces
     return value if isinstance(value, dict) else {_ONLY_KEY: value}
 
 
 def from_keys(parts: dict[str, Any]) -> Any:
-    """The inverse of `by_key`, for observations."""
+    """Turn what `by_key` gave back into an observation."""
     return parts.get(_ONLY_KEY, parts)
 
 
 def image_keys(space: spaces.Space) -> list[str]:
-    """The keys, as in `by_key`, of the parts with three axes."""
+    """List the keys, as in `by_key`, of the parts with three axes."""
     return [key for key, part in by_key(space).items() if len(part.shape or ()) == 3]
 
 
 def describe(space: spaces.Space) -> str:
-    """Shapes and types, in words that do not depend on the version of Gymnasium."""
+    """Name a space's shapes and types, in words that do not depend on the version of Gymnasium."""
     if isinstance(space, spaces.Dict):
         return "{" + ", ".join(f"{key}: {describe(part)}" for key, part in sorted(space.spaces.items())) + "}"
     if isinstance(space, spaces.Tuple):
@@ -42,6 +42,6 @@ def describe(space: spaces.Space) -> str:
 
 
 def all_finite(values: np.ndarray) -> bool:
-    if values.dtype.kind != "f" or (values.size <= _FEW and math.isfinite(sum(values.ravel().tolist()))):
+    if values.dtype.kind != "f" or (values.size <= FEW and math.isfinite(sum(values.ravel().tolist()))):
         return True
     return bool(np.isfinite(values).all())

@@ -14,7 +14,7 @@ AnyEnv = gym.Env | VecEnv | VectorEnv
 
 
 def adapted(env: Any) -> Any:
-    """An env that SB3 can hold already is returned as it is."""
+    """Return the env in a form that SB3 can hold, which for most is the env itself."""
     refuse_pettingzoo(env)
     if isinstance(env, VectorEnv):
         return GymVecEnv(env)
@@ -24,12 +24,12 @@ def adapted(env: Any) -> Any:
 
 
 def policy_for_layout(policy: Any, env: gym.Env | VecEnv) -> Any:
-    """A user cannot be asked to know that a Tuple has become a Dict, so any of SB3's names will do for one."""
+    """Let any of SB3's policy names do for converted observations, as users need not know that those are a Dict."""
     return "MultiInputPolicy" if policy in ("MlpPolicy", "CnnPolicy") and layout_of(env) is not None else policy
 
 
 def as_vec_env(env: AnyEnv) -> VecEnv:
-    """Any env that NDQN trains on, as a `VecEnv` for SB3's own tools, such as `EvalCallback` and `VecNormalize`.
+    """Return any env that NDQN trains on as a `VecEnv` for SB3's own tools, such as `EvalCallback` and `VecNormalize`.
 
     :param env: A single env, or a vector env of Gymnasium's or SB3's
     """

@@ -4,18 +4,19 @@ import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_ndqn.aliases import Info
-from sb3_ndqn.envs.adapters.partial_reset import reset_some
+from sb3_ndqn.envs.adapters.plain_spaces import in_space
+from sb3_ndqn.envs.vec_envs import call_intercepting, layers_of
 from sb3_ndqn.spaces.layout import Layout
 from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, flags_in, mask_in
 from sb3_ndqn.spaces.observations import Observation, by_key, from_keys
@@ -27,23 +28,25 @@ _TIMEOUT = "TimeLimit.truncated"
 
 
 class GymVecEnv(VecEnv):
-    """It records episodes as `Monitor` does, and starts the next one in the step that reports an end, as SB3 expects.
+    """Makes a vector env of Gymnasium's record episodes as `Monitor` does, and reset in the step that reports an end.
 
     In `NEXT_STEP` mode, an env that cannot reset its members singly starts an episode only by stepping all of them.
-    The end is then reported a step late, and `sources.realign` keeps that step out of the replay.
+    The end is then reported a step late, and the `Realigner` keeps that step out of the replay.
     """
 
     def __init__(self, env: VectorEnv) -> None:
         self.vector_env = env
         base: Any = env.unwrapped
-        self._members = base if isinstance(base, SyncVectorEnv | AsyncVectorEnv) else None
+        self._members: Any = base if isinstance(base, SyncVectorEnv | AsyncVectorEnv) else None
+        self.envs_in_process = list(base.envs) if isinstance(base, SyncVectorEnv) else []
         self._mode = _autoreset_mode(env)
         # Wrappers may refuse or mishandle a partial reset. Workers without shared memory would reset a second time.
         resets_singly = env is self._members and getattr(base, "shared_memory", True)
         self._is_late = self._mode is AutoresetMode.NEXT_STEP and not resets_singly
         self.ndqn_layout, space = Layout.of(env.single_observation_space)
         super().__init__(env.num_envs, space, env.single_action_space)
-        self._own_mask_method = _own_mask_method(env)
+        methods = (getattr(layer, METHOD, None) for layer in layers_of(env))
+        self._own_mask_method = next(filter(callable, methods), None)  # which gives a mask for each env
         self._has_mask_method = self._own_mask_method is not None or self.has_attr(METHOD)
         self._first_mask: object = None  # from the infos of the last reset
         self._started = time.time()
@@ -61,9 +64,8 @@ class GymVecEnv(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         space: Any = self.action_space
-        is_nested = isinstance(space, gym.spaces.Tuple | gym.spaces.Dict)
-        batch: Any = create_empty_array(space, self.num_envs) if is_nested else None
-        self._actions = concatenate(space, actions, batch) if is_nested else actions
+        is_nested = space.shape is None
+        self._actions = concatenate(space, actions, create_empty_array(space, self.num_envs)) if is_nested else actions
 
     def step_wait(self) -> Any:
         batch, rewards, terminated, truncated, batched_infos = self.vector_env.step(self._actions)
@@ -106,7 +108,9 @@ class GymVecEnv(VecEnv):
         return info | {"terminal_observation": final, _TIMEOUT: is_timeout}
 
     def _reset_members(self, obs: Observation, dones: np.ndarray) -> None:
-        batch, batched_infos = reset_some(self.vector_env, dones)
+        """Reset the envs that are done. Gymnasium would give them an empty dict as options, and not None."""
+        reset = partial(self.vector_env.reset, options=_NoneIfEmpty(reset_mask=dones.copy()))
+        batch, batched_infos = call_intercepting(reset, self.envs_in_process, "reset", _reset_plainly)
         for key, part in by_key(self._converted(batch)).items():
             by_key(obs)[key][dones] = part[dones]
         for index, info in enumerate(_split(batched_infos, self.num_envs)):
@@ -128,18 +132,14 @@ class GymVecEnv(VecEnv):
         return dones
 
     def _masks_while_waiting(self, info: Info) -> Info:
-        """The last state's mask, which is all false if unknown, and one for the action that the reset will ignore."""
+        """Give the last state's mask, all false if unknown, and one for the action that the reset will ignore."""
         final = info.get(FINAL_KEY, mask_in(info))
         if self._has_mask_method or self._first_mask is None:
             return {FINAL_KEY: final} if FINAL_KEY in info else {}
         return {KEY: self._first_mask, FINAL_KEY: np.zeros_like(flags_in(self._first_mask)) if final is None else final}
 
     def _converted(self, obs: Any) -> Observation:
-        """A copy, as a vector env may write into the same arrays at each step."""
-        parts = by_key(obs if self.ndqn_layout is None else self.ndqn_layout(obs))
-        return from_keys(
-            {key: np.array(parts[key], part.dtype) for key, part in by_key(self.observation_space).items()}
-        )
+        return in_space(obs, self.ndqn_layout, self.observation_space)
 
     def close(self) -> None:
         self.vector_env.close()
@@ -171,16 +171,13 @@ class GymVecEnv(VecEnv):
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         self._require_all(indices)
         if method_name == METHOD and self._has_mask_method:
-            return self._current_masks()
+            masks = self._own_mask_method() if self._own_mask_method else self._members.call(METHOD)
+            # A last state may allow no action, yet one must be sent for the step that resets.
+            return [flags_in(mask) | (index in self._unreported) for index, mask in enumerate(masks)]
         self._require(method_name)
         if self._members is None:  # its method answers for all
             return [getattr(self.vector_env.unwrapped, method_name)(*args, **kwargs)] * self.num_envs
         return list(self._members.call(method_name, *args, **kwargs))
-
-    def _current_masks(self) -> list[np.ndarray]:
-        """A last state may allow no action, yet one must be sent for the step that resets."""
-        ask = self._own_mask_method or partial(cast(SyncVectorEnv, self._members).call, METHOD)
-        return [flags_in(mask) | (index in self._unreported) for index, mask in enumerate(ask())]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
@@ -194,15 +191,19 @@ class GymVecEnv(VecEnv):
             raise ValueError("A vector env of Gymnasium's addresses all its envs at once. Leave out indices.")
 
 
-def _own_mask_method(env: VectorEnv) -> Callable[[], Any] | None:
-    """That of the vector env or of its outermost wrapper with one. It gives a mask for each env."""
-    if callable(method := getattr(env, METHOD, None)):
-        return method
-    return _own_mask_method(env.env) if isinstance(env, VectorWrapper) else None
+def _reset_plainly(_: gym.Env, reset: Callable[..., Any], seed: int | None = None, options: Info | None = None) -> Any:
+    return reset(seed=seed, options=options or None)
+
+
+class _NoneIfEmpty(dict):
+    """Options that reach a worker process as None, if they are empty."""
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return (dict, (dict(self),)) if self else (type(None), ())
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    """Vector envs may share one `metadata`, with the mode of the last that was built. An env's own attribute wins."""
+    """Prefer the env's own attribute, as vector envs may share one `metadata` with the mode of the last one built."""
     declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     if env.metadata is not env.unwrapped.metadata:  # a wrapper has declared its own
         return AutoresetMode(declared)
@@ -210,7 +211,7 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 
 def _split(infos: Any, count: int) -> Infos:
-    """Gymnasium has a column for each key, and under `_key` the envs that gave it."""
+    """Make an info for each env. Gymnasium has a column for each key, and under `_key` the envs that gave it."""
     if not isinstance(infos, dict):
         return deepcopy(list(infos))
     rows: Infos = [{} for _ in range(count)]

@@ -1,4 +1,4 @@
-"""Keeping what an episode's last step showed, from the reset that a vector env makes at once."""
+"""Stepping vector envs so that the reset at an episode's end cannot overwrite what the last step showed."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -6,12 +6,18 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import SyncVectorEnv
+import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ndqn.aliases import Info
 from sb3_ndqn.envs.adapters.gym_vector import GymVecEnv
+from sb3_ndqn.envs.source import Outcome
+from sb3_ndqn.envs.vec_envs import call_intercepting, members_of
+from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.spaces.masks import FINAL_KEY, METHOD, flags_in, mask_in
+
+_STOCK_METHODS = {name: getattr(DummyVecEnv, name) for name in ("step", "step_async", "step_wait", "_save_obs")}
+_IMMUTABLE = frozenset({bool, int, float, str, np.bool_, np.int64, np.float32, np.float64})
 
 
 class ReportFinalMask(gym.Wrapper):
@@ -25,34 +31,45 @@ class ReportFinalMask(gym.Wrapper):
         return _step_and_keep(self.env, self.env.step, action)
 
 
-def members_in_process(env: VecEnv) -> list[gym.Env]:
-    """The envs inside a vector env, or none if they run elsewhere."""
+def stepper_for(env: VecEnv, has_masks: bool) -> Callable[[np.ndarray], Outcome]:
+    """Return a function that steps the env. Its members in this process then act as under `ReportFinalMask`."""
+    step: Any = partial(step_dummy if is_stock_dummy(env) else _step_any, env)
+    if is_stock_dummy(env) and not has_masks:
+        return step
     base = env.unwrapped
-    holder = base.vector_env.unwrapped if isinstance(base, GymVecEnv) else base
-    return list(holder.envs) if isinstance(holder, DummyVecEnv | SyncVectorEnv) else []
+    members = base.envs_in_process if isinstance(base, GymVecEnv) else members_of(env)
+    return lambda actions: call_intercepting(partial(step, actions), members, "step", _step_and_keep)
 
 
-def step_keeping_last(members: list[gym.Env], step: Callable[[], Any]) -> Any:
-    """Take a vector env's step, in which these envs of its act as `ReportFinalMask` does.
+def is_stock_dummy(env: VecEnv) -> bool:
+    """Tell whether `step_dummy` does what the env's own `step` would."""
+    return type(env) is DummyVecEnv and env.keys == [None] and is_stock(env, _STOCK_METHODS)
 
-    They are not wrapped, as a user's vector wrapper may reach into them.
-    """
-    own_steps = [vars(member).get("step") for member in members]
-    for member in members:
-        vars(member)["step"] = partial(_step_and_keep, member, member.step)
-    try:
-        return step()
-    finally:
-        for member, own in zip(members, own_steps, strict=True):
-            if own is None:
-                vars(member).pop("step", None)
-            else:
-                vars(member)["step"] = own
+
+def step_dummy(env: Any, actions: np.ndarray) -> Outcome:
+    """Step a DummyVecEnv without its deep copy of every info, which takes longer than a small env's step."""
+    observations, infos = env.buf_obs[None], []
+    env.actions = actions
+    for index, member in enumerate(env.envs):
+        obs, env.buf_rews[index], terminated, truncated, info = member.step(actions[index])
+        env.buf_dones[index], env.buf_infos[index] = terminated or truncated, info
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if terminated or truncated:
+            info["terminal_observation"] = deepcopy(obs)  # the reset may write into the same array
+            obs, env.reset_infos[index] = member.reset()
+        observations[index] = obs
+        is_flat = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
+        infos.append(info.copy() if is_flat else deepcopy(info))
+    return Outcome(observations.copy(), env.buf_rews.copy(), env.buf_dones.copy(), infos)
+
+
+def _step_any(env: Any, actions: np.ndarray) -> Outcome:
+    obs, rewards, dones, infos = env.step(actions)
+    return Outcome(obs, rewards, np.asarray(dones, bool), infos)
 
 
 def _step_and_keep(env: gym.Env, step: Callable[[Any], Any], action: Any) -> Any:
-    outcome = step(action)
-    obs, reward, terminated, truncated, info = outcome
+    obs, reward, terminated, truncated, info = outcome = step(action)
     if not (terminated or truncated):
         return outcome
     if not terminated and FINAL_KEY not in info:

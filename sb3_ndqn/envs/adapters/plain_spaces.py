@@ -9,13 +9,15 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_ndqn.envs.vec_envs import layers_of, members_have
 from sb3_ndqn.spaces.layout import Layout
-from sb3_ndqn.spaces.observations import by_key
+from sb3_ndqn.spaces.observations import by_key, from_keys
 
 LAYOUT = "ndqn_layout"
 
 
-def in_space(obs: dict[str, np.ndarray], space: spaces.Space) -> dict[str, np.ndarray]:
-    return {key: np.array(obs[key], part.dtype) for key, part in by_key(space).items()}
+def in_space(obs: Any, layout: Layout | None, space: spaces.Space) -> Any:
+    """Convert the env's observations into new arrays of the model's space. An env may reuse its own."""
+    parts = by_key(obs if layout is None else layout(obs))
+    return from_keys({key: np.array(parts[key], part.dtype) for key, part in by_key(space).items()})
 
 
 class PlainSpaces(gym.ObservationWrapper):
@@ -30,13 +32,12 @@ class PlainSpaces(gym.ObservationWrapper):
         self.ndqn_layout, self.observation_space = Layout.of(env.observation_space)
 
     def observation(self, observation: Any) -> Any:
-        if self.ndqn_layout is None:
-            return observation
-        return in_space(self.ndqn_layout(observation), self.observation_space)
+        layout = self.ndqn_layout
+        return observation if layout is None else in_space(observation, layout, self.observation_space)
 
 
 class VecPlainSpaces(VecEnvWrapper):
-    """The same around a vector env that is built already."""
+    """Does what `PlainSpaces` does, around a vector env that is built already."""
 
     def __init__(self, venv: VecEnv, layout: Layout, space: spaces.Space) -> None:
         self.ndqn_layout = layout
@@ -53,12 +54,14 @@ class VecPlainSpaces(VecEnvWrapper):
         return self._converted(obs), rewards, dones, infos
 
     def _converted(self, obs: object) -> dict[str, np.ndarray]:
-        return in_space(self.ndqn_layout(obs), self.observation_space)
+        return in_space(obs, self.ndqn_layout, self.observation_space)
 
 
 def plain(env: gym.Env, before_vector_wrapper: bool = False) -> gym.Env:
-    """The env, in `PlainSpaces` if it needs that. A user's vector wrapper gets all that SB3 can pass on to it."""
-    if before_vector_wrapper and _can_be_stacked(env.observation_space):
+    """Wrap the env in `PlainSpaces` if it needs that. A user's vector wrapper gets all that SB3 can pass on to it."""
+    space = env.observation_space
+    parts = space.spaces if isinstance(space, spaces.Tuple) else by_key(space).values()
+    if before_vector_wrapper and all(part.shape is not None for part in parts):
         return env
     wrapped = PlainSpaces(env)
     return env if wrapped.ndqn_layout is None else wrapped
@@ -70,17 +73,9 @@ def plain_vector(env: VecEnv) -> VecEnv:
 
 
 def layout_of(env: gym.Env | VecEnv) -> Layout | None:
-    """That of one of these wrappers, if the env has one and no later wrapper has replaced its keys."""
-    found: object
-    if isinstance(env, VecEnv):
-        layers = layers_of(env)
-        layer = next((each for each in layers if LAYOUT in vars(each)), layers[-1])
-        found = vars(layer).get(LAYOUT) or (members_have(layer, LAYOUT) and layer.get_attr(LAYOUT)[0])
-    else:
-        found = isinstance(env, gym.Env) and env.has_wrapper_attr(LAYOUT) and env.get_wrapper_attr(LAYOUT)
+    """Return the layout in which a wrapper gives the env's observations, unless a later one has replaced its keys."""
+    layers = layers_of(env)
+    found = next((vars(layer)[LAYOUT] for layer in layers if vars(layer).get(LAYOUT)), None)
+    if found is None and isinstance(env, VecEnv) and members_have(layers[-1], LAYOUT):
+        found = layers[-1].get_attr(LAYOUT)[0]
     return found if isinstance(found, Layout) and found.fields.keys() == by_key(env.observation_space).keys() else None
-
-
-def _can_be_stacked(space: spaces.Space) -> bool:
-    parts = space.spaces if isinstance(space, spaces.Tuple) else by_key(space).values()
-    return all(part.shape is not None for part in parts)

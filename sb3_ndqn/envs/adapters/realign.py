@@ -12,13 +12,13 @@ _MAX_LEAD = 1000  # steps. An env that is further ahead of the slowest has its n
 
 
 class Realigner:
-    """The replay takes a step of every env at once. So each env's steps wait here until all the others have one too."""
+    """Holds each env's steps until all the others have one too, as the replay takes a step of every env at once."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        """Call it when the envs are reset."""
+        """Drop the steps that wait, as the envs have been reset."""
         self._waiting: list[deque[Transition]] = []
         self._too_far_ahead: set[int] = set()
 

@@ -29,7 +29,7 @@ def load_ale_state(ale: ALEInterface, saved: StateDict, load_rom: Callable[[], N
 
 
 class Emulator:
-    """ALE's state lacks the action that is sticking. So with sticky actions, a game is saved as its start and moves."""
+    """ALE under the game's rules. With sticky actions, which ALE's state lacks, it saves a game's start and moves."""
 
     def __init__(self, rules: Rules) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
@@ -53,7 +53,7 @@ class Emulator:
         self.has_played = False
 
     def seed(self, seed: np.uint32) -> None:
-        """ALE reads its seed as it loads the ROM, and uses it only for sticky actions."""
+        """Seed the sticky actions. ALE reads its seed only as it loads the ROM."""
         self.ale.setInt("random_seed", int(seed.astype(np.int32)))
         if self._is_sticky or self.has_played:
             self.load()

@@ -8,7 +8,7 @@ import numpy as np
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.envs.atari.emulator import Emulator
 from sb3_ndqn.envs.atari.rules import Rules
-from sb3_ndqn.envs.atari.screens import ScreenPair, screen_pair, shrink
+from sb3_ndqn.envs.atari.screens import PalettePair, RgbPair, screen_pair, shrink
 
 NOOP, FIRE, AFTER_FIRE = 0, 1, 2
 Step = tuple[np.ndarray, float, bool, bool, Info]  # as in Gymnasium
@@ -34,6 +34,10 @@ class AtariGame:
         self._score, self._frames, self._lives = 0.0, 0, 0
         self._held_action = NOOP
         self._game_over = True
+
+    def __reduce__(self) -> tuple[type, tuple[Rules, Recorder]]:
+        """Pickle as a game that has not begun, since an emulator cannot be pickled."""
+        return AtariGame, (self._rules, self._record)
 
     def action_meanings(self) -> list[str]:
         if not self._emulator.actions:
@@ -76,8 +80,8 @@ class AtariGame:
         self._rng.bit_generator.state = state["rng"]
 
     @cached_property
-    def _screens(self) -> ScreenPair:
-        """The screen's size is known once the ROM is loaded."""
+    def _screens(self) -> RgbPair | PalettePair:
+        """The two latest screens, whose size is known once the ROM is loaded."""
         return screen_pair(self._ale, self._rules.screen_size)
 
     def _step(self, action: int) -> Step:

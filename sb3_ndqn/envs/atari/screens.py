@@ -1,40 +1,26 @@
 """Turning an emulator's screens into SB3's frames: the maximum of two, in grey, shrunk."""
 
 from functools import cache
-from typing import Protocol
 
-import cv2
 import numpy as np
 from ale_py import ALEInterface
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.native.plan import can_compile
+from sb3_ndqn.spaces.images import opencv
 
 _COLOURS = 256
 _BLOCK = 64  # the pixels that the kernels compare at once
 _TRIAL_SCREENS = 4
 
 
-class ScreenPair(Protocol):
-    """Two screens, black at first."""
-
-    def take(self, slot: int) -> None:
-        """Put the emulator's present screen in slot 0 or 1."""
-
-    def frame(self) -> np.ndarray:
-        """Valid until the next call."""
-
-    def state_dict(self) -> StateDict: ...
-
-    def load_state_dict(self, state: StateDict) -> None: ...
-
-
-def screen_pair(ale: ALEInterface, size: int) -> ScreenPair:
+def screen_pair(ale: ALEInterface, size: int) -> "RgbPair | PalettePair":
+    """Return two black screens. `take` puts the present one in slot 0 or 1. A `frame` is valid until the next."""
     return (PalettePair if _kernel_is_exact(*ale.getScreenDims(), size) else RgbPair)(ale, size)
 
 
 def shrink(rgb: np.ndarray, size: int) -> np.ndarray:
-    return _resize(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), size, size)
+    return _resize(_grey(rgb), size, size)
 
 
 class RgbPair:
@@ -96,7 +82,7 @@ class PalettePair:
 
     def _learn(self, colours: np.ndarray, rgb: np.ndarray) -> None:
         self._palette[colours], self._known[colours] = rgb, True
-        greys = cv2.cvtColor(np.maximum(rgb[:, None], self._palette), cv2.COLOR_RGB2GRAY)
+        greys = _grey(np.maximum(rgb[:, None], self._palette))
         self._shrinker.grey_of_pair[colours], self._shrinker.grey_of_pair[:, colours] = greys, greys.T
 
 
@@ -121,13 +107,17 @@ class _Shrinker:
         return self._frame
 
 
+def _grey(rgb: np.ndarray) -> np.ndarray:
+    return opencv().cvtColor(rgb, opencv().COLOR_RGB2GRAY)
+
+
 def _resize(image: np.ndarray, width: int, height: int) -> np.ndarray:
-    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
+    return opencv().resize(image, (width, height), interpolation=opencv().INTER_AREA)
 
 
 @cache
 def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Along one axis: the first input of each output, its weights from there on, and each input's two outputs."""
+    """Return, along one axis, each output's first input, its weights from there on, and each input's two outputs."""
     matrix = _resize(np.eye(length, dtype=np.float32), size, length)  # OpenCV's own weights, as [input, output]
     used = matrix > 0
     count = used.sum(axis=0).max()
@@ -139,10 +129,8 @@ def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @cache
 def _kernel_is_exact(height: int, width: int, size: int) -> bool:
-    """OpenCV has other ways to enlarge and to shrink by whole factors, and some of its builds may round otherwise."""
-    if size > min(height, width) or height % size == width % size == 0 or height * width % _BLOCK:
-        return False
-    if not can_compile():
+    """Try the kernel against OpenCV, which has other ways to enlarge and for whole factors, and may round otherwise."""
+    if size > min(height, width) or height % size == width % size == 0 or height * width % _BLOCK or not can_compile():
         return False
     shrinker = _Shrinker(height, width, size)
     shrinker.grey_of_pair[:] = np.arange(_COLOURS)

@@ -16,7 +16,6 @@ from sb3_ndqn.aliases import Info, Settings, StateDict
 from sb3_ndqn.config.values import Count, Fraction, Group, Range, Whole, check
 from sb3_ndqn.envs.atari.game import AtariGame
 from sb3_ndqn.envs.atari.rules import Rules, frame_limit, game_settings
-from sb3_ndqn.envs.copying import FACTORY
 from sb3_ndqn.envs.episode_cap import Cap
 
 
@@ -50,7 +49,8 @@ class NativeAtariVecEnv(VecEnv):
         clip_reward: bool = True,
         action_repeat_probability: float = 0.0,
     ) -> None:
-        n_envs, size = check(Annotated[int, Range(1, 1024)], "n_envs", n_envs), check(Count, "screen_size", screen_size)
+        n_envs = check(Annotated[int, Range(1, 1024)], "n_envs", n_envs)
+        size = check(Count, "screen_size", screen_size)
         cap = check(Annotated[Cap, Group()], "episode_cap", episode_cap or {})
         rules = Rules(
             **game_settings(env_id, env_kwargs or {}),
@@ -82,19 +82,10 @@ class NativeAtariVecEnv(VecEnv):
             if monitor_dir is not None
         ]
         self.seed(seed)
-        same: Settings = {
-            "frame_stack": frame_stack,
-            "env_kwargs": env_kwargs,
-            "episode_cap": episode_cap,
-            "noop_max": noop_max,
-            "frame_skip": frame_skip,
-            "screen_size": screen_size,
-            "terminal_on_life_loss": terminal_on_life_loss,
-            "clip_reward": clip_reward,
-            "action_repeat_probability": action_repeat_probability,
-        }
-        if type(self) is NativeAtariVecEnv:  # a subclass may take other arguments
-            setattr(self, FACTORY, partial(NativeAtariVecEnv, env_id, n_envs, **same))
+
+    def __getstate__(self) -> StateDict:
+        """Leave out the Monitor files, which a copy of the env must not write."""
+        return vars(self) | {"results_writers": []}
 
     def reset(self) -> np.ndarray:
         self._stacks = np.zeros_like(self._stacks)
@@ -157,7 +148,7 @@ class NativeAtariVecEnv(VecEnv):
         return [self.action_meanings for _ in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        """It does Monitor's job, and SB3's evaluation counts whole games only if it is told so."""
+        """Pass for a Monitor, whose job this env does, as SB3's evaluation counts whole games only under one."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
     def _observations(self) -> np.ndarray:

@@ -5,6 +5,7 @@ An evaluation leaves its envs in mid-game, so the next would score games that ol
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from sb3_ndqn.envs.vec_envs import layers_of
 
 
 def abandon_games(env: VecEnv) -> None:
-    """Make the next `reset` start new games. Call it just before that."""
+    """Make the `reset` that follows at once start new games."""
     if indices := _playing_on(env):
         env.env_method("set_wrapper_attr", "was_real_done", True, indices=indices)
 
@@ -36,9 +37,8 @@ def attach_real_resets(env: VecEnv) -> Callable[[], None]:
 
 
 def _playing_on(env: VecEnv) -> list[int]:
-    if not isinstance(layers_of(env)[-1], DummyVecEnv | SubprocVecEnv):  # no other holds wrappers of SB3's
-        return []
-    try:
-        return [index for index, is_wrapped in enumerate(env.env_is_wrapped(EpisodicLifeEnv)) if is_wrapped]
-    except (AttributeError, NotImplementedError):  # a subclass for another library's envs
-        return []
+    """List the envs that would play on after a reset."""
+    with suppress(AttributeError, NotImplementedError):  # from a subclass for another library's envs
+        if isinstance(layers_of(env)[-1], DummyVecEnv | SubprocVecEnv):  # no other holds wrappers of SB3's
+            return [index for index, is_wrapped in enumerate(env.env_is_wrapped(EpisodicLifeEnv)) if is_wrapped]
+    return []

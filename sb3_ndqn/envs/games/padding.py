@@ -7,11 +7,11 @@ from gymnasium import spaces
 
 from sb3_ndqn.envs.games.pettingzoo_games import Game
 from sb3_ndqn.spaces.actions import UnsupportedEnvError
-from sb3_ndqn.spaces.masks import NAMES, flags_in
+from sb3_ndqn.spaces.masks import NAMES, flags_in, with_changed_masks
 
 
 def pad_seats(aec_env: Game) -> Game:
-    """A PettingZoo game in which both players have the larger one's spaces, as `SelfPlayEnv` needs.
+    """Return a PettingZoo game in which both players have the larger one's spaces, as `SelfPlayEnv` needs.
 
     Arrays get zeros at the end of each axis, also within a Dict. Action masks forbid the actions that a player lacks.
 
@@ -37,20 +37,13 @@ def pad_seats(aec_env: Game) -> Game:
             return {agent: self._masks_padded(info, agent) for agent, info in self.env.infos.items()}
 
         def _masks_padded(self, entries: Any, agent: Any) -> Any:
-            if not isinstance(entries, dict):
-                return entries
-            return {
-                key: padded_mask(self, agent, entry).astype(np.int8)
-                if key in NAMES and entry is not None
-                else self._masks_padded(entry, agent)
-                for key, entry in entries.items()
-            }
+            return with_changed_masks(entries, lambda mask: padded_mask(self, agent, mask).astype(np.int8))
 
     return PaddedSeats(aec_env)
 
 
 def padded_mask(game: Game, player: Any, mask: object) -> np.ndarray:
-    """A player's flags for the game's actions. PettingZoo's PadActionSpaceV1 adds actions, and leaves masks short."""
+    """Return a player's flags for all the game's actions. PettingZoo's PadActionSpaceV1 leaves masks short."""
     flags, shared = flags_in(mask), game.action_space(player)
     if not isinstance(shared, spaces.Discrete) or len(flags) >= shared.n:
         return flags
@@ -62,7 +55,7 @@ def padded_mask(game: Game, player: Any, mask: object) -> np.ndarray:
 
 
 def _shared(own: list[Any], actions: int) -> spaces.Space:
-    """The smallest space that holds each of these once it is padded."""
+    """Return the smallest space that holds each of these once it is padded."""
     first = own[0]
     if all(isinstance(space, spaces.Dict) and space.keys() == first.keys() for space in own):
         mask_space = spaces.Box(0, 1, (actions,), np.int8)
@@ -92,6 +85,4 @@ def _padded(value: Any, space: spaces.Space) -> Any:
 
 
 def _with_zeros(values: np.ndarray, shape: Any) -> np.ndarray:
-    if values.shape == tuple(shape):
-        return values
     return np.pad(values, [(0, wanted - size) for wanted, size in zip(shape, values.shape, strict=True)])

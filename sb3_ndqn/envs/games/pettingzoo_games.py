@@ -1,12 +1,13 @@
 """Which of PettingZoo's envs suit self-play, and saving one in mid-game. PettingZoo is optional, and never imported."""
 
-import pickle
 from typing import Any
 
 import cloudpickle
 from gymnasium import spaces
 
-from sb3_ndqn.envs.state.attributes import dump_attributes, load_attributes
+from sb3_ndqn.encoding.references import unpickle
+from sb3_ndqn.envs.state.attributes import dump_attributes, load_attributes, saves_itself
+from sb3_ndqn.envs.vec_envs import layers_of
 from sb3_ndqn.spaces.actions import UnsupportedEnvError
 
 Game = Any  # an AECEnv
@@ -17,7 +18,7 @@ _PLAIN_GAMES = ("pettingzoo.classic.tictactoe.", "pettingzoo.classic.connect_fou
 
 
 def refuse_pettingzoo(env: object) -> None:
-    """For where a Gymnasium env is expected."""
+    """Refuse a game of PettingZoo's where a Gymnasium env is expected, and say what to use."""
     if _is_a(env, "AECEnv") or _is_a(env, "ParallelEnv"):
         require_two_in_turns(env)
         raise UnsupportedEnvError(
@@ -70,20 +71,17 @@ def _is_a(env: object, name: str) -> bool:
 
 
 def dump_game(game: Game) -> dict[str, bytes]:
-    *wrappers, base = layers = _layers(game)
-    if hasattr(base, "state_dict") and hasattr(base, "load_state_dict"):
-        return {"attributes": dump_attributes(wrappers, layers), "own": cloudpickle.dumps(base.state_dict())}
-    if not type(base).__module__.startswith(_PLAIN_GAMES):
+    """Return the state of a game and its wrappers, or raise a TypeError."""
+    *wrappers, base = layers = layers_of(game)
+    if not saves_itself(base) and not type(base).__module__.startswith(_PLAIN_GAMES):
         raise TypeError(f"its game, {type(base).__name__}, has no state_dict and load_state_dict methods")
-    return {"attributes": dump_attributes(layers, layers)}
+    attributes, obstacle = dump_attributes(wrappers if saves_itself(base) else layers, layers)
+    if obstacle is not None:
+        raise TypeError(obstacle)
+    return {"attributes": attributes} | ({"own": cloudpickle.dumps(base.state_dict())} if saves_itself(base) else {})
 
 
 def load_game(game: Game, state: dict[str, bytes]) -> None:
-    *wrappers, base = layers = _layers(game)
-    load_attributes(wrappers if "own" in state else layers, layers, state["attributes"])
+    load_attributes(layers_of(game), state["attributes"])
     if "own" in state:
-        base.load_state_dict(pickle.loads(state["own"]))
-
-
-def _layers(game: Game) -> list[Game]:
-    return [game] if game is game.unwrapped else [game, *_layers(game.env)]
+        game.unwrapped.load_state_dict(unpickle(state["own"]))

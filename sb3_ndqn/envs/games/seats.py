@@ -1,6 +1,5 @@
 """Noticing a game whose observations do not say whose turn it is."""
 
-import hashlib
 import pickle
 import warnings
 from collections.abc import Hashable
@@ -51,9 +50,9 @@ class SeatWatch:
             self._results.clear()
 
 
-def _digest(value: object) -> bytes:
-    """Of all but the action mask, which is blank for the player who waits."""
+def _digest(value: object) -> int:
+    """Hash all of a value but its action mask, which is blank for the player who waits."""
     if isinstance(value, dict | tuple):
         parts = [part for key, part in value.items() if key not in NAMES] if isinstance(value, dict) else value
-        return b"".join(map(_digest, parts))
-    return hashlib.sha1(pickle.dumps(np.asarray(value).tolist()), usedforsecurity=False).digest()
+        return hash(tuple(map(_digest, parts)))
+    return hash(pickle.dumps(np.asarray(value).tolist()))

@@ -17,9 +17,9 @@ from sb3_ndqn.config.values import Flag, check
 from sb3_ndqn.envs.games.padding import padded_mask
 from sb3_ndqn.envs.games.pettingzoo_games import Game, dump_game, load_game, require_two_in_turns
 from sb3_ndqn.envs.games.seats import SeatWatch
-from sb3_ndqn.envs.vec_envs import members_have
+from sb3_ndqn.envs.vec_envs import members_have, members_of
 from sb3_ndqn.spaces.actions import Actions, UnsupportedEnvError
-from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, NAMES, mask_in
+from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, mask_in, with_changed_masks
 
 _SEAT = "seat"
 _MAX_MOVES_IN_A_ROW = 10_000
@@ -74,7 +74,8 @@ class SelfPlayEnv(gym.Env):
         show_seat: bool = False,
     ) -> None:
         require_two_in_turns(aec_env)
-        self.game, self._players = aec_env, list(aec_env.possible_agents)
+        self.game = aec_env
+        self._players = list(aec_env.possible_agents)
         self.league: League | None = None
         self.action_space = deepcopy(aec_env.action_space(self._players[0]))
         self._actions = Actions(self.action_space)
@@ -103,7 +104,7 @@ class SelfPlayEnv(gym.Env):
 
     @property
     def needs_opponents(self) -> bool:
-        """Whether it was given no `opponent`."""
+        """Whether the env was given no `opponent`."""
         return self._opponent is None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
@@ -121,18 +122,19 @@ class SelfPlayEnv(gym.Env):
         self._reply()
         observation, info = self._learners_view()
         if self._is_out(self._learner):
-            return _with_all_legal(observation), _with_all_legal(info)
+            return with_changed_masks(observation, np.ones_like), with_changed_masks(info, np.ones_like)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
-        """The reward is all that the learner has earned since its last step, on its own move or the opponent's."""
+        """Make the learner's move and the opponent's replies. The reward is all that the learner earned in them."""
         match, player = self._match, self._learner
         if not self._is_out(player):
             self._move(action)
             self._reply()
         observation, info = self._learners_view()
         own, others = match["scores"][match["seat"]], match["scores"][1 - match["seat"]]
-        reward, match["paid"] = own - match["paid"], own
+        reward = own - match["paid"]
+        match["paid"] = own
         if not self._is_out(player):
             return observation, reward, False, False, info
         if self._has_mask_info:
@@ -150,7 +152,7 @@ class SelfPlayEnv(gym.Env):
         self.game.close()
 
     def state_dict(self) -> StateDict:
-        """For snapshots. It raises a TypeError if the game cannot be saved."""
+        """Return the game under way, for a snapshot. Raises a TypeError if the game cannot be saved."""
         return {"match": deepcopy(self._match), "game": dump_game(self.game)}
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -203,32 +205,20 @@ class SelfPlayEnv(gym.Env):
         action = None if move is None else move(self._match, observation, mask, self.np_random)
         if action is None:
             return self._random_action(mask)
-        if self._opponent is not None and not self._is_legal(action, mask):
+        index = self._actions.index_of(action)
+        if index is None or not _legal(self._actions, mask)[index]:
             raise ValueError(f"The opponent chose {action!r} for {player}, which is not a legal action there.")
         return action
 
-    def _is_legal(self, action: Any, mask: np.ndarray | None) -> bool:
-        if self.action_space.shape is not None:  # and so not a Tuple or Dict
-            if (action := np.asarray(action)).dtype.kind not in "iu":
-                return False
-            action = action.astype(self.action_space.dtype)
-        if not self.action_space.contains(action):
-            return False
-        batch: Any = [action] if self.action_space.shape is None else action[None]
-        return mask is None or bool(self._legal(mask)[self._actions.to_index(self._actions.encode(batch))[0]])
-
-    def _legal(self, mask: np.ndarray) -> np.ndarray:
-        return self._actions.masks(mask, 1)[0]
-
     def _random_action(self, mask: np.ndarray | None) -> Any:
-        legal = np.arange(self._actions.count) if mask is None else np.flatnonzero(self._legal(mask))
+        legal = np.flatnonzero(_legal(self._actions, mask))
         return self._actions.decode(self._actions.from_index(legal[self.np_random.integers(len(legal))]))
 
     def _turn(self, player: Hashable) -> tuple[Any, np.ndarray | None]:
-        """The observation and the mask of the player who is to move."""
+        """Return the observation and the mask of the player who is to move."""
         observation = self.game.observe(player)
         mask = self._mask(player, observation)
-        if mask is not None and not self._legal(mask).any():
+        if not _legal(self._actions, mask).any():
             raise ValueError(
                 f"It is the turn of {player}, whose action mask allows no action. "
                 "End the game there, give the turn to the other player, or add an action that passes."
@@ -236,7 +226,7 @@ class SelfPlayEnv(gym.Env):
         return self._shown(observation, player), mask
 
     def _mask(self, player: Hashable, observation: Any) -> np.ndarray | None:
-        """The player's flags, in the game's own form."""
+        """Return the player's flags as the game gives them: for each action, or for each choice of each part."""
         mask = mask_in(observation if self._has_mask_key else self.game.infos.get(player, {}))
         has_masks = self._has_mask_key or self._has_mask_info
         if (mask is not None) != has_masks and not self._is_out(player):
@@ -254,7 +244,7 @@ class SelfPlayEnv(gym.Env):
 
     def _learners_view(self) -> tuple[Any, Info]:
         match, player = self._match, self._learner
-        observation = _copied(self.game.observe(player))  # a game may hand out the board that it goes on to change
+        observation = deepcopy(self.game.observe(player))  # a game may hand out the board that it goes on to change
         if observation is None:  # which a game may give a player who is out
             observation = self._first_observation if match["last_observation"] is None else match["last_observation"]
         match["last_observation"] = observation
@@ -266,15 +256,14 @@ class SelfPlayEnv(gym.Env):
         return self._shown(observation, player), info
 
     def _learners_mask(self) -> np.ndarray:
-        """A learner who is out may be asked for the one action that the env ignores, so all is legal then."""
+        """Allow everything to a learner who is out, as it may be asked for the one action that the env ignores."""
         mask = None if self._is_out(self._learner) else self._mask(self._learner, None)
         return np.ones(self._actions.count, bool) if mask is None else mask
 
 
 def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
-    """Those in this process that have no opponent of their own."""
-    base = None if env is None else env.unwrapped
-    members = [each.unwrapped for each in base.envs] if isinstance(base, DummyVecEnv) else []
+    """List the SelfPlayEnvs in this process that have no opponent of their own."""
+    members = [member.unwrapped for member in members_of(env)]
     return [each for each in members if isinstance(each, SelfPlayEnv) and each.needs_opponents]
 
 
@@ -287,17 +276,8 @@ def require_league(env: VecEnv) -> None:
         )
 
 
-def _copied(observation: Any) -> Any:
-    if isinstance(observation, dict):
-        return {key: _copied(part) for key, part in observation.items()}
-    return observation.copy() if isinstance(observation, np.ndarray) else deepcopy(observation)
-
-
-def _with_all_legal(entries: Any) -> Any:
-    """An observation or an info, with a mask that allows every action in place of its own."""
-    if not isinstance(entries, dict):
-        return entries
-    return {key: np.ones_like(entry) if key in NAMES else _with_all_legal(entry) for key, entry in entries.items()}
+def _legal(actions: Actions, mask: np.ndarray | None) -> np.ndarray:
+    return np.ones(actions.count, bool) if mask is None else actions.masks(mask, 1)[0]
 
 
 def _new_match(seat: int, opponent: int | None) -> Match:
@@ -342,9 +322,7 @@ def _as_move(opponent: Any, actions: Actions) -> Move:
         ) from None
 
     def call(_: Match, observation: Any, mask: np.ndarray | None, __: np.random.Generator) -> Any:
-        legal = np.ones(actions.count, bool) if mask is None else actions.masks(mask, 1)[0]
-        action = opponent(observation, legal)
-        if action is None:
+        if (action := opponent(observation, _legal(actions, mask))) is None:
             raise ValueError("The opponent returned None. It must return an action.")
         return action
 

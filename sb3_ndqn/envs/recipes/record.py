@@ -1,41 +1,56 @@
 """What a model knows of the env that it was trained on."""
 
+import copy
 import math
 from typing import Any
 
 import gymnasium as gym
 import yaml
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
 from sb3_ndqn.aliases import Settings, StateDict
-from sb3_ndqn.encoding.gate import Gate
+from sb3_ndqn.encoding.gate import Gate, Kinds, RefusedError
+from sb3_ndqn.encoding.references import present_path
 from sb3_ndqn.envs.adapters.plain_spaces import layout_of, plain
 from sb3_ndqn.envs.recipes import recipe as recipes
-from sb3_ndqn.envs.recipes.saved_recipe import admit_recipe, import_saved_packages
+from sb3_ndqn.envs.recipes.origin import origin_of, with_packages_of
+from sb3_ndqn.envs.vec_envs import members_of
 from sb3_ndqn.spaces.layout import Layout, Node
-from sb3_ndqn.spaces.observations import by_key
+from sb3_ndqn.spaces.observations import by_key, describe
 
-_SAVED = ("recipe", "origin", "layout_data", "normalization")
 _ID_KEYS = ("env_id", "gym_packages")
+_WRAPPER_KINDS: dict[str, Kinds] = {"env_wrapper": (gym.Wrapper,), "vec_env_wrapper": (VecEnvWrapper,)}
+_REMEDY = "custom_objects cannot replace that, so build the env yourself, for predict or Agent(model, env=env)."
 
 
 class EnvRecord:
+    """The recipe of the training env or what is known of it, and how its observations reach the network."""
+
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.recipe: recipes.Recipe | None = None
         self.origin: recipes.Recipe | None = None  # what is known of an env that has no recipe
         self.normalization: StateDict | None = None
         self.layout: Layout | None = None
-        self._spaces = observation_space, action_space
+        self._observation_space = observation_space
+        self._action_space = action_space
         self._gate: Gate | None = None  # of the file that the model came from
         self._is_from_file = False  # the recipe, and not only its packages
 
     def state_dict(self) -> StateDict:
-        return {name: getattr(self, name) for name in _SAVED}
+        layout = self.layout and self.layout.data
+        return {
+            "recipe": self.recipe,
+            "origin": self.origin,
+            "layout_data": layout,
+            "normalization": self.normalization,
+        }
 
     def load_state_dict(self, state: StateDict) -> None:
-        for name in _SAVED:
-            setattr(self, name, state[name])
+        self.recipe, self.origin = state["recipe"], state["origin"]
+        self.layout = state["layout_data"] and Layout(state["layout_data"])
+        self.normalization = state["normalization"]
 
     def came_from(self, gate: Gate) -> None:
         """Note that the record is a file's, so that what it names is checked before an env is built."""
@@ -45,8 +60,16 @@ class EnvRecord:
         """Make the recipe or the origin fit to build an env from, and import its packages."""
         if self._gate is None:
             return recipe
-        import_saved_packages(recipe, self._gate)
-        return admit_recipe(recipe, self._gate) if self._is_from_file else recipe
+        admitted = dict(recipe)
+        for key, value in sorted(recipe.items(), key=lambda item: item[0] != "gym_packages"):  # which define classes
+            try:
+                for package in value if key == "gym_packages" else ():
+                    self._gate.import_module(str(package))
+                if self._is_from_file:
+                    admitted[key] = _admit(value, self._gate, _WRAPPER_KINDS.get(key, ()))
+            except RefusedError as error:
+                raise self._gate.explained(error, f"the {key} of its env", _REMEDY) from error
+        return admitted
 
     def replace_recipe(self, recipe: recipes.Recipe) -> None:
         """Take a recipe whose wrappers and arguments are the user's own, or have been admitted."""
@@ -61,25 +84,32 @@ class EnvRecord:
         self.layout = None if data is None else Layout(data)
 
     def as_the_model_takes(self, obs: Any) -> Any:
-        """From an observation, or a batch, as the env gives it."""
+        """Convert an observation, or a batch, from the form in which the env gives it."""
         return obs if self.layout is None else self.layout(obs)
 
     def read_layout(self, env: VecEnv) -> None:
-        """Unlike `update`, it asks the env's workers, so it must not wait until a save: they may be gone by then."""
+        """Ask the env for its layout. That cannot wait for `update` at a save, when its workers may be gone."""
         self.layout = layout_of(env) or self.layout
 
     def update(self, env: VecEnv | None) -> None:
-        """A loaded model keeps its recipe if it trains on under wrappers that cannot be told from outside."""
-        if env is not None:
-            statistics = recipes.wrapper_statistics_of(env)
-            if recipe := recipes.recipe_of(env):
-                self.replace_recipe(recipes.with_packages_of(self.recipe, recipe) | statistics)
-            origin = None if self.recipe else recipes.origin_of(env)
-            self.origin = _storable(origin) | statistics if origin else None
-            self.normalization = recipes.normalization_of(unwrap_vec_normalize(env))
+        """Record the env. A loaded model keeps its recipe if it trains on under wrappers that cannot be told."""
+        if env is None:
+            return
+        normalizers = [each for member in members_of(env)[:1] for each in recipes.normalizers_in(member)]
+        learnt = (
+            {"wrapper_statistics": [copy.deepcopy(vars(each.obs_rms)) for each in normalizers]} if normalizers else {}
+        )
+        origin = origin_of(env) or {}
+        is_complete = "env_id" in origin and "wrappers" not in origin
+        if recipe := vars(env.unwrapped).get("ndqn_recipe") or (
+            origin if is_complete else None
+        ):  # the first is the Zoo's
+            self.replace_recipe(with_packages_of(self.recipe, recipe) | learnt)
+        self.origin = _storable(origin) | learnt if origin and not self.recipe else None
+        self.normalization = recipes.normalization_of(unwrap_vec_normalize(env))
 
     def require_no_normalization(self, method: str) -> None:
-        """For a method that is given raw observations, on a model that has no VecNormalize at hand."""
+        """Refuse a method that takes raw observations, if the model needs a VecNormalize and has none at hand."""
         if self.normalization is not None:
             raise ValueError(
                 f"This model was trained under VecNormalize, so {method} would teach it other units. Load it with its "
@@ -108,7 +138,10 @@ class EnvRecord:
                 f"Build the env yourself, and give it to Agent as env=. {self.advice()}"
             )
         recipe = self.admitted(self.recipe)
-        env = recipes.build_env(recipe, self.normalization, n_envs, seed, vec_env_cls, cap, **env_kwargs)
+        arguments: Settings = {"n_envs": n_envs, "seed": seed, "vec_env_cls": vec_env_cls}
+        env = recipes.build_env(
+            recipe, self.normalization, cap, env_kwargs=recipe["env_kwargs"] | env_kwargs, **arguments
+        )
         try:
             self._require_fit(env)
         except ValueError:
@@ -117,7 +150,7 @@ class EnvRecord:
         return env
 
     def around(self, env: gym.Env) -> VecEnv:
-        """A user's env under the model's normalisation and frame stack. It is neither reset nor stepped."""
+        """Put a user's env under the model's normalisation and frame stack. The env is neither reset nor stepped."""
         frames = (self.recipe or self.origin or {}).get("frame_stack")
         vector: VecEnv = DummyVecEnv([lambda: plain(env)])
         if all(isinstance(part, spaces.Box) for part in by_key(vector.observation_space).values()) or not frames:
@@ -126,8 +159,13 @@ class EnvRecord:
         return vector
 
     def _require_fit(self, env: VecEnv) -> None:
-        advice = f"Use the env, and the wrappers, that it was trained with. {self.advice()}"
-        recipes.require_fit(env, *self._spaces, advice)
+        advice = f"{recipes.USE_THE_SAME_ENV} {self.advice()}"
+        seen, wanted = by_key(env.observation_space), by_key(self._observation_space)
+        if seen.keys() != wanted.keys() or not all(_fits(seen[key], part) for key, part in wanted.items()):
+            takes, gives = describe(self._observation_space), describe(env.observation_space)
+            raise ValueError(f"The model takes {takes}, but this env gives {gives}. {advice}")
+        if env.action_space != self._action_space:
+            raise ValueError(f"The model acts in {self._action_space}, but this env in {env.action_space}. {advice}")
         if self.layout and (layout := layout_of(env)) and layout.fields != self.layout.fields:
             raise ValueError(f"This env's observations have other ranges or shapes than the model's. {advice}")
 
@@ -139,6 +177,23 @@ class EnvRecord:
         return f"For the ndqn command, that is: --env {self.origin['env_id']}{wrappers}"
 
 
+def _admit(value: Any, gate: Gate, kinds: Kinds) -> Any:
+    """Let a recipe's value in. With `kinds` it holds wrappers: paths or classes, alone or as keys to arguments."""
+    if kinds and isinstance(value, list):
+        return [_admit(item, gate, kinds) for item in value]
+    if kinds and isinstance(value, dict):
+        return {_admit(name, gate, kinds): gate.admit(arguments) for name, arguments in value.items()}
+    if kinds and isinstance(value, str):
+        found = gate.find(value, kinds)
+        return found if isinstance(found, type) else present_path(value)  # the Zoo takes a function only by its path
+    return gate.admit(value, kinds)
+
+
+def _fits(seen: Any, wanted: spaces.Space) -> bool:
+    is_transposed = is_image_space(seen) and wanted.shape == (seen.shape[2], *seen.shape[:2])
+    return is_transposed or describe(seen) == describe(wanted)
+
+
 class _FlagDumper(yaml.SafeDumper):
     """Writes a tuple with the tag by which `parse_yaml` knows one."""
 
@@ -147,7 +202,7 @@ _FlagDumper.add_representer(tuple, lambda dumper, value: dumper.represent_scalar
 
 
 def _as_flag(wrapper: str | Settings) -> str:
-    """The value of `--wrapper`, quoted for the shell."""
+    """Write the value of `--wrapper`, quoted for the shell."""
     if not isinstance(wrapper, dict):
         return wrapper
     text = yaml.dump(wrapper, Dumper=_FlagDumper, default_flow_style=True, sort_keys=False, width=math.inf)

@@ -13,9 +13,9 @@ The last three are all reported, so no edit is undone without a word.
 """
 
 import inspect
+import warnings
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -45,11 +45,27 @@ class Build(NamedTuple):
         return cls(before, [name for name in before if before[name] != after.get(name)])
 
 
-class Differences(NamedTuple):
-    """The names of the attributes that the program has built otherwise, by where their values come from."""
+class Restored(NamedTuple):
+    """How a restore went. The lists name the attributes that the program has built otherwise than the run did."""
 
-    edited: list[str]
-    restored: list[str]
+    edited: list[str]  # these have the program's values
+    overruled: list[str]  # these have the snapshot's
+    obstacle: str | None = None
+
+
+def warn_of_differences(results: list[Restored]) -> None:
+    if edited := sorted({name for result in results for name in result.edited}):
+        warnings.warn(
+            f"The program has changed {', '.join(edited)} since the run began, and the run goes on with the change. "
+            "If it is a random draw, seed it so that a resume finds the same env.",
+            stacklevel=1,
+        )
+    if overruled := sorted({name for result in results for name in result.overruled}):
+        warnings.warn(
+            f"The program has built {', '.join(overruled)} otherwise than at the run's start, and the run goes on with "
+            "the snapshot's. That is right for a random draw. If it is an edit, choose another snapshot folder.",
+            stacklevel=1,
+        )
 
 
 class Stack:
@@ -66,13 +82,13 @@ class Stack:
             for layer in self._layers
         ]
 
-    @contextmanager
-    def keeping_edits(self, then: list[Build], now: list[Build]) -> Iterator[Differences]:
-        """Load the snapshot inside this, and afterwards the edits stand again. `then` is of the snapshot's run."""
-        found = Differences([], [])
+    def load_keeping_edits(
+        self, load: Callable[[], None], then: list[Build], now: list[Build], found: Restored
+    ) -> None:
+        """Call `load`, put the program's edits back, and add them to `found`. `then` is of the snapshot's run."""
         before = [self._watched(layer) for layer in self._layers]
         try:
-            yield found
+            load()
         finally:  # a load that failed halfway must not undo edits either
             if len(then) == len(now):
                 for layer, built, old, new in zip(self._layers, before, then, now, strict=True):
@@ -87,7 +103,7 @@ class Stack:
                 vars(layer)[name] = built[name]
 
     def _keep_edits(
-        self, owner: object, built: StateDict, then: Any, now: Any, played: Collection[str], found: Differences
+        self, owner: object, built: StateDict, then: Any, now: Any, played: Collection[str], found: Restored
     ) -> None:
         loaded, arguments = vars(owner), _arguments_of(owner)
         edited = {name for name in then.keys() | now.keys() if name.endswith("=") and then.get(name) != now.get(name)}
@@ -111,7 +127,7 @@ class Stack:
                 played_parts = now[name] if name in played else ()
                 self._keep_edits(loaded[name], dict(vars(built[name])), then[name], now[name], played_parts, found)
             elif name not in played:
-                found.restored.append(f"{type(owner).__name__}.{name}")
+                found.overruled.append(f"{type(owner).__name__}.{name}")
 
     def _watched(self, layer: object) -> StateDict:
         attributes = attributes_of(layer)
@@ -126,7 +142,7 @@ def _made_with(layer: object) -> StateDict:
 
 
 def _arguments_of(owner: object) -> set[str]:
-    """The attributes that are named after an argument. One that `gym.make` left at None was not given."""
+    """Return the attributes that are named after an argument. One that `gym.make` left at None was not given."""
     made_with = _made_with(owner)
     is_made = vars(owner).get("spec") is not None
     return {name for name in _parameters_of(owner) if not is_made or made_with.get(name.lstrip("_")) is not None}

@@ -33,7 +33,7 @@ def are_equal(first: object, second: object, layers: Sequence[object]) -> bool:
 
 
 def _digest(value: object, layers: Sequence[object], ignored: tuple[type, ...] = ()) -> str:
-    """One of the `layers` counts only by its place among them."""
+    """Digest a value, in which each of the `layers` counts only by its place among them."""
     digest = hashlib.blake2b(digest_size=8)
     try:
         _Describer(SimpleNamespace(write=digest.update), layers, ignored).dump(value)
