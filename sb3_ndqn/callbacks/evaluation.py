@@ -17,12 +17,12 @@ from sb3_ndqn.use.scoring import Game, acting_for, play_games
 
 
 def for_evaluation(env: AnyEnv) -> VecEnv:
-    """A `VecEnv` stays as it is, as `predict` takes its observations in any form."""
+    """Make a `VecEnv` of an env. One that is given stays as it is, as `predict` takes observations in any form."""
     return env if isinstance(env, VecEnv) else as_vec_env(env)
 
 
 class Evaluation(EvalCallback):
-    """Keeps EvalCallback's log, files and events. It plays at its own `epsilon`, whatever training has got to."""
+    """An EvalCallback, with its log, files and events, that plays at an `epsilon` of its own."""
 
     def __init__(self, eval_env: AnyEnv, epsilon: float, **kwargs: Any) -> None:
         super().__init__(for_evaluation(eval_env), **kwargs)
@@ -30,10 +30,11 @@ class Evaluation(EvalCallback):
         self.evaluations = 0
 
     def evaluate(self, env: VecEnv) -> bool:
-        """Play `n_eval_episodes` games, and record them. Returns whether the events let training go on."""
+        """Play `n_eval_episodes` games, and record them. Return whether the events let training go on."""
         return self.record(self.play(env, self.n_eval_episodes))
 
     def play(self, env: VecEnv, count: int) -> list[Game]:
+        """Play `count` games with the present weights."""
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, env)
         self.evaluations += 1
@@ -49,6 +50,7 @@ class Evaluation(EvalCallback):
             return list(play_games(env, act_and_show if self.render else act, count))
 
     def record(self, games: list[Game]) -> bool:
+        """Log the games as one evaluation, keep the best model, and return whether the events let training go on."""
         self.last_mean_reward = fmean(game.score for game in games)
         self._log(games)
         goes_on = True
@@ -69,9 +71,8 @@ class Evaluation(EvalCallback):
             self.evaluations_successes += [successes] if successes else []
             write_evaluations(self)
         if self.verbose >= 1:
-            print(
-                f"Eval num_timesteps={self.num_timesteps}, episode_reward={fmean(scores):.2f} +/- {pstdev(scores):.2f}"
-            )
+            reward = f"{fmean(scores):.2f} +/- {pstdev(scores):.2f}"
+            print(f"Eval num_timesteps={self.num_timesteps}, episode_reward={reward}")
         self.logger.record("eval/mean_reward", fmean(scores))
         self.logger.record("eval/mean_ep_length", fmean(lengths))
         if successes:

@@ -7,25 +7,16 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
-from typing_extensions import TypedDict
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.callbacks.self_play_pool import FrozenPlayer, Member, current_weights, most_crowded
-from sb3_ndqn.config.values import Count, Fraction, Range, check_each
+from sb3_ndqn.config.values import Count, Fraction, Range, check
 from sb3_ndqn.envs.adapters.plain_spaces import PlainSpaces
 from sb3_ndqn.envs.games.self_play import League, Match, SelfPlayEnv, self_play_envs
 from sb3_ndqn.ndqn import NDQN
 
 _POINTS_AT_STAKE = 8  # Elo's K
 _RECENT_GAMES = 100
-
-
-class SelfPlayRule(TypedDict, total=False):
-    steps: Count
-    pool_size: Annotated[int, Range(1, 1000)]
-    newest: Fraction
-    random_moves: Fraction
-    random_openings: Fraction
 
 
 class SelfPlay(BaseCallback):
@@ -50,14 +41,11 @@ class SelfPlay(BaseCallback):
         random_openings: float = 0.8,
     ) -> None:
         super().__init__()
-        self._steps, self._pool_size, self._newest, self._random_moves, self._random_openings = check_each(
-            SelfPlayRule,
-            steps=steps,
-            pool_size=pool_size,
-            newest=newest,
-            random_moves=random_moves,
-            random_openings=random_openings,
-        )
+        self._steps = check(Count, "steps", steps)
+        self._pool_size = check(Annotated[int, Range(1, 1000)], "pool_size", pool_size)
+        self._newest = check(Fraction, "newest", newest)
+        self._random_moves = check(Fraction, "random_moves", random_moves)
+        self._random_openings = check(Fraction, "random_openings", random_openings)
         self.rating = 0.0
         # What exploring costs the learner against its own weights, less what random moves cost an opponent.
         self._handicap = 0.0

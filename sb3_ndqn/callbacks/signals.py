@@ -14,6 +14,8 @@ _REPEAT_SECONDS = 1.0  # launchers often pass one signal on twice
 
 
 class StopRequest:
+    """Notes a signal in `signal`, so that the program can stop where it is safe."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
         self.on_request: Callable[[], None] | None = None  # for a program that may not reach a safe point by itself
@@ -23,7 +25,9 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        self.signal, self._listener = None, os.getpid()
+        """Take over the signals for a block, and then give them back to their earlier handlers."""
+        self.signal = None
+        self._listener = os.getpid()
         # Python delivers signals to its main thread only.
         numbers = STOP_SIGNALS if _is_main_thread() else ()
         heard = [number for number in numbers if not _is_under_nohup(number)]

@@ -1,7 +1,6 @@
 """Ending a run once the policy, and not the lagging training mean, is good enough."""
 
 import math
-from collections.abc import Callable
 from statistics import fmean
 from typing import Annotated, Any
 
@@ -91,14 +90,13 @@ class StopWhenSolved(Evaluation):
         self.last_check = min(self.last_check, self.num_timesteps)  # `learn` may have restarted the count
 
     def _on_step(self) -> bool:
-        is_due = self.period > 0 and self.n_calls % self.period == 0
-        if is_due or self._is_promising():
-            return self._check(self._test_in_turn if self.sequential and not is_due else self._evaluate_and_confirm)
-        return True
+        if self.period > 0 and self.n_calls % self.period == 0:
+            return self._check(in_turn=False)
+        return self._check(self.sequential) if self._is_promising() else True
 
     def _on_training_end(self) -> None:
         if self.last_check < self.num_timesteps and self.best_model_save_path is not None:
-            self._check(self._evaluate_and_confirm)  # the final model may be the best, or the first to be evaluated
+            self._check(in_turn=False)  # the final model may be the best, or the first to be evaluated
 
     def _is_promising(self) -> bool:
         if self.num_timesteps - self.last_check < self.every:
@@ -109,10 +107,10 @@ class StopWhenSolved(Evaluation):
     def _training_scores(self) -> list[float]:
         return [float(game["r"]) for game in self.model.ep_info_buffer or ()][-_RECENT_GAMES:]
 
-    def _check(self, test: Callable[[], bool]) -> bool:
-        """Run a test, which sets `solved`. Both the test and this method return whether training may go on."""
+    def _check(self, in_turn: bool) -> bool:
+        """Run one of the two tests, which set `solved`. Like this method, they return whether training may go on."""
         self.last_check = self.num_timesteps
-        goes_on = test()
+        goes_on = self._test_in_turn() if in_turn else self._evaluate_and_confirm()
         vars(self.model)["_is_solved"] = self.solved  # for its zip
         return goes_on and not self.solved
 
@@ -130,18 +128,17 @@ class StopWhenSolved(Evaluation):
         return all(goes_on)
 
     def _evaluate_and_confirm(self) -> bool:
-        goes_on, self.solved = self.evaluate(self.eval_env), False
-        if self.last_mean_reward >= self.score:
-            self._confirm()
-        return goes_on
-
-    def _confirm(self) -> None:
+        self.solved = False
+        goes_on = self.evaluate(self.eval_env)
+        if self.last_mean_reward < self.score:
+            return goes_on
         means: list[float] = []
         while len(means) * self.n_eval_episodes < self.games and (not means or fmean(means) >= self.score):
             self.evaluate(self.confirm_env or self.eval_env)
             means.append(self.last_mean_reward)
         self.solved = fmean(means) >= self.score
         self._tell(fmean(means), f"{len(means) * self.n_eval_episodes} more games")
+        return goes_on
 
     def _tell(self, mean: float, games: str) -> None:
         if self.verbose >= 1:

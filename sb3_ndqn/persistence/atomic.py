@@ -1,24 +1,22 @@
 """Files that appear whole or not at all."""
 
-import errno
 import io
 import os
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 PathOrFile = str | Path | io.BufferedIOBase
 _PARTIAL_SUFFIX = ".partial"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)  # seconds between tries to replace a file
 
 
 @contextmanager
 def atomic_write(target: PathOrFile, default_suffix: str = "") -> Iterator[Any]:
-    """A binary file that replaces `target` only once the block has succeeded. An open file is passed through."""
+    """Open a binary file that replaces `target` only once the block has succeeded. An open file is passed through."""
     if not isinstance(target, str | os.PathLike):
         yield target
         return
@@ -39,8 +37,8 @@ def atomic_write(target: PathOrFile, default_suffix: str = "") -> Iterator[Any]:
             os.fsync(file.fileno())
         _replace(partial, path)
     except OSError as error:
-        if error.errno in _NO_ROOM:
-            error.filename = str(path)  # a failed write names no file
+        if error.errno and error.filename is None:  # a write to a full disk names no file
+            error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -48,16 +46,12 @@ def atomic_write(target: PathOrFile, default_suffix: str = "") -> Iterator[Any]:
 
 
 def _replace(partial: Path, path: Path) -> None:
-    """Windows refuses while another program has the file open, which a viewer or a virus scanner does for a moment."""
+    """Rename the file, and keep trying: Windows refuses while a viewer or a virus scanner has the old one open."""
     for pause in _PAUSES:
         with suppress(PermissionError):
             return os.replace(partial, path)
         time.sleep(pause)
-    try:
-        os.replace(partial, path)
-    except PermissionError as error:
-        advice = "It cannot be replaced. Close any program that has it open, and check its permissions"
-        raise PermissionError(error.errno, advice, str(path)) from error
+    raise PermissionError(f"Close any program that has it open, and check its permissions: {path} cannot be replaced.")
 
 
 def _sync_folder(folder: Path) -> None:
@@ -70,19 +64,12 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-@contextmanager
-def open_to_read(source: PathOrFile, default_suffix: str = "") -> Iterator[Any]:
-    """The reading twin of `atomic_write`: the suffix is optional, as in SB3."""
+def open_to_read(source: PathOrFile, default_suffix: str) -> AbstractContextManager[Any]:
+    """Open a binary file whose suffix may be left out, as in SB3. An open file is passed through, and stays open."""
     if not isinstance(source, str | os.PathLike):
-        yield source
-        return
-    with path_to_read(source, default_suffix).open("rb") as file:
-        yield file
-
-
-def path_to_read(path: str | os.PathLike, default_suffix: str) -> Path:
-    with_suffix = Path(f"{path}{default_suffix}")
-    return with_suffix if with_suffix.is_file() and not Path(path).is_file() else Path(path)
+        return nullcontext(source)
+    with_suffix = Path(f"{source}{default_suffix}")
+    return open(with_suffix if with_suffix.is_file() and not Path(source).is_file() else source, "rb")
 
 
 def remove_partial_files(folder: Path) -> None:

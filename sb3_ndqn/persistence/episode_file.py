@@ -14,67 +14,52 @@ from sb3_ndqn.persistence.atomic import atomic_write
 
 
 class EpisodeFile:
-    """Of the rows that the file has already, those up to `step` stay. A row's first cell is its step."""
+    """A CSV file whose rows begin with a step. Of the rows that it has already, those up to `step` stay."""
 
     def __init__(self, path: Path, header: list[str], step: int) -> None:
-        self.path, self._header = path, header
+        self._path = path
+        self._header = header
         self._keep_until: float = step
-        self._size: int | None = None  # as we left it
+        self._size = 0  # as we left it
         self._unwritten = b""
 
     def add(self, rows: Iterable[Sequence[object]]) -> None:
-        """Rows that cannot be written wait for the next call."""
-        self._unwritten += _encode(rows)
-        with only_warning(self.path):
-            if self._size is None or not self.path.exists() or self.path.stat().st_size != self._size:
-                self._size = self._rewrite()
+        """Append the rows. Any that cannot be written wait for the next call."""
+        self._unwritten += _as_csv(rows)
+        with only_warning(self._path):
+            if not (self._size and self._path.exists() and self._path.stat().st_size == self._size):
+                with atomic_write(self._path) as file:
+                    size = file.write(_as_csv([self._header, *self._rows_to_keep()]))
+                self._size, self._keep_until = size, math.inf
             try:
-                with self.path.open("ab") as file:
+                with self._path.open("ab") as file:
                     file.write(self._unwritten)
             except OSError:
-                os.truncate(self.path, self._size)
+                os.truncate(self._path, self._size)
                 raise
             self._size += len(self._unwritten)
             self._unwritten = b""
 
-    def _rewrite(self) -> int:
-        """Returns the new size."""
+    def _rows_to_keep(self) -> list[list[str]]:
+        if not (self._keep_until and self._path.is_file()):
+            return []
         try:
-            rows = self._read() if self._keep_until and self.path.is_file() else []
+            with self._path.open(encoding="utf-8-sig", newline="") as file:
+                header, *rows = [row for row in csv.reader(file, skipinitialspace=True) if any(row)] or [self._header]
+            if rows and len(rows[-1]) < len(header):  # a kill cut it short
+                rows.pop()
+            if header != self._header or any(len(row) != len(header) for row in rows):
+                raise ValueError("it does not have this run's columns")
+            numbers = [[float(cell or 0) for cell in row] for row in rows]
+            return [row for row, (step, *_) in zip(rows, numbers, strict=True) if step <= self._keep_until]
         except (ValueError, csv.Error) as error:
-            rows = []
-            self._set_aside(error)
-        content = _encode([self._header, *rows])
-        with atomic_write(self.path) as file:
-            file.write(content)
-        self._keep_until = math.inf
-        return len(content)
-
-    def _read(self) -> list[list[str]]:
-        with self.path.open(encoding="utf-8-sig", newline="") as file:
-            lines = [[cell.strip() for cell in line] for line in csv.reader(file)]
-        header, *rows = [line for line in lines if any(line)] or [self._header]
-        if header != self._header:
-            raise ValueError("its first line is not this run's header")
-        if rows and len(rows[-1]) < len(header):  # a kill cut it short
-            rows.pop()
-        for row in rows:
-            if len(row) != len(header):
-                raise ValueError(f"a row has {len(row)} cells, not {len(header)}")
-            for cell in filter(None, row):
-                float(cell)
-        return [row for row in rows if int(row[0]) <= self._keep_until]
-
-    def _set_aside(self, reason: Exception) -> None:
-        names = (self.path.with_stem(f"{self.path.stem}.old-{number}") for number in count(1))
-        aside = self.path.rename(next(name for name in names if not name.exists()))
-        warnings.warn(
-            f"{self.path} cannot be continued ({reason}). It is kept as {aside.name}, and a new one begins.",
-            stacklevel=1,
-        )
+            names = (self._path.with_stem(f"{self._path.stem}.old-{number}") for number in count(1))
+            aside = self._path.rename(next(name for name in names if not name.exists()))
+            warnings.warn(f"{self._path} cannot be continued ({error}). It is kept as {aside.name}.", stacklevel=1)
+            return []
 
 
-def _encode(rows: Iterable[Sequence[object]]) -> bytes:
+def _as_csv(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue().encode()

@@ -19,13 +19,15 @@ class FolderInUseError(RuntimeError):
 
 
 class SnapshotFolder:
+    """Writes snapshots under rising numbers, and finds the newest that is whole."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).resolve()
         self._lock = filelock.FileLock(self.path / ".lock", timeout=0)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """May be nested. The system drops the lock when its process dies."""
+        """Keep other processes out of the folder. Calls may nest, and the lock ends when its process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
@@ -38,34 +40,33 @@ class SnapshotFolder:
             self._lock.release()
 
     def files(self) -> list[Path]:
-        """Oldest first."""
+        """List the snapshots, oldest first."""
         return sorted(self.path.glob(f"{'[0-9]' * 6}-*.snapshot"))
 
     def newest_step(self) -> int | None:
-        files = self.files()
-        named = re.search(r"-step-(\d+)", files[-1].name) if files else None
+        """Give the step in the newest snapshot's name, if there is one."""
+        named = (files := self.files()) and re.search(r"-step-(\d+)", files[-1].name)
         return int(named[1]) if named else None
 
-    def write(self, step: int, content: StateDict, keep: int) -> Path:
+    def write(self, step: int, content: StateDict, keep: int) -> None:
+        """Write a snapshot, and then delete all but the `keep` newest."""
         # Numbered in order of writing, as a new call of `learn` may restart the steps.
         number = 1 + max((int(path.name[:6]) for path in self.files()), default=0)
-        path = self.path / f"{number:06d}-step-{step}.snapshot"
-        with atomic_write(path) as file:
+        with atomic_write(self.path / f"{number:06d}-step-{step}.snapshot") as file:
             write_archive(file, "snapshot", migrations.VERSION, content)
         for old in self.files()[:-keep]:
             with suppress(PermissionError):  # on Windows, while a backup reads it. The next write tries again.
                 old.unlink()
-        return path
 
     def read_newest(self) -> tuple[Path, StateDict] | None:
-        """The newest whole snapshot, or None if none was ever written. Damaged ones after it are set aside."""
-        damaged: dict[Path, DamagedFileError] = {}
+        """Read the newest whole snapshot, if any was ever written. Damaged ones after it are set aside."""
+        damaged: list[Path] = []
         for path in reversed(self.files()):
             try:
                 with path.open("rb") as file:
                     content = read_archive(file, path, "snapshot", migrations.VERSION)
-            except DamagedFileError as error:
-                damaged[path] = error
+            except DamagedFileError:
+                damaged.append(path)
                 continue
             for bad in damaged:
                 warnings.warn(f"{bad} is cut short or damaged. Falling back to {path.name}.", stacklevel=2)

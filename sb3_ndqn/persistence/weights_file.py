@@ -17,7 +17,7 @@ from sb3_ndqn.networks.torch_private import as_if_uncompiled
 from sb3_ndqn.networks.value_range import ValueRange
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
-from sb3_ndqn.persistence.atomic import atomic_write, path_to_read
+from sb3_ndqn.persistence.atomic import atomic_write, open_to_read
 from sb3_ndqn.persistence.migrations import VERSION
 from sb3_ndqn.spaces.observations import describe
 
@@ -48,7 +48,7 @@ def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> s
     """Returns where the masks came from that the weights were trained with, if any."""
     if zipfile.is_zipfile(path):
         raise ValueError(f"{path} is a zip, and no weights file. For a model, use NDQN.load or set_parameters.")
-    with reporting_damage(path), safetensors.safe_open(path_to_read(path, _SUFFIX), "pt") as file:
+    with open_to_read(path, _SUFFIX) as raw, reporting_damage(path), safetensors.safe_open(raw.name, "pt") as file:
         metadata = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
     if metadata is None:
