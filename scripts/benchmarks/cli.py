@@ -2,9 +2,28 @@
 
 import click
 
+from benchmarks.actors import actors
+from benchmarks.atari import atari
+from benchmarks.auto import auto
+from benchmarks.classic import classic
 from benchmarks.compare import compare
+from benchmarks.compiling import compiling
+from benchmarks.equal_work import equal_work
+from benchmarks.exploration import exploration
+from benchmarks.offline import offline
+from benchmarks.pong import pong
+from benchmarks.predict import predict
+from benchmarks.recurrent import recurrent
+from benchmarks.replay import replay
+from benchmarks.self_play import self_play
+
+SPEED = [compare, equal_work, predict, compiling, replay, actors]
+LEARNING = [pong, atari, classic, auto, recurrent, offline, self_play, exploration]
 
 
-@click.group(commands=[compare], context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(commands=SPEED + LEARNING, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 def bench() -> None:
-    """Measure a figure of docs/performance.md, or what a change does to the speed. Use an idle machine."""
+    """Measure a figure of docs/performance.md, or what a change does to the speed. Use an idle machine.
+
+    The benchmarks of learning keep each finished run in scripts/benchmarks/results, and skip it the next time.
+    """

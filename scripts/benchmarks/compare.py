@@ -19,6 +19,7 @@ import click
 import gymnasium as gym
 from stable_baselines3.common.callbacks import BaseCallback
 
+from benchmarks.options import rounds_option
 from benchmarks.settings import CARTPOLE, OUTPUT, PONG, ROOT, ZOO_CARTPOLE
 from benchmarks.tables import Row, print_table, spread
 from benchmarks.turns import Turn, ratios, seconds, take_turns
@@ -118,7 +119,7 @@ def exported(commit: str) -> Path:
 @click.command()
 @click.argument("commit", default="HEAD")
 @click.option("--case", "names", type=click.Choice([*CASES, *FURTHER_CASES]), multiple=True, default=list(CASES))
-@click.option("--rounds", type=click.IntRange(1), default=9)
+@rounds_option(9)
 @click.option("--length", type=click.FloatRange(0.3), default=1.0, help="A factor on the steps of each round.")
 def compare(commit: str, names: list[str], rounds: int, length: float) -> None:
     """Steps per second of the working tree beside those of COMMIT.

@@ -1,4 +1,4 @@
-"""d3rlpy's DiscreteCQL on a log, for offline.py. It prints its seconds and its scores as JSON on the last line."""
+"""d3rlpy's DiscreteCQL on a log, for offline.py. It prints its CPU seconds and its score as JSON on the last line."""
 
 import json
 import sys
@@ -16,14 +16,14 @@ if __name__ == "__main__":
     d3rlpy.seed(job["seed"])
     env, log = gym.make(env_id), np.load(path)
     th.optim.Adam([th.zeros(1, requires_grad=True)])  # the first optimiser sets off slow imports
-    wall, cpu = time.perf_counter(), time.process_time()
+    start = time.process_time()
     timeouts = log["truncations"] & ~log["terminations"]
     dataset = d3rlpy.dataset.MDPDataset(
         log["observations"], log["actions"], log["rewards"], log["terminations"], timeouts
     )
     cql = d3rlpy.algos.DiscreteCQLConfig().create(device="cpu:0")
     cql.fit(dataset, job["updates"], job["updates"], show_progress=False, logger_adapter=NoopAdapterFactory())
-    times = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+    cost = round(time.process_time() - start, 1)
     scores = []
     for game in job["games"]:
         (obs, _), score, is_over = env.reset(seed=game), 0.0, False
@@ -31,4 +31,4 @@ if __name__ == "__main__":
             obs, reward, terminated, truncated, _ = env.step(int(cql.predict(obs[None])[0]))
             score, is_over = score + float(reward), terminated or truncated
         scores.append(score)
-    print(json.dumps(times | {"score": float(np.mean(scores)), "version": d3rlpy.__version__}))
+    print(json.dumps({"method": f"d3rlpy {d3rlpy.__version__}", "CPU seconds": cost, "score": float(np.mean(scores))}))

@@ -1,4 +1,4 @@
-"""A callback for Zoo runs that are given a time, and not a number of steps."""
+"""A callback for runs that are given a time, and not a number of steps."""
 
 import time
 
@@ -6,9 +6,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 
 class Deadline(BaseCallback):
-    def __init__(self, minutes: float) -> None:
+    """Stops training this many seconds after it was built. With `cpu`, they are seconds of CPU time."""
+
+    def __init__(self, seconds: float, cpu: bool = False) -> None:
         super().__init__()
-        self._end = time.monotonic() + 60 * minutes
+        self.cpu = cpu
+        self.end = self._now() + seconds
+
+    def _now(self) -> float:
+        return time.process_time() if self.cpu else time.monotonic()
 
     def _on_step(self) -> bool:
-        return time.monotonic() < self._end
+        return self._now() < self.end

@@ -1,192 +1,101 @@
-"""Steps per second beside SB3's DQN and other peers, with the same network, batch and replay ratio, in fp32."""
+"""Steps per second beside SB3's DQN and SBX's, with the same network, batch size and updates per step."""
 
-import argparse
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-import torch as th
-from common import ATARI_UNDER_WAY, EXTRAS_OFF, kept, report, seconds, spread, standard_atari
-from sb3_contrib import QRDQN
+import click
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv
 
+from benchmarks.atari_envs import native_atari, standard_atari
+from benchmarks.options import rounds_option
+from benchmarks.settings import CARTPOLE, EXTRAS_OFF, PONG, SB3_DEFAULTS, ZOO_ATARI, ZOO_CARTPOLE
+from benchmarks.tables import Row, print_table, spread
+from benchmarks.turns import Turn, ratios, seconds, take_turns
 from sb3_ndqn import NDQN
-from sb3_ndqn.envs import NativeAtariVecEnv
 
-Train = Callable[[int], Any]  # trains for that many more steps
+Train = Callable[[int], object]  # trains for that many more steps
 
 
 class Case(NamedTuple):
     env_id: str
-    settings: dict[str, Any]  # in SB3's names, with the decay of epsilon already over
+    settings: dict[str, Any]
 
     @property
     def is_atari(self) -> bool:
         return self.settings["policy"] == "CnnPolicy"
 
+    def standard_env(self) -> VecEnv:
+        return standard_atari(self.env_id) if self.is_atari else make_vec_env(self.env_id, seed=0)
 
-# Spelt out, as the peers' defaults differ.
-SB3_DEFAULTS: dict[str, Any] = {
-    "policy": "MlpPolicy",
-    "buffer_size": 1_000_000,
-    "learning_rate": 1e-4,
-    "batch_size": 32,
-    "learning_starts": 100,
-    "target_update_interval": 10_000,
-    "train_freq": 4,
-    "gradient_steps": 1,
-    "exploration_initial_eps": 0.05,
-    "exploration_final_eps": 0.05,
-    "policy_kwargs": {"net_arch": [64, 64]},
-}
-ZOO_CARTPOLE: dict[str, Any] = {
-    "policy": "MlpPolicy",
-    "buffer_size": 100_000,
-    "learning_rate": 2.3e-3,
-    "batch_size": 64,
-    "learning_starts": 1000,
-    "target_update_interval": 10,
-    "train_freq": 256,
-    "gradient_steps": 128,
-    "exploration_initial_eps": 0.04,
-    "exploration_final_eps": 0.04,
-    "policy_kwargs": {"net_arch": [256, 256]},
-}
-ZOO_ATARI = ATARI_UNDER_WAY | {"learning_starts": 1000}  # random play, so the replay has more than the opening screen
+
+_ATARI = ZOO_ATARI | {"learning_starts": 1000}  # random play, so that the replay has more than the opening screen
 CASES = {
-    "cartpole-defaults": Case("CartPole-v1", SB3_DEFAULTS),
-    "cartpole-zoo": Case("CartPole-v1", ZOO_CARTPOLE),
-    "pong": Case("PongNoFrameskip-v4", ZOO_ATARI),
-    "breakout": Case("BreakoutNoFrameskip-v4", ZOO_ATARI),
-    "spaceinvaders": Case("SpaceInvadersNoFrameskip-v4", ZOO_ATARI),
-    "riverraid": Case("RiverraidNoFrameskip-v4", ZOO_ATARI),  # it scrolls, so most pixels change at each step
+    "cartpole-defaults": Case(CARTPOLE, SB3_DEFAULTS),
+    "cartpole-zoo": Case(CARTPOLE, ZOO_CARTPOLE),
+    "pong": Case(PONG, _ATARI),
+    "breakout": Case("BreakoutNoFrameskip-v4", _ATARI),
+    "spaceinvaders": Case("SpaceInvadersNoFrameskip-v4", _ATARI),
+    "riverraid": Case("RiverraidNoFrameskip-v4", _ATARI),  # it scrolls, so most pixels change at each step
 }
-BASELINE = "SB3 DQN"
+BASELINE = "SB3's DQN"
 
 
-def standard_env(case: Case) -> VecEnv:
-    return standard_atari(case.env_id) if case.is_atari else make_vec_env(case.env_id, seed=0)
-
-
-def native_env(case: Case) -> VecEnv:
-    return NativeAtariVecEnv(case.env_id, seed=0, frame_stack=4)
-
-
-def sb3_training(algorithm: Any, case: Case, make_env: Callable[[Case], VecEnv] = standard_env, **extra: Any) -> Train:
-    model = algorithm(env=make_env(case), seed=0, **case.settings | extra).learn(case.settings["learning_starts"])
+def sb3_training(algorithm: Any, case: Case, native_env: bool = False, **options: Any) -> Train:
+    env = native_atari(case.env_id) if native_env else case.standard_env()
+    model = algorithm(env=env, seed=0, **case.settings | options).learn(case.settings["learning_starts"])
     return partial(model.learn, reset_num_timesteps=False)
 
 
 def sbx_training(case: Case) -> Train:
-    import sbx_peer  # here, as it may not be installed, and JAX belongs in no other contender's process
+    from benchmarks import sbx_peer  # JAX belongs in no other contender's process
 
-    return sbx_peer.training(standard_env(case), case.settings)
-
-
-def tianshou_training(case: Case) -> Train:
-    import tianshou_peer
-
-    return tianshou_peer.training(case.env_id, case.settings)
+    return sbx_peer.training(case.standard_env(), case.settings)
 
 
-def is_installed(module: str, package: str) -> bool:
-    if not (found := find_spec(module) is not None):
-        print(f"Skipping {package}, which is not installed.")
-    return found
-
-
-def contenders(case: Case, all_peers: bool) -> dict[str, Callable[[], Train]]:
-    builders: dict[str, Callable[[], Train]] = {BASELINE: partial(sb3_training, DQN, case)}
-    if not case.is_atari and is_installed("sbx", "sbx-rl"):
-        builders["SBX DQN"] = partial(sbx_training, case)
-    if all_peers:
-        builders["QR-DQN"] = partial(sb3_training, QRDQN, case)
-    if all_peers and is_installed("tianshou", "tianshou"):
-        builders["Tianshou DQN"] = partial(tianshou_training, case)
+def contenders(case: Case) -> dict[str, Callable[[], Train]]:
     extras_on = partial(sb3_training, NDQN, case, precision="fp32")
     extras_off = partial(extras_on, **EXTRAS_OFF)
-    builders["NDQN"] = extras_off
-    builders["NDQN, torch backend"] = partial(extras_off, backend="torch")
-    builders["NDQN, extras on"] = extras_on
+    builders: dict[str, Callable[[], Train]] = {
+        BASELINE: partial(sb3_training, DQN, case),
+        "NDQN": extras_off,
+        "extras on": extras_on,
+        "NDQN on torch": partial(extras_off, backend="torch"),
+    }
     if case.is_atari:
-        builders["NDQN, parallel, native env"] = partial(extras_off, make_env=native_env, parallel=True)
-    if case.is_atari and th.cuda.is_available():
-        builders["NDQN, compiled"] = partial(extras_off, compile=True)
+        builders["parallel, native Atari"] = partial(extras_off, native_env=True, parallel=True)
+    elif find_spec("sbx"):
+        builders["SBX"] = partial(sbx_training, case)
     return builders
 
 
-_train: Train  # of the one contender in this process
-
-
-def _build(builder: Callable[[], Train], steps: int) -> None:
-    global _train
-    _train = builder()
-    _train(steps)
-
-
-def _rate(steps: int) -> float:
-    return steps / seconds(partial(_train, steps))
-
-
-def _steps_lasting(duration: float, train_freq: int) -> int:
-    """Rounds go by time, so that the fixed cost of a `learn` call is as negligible for the fast as for the slow."""
+def turn_lasting(duration: float, build: Callable[[], Train], train_freq: int) -> Turn:
+    """Turns go by time, so that the fixed cost of a `learn` call is as small for the fast as for the slow."""
+    train = build()
+    train(2 * train_freq)  # the first two updates compile whatever is compiled
     steps = train_freq
-    while steps / (rate := _rate(steps)) < duration / 5:
+    while (taken := seconds(partial(train, steps))) < duration / 5:
         steps *= 2
-    return max(round(rate * duration / train_freq), 1) * train_freq
+    steps = max(round(steps * duration / taken / train_freq), 1) * train_freq
+    return lambda: steps / seconds(partial(train, steps))
 
 
-def measure(
-    builders: dict[str, Callable[[], Train]], train_freq: int, rounds: int, duration: float, skipped: int
-) -> dict[str, Any]:
-    """Each contender's steps per round, and its steps per second in each round.
+@click.command()
+@click.option("--case", "names", type=click.Choice(list(CASES)), multiple=True, default=list(CASES))
+@click.option("--seconds", "duration", type=click.FloatRange(0.01), default=0.9, help="The length of a turn.")
+@rounds_option(5)
+def equal_work(names: list[str], duration: float, rounds: int) -> None:
+    """Steps per second beside SB3's DQN, and SBX's if it is installed.
 
-    Each has its own process, as NDQN stops the allocator from giving memory back, which would speed up a peer too.
+    All have the same network, batch size and updates per step. The other columns are times SB3's speed.
     """
-    context = multiprocessing.get_context("forkserver")  # or the imports would take as long as the rounds
-    context.set_forkserver_preload(["sb3_ndqn", "sb3_contrib", "pytablewriter", "torch._dynamo"])
-    with ExitStack() as stack:
-        pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in builders}
-        for name, pool in pools.items():  # the first two updates compile whatever is compiled
-            pool.submit(_build, builders[name], 2 * train_freq + skipped).result()
-        steps = {name: pool.submit(_steps_lasting, duration, train_freq).result() for name, pool in pools.items()}
-        turns = [
-            {name: pool.submit(_rate, steps[name]).result() for name, pool in pools.items()} for _ in range(rounds)
-        ]
-    return {name: {"steps per round": steps[name], "rates": [turn[name] for turn in turns]} for name in builders}
-
-
-def compare(name: str, args: argparse.Namespace) -> list[dict[str, Any]]:
-    builders, train_freq = contenders(CASES[name], args.all_peers), CASES[name].settings["train_freq"]
-    part = f"equal_work/{name}" + "-all-peers" * args.all_peers + f"-after-{args.skip}" * bool(args.skip)
-    results = kept(part, measure, builders, train_freq, args.rounds, args.seconds, args.skip)
-    if missing := builders.keys() - results.keys():
-        print(f"The kept {part}.json lacks {', '.join(sorted(missing))}. Delete it to measure the case again.")
-    baseline = results[BASELINE]["rates"]
-    return [
-        {
-            "case": name,
-            "contender": contender,
-            "steps per round": own["steps per round"],
-            "steps per second": spread(own["rates"], 0),
-            "times SB3": spread([rate / theirs for rate, theirs in zip(own["rates"], baseline, strict=True)], 2),
-        }
-        for contender, own in results.items()
-    ]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="finished ones are kept")
-    parser.add_argument("--all-peers", action="store_true", help="add QR-DQN and Tianshou")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.5, help="the length of each contender's turn in a round")
-    parser.add_argument("--skip", type=int, default=0, help="steps that each contender trains before any is timed")
-    arguments = parser.parse_args()
-    report("equal_work", [row for name in arguments.cases for row in compare(name, arguments)])
+    for name in names:
+        train_freq = CASES[name].settings["train_freq"]
+        builders = contenders(CASES[name]).items()
+        rates = take_turns({who: partial(turn_lasting, duration, build, train_freq) for who, build in builders}, rounds)
+        baseline = rates.pop(BASELINE)
+        row: Row = {"case": name, "SB3's steps per second": spread(baseline, 0)}
+        print_table([row | {who: spread(ratios(own, baseline)) for who, own in rates.items()}])

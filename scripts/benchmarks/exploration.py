@@ -1,75 +1,83 @@
-"""The shipped exploration entries beside epsilon-greedy, on Deep Sea and the sparse chain."""
+"""The shipped exploration presets beside ε-greedy, on Deep Sea and the sparse chain."""
 
-import argparse
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from itertools import product
 
+import click
 import numpy as np
-from common import RESULTS, kept, report, zoo_train
 from matplotlib.figure import Figure
 from stable_baselines3.common.monitor import load_results
 
-from sb3_ndqn.zoo.config import SHIPPED
+from benchmarks.ledger import kept
+from benchmarks.options import jobs_option, seeds_option, zoo_argument
+from benchmarks.settings import OUTPUT, ROOT
+from benchmarks.tables import Row, print_table
+from benchmarks.zoo_runs import ONE_THREAD_NO_EVALUATIONS, train
 
-SEA, CHAIN = "ndqn/DeepSea-v0", "ndqn/SparseChain-v0"
-EPSILON = ["ensemble:1", "bonus:None", "exploration:'epsilon'", "epsilon:None"]
-A2C_PLAIN = ["vec_env_wrapper:[]", "callback:[]"]
-METHODS: dict[tuple[str, str], list[str]] = {
-    (SEA, "ensemble"): ["-conf", "ensemble"],
-    (SEA, "epsilon-greedy"): ["-conf", "ensemble", "-params", *EPSILON],
-    (CHAIN, "counts"): ["-conf", "counts"],
-    (CHAIN, "e_values"): ["-conf", "e_values"],
-    (CHAIN, "lll"): ["-conf", "lll"],
-    (CHAIN, "epsilon-greedy"): ["-conf", "counts", "-params", *EPSILON],
-    (CHAIN, "A2C, counts"): ["-conf", str(SHIPPED / "a2c_counts.yml")],
-    (CHAIN, "A2C, E-values"): ["-conf", str(SHIPPED / "a2c_e_values.yml")],
-    (CHAIN, "A2C"): ["-conf", str(SHIPPED / "a2c_counts.yml"), "-params", *A2C_PLAIN],
+SEA = "ndqn/DeepSea-v0"
+CHAIN = "ndqn/SparseChain-v0"
+EPSILON = ["-params", "ensemble:1", "bonus:None", "exploration:'epsilon'", "epsilon:None"]
+A2C_COUNTS = ["-conf", str(ROOT / "hyperparams/a2c_counts.yml")]
+METHODS = {
+    SEA: {"ensemble": ["-conf", "ensemble"], "epsilon-greedy": ["-conf", "ensemble", *EPSILON]},
+    CHAIN: {
+        "counts": ["-conf", "counts"],
+        "e_values": ["-conf", "e_values"],
+        "lll": ["-conf", "lll"],
+        "epsilon-greedy": ["-conf", "counts", *EPSILON],
+        "A2C, counts": A2C_COUNTS,
+        "A2C, E-values": ["-conf", str(ROOT / "hyperparams/a2c_e_values.yml")],
+        "A2C": [*A2C_COUNTS, "-params", "vec_env_wrapper:[]", "callback:[]"],
+    },
 }
+NAMES = list(METHODS[SEA] | METHODS[CHAIN])
 PARTS = 20
 
 
-def run(env_id: str, method: str, seed: int) -> dict[str, Any]:
-    """The share of training episodes that reach the reward, in each twentieth of the steps."""
-    algo, flags = "a2c" if method.startswith("A2C") else "ndqn", ["--num-threads", "1", "--eval-freq", "-1"]
-    place = RESULTS / "exploration" / f"{env_id}-{method}-{seed}"
-    games = load_results(str(zoo_train(place, algo, env_id, seed, *flags, *METHODS[env_id, method])[0]))
-    found, steps = games["r"] > 0.5, games["l"].cumsum()
-    shares = found.groupby((steps - 1) * PARTS // steps.max()).mean()
-    first = int(np.argmax(found)) + 1 if found.any() else None
-    return {"first": first, "episodes": len(games), "steps": int(steps.max()), "shares": shares.tolist()}
+def search(env_id: str, method: str, seed: int, zoo_words: tuple[str, ...]) -> Row:
+    """`shares` holds the share of training episodes that reach the reward, in each twentieth of the steps."""
+    words = [*ONE_THREAD_NO_EVALUATIONS, *METHODS[env_id][method], *zoo_words]
+    games = load_results(str(train(env_id, seed, *words, algo="a2c" if method.startswith("A2C") else "ndqn").folder))
+    found = games["r"] > 0.5
+    steps = games["l"].cumsum()
+    shares = found.groupby((steps - 1) * PARTS // steps.max()).mean().reindex(range(PARTS), fill_value=0)
+    first = int(np.argmax(found)) + 1 if found.any() else "never"
+    return {"first": first, "steps": int(steps.max()), "shares": shares.tolist()}
 
 
-def plot(results: dict[tuple[str, str], list[dict[str, Any]]]) -> None:
+def plot(results: dict[tuple[str, str], list[Row]]) -> None:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    panels = dict(zip((SEA, CHAIN), figure.subplots(1, 2, sharey=True), strict=True))
+    panels = dict(zip(METHODS, figure.subplots(1, 2, sharey=True), strict=True))
     for (env_id, method), runs in results.items():
-        steps, shares = np.linspace(0, runs[0]["steps"], PARTS + 1)[1:] / 1000, [own["shares"] for own in runs]
-        panels[env_id].plot(steps, np.mean(shares, axis=0), "--" if method.startswith("A2C") else "-", label=method)
+        steps = np.linspace(0, runs[0]["steps"], PARTS + 1)[1:] / 1000
+        shares = np.mean([run["shares"] for run in runs], axis=0)
+        panels[env_id].plot(steps, shares, "--" if method.startswith("A2C") else "-", label=method)
         panels[env_id].set(title=env_id, xlabel="thousands of steps", xlim=(0, None))
         panels[env_id].legend(fontsize=8)
     panels[SEA].set(ylabel="episodes that reach the reward")
-    figure.savefig(RESULTS / "exploration.png", dpi=100)
+    OUTPUT.mkdir(exist_ok=True)
+    figure.savefig(OUTPUT / "exploration.png", dpi=100)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, of one thread each")
-    args = parser.parse_args()
-    with ThreadPoolExecutor(args.jobs) as pool:
-        futures = {
-            case: [pool.submit(kept, f"exploration/{'-'.join(case)}-{seed}", run, *case, seed) for seed in args.seeds]
-            for case in METHODS
-        }
-    outcomes = {case: [future.result() for future in own] for case, own in futures.items()}
-    plot(outcomes)
-    rows = [
-        {
-            "env": env_id,
-            "method": method,
-            "first found in episode": ", ".join(str(own["first"] or "never") for own in runs),
-            "share in the last tenth": ", ".join(f"{np.mean(own['shares'][-PARTS // 10 :]):.2f}" for own in runs),
-        }
-        for (env_id, method), runs in outcomes.items()
-    ]
-    report("exploration", rows)
+@click.command()
+@click.option("--method", "names", type=click.Choice(NAMES), multiple=True, default=NAMES)
+@seeds_option(1, 2, 3, 4, 5)
+@jobs_option
+@zoo_argument
+def exploration(names: list[str], seeds: list[int], jobs: int, zoo_words: tuple[str, ...]) -> None:
+    """The exploration presets beside ε-greedy.
+
+    The curves go to benchmark-results/exploration.png.
+    """
+    pairs = [(env_id, method) for env_id, method in product(METHODS, names) if method in METHODS[env_id]]
+    cases = [{"env_id": env_id, "method": method, "seed": seed} for env_id, method in pairs for seed in seeds]
+    with ThreadPoolExecutor(jobs) as pool:
+        finished = list(pool.map(lambda case: kept(search, **case, zoo_words=zoo_words), cases))
+    results = {pair: [run for run in finished if (run["env_id"], run["method"]) == pair] for pair in pairs}
+    rows = []
+    for (env_id, method), runs in results.items():
+        firsts = "; ".join(str(run["first"]) for run in runs)
+        shares = "; ".join(f"{np.mean(run['shares'][-PARTS // 10 :]):.2f}" for run in runs)
+        rows.append({"env": env_id, "method": method, "first found in episode": firsts, "last tenth": shares})
+    print_table(rows)
+    plot(results)

@@ -1,40 +1,44 @@
-"""The results of benchmarks that take hours. They are committed, so that a benchmark can go on in another checkout."""
+"""Keeping each finished run, so that a benchmark can go on after a stop, also in another checkout."""
 
 import json
 import zlib
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-from common import hardware
+from benchmarks.settings import ROOT
+from benchmarks.tables import Row, cpu_name
 
-from sb3_ndqn.zoo.config import SHIPPED
-
-Row = dict[str, Any]
+RESULTS = Path(__file__).with_name("results")
 
 
-class Ledger:
-    """A line of JSON for each run, in results/NAME.jsonl. Delete a line to measure it again."""
+def kept(measure: Callable[..., Row], **case: Any) -> Row:
+    """Return the case with the result of `measure(**case)`, which is called only if the ledger lacks that run.
 
-    def __init__(self, name: str) -> None:
-        self._path = Path(__file__).parent / "results" / f"{name}.jsonl"
+    A ledger has a line of JSON for each run, and the name of the module of `measure`. A line counts only while the
+    package, its presets and any YAML file among the case's `zoo_words` are unchanged.
+    """
+    path = RESULTS / f"{measure.__module__.rpartition('.')[2]}.jsonl"
+    own_settings = [Path(word) for word in case.get("zoo_words", ()) if word.endswith(".yml")]
+    key = {"measure": measure.__name__, "code": _checksum(own_settings, _package_checksum())}
+    key |= json.loads(json.dumps(case))  # as it will be read back, with lists for tuples
 
-    def kept(self, case: Row, measure: Callable[[], Row]) -> Row:
-        lines = self._path.read_text().splitlines() if self._path.exists() else []
-        for row in map(json.loads, lines):
-            if case.items() <= row.items():
-                return row
-        result = measure()
-        row = case | {"cpu": hardware()["cpu"]} | result
-        self._path.parent.mkdir(exist_ok=True)
-        with self._path.open("a") as file:
-            file.write(json.dumps(row) + "\n")
-        return row
+    lines = path.read_text().splitlines() if path.exists() else []
+    for row in map(json.loads, lines):
+        if key.items() <= row.items():
+            return row
+    row = key | {"cpu": cpu_name()} | measure(**case)
+    RESULTS.mkdir(exist_ok=True)
+    with path.open("a") as file:
+        file.write(json.dumps(row) + "\n")
+    return row
 
 
-def fingerprint(preset: str, entry: str = "atari", without: Container[str] = ()) -> str:
-    """Of a shipped entry's settings. As part of a case, it keeps the runs of other settings from counting."""
-    settings = yaml.safe_load((SHIPPED / f"{preset}.yml").read_text())[entry]
-    counted = {key: value for key, value in settings.items() if key not in without}
-    return f"{zlib.crc32(repr(counted).encode()):08x}"
+@cache
+def _package_checksum() -> int:
+    return _checksum(sorted([*ROOT.glob("sb3_ndqn/**/*.py"), *ROOT.glob("hyperparams/*.yml")]))
+
+
+def _checksum(paths: Iterable[Path], start: int = 0) -> int:
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths), start)

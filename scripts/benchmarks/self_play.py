@@ -1,22 +1,22 @@
 """Tic-tac-toe by self-play, with "auto" and the default callback: its losses to a perfect player, from each seat."""
 
-import argparse
-import time
 from collections import Counter
 from functools import cache
 from typing import Any
 
+import click
 import numpy as np
-import pettingzoo
-import torch as th
-from common import kept, report
 
+from benchmarks.learning import prepare, timed_learning
+from benchmarks.ledger import kept
+from benchmarks.options import length_option, scaled, seeds_option
+from benchmarks.tables import Row, print_table
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SelfPlay
 from sb3_ndqn.envs import SelfPlayEnv
 
 STEPS = 160_000
-GAME = "classic/tictactoe-v3"
+GAMES = 1000  # from each seat
 LINES = [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {0, 3, 6}, {1, 4, 7}, {2, 5, 8}, {0, 4, 8}, {2, 4, 6}]
 Cells = frozenset[int]
 
@@ -38,8 +38,14 @@ def best_moves(observation: dict[str, np.ndarray]) -> list[int]:
     return [cell for cell, value in values.items() if value == max(values.values())]
 
 
+def self_play_env(*opponent_and_seat: Any) -> SelfPlayEnv:
+    import pettingzoo  # the other benchmarks run without it
+
+    return SelfPlayEnv(pettingzoo.make("aec", "classic/tictactoe-v3"), *opponent_and_seat)
+
+
 def outcomes(model: NDQN, opponent: Any, seat: int, games: int) -> Counter[int]:
-    env = SelfPlayEnv(pettingzoo.make("aec", GAME), opponent, seat)
+    env = self_play_env(opponent, seat)
     counts: Counter[int] = Counter()
     for game in range(games):
         observation, info = env.reset(seed=game)
@@ -49,28 +55,24 @@ def outcomes(model: NDQN, opponent: Any, seat: int, games: int) -> Counter[int]:
     return counts
 
 
-def run(seed: int, steps: int, games: int) -> dict[str, Any]:
-    wall, cpu, callback = time.perf_counter(), time.process_time(), SelfPlay()
-    model = NDQN("auto", SelfPlayEnv(pettingzoo.make("aec", GAME)), seed=seed).learn(steps, callback)
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    row: dict[str, Any] = {"seed": seed, "steps": steps, "seconds": round(wall), "CPU seconds": round(cpu)}
-    row |= {"rating": round(callback.rating), "games of each kind": games}
+def train_and_play(seed: int, steps: int, games: int) -> Row:
+    model = NDQN("auto", self_play_env(), seed=seed, device="cpu")
+    cost = timed_learning(model, steps, SelfPlay())
     rng = np.random.default_rng(seed)
-    for seat, name in enumerate(("first", "second")):
-        perfect = outcomes(model, lambda observation, _: rng.choice(best_moves(observation)), seat, games)
-        random = outcomes(model, "random", seat, games)
-        assert perfect[1] == 0, "the perfect player lost a game"
-        row[f"{name}: lost to perfect"] = perfect[-1]
-        row[f"{name}: won, drawn, lost to random"] = f"{random[1]}, {random[0]}, {random[-1]}"
-    return row
+
+    def perfect_player(observation: dict[str, np.ndarray], _: object) -> int:
+        return int(rng.choice(best_moves(observation)))
+
+    first, second = (outcomes(model, perfect_player, seat, games) for seat in (0, 1))
+    assert first[1] == second[1] == 0, "the perfect player lost a game"
+    return cost | {"lost as first": first[-1], "lost as second": second[-1]}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
-    parser.add_argument("--steps", type=int, default=STEPS)
-    parser.add_argument("--games", type=int, default=1000, help="from each seat, against each opponent")
-    args = parser.parse_args()
-    th.set_num_threads(1)
-    name = f"self_play/{args.steps}-steps-{args.games}-games"
-    report("self_play", [kept(f"{name}-{seed}", run, seed, args.steps, args.games) for seed in args.seeds])
+@click.command()
+@seeds_option(101, 102, 103)
+@length_option
+def self_play(seeds: list[int], length: float) -> None:
+    """Tic-tac-toe by self-play, against a perfect player."""
+    prepare()
+    runs = [kept(train_and_play, seed=seed, steps=scaled(STEPS, length), games=scaled(GAMES, length)) for seed in seeds]
+    print_table(runs, "seed", "steps", "CPU seconds", "games", "lost as first", "lost as second")

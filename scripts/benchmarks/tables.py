@@ -20,9 +20,9 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def print_table(rows: list[Row]) -> None:
-    """Print the rows as Markdown, and below them the machine and the versions."""
-    headers = list(dict.fromkeys(key for row in rows for key in row))
+def print_table(rows: list[Row], *columns: str) -> None:
+    """Print these columns of the rows, or else all, as Markdown, and below them the machine and the versions."""
+    headers = list(columns or dict.fromkeys(key for row in rows for key in row))
     print(MarkdownTableWriter(headers=headers, value_matrix=rows, margin=1).dumps())
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "stable-baselines3", "ale-py"))
     print(f"Here: {cpu_name()}, torch threads {th.get_num_threads()}, {versions}\n")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import get_context
+from typing import Any
 
 Turn = Callable[[], float]  # does one round's work, and returns its rate
 
@@ -27,6 +28,11 @@ def take_turns(builders: Mapping[str, Callable[[], Turn]], rounds: int) -> dict[
                 rates[name].append(processes[name].submit(_take_turn).result())
             order.reverse()
     return rates
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
 
 
 def ratios(rates: list[float], baseline: list[float]) -> list[float]:

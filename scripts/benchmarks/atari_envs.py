@@ -1,0 +1,31 @@
+"""The Atari envs and the Pong entry's model, for the benchmarks of speed."""
+
+from typing import Any
+
+import ale_py
+import gymnasium as gym
+import yaml
+from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
+
+from benchmarks.settings import PONG, ROOT
+from sb3_ndqn import NDQN
+from sb3_ndqn.envs import NativeAtariVecEnv
+
+gym.register_envs(ale_py)
+
+_KEYS_OF_THE_ZOO = {"env_wrapper", "frame_stack", "native_atari", "n_envs", "n_timesteps", "stop_when_solved"}
+
+
+def standard_atari(env_id: str, n_envs: int = 1) -> VecEnv:
+    return VecFrameStack(make_atari_env(env_id, n_envs, seed=0), 4)
+
+
+def native_atari(env_id: str, n_envs: int = 1) -> VecEnv:
+    return NativeAtariVecEnv(env_id, n_envs, seed=0, frame_stack=4)
+
+
+def pong_entry_model(**changes: Any) -> NDQN:
+    entry = yaml.safe_load((ROOT / "hyperparams/ndqn.yml").read_text())[PONG]
+    settings = {key: value for key, value in entry.items() if key not in _KEYS_OF_THE_ZOO}
+    return NDQN(env=native_atari(PONG, entry["n_envs"]), **settings | changes)
