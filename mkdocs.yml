@@ -33,27 +33,27 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Start:
+  - Read first:
       - tutorial.md
       - envs.md
-      - auto.md
-      - own_loop.md
-      - from_dqn.md
       - troubleshooting.md
   - Train and use:
+      - from_dqn.md
+      - auto.md
       - zoo.md
       - atari.md
       - controls.md
       - resuming.md
       - using.md
       - sweeps.md
-      - actors.md
   - Go further:
+      - own_loop.md
+      - logged_data.md
       - self_play.md
+      - actors.md
       - recurrent.md
       - rainbow.md
       - exploration.md
-      - logged_data.md
       - extending.md
   - Look up:
       - options.md
