@@ -218,23 +218,20 @@ def _state_of_our_callback(attributes: object) -> StateDict | None:
 
 
 def _env_state(state: StateDict) -> StateDict:
-    native = state.get("native")
-    return (
-        {"restart": None, "info_masks": None}
-        | state
-        | {
-            "as_built": None,  # so all attributes are restored, settings too
-            "members": [_member_state(member) for member in state["members"]],
-            "native": native and _native_atari_state(native),
-            "monitors": _monitor_files(state["monitors"]),
-        }
-    )
+    native, members = state.get("native"), state["members"]
+    vector = {"attributes": state["wrappers"], "own": None, "emulator": native and _native_atari_state(native)}
+    return {
+        "restart": state.get("restart"),
+        "info_masks": state.get("info_masks"),
+        "stacks": [vector, *map(_member_state, members)],
+        "as_built": [None] * (1 + len(members)),  # so all attributes are restored, settings too
+        "monitors": [_monitor_files(stack["monitors"]) for stack in (state, *members)],
+    } | {key: state[key] for key in ("obstacle", "seeds", "statistics")}
 
 
 def _member_state(member: StateDict) -> StateDict:
     saved = {"attributes": None, "own": None, "emulator": None} | member.get("state", {})
-    emulator = saved["emulator"] and _ale_state(saved["emulator"])
-    return saved | {"emulator": emulator, "monitors": _monitor_files(member["monitors"])}
+    return saved | {"emulator": saved["emulator"] and _ale_state(saved["emulator"])}
 
 
 def _native_atari_state(state: StateDict) -> StateDict:

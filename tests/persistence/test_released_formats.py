@@ -179,7 +179,7 @@ def test_a_snapshot_opens_whole_and_resumes(released, tmp_path):
     paths = sorted(run.glob(f"snapshots/*-step-{step}.snapshot"))
     old, new = (migrations.snapshot(archive_content(path, "snapshot")) for path in paths)
     assert_holds(new["parameters"], archive_content(paths[0], "snapshot")["training"]["parameters"])
-    pickles = ("episodes", "members", "wrappers", "callbacks", "settings")
+    pickles = ("episodes", "attributes", "own", "callbacks", "settings")
     not_in_the_release = ("platform", "health", "metrics", "auto", "as_built")
     assert_holds(new, old, ignored=("elapsed_ns", "log", *pickles, *not_in_the_release))
     shutil.rmtree(run)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import cloudpickle
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.encoding.references import MovedUnpickler
@@ -70,4 +71,5 @@ def _dumps(value: object, layers: list[Any]) -> bytes:
 
 
 def _names(layers: list[Any]) -> list[str]:
-    return [type(layer).__name__ for layer in layers]
+    """Name the layers but for the base of a vector env, as the same envs may go on in another kind."""
+    return [type(layer).__name__ for layer in (layers[:-1] if isinstance(layers[-1], VecEnv) else layers)]

@@ -1,151 +1,126 @@
 """Keeping the edits of an env's settings through a resume, while its state comes from the snapshot.
 
-A snapshot holds whole attributes, and the fingerprints that they had when `learn` began. For an attribute that the
-resuming program has built otherwise:
-
-- If the first `reset` changed it, it is the state of an earlier episode, and comes from the snapshot.
-- If the run has not changed it, it is an edit where it is a plain value or an argument, or lies beside an edited
-  argument.
-- If the run has changed it, it is an edit only where it is both a plain value and an argument.
-- Otherwise it comes from the snapshot, as a table that was drawn at random must.
-
-The last three are all reported, so no edit is undone without a word.
+A snapshot holds whole attributes, and a `Build` that says how they stood when `learn` began. The rules for an attribute
+that the resuming program builds otherwise are in docs/resuming.md, under "Editing the program before a resume".
 """
 
 import inspect
-import warnings
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from types import FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, TypedDict
 
+import torch as th
 from gymnasium.wrappers import PassiveEnvChecker, RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.envs.state.attributes import attributes_of
-from sb3_ndqn.envs.state.fingerprints import are_equal, fingerprint
+from sb3_ndqn.envs.state.fingerprints import DRAWN, UNKNOWN, fingerprint
 
 _PLAIN = int, float, str, tuple, FunctionType, type(None)
-_GENERATOR = {"_np_random", "_np_random_seed"}  # Gymnasium fills them at the first draw
+_NO_HELPERS = (*DRAWN, ModuleType, dict, list, tuple, th.Tensor)
 # All of their attributes are state, but for their arguments.
 _TALLYING = Monitor, PassiveEnvChecker, RecordEpisodeStatistics, VecMonitor, VecNormalize
 
 
-class Build(NamedTuple):
-    """How a layer stood when `learn` began."""
+class Build(TypedDict):
+    """How a stack of layers stood when `learn` began. A path reads as in "2 TimeLimit._max_episode_steps"."""
 
-    fingerprints: StateDict  # those of `gym.make`'s arguments have a "=" after their name
-    changed_by_reset: list[str]
-
-    @classmethod
-    def around_reset(cls, before: StateDict, after: StateDict) -> "Build":
-        """Describe a layer by its fingerprints before and after the first reset."""
-        return cls(before, [name for name in before if before[name] != after.get(name)])
+    fingerprints: dict[str, str]  # by path. That of an argument of `gym.make` ends in "=".
+    played: list[str] | None  # the paths that the first reset changed, which hold an earlier episode's state
 
 
-class Restored(NamedTuple):
-    """How a restore went. The lists name the attributes that the program has built otherwise than the run did."""
-
-    edited: list[str]  # these have the program's values
-    overruled: list[str]  # these have the snapshot's
-    obstacle: str | None = None
+class Attribute(NamedTuple):
+    owner: object  # a layer, or a helper object inside one
+    name: str
+    value: Any
 
 
-def warn_of_differences(results: list[Restored]) -> None:
-    if edited := sorted({name for result in results for name in result.edited}):
-        warnings.warn(
-            f"The program has changed {', '.join(edited)} since the run began, and the run goes on with the change. "
-            "If it is a random draw, seed it so that a resume finds the same env.",
-            stacklevel=1,
-        )
-    if overruled := sorted({name for result in results for name in result.overruled}):
-        warnings.warn(
-            f"The program has built {', '.join(overruled)} otherwise than at the run's start, and the run goes on with "
-            "the snapshot's. That is right for a random draw. If it is an edit, choose another snapshot folder.",
-            stacklevel=1,
-        )
+class EditKeeper:
+    """Notes the attributes of an env's layers, to put the edited ones back once a snapshot has been loaded over them.
 
+    Of the `opaque` layers, whose attributes no snapshot holds, only the plain arguments are looked at.
+    """
 
-class Stack:
-    """The layers of an env. Of those that are `self_saving`, only the plain arguments are looked at."""
+    def __init__(self, layers: list[Any], opaque: list[Any]) -> None:
+        self._layers = [*layers, *opaque]
+        self._opaque = opaque
+        self._built = self._attributes()
 
-    def __init__(self, layers: Sequence[object], self_saving: Sequence[object] = ()) -> None:
-        self._layers = [*layers, *self_saving]
-        self._self_saving = self_saving
+    def fingerprints(self) -> dict[str, str]:
+        return {path: fingerprint(each.value, self._layers) for path, each in self._built.items()}
 
-    def fingerprints(self) -> list[StateDict]:
-        """Return the fingerprints of each layer's attributes, and of the arguments that `gym.make` gave it."""
-        return [
-            {name: fingerprint(value, self._layers) for name, value in self._watched(layer).items()}
-            for layer in self._layers
-        ]
+    def put_back(self, then: Build, now: Build) -> tuple[set[str], set[str]]:
+        """Return the paths that have the program's values again, and those in which the snapshot overrules it."""
+        built, loaded, old, new = self._built, self._attributes(), then["fingerprints"], now["fingerprints"]
+        played = {*(then["played"] or ()), *(now["played"] or ())}
+        made_with = {path for path in {*old, *new} if path.endswith("=") and old.get(path) != new.get(path)}
+        kept = {path for path in built if path in loaded and not path.endswith("=")}
+        differing = {path for path in kept.intersection(old, new) if old[path] != new[path]}
+        untouched = {path for path in differing - played if fingerprint(loaded[path].value, self._layers) == old[path]}
+        edited = {path for path in differing if _is_edit(built[path], loaded[path].value, path in untouched)}
+        # What lies beside an edited argument may be derived from it.
+        rebuilt = {path.rpartition(".")[0] for path in made_with | {p for p in edited if _is_argument(built[p])}}
+        derived = {path for path in untouched if path.rpartition(".")[0] in rebuilt}
+        # The program's own object is preferred to an equal copy, as a callback may be about to change it.
+        for path in sorted(kept, reverse=True):  # the parts of a helper come before the helper
+            if path in edited | derived or self._are_equal(built[path], loaded[path]):
+                vars(loaded[path].owner)[loaded[path].name] = built[path].value
+        final = self._attributes()
+        lost = {path for path in (differing - played) & final.keys() if _is_replaced(built[path], final[path].value)}
+        return edited | made_with, lost
 
-    def load_keeping_edits(
-        self, load: Callable[[], None], then: list[Build], now: list[Build], found: Restored
-    ) -> None:
-        """Call `load`, put the program's edits back, and add them to `found`. `then` is of the snapshot's run."""
-        before = [self._watched(layer) for layer in self._layers]
-        try:
-            load()
-        finally:  # a load that failed halfway must not undo edits either
-            if len(then) == len(now):
-                for layer, built, old, new in zip(self._layers, before, then, now, strict=True):
-                    played = {*old.changed_by_reset, *new.changed_by_reset}
-                    self._keep_edits(layer, built, old.fingerprints, new.fingerprints, played, found)
-                    self._keep_equal_objects(layer, built)
+    def _are_equal(self, first: Attribute, second: Attribute) -> bool:
+        return fingerprint(first.value, self._layers, ()) == fingerprint(second.value, self._layers, ()) != UNKNOWN
 
-    def _keep_equal_objects(self, layer: object, built: StateDict) -> None:
-        """Prefer the program's own object to an equal copy, as a callback may be about to change it."""
-        for name in built.keys() & vars(layer).keys():
-            if are_equal(built[name], vars(layer)[name], self._layers):
-                vars(layer)[name] = built[name]
+    def _attributes(self) -> dict[str, Attribute]:
+        found: dict[str, Attribute] = {}
+        for height, layer in enumerate(reversed(self._layers)):
+            own = attributes_of(layer)
+            if isinstance(layer, _TALLYING) or any(layer is each for each in self._opaque):
+                own = {name: own[name] for name in own.keys() & _parameters_of(layer) if isinstance(own[name], _PLAIN)}
+            path = f"{height} {type(layer).__name__}"
+            found.update(self._walk(path, layer, own))
+            found |= {f"{path}.{name}=": Attribute(layer, name, value) for name, value in _made_with(layer).items()}
+        return found
 
-    def _keep_edits(
-        self, owner: object, built: StateDict, then: Any, now: Any, played: Collection[str], found: Restored
-    ) -> None:
-        loaded, arguments = vars(owner), _arguments_of(owner)
-        edited = {name for name in then.keys() | now.keys() if name.endswith("=") and then.get(name) != now.get(name)}
-        known = built.keys() & loaded.keys() & then.keys() & (now.keys() - _GENERATOR)
-        differing = {name for name in known if then[name] != now[name]}
-        unchanged = {name for name in differing if fingerprint(loaded[name], self._layers) == then[name]} - {*played}
-        for name in differing:
-            is_plain, is_argument = isinstance(built[name], _PLAIN), name in arguments
-            is_resized = isinstance(built[name], deque) and built[name].maxlen != getattr(loaded[name], "maxlen", None)
-            if is_resized or (is_plain and is_argument) or (name in unchanged and (is_plain or is_argument)):
-                edited.add(name)
-        found.edited.extend(f"{type(owner).__name__}.{name.rstrip('=')}" for name in edited)
-        is_built_otherwise = any(name in arguments or name.endswith("=") for name in edited)
-        applied = edited | unchanged if is_built_otherwise else edited
-        loaded.update({name: built[name] for name in applied & differing})
-        for name in differing - applied:
-            if loaded[name] is built[name]:  # as a logger is, or what could not be loaded
+    def _walk(self, path: str, owner: object, attributes: StateDict) -> Iterator[tuple[str, Attribute]]:
+        for name, value in attributes.items():
+            if name.startswith("_np_random"):  # which Gymnasium fills at the first draw
                 continue
-            if type(loaded[name]) is type(built[name]) and isinstance(then[name], dict) and isinstance(now[name], dict):
-                # It is a helper object, which may hold settings beside its state.
-                played_parts = now[name] if name in played else ()
-                self._keep_edits(loaded[name], dict(vars(built[name])), then[name], now[name], played_parts, found)
-            elif name not in played:
-                found.overruled.append(f"{type(owner).__name__}.{name}")
+            yield f"{path}.{name}", Attribute(owner, name, value)
+            if path.count(".") < 3 and _is_helper(value) and all(value is not layer for layer in self._layers):
+                yield from self._walk(f"{path}.{name}", value, vars(value))
 
-    def _watched(self, layer: object) -> StateDict:
-        attributes = attributes_of(layer)
-        if isinstance(layer, _TALLYING) or any(layer is each for each in self._self_saving):
-            names = attributes.keys() & _parameters_of(layer)
-            attributes = {name: attributes[name] for name in names if isinstance(attributes[name], _PLAIN)}
-        return attributes | {f"{name}=": value for name, value in _made_with(layer).items()}
+
+def _is_edit(built: Attribute, loaded: object, is_untouched: bool) -> bool:
+    if isinstance(built.value, deque) and built.value.maxlen != getattr(loaded, "maxlen", None):
+        return True
+    signs = isinstance(built.value, _PLAIN), _is_argument(built)
+    return any(signs) if is_untouched else all(signs)
+
+
+def _is_replaced(built: Attribute, final: object) -> bool:
+    """Tell whether the snapshot has put another value there. A helper of the same class is judged by its parts."""
+    return final is not built.value and not (_is_helper(final) and type(final) is type(built.value))
+
+
+def _is_helper(value: object) -> bool:
+    """Tell whether the value is an object that may hold settings beside its state."""
+    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _NO_HELPERS)
+
+
+def _is_argument(attribute: Attribute) -> bool:
+    """Tell whether the attribute is named after an argument. One that `gym.make` left at None was not given."""
+    owner, name, _ = attribute
+    was_given = vars(owner).get("spec") is None or _made_with(owner).get(name.lstrip("_")) is not None
+    return was_given and name in _parameters_of(owner)
 
 
 def _made_with(layer: object) -> StateDict:
     return getattr(vars(layer).get("spec"), "kwargs", {})
-
-
-def _arguments_of(owner: object) -> set[str]:
-    """Return the attributes that are named after an argument. One that `gym.make` left at None was not given."""
-    made_with = _made_with(owner)
-    is_made = vars(owner).get("spec") is not None
-    return {name for name in _parameters_of(owner) if not is_made or made_with.get(name.lstrip("_")) is not None}
 
 
 def _parameters_of(owner: object) -> set[str]:

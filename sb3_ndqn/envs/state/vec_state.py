@@ -1,7 +1,7 @@
 """Saving and restoring a vector env: exactly where it can be done, and otherwise what can be kept."""
 
-from collections.abc import Callable
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,94 +12,85 @@ from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.envs.atari.vec_env import NativeAtariVecEnv
 from sb3_ndqn.envs.atari.whole_games import abandon_games
 from sb3_ndqn.envs.masks import MaskReader, mask_source
-from sb3_ndqn.envs.state.attributes import dump_attributes, load_attributes
-from sb3_ndqn.envs.state.edits import Build, Restored, Stack, warn_of_differences
+from sb3_ndqn.envs.state.edits import Build
 from sb3_ndqn.envs.state.monitor_files import dump_monitors, forgive_writers, load_monitors, reread_monitors
-from sb3_ndqn.envs.state.resumable import ResumableEnv, capture_env, fingerprint_env, restore_env
+from sb3_ndqn.envs.state.resumable import ResumableEnv, capture_stack, fingerprint_stack, restore_stack
 from sb3_ndqn.envs.vec_envs import layers_of, members_have, members_of
 from sb3_ndqn.spaces.masks import flags_in
 from sb3_ndqn.spaces.observations import by_key
 
-_Builds = list[list[Build]]  # of the vector wrappers, and then of each member's layers
-_BEFORE_RESET: WeakKeyDictionary[VecEnv, list[list[StateDict]]] = WeakKeyDictionary()
-_AS_BUILT: WeakKeyDictionary[VecEnv, _Builds] = WeakKeyDictionary()
+_BUILDS: WeakKeyDictionary[VecEnv, list[Build]] = WeakKeyDictionary()
+_EDITED = (
+    "The program has changed {} since the run began, and the run goes on with the change. "
+    "If it is a random draw, seed it so that a resume finds the same env."
+)
+_OVERRULED = (
+    "The program has built {} otherwise than at the run's start, and the run goes on with the snapshot's. "
+    "That is right for a random draw. If it is an edit, choose another snapshot folder."
+)
 
 
 def note_settings(env: VecEnv) -> None:
     """Note how the program has built the env, before `learn` resets it. A resume tells edits from state by that."""
-    _BEFORE_RESET[env] = _fingerprints(env)
-    _AS_BUILT.pop(env, None)
+    _BUILDS[env] = [Build(fingerprints=each, played=None) for each in _on_stacks(env, fingerprint_stack)]
 
 
 def capture_vec_env(env: VecEnv) -> StateDict:
     """Return all of the env that can be saved. If that is not everything, the "obstacle" says why."""
-    *wrappers, base = layers = layers_of(env)
-    captured = [call(capture_env) for call in _callers(base)]
-    obstacles = [obstacle for _, obstacle in captured]
-    native = base.state_dict() if isinstance(base, NativeAtariVecEnv) else None
-    if native is None and not captured:
+    base = layers_of(env)[-1]
+    stacks, obstacles = map(list, zip(*_on_stacks(env, capture_stack), strict=True))
+    if len(stacks) == 1 and not isinstance(base, NativeAtariVecEnv):
         advice = " unless its envs are wrapped in ResumableEnv" * isinstance(base, SubprocVecEnv)
         obstacles.append(f"{type(base).__name__} cannot save its state{advice}")
-    inner = [part for member in vars(base).get("envs", ()) for part in (member, getattr(member, "unwrapped", None))]
-    attributes, obstacle = dump_attributes(wrappers, wrappers, links=[base, *inner])
     masks = MaskReader(env, "info").info_masks if mask_source(env) == "info" else None
     return {
-        "obstacle": next(filter(None, [*obstacles, obstacle]), None),
+        "obstacle": next(filter(None, obstacles), None),
         "restart": None,
+        "stacks": stacks,
         "as_built": _as_built(env),
-        "members": [state for state, _ in captured],
-        "native": native,
-        "wrappers": attributes,
+        "monitors": _on_stacks(env, dump_monitors),
         "seeds": list(getattr(base, "_seeds", ())),
         "info_masks": masks and [None if mask is None else flags_in(mask) for mask in masks],
-        "monitors": dump_monitors(layers),
         "statistics": dump_statistics(unwrap_vec_normalize(env)),
     }
 
 
 def capture_failed_vec_env(env: VecEnv, earlier: StateDict, seconds_later: float, reason: str) -> StateDict:
     """Stand in for the state of an env that broke: its `earlier` one, with the present Monitor rows and statistics."""
-    members = [each | {"monitors": reread_monitors(each["monitors"], seconds_later)} for each in earlier["members"]]
-    return earlier | {
-        "restart": reason,
-        "members": members,
-        "monitors": reread_monitors(earlier["monitors"], seconds_later),
-        "statistics": dump_statistics(unwrap_vec_normalize(env)),
-    }
+    monitors = [reread_monitors(files, seconds_later) for files in earlier["monitors"]]
+    return earlier | {"restart": reason, "monitors": monitors, "statistics": dump_statistics(unwrap_vec_normalize(env))}
 
 
 def restore_vec_env(env: VecEnv, state: StateDict) -> str | None:
     """Return None if the env is back where it was. Otherwise say why not, and the caller must reset the env."""
-    *wrappers, base = layers = layers_of(env)
-    load_monitors(layers, state["monitors"])
-    now = _as_built(env)
-    then = [[Build(*layer) for layer in stack] for stack in state["as_built"] or [[]] * len(now)]
-    results = [*_restore_base(base, state, then[1:], now[1:]), _restore_wrappers(wrappers, state, then[0], now[0])]
+    now, then = _as_built(env), state["as_built"]
+    _on_stacks(env, load_monitors, state["monitors"])
+    obstacles, edited, overruled = zip(*_on_stacks(env, restore_stack, state["stacks"], then, now), strict=True)
     load_statistics(unwrap_vec_normalize(env), state["statistics"])  # last, as they may be newer than the wrappers
-    warn_of_differences(results)
-    obstacle = next(filter(None, [state["restart"], state["obstacle"], *(each.obstacle for each in results)]), None)
-    if obstacle is None and state["as_built"] is not None and not any(each.edited for each in results):
-        _AS_BUILT[env] = then  # what was drawn at random is the first build's again
-    if obstacle is None and state["info_masks"] is None and mask_source(env) == "info":
-        obstacle = "the snapshot lacks the action masks of the env's infos"
-    if obstacle is not None:
+    _warn_of(edited, _EDITED)
+    _warn_of(overruled, _OVERRULED)
+    if len(now) != len(then):
+        obstacles += ("the envs are not built as they were",)
+    if state["info_masks"] is None and mask_source(env) == "info":
+        obstacles += ("the snapshot lacks the action masks of the env's infos",)
+    if obstacle := next(filter(None, [state["restart"], state["obstacle"], *obstacles]), None):
         abandon_games(env)
         return obstacle
+    if all(then) and not any(edited):
+        _BUILDS[env] = then  # what was drawn at random is the first build's again
     if state["info_masks"] is not None:
         MaskReader(env, "info").info_masks = state["info_masks"]
-    base._seeds = state["seeds"]
+    layers_of(env)[-1]._seeds = state["seeds"]
     return None
 
 
 def holds_emulator(state: StateDict) -> bool:
-    return state["native"] is not None or any(member["emulator"] is not None for member in state["members"])
+    return any(stack["emulator"] is not None for stack in state["stacks"])
 
 
 def forgive_monitors(env: VecEnv) -> None:
     """Make a Monitor file that cannot be written a warning."""
-    forgive_writers(layers := layers_of(env))
-    for call in _callers(layers[-1]):
-        call(forgive_writers)
+    _on_stacks(env, forgive_writers)
 
 
 def dump_statistics(normalizer: VecNormalize | None) -> StateDict:
@@ -119,50 +110,32 @@ def _statistics(normalizer: VecNormalize | None) -> dict[str, RunningMeanStd]:
     return {"returns": normalizer.ret_rms} | {f"observations {key}": rms for key, rms in observations.items()}
 
 
-def _callers(base: VecEnv) -> list[Callable[..., Any]]:
-    """Return `ResumableEnv.call_on_layers` for each env inside, or nothing if they are out of reach."""
-    if isinstance(base, SubprocVecEnv) and members_have(base, "call_on_layers"):
-        return [partial(_call_in_worker, base, index) for index in range(base.num_envs)]
-    members = [each if isinstance(each, ResumableEnv) else ResumableEnv(each) for each in members_of(base)]
-    return [member.call_on_layers for member in members]
+def _on_stacks(env: VecEnv, function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+    """Call the function on the vector env's layers, then on those of each env in reach. `columns` hold arguments."""
+    base, members = layers_of(env)[-1], members_of(env)
+    has_workers = isinstance(base, SubprocVecEnv) and members_have(base, "call_on_layers")
+    results = []
+    for index, *row in zip(range(-1, base.num_envs if has_workers else len(members)), *columns, strict=False):
+        if index < 0:
+            results.append(function(layers_of(env), *row))
+        elif has_workers:
+            results += base.env_method("call_on_layers", function, *row, indices=index)
+        else:
+            member = members[index]
+            results.append(function(layers_of(member.env if isinstance(member, ResumableEnv) else member), *row))
+    return results
 
 
-def _call_in_worker(base: VecEnv, index: int, *arguments: object) -> Any:
-    return base.env_method("call_on_layers", *arguments, indices=index)[0]
-
-
-def _fingerprints(env: VecEnv) -> list[list[StateDict]]:
-    *wrappers, base = layers_of(env)
-    return [Stack(wrappers).fingerprints(), *(call(fingerprint_env) for call in _callers(base))]
-
-
-def _as_built(env: VecEnv) -> _Builds:
+def _as_built(env: VecEnv) -> list[Build]:
     """Describe the env as `learn` found it. The first call comes just after its reset, or for an unused env."""
-    if env not in _AS_BUILT:
-        after = _fingerprints(env)
-        stacks = zip(_BEFORE_RESET.pop(env, after), after, strict=True)
-        _AS_BUILT[env] = [list(map(Build.around_reset, *stack)) for stack in stacks]
-    return _AS_BUILT[env]
+    if env not in _BUILDS:
+        note_settings(env)
+    if _BUILDS[env][0]["played"] is None:
+        for build, after in zip(_BUILDS[env], _on_stacks(env, fingerprint_stack), strict=True):
+            build["played"] = [path for path, before in build["fingerprints"].items() if before != after.get(path)]
+    return _BUILDS[env]
 
 
-def _restore_base(base: VecEnv, state: StateDict, then: _Builds, now: _Builds) -> list[Restored]:
-    if isinstance(base, NativeAtariVecEnv) and state["native"] is not None:
-        try:
-            base.load_state_dict(state["native"])
-        except (ValueError, KeyError) as error:  # another machine may keep its screens in another form
-            return [Restored([], [], f"{type(base).__name__} cannot restore its state ({error})")]
-        return []
-    if not now or len(now) != len(state["members"]):
-        return [Restored([], [], "the envs are not built as they were")]
-    return [call(restore_env, *own) for call, *own in zip(_callers(base), state["members"], then, now, strict=True)]
-
-
-def _restore_wrappers(wrappers: list[VecEnv], state: StateDict, then: list[Build], now: list[Build]) -> Restored:
-    result = Restored([], [])
-    if state["wrappers"] is None:
-        return result._replace(obstacle="the snapshot lacks the VecEnv wrappers")
-    try:
-        Stack(wrappers).load_keeping_edits(partial(load_attributes, wrappers, state["wrappers"]), then, now, result)
-    except Exception as error:  # unpickling a user's wrapper can raise anything
-        return result._replace(obstacle=f"a VecEnv wrapper cannot restore its state ({error})")
-    return result
+def _warn_of(paths: Iterable[set[str]], message: str) -> None:
+    if names := sorted({path.partition(" ")[2].rstrip("=") for each in paths for path in each}):
+        warnings.warn(message.format(", ".join(names)), stacklevel=1)
