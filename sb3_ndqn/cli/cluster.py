@@ -8,15 +8,14 @@ from typing import Any
 
 import click
 import filelock
-import yaml
 
 from sb3_ndqn.cli.shared import Checked, stacked
 from sb3_ndqn.config.values import Finite, Fraction
 from sb3_ndqn.config.yaml_text import parse_yaml
-from sb3_ndqn.distributed.jobs.cluster import Cluster, connected
+from sb3_ndqn.distributed.jobs.cluster import Cluster
 from sb3_ndqn.distributed.jobs.jobs import Job
-from sb3_ndqn.distributed.jobs.runner import Status
-from sb3_ndqn.distributed.jobs.sweep import plan
+from sb3_ndqn.distributed.jobs.runner import Runner
+from sb3_ndqn.distributed.jobs.sweep import sweep_jobs
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from sb3_ndqn.distributed.ray_nodes import require_ray
 from sb3_ndqn.persistence.atomic import atomic_write
@@ -77,12 +76,9 @@ def _take_cluster_and_zoo(options: dict[str, Any]) -> tuple[Cluster, ZooArgument
     return cluster, zoo
 
 
-def _require_done(statuses: dict[Job, Status]) -> None:
-    failed = {job: status for job, status in statuses.items() if status.state != "done"}
-    for job, status in failed.items():
-        click.echo(f"{job.folder}: {status.note}", err=True)
-    if failed:
-        raise click.ClickException(f"{len(failed)} of {len(statuses)} jobs failed. Each folder has an output.log.")
+def _run_all(runner: Runner, jobs: list[Job]) -> None:
+    if failed := sum(ending.state != "done" for ending in runner.run(jobs)):
+        raise click.ClickException(f"{failed} of {len(jobs)} jobs failed. Each folder has an output.log.")
 
 
 def _varied(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[object]]:
@@ -120,12 +116,11 @@ def sweep(folder: Path, first_seed: int, seeds: int, **options: Any) -> None:
     cluster, zoo = _take_cluster_and_zoo(options)
     if cluster.address is not None and cluster.workers is not None:
         raise click.UsageError("On a cluster, a sweep runs as many jobs as fit. Leave --workers out.")
-    jobs = plan(folder, seeds=range(first_seed, first_seed + seeds), zoo=zoo, **options)
+    jobs = sweep_jobs(folder, seeds=range(first_seed, first_seed + seeds), zoo=zoo, **options)
     if all(job.result() is not None for job in jobs):
         return click.echo(f"All {len(jobs)} jobs are done already.")
-    with _driving(folder), connected(cluster, folder, jobs) as (runner, _):
-        runner.run(jobs)
-    _require_done(runner.statuses)
+    with _driving(folder), cluster.connected(jobs):
+        _run_all(Runner(cluster), jobs)
 
 
 @click.command()
@@ -155,23 +150,23 @@ def tune(folder: Path, n_trials: int, space: Path | None, prune: bool, confirm_s
     setup = Setup(zoo=zoo, space=None if space is None else Space(space), **options)
     with _driving(folder):
         search = Search(folder, setup, prune)
-        with connected(cluster, folder, search.fresh_jobs("base", search.base, 1)) as (runner, slots):
+        with cluster.connected(search.fresh_jobs("base", search.base, 1)) as slots:
+            runner = Runner(cluster)
             search.run(runner, n_trials, cluster.trials_at_once(slots, setup.seeds))
+            for trial in search.study.trials:
+                if "error" in trial.user_attrs:
+                    click.echo(f"Trial {trial.number} failed: {trial.user_attrs['error']}")
             winner = search.winner()
-            with atomic_write(folder / "best.yml") as file:
+            with atomic_write(best_file := folder / "best.yml") as file:
                 file.write(winner.user_attrs["entry"].encode())
-            best = yaml.safe_load(winner.user_attrs["entry"])[setup.env]
-            entries = {f"trial-{winner.number}": best, "base": search.base}
-            fresh = {name: search.fresh_jobs(name, entry, confirm_seeds) for name, entry in entries.items()}
-            runner.run([job for jobs in fresh.values() for job in jobs])
-    states = [trial.state.name.lower() for trial in search.study.trials]
-    click.echo("Trials: " + ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states)))
-    for reason, numbers in search.failures().items():
-        click.echo(f"Trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))} failed: {reason}")
-    click.echo(f"Trial {winner.number} won with {winner.value:.2f}. Train it with -conf {folder / 'best.yml'}")
-    _require_done({job: runner.statuses[job] for jobs in fresh.values() for job in jobs})
-    for name, jobs in fresh.items():
-        if values := list(map(search.value, jobs)):
-            click.echo(f"On fresh seeds, {name}: {fmean(values):.2f} ({', '.join(f'{value:.2f}' for value in values)})")
-    if confirm_seeds and not search.beats(*fresh.values()):
+            click.echo(f"Trial {winner.number} won with {winner.value:.2f}. Train it with -conf {best_file}")
+            if not confirm_seeds:
+                return
+            best = parse_yaml(winner.user_attrs["entry"], best_file)[setup.env]
+            winners = search.fresh_jobs(f"trial-{winner.number}", best, confirm_seeds)
+            bases = search.fresh_jobs("base", search.base, confirm_seeds)
+            _run_all(runner, winners + bases)
+    own, base = (fmean(map(search.value, jobs)) for jobs in (winners, bases))
+    click.echo(f"On {confirm_seeds} fresh seeds, it averages {own:.2f}, and the base {base:.2f}.")
+    if own <= base if setup.target is None else own >= base:
         click.echo("The winner did not beat the base, so its trial may have been lucky. Search with more --seeds.")

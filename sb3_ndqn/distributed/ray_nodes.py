@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from logging import ERROR
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from sb3_ndqn.distributed.ray_private import kept_private, on_installed_packages
 
 ADVICE = "Install the same packages, and your own modules, on every node."
+NODE_LABEL = "ray.io/node-id"
 Node = dict[str, Any]  # as `ray.nodes` lists them
 
 
@@ -27,12 +28,12 @@ def ray_running(address: str | None, cpus: int | None = None) -> Iterator[None]:
         import ray
 
         if address is None:
-            no_tpus = {"TPU": 0.0}  # it would ask Google's metadata of those
+            no_tpus = {"TPU": 0.0}  # or Ray would ask Google's metadata server for them
             ray.init("local", num_cpus=cpus, resources=no_tpus, include_dashboard=False, logging_level=ERROR)
         else:
             ray.init(address, logging_level=ERROR, log_to_driver=False)
     try:
-        if callable(own_handler):  # it may write a snapshot, where Ray's exits at once
+        if callable(own_handler):  # the program's handler may write a snapshot, and Ray's would exit at once
             _handle_sigterm(own_handler)
         yield
     finally:
@@ -52,30 +53,28 @@ def name_of(node: Node) -> str:
     return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, node {node['NodeID'][:8]})"
 
 
-def require_fit(
-    nodes: list[Node], task_name: str, find_obstacle: Callable[..., str | None], *given: object, seconds: float = 3600
-) -> None:
-    """Call the function on each node, and raise an ImportError if any names an obstacle within `seconds`."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+def last_line(text: object) -> str:
+    """Return the line that ends a traceback or a log."""
+    return str(text).strip().rpartition("\n")[2]
 
-    # It takes no CPU, so a busy node answers too. Its process ends with it, and frees what it imported.
-    task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(find_obstacle)
-    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    answers = [task.options(scheduling_strategy=place).remote(*given) for place in places]
+
+def require_fit(nodes: list[Node], work: str, check: Callable[..., None], *given: object, seconds: float = 600) -> None:
+    """Call `check` on each node, and raise an ImportError that names those where it raises within `seconds`."""
+    import ray
+
+    # The task takes no CPU, so a busy node answers too. Its process ends with it, and frees what it imported.
+    task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(check)
+    answers = [task.options(label_selector={NODE_LABEL: node["NodeID"]}).remote(*given) for node in nodes]
     ray.wait(answers, num_returns=len(answers), timeout=seconds)
     obstacles = []
     for node, answer in zip(nodes, answers, strict=True):
-        try:
-            obstacle = ray.get(answer, timeout=1)
-        except ray.exceptions.RayTaskError as error:
-            obstacle = repr(error.cause)
-        except ray.exceptions.RayError:  # the node has gone, or hangs. That is dealt with if it is given work.
-            continue
-        if obstacle is not None:
-            obstacles.append(f"{name_of(node)} says: {obstacle}")
+        with suppress(ray.exceptions.RayError):  # a node that has gone or hangs is dealt with if it is given work
+            try:
+                ray.get(answer, timeout=1)
+            except ray.exceptions.RayTaskError as error:
+                obstacles.append(f"{name_of(node)} says: {last_line(error)}")
     if obstacles:
-        raise ImportError(f"{len(obstacles)} of {len(nodes)} nodes cannot {task_name}. {ADVICE} {' '.join(obstacles)}")
+        raise ImportError(f"{len(obstacles)} of {len(nodes)} nodes cannot {work}. {ADVICE} {' '.join(obstacles)}")
 
 
 def _handle_sigterm(handler: Any) -> None:

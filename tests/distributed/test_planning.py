@@ -3,7 +3,7 @@ import pytest
 
 from sb3_ndqn.distributed import ray_nodes
 from sb3_ndqn.distributed.jobs.space import Space
-from sb3_ndqn.distributed.jobs.sweep import plan
+from sb3_ndqn.distributed.jobs.sweep import sweep_jobs
 from sb3_ndqn.distributed.jobs.worker import _changes
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from tests.helpers import ndqn
@@ -12,7 +12,7 @@ SWEEP = ("sweep", "--env", "CartPole-v1", "Acrobot-v1")
 
 
 def planned(root, *words, varied=None, algos=("ndqn",)):
-    return plan(root, algos, ["CartPole-v1"], range(1, 3), varied or {}, ZooArguments.parse(words), 5)
+    return sweep_jobs(root, algos, ["CartPole-v1"], range(1, 3), varied or {}, ZooArguments.parse(words), 5)
 
 
 def test_settings_go_to_the_first_algorithm_alone(tmp_path):
@@ -64,7 +64,7 @@ def test_a_folder_with_other_work_in_it_is_refused(tmp_path):
     ],
 )
 def test_a_bad_sweep_is_refused_before_ray_starts(tmp_path, monkeypatch, arguments, cause):
-    monkeypatch.setattr("sb3_ndqn.cli.cluster.connected", None)
+    monkeypatch.setattr("sb3_ndqn.cli.cluster.Cluster.connected", None)
     assert cause in ndqn("sweep", "-f", tmp_path / "out", *SWEEP[1:], *arguments, fails=True)
     assert not any(tmp_path.iterdir())
 

@@ -16,7 +16,7 @@ from sb3_ndqn.cli import cluster
 from sb3_ndqn.distributed.jobs import launcher
 from sb3_ndqn.distributed.jobs.cluster import Cluster
 from sb3_ndqn.distributed.jobs.jobs import Job
-from sb3_ndqn.distributed.jobs.runner import Runner, Status
+from sb3_ndqn.distributed.jobs.runner import Ending, Runner
 from sb3_ndqn.distributed.jobs.space import Space
 from sb3_ndqn.distributed.jobs.tune import Search, Setup
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
@@ -27,12 +27,17 @@ class FakeRunner(Runner):
     """Each attempt at a job is `work(job)`, which returns an exit code."""
 
     def __init__(self, work):
-        super().__init__(cpus=1, gpus=0, threads=1, in_place=True)
+        super().__init__(Cluster())
         self.work = work
 
     def _attempt(self, job, should_stop):
         (job.folder / "output.log").write_text("its last words")
         return self.work(job)
+
+
+def without_ray(monkeypatch, work):
+    monkeypatch.setattr(Cluster, "connected", lambda *_: nullcontext(1))
+    monkeypatch.setattr(cluster, "Runner", lambda _: FakeRunner(work))
 
 
 def finishing(job, **result):
@@ -69,7 +74,7 @@ def test_pruning_spares_the_first_third_the_end_and_a_reached_target(tmp_path, e
             job.claim_folder()
             step = own.base["n_timesteps"] // 5 * evaluation
             np.savez(job.folder / "evaluations", timesteps=[step], results=[[500 if job.seed < 6 else score]])
-            return [Status("stopped")] if should_stop() else super().run(jobs)
+            return [Ending("stopped")] if should_stop() else super().run(jobs)
 
     own = search(tmp_path, target=100)
     own.run(Evaluating(lambda job: finishing(job, solved=True)), 6, 1)
@@ -85,7 +90,7 @@ def test_a_winner_that_does_not_beat_the_base_is_called_out(tmp_path, monkeypatc
         value = 2 if "base" in job.folder.parts else winners_value
         return finishing(job, mean=value, seconds=value, solved=True)
 
-    monkeypatch.setattr(cluster, "connected", lambda *_, **__: nullcontext((FakeRunner(work), 1)))
+    without_ray(monkeypatch, work)
     result = CliRunner().invoke(cluster.tune, ["--env", "CartPole-v1", "--n-trials", "1", "-f", str(tmp_path), *target])
     assert result.exit_code == 0, result.output
     assert ("did not beat the base" in result.output) == warns
@@ -153,7 +158,7 @@ def test_a_setup_may_change_only_until_a_trial_has_worked(tmp_path):
     ],
 )
 def test_a_bad_space_is_refused_before_ray_starts(tmp_path, monkeypatch, space, cause):
-    monkeypatch.setattr(cluster, "connected", None)
+    monkeypatch.setattr(Cluster, "connected", None)
     (tmp_path / "space.yml").write_text(space)
     command = ["tune", "--env", "CartPole-v1", "--n-trials", 1, "--space", tmp_path / "space.yml", "-f", tmp_path]
     assert cause in ndqn(*command, "--", "-params", "n_steps:2", fails=True)
@@ -176,13 +181,13 @@ def test_a_space_may_hold_bad_combinations_and_their_failures_are_explained(tmp_
     own = search(tmp_path, space="head: [scalar, c51]\nloss: [mse, huber]")
     for head in ("c51", "scalar"):
         own.study.enqueue_trial({"head": head, "loss": "mse"})
-    monkeypatch.setattr(cluster, "connected", lambda *_, **__: nullcontext((FakeRunner(finishing), 1)))
+    without_ray(monkeypatch, finishing)
     output = ndqn("tune", "--env", "CartPole-v1", "--n-trials", 2, "--space", tmp_path / "space.yml", "-f", tmp_path)
     assert "Trial 0 failed: loss='mse' does not apply" in output and "Trial 1 won" in output
 
 
 def test_a_search_keeps_the_pong_entrys_schedule_and_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "connected", lambda *_, **__: nullcontext((FakeRunner(finishing), 1)))
+    without_ray(monkeypatch, finishing)
     (tmp_path / "space.yml").write_text("gamma: [0.9]")
     for trials in (1, 2):
         ndqn("tune", "--env", PONG, "--n-trials", trials, "--space", tmp_path / "space.yml", "-f", tmp_path)
@@ -227,8 +232,10 @@ def test_a_late_node_that_lacks_a_package_uses_up_no_trial(tmp_path):
 )
 def test_a_node_names_the_module_that_it_lacks(tmp_path, monkeypatch, env, arguments, missing):
     monkeypatch.setitem(gym.registry, "Lazy-v0", gym.envs.registration.EnvSpec("Lazy-v0", "simulator:Env"))
-    obstacle = launcher.check([Job(tmp_path, "ndqn", env, 1, tuple(arguments))], tmp_path)
-    assert obstacle is None if missing is None else f"No module named '{missing}'" in obstacle
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # so that the path is restored
+    with nullcontext() if missing is None else pytest.raises(Exception, match=f"No module named '{missing}'"):
+        launcher.import_all([Job(tmp_path, "ndqn", env, 1, tuple(arguments))], str(tmp_path))
 
 
 def test_a_baseline_is_scored_on_an_env_with_a_dot_in_its_id(tmp_path, monkeypatch):

@@ -8,10 +8,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from sb3_ndqn.distributed.actors import shell
-from sb3_ndqn.distributed.ray_nodes import ADVICE, live_nodes, name_of, ray_running, require_fit
+from sb3_ndqn.distributed.ray_nodes import ADVICE, NODE_LABEL, live_nodes, name_of, ray_running, require_fit
 from sb3_ndqn.envs.source import EnvFailedError
-
-_NODE_LABEL = "ray.io/node-id"
 
 
 class HostLostError(Exception):
@@ -57,7 +55,7 @@ class Hosts:
         self.kit = self.share(shell.Kit(None if is_private else shell.edition(), paths, blueprint))
 
     def launch(self) -> Host:
-        selector = {_NODE_LABEL: f"!in({','.join(self._unfit)})"} if self._unfit else None
+        selector = {NODE_LABEL: f"!in({','.join(self._unfit)})"} if self._unfit else None
         return Host(self._shell.options(label_selector=selector).remote())
 
     def share(self, value: object) -> object:

@@ -63,9 +63,10 @@ class Shell:
             self._player.env.close()
 
 
-def find_obstacle(kit: Kit) -> str | None:
+def find_obstacle(kit: Kit) -> None:
     """Why this node could not run an actor. It also leaves the kernels compiled for those that follow."""
     shell = Shell()
     kind, text = shell.start(kit, 0, ())
     shell.close()
-    return text if kind == "unfit" else None
+    if kind == "unfit":
+        raise ImportError(text)

@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gymnasium as gym
@@ -21,6 +22,7 @@ import sb3_ndqn
 from sb3_ndqn.distributed.jobs.jobs import Job
 from sb3_ndqn.distributed.jobs.worker import TRY_LATER
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
+from sb3_ndqn.envs.recipes.recipe import import_packages
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.persistence.snapshot_folder import FolderInUseError
 from sb3_ndqn.use.scoring import ATARI_EPSILON, MAX_FRAMES, acting_for, play_games
@@ -42,16 +44,15 @@ def run(job: Job, scratch: Path) -> None:
         file.write(json.dumps(result).encode())
 
 
-def check(jobs: list[Job], scratch: Path) -> str | None:
-    """Import all that the jobs need. Returns the error as one line."""
-    try:
+def import_all(jobs: list[Job], cwd: str) -> None:
+    """Import all that the jobs need, as the check of a node."""
+    os.chdir(cwd if os.path.isdir(cwd) else os.curdir)
+    sys.path.insert(0, os.getcwd())
+    with TemporaryDirectory() as scratch:
         for job in jobs:
-            ZooArguments.parse(_zoo_words(job, scratch)).entry(job.algo, job.env)
+            ZooArguments.parse(_zoo_words(job, Path(scratch))).entry(job.algo, job.env)
             if isinstance(entry_point := gym.spec(job.env).entry_point, str):
                 load_env_creator(entry_point)  # an id can be registered without its package, as LunarLander's is
-    except Exception as error:
-        return " ".join(f"{type(error).__name__}: {error}".split())
-    return None
 
 
 def _zoo_words(job: Job, scratch: Path) -> tuple[str, ...]:
@@ -82,7 +83,7 @@ def _score(job: Job) -> dict[str, object]:
     seed = _FIRST_SCORING_SEED + job.seed * _SCORING_ENVS
     n_envs = min(job.episodes, _SCORING_ENVS)
     zoo = ZooArguments.parse(job.arguments)
-    zoo.import_packages(job.env)
+    import_packages({"env_id": job.env, "gym_packages": zoo.packages})
     model: Any
     if job.algo == "ndqn":
         model = sb3_ndqn.NDQN.load(f"{settings}.zip", trust=True)  # the job wrote this file itself
@@ -106,13 +107,11 @@ def _end_with_the_worker() -> None:
 
 
 if __name__ == "__main__":
-    command, scratch_folder, *root = sys.argv[1:]
+    scratch_folder, root = map(Path, sys.argv[1:])
     given = pickle.load(sys.stdin.buffer)
-    if command == "check":
-        sys.exit(check(given, Path(scratch_folder)))
     threading.Thread(target=_end_with_the_worker, daemon=True).start()
     try:
-        run(given._replace(root=Path(*root)), Path(scratch_folder))
+        run(given._replace(root=root), scratch_folder)
     except FolderInUseError as error:  # on a shared disk, a lost node's job may hold on for a while
         print(error)
         sys.exit(TRY_LATER)

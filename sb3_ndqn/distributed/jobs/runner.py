@@ -4,7 +4,7 @@ import errno
 import os
 import pickle
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,22 +12,24 @@ from typing import Any, Literal, NamedTuple
 
 from sb3_ndqn.callbacks.signals import STOP_SIGNALS
 from sb3_ndqn.distributed.jobs import worker
+from sb3_ndqn.distributed.jobs.cluster import Cluster
 from sb3_ndqn.distributed.jobs.jobs import Job
+from sb3_ndqn.distributed.ray_nodes import last_line
 from sb3_ndqn.persistence.atomic import atomic_write, remove_partial_files
 
 _ATTEMPTS = 5
 _MESSAGES_IN_FLIGHT = 8
-_SIGNALLED = tuple(128 + number for number in STOP_SIGNALS)  # how a run exits once it has written its snapshot
 _BAD_FLAG = 2  # how the Zoo's parser exits
 _SECONDS_FOR_A_LOCK = 30
 # A node that joined late was never asked whether it has the packages.
 _MACHINE_FAULTS = (os.strerror(errno.ENOSPC), "No module named", "not found in gym registry", "DependencyNotInstalled")
 
 
-class Status(NamedTuple):
-    state: Literal["waiting", "running", "done", "failed", "stopped"]
+class Ending(NamedTuple):
+    """How an attempt at a job ended. A job is "blocked" by a fault of its machine or of the command."""
+
+    state: Literal["done", "failed", "blocked", "stopped", "lost"]
     note: str = ""
-    is_blameless: bool = False  # the job failed for a fault of its machine or of the command, and not of its settings
 
 
 class _Stopped(Exception):
@@ -35,75 +37,79 @@ class _Stopped(Exception):
 
 
 class Runner:
-    """Runs jobs with these resources. A job works `in_place` if its node sees the driver's folders."""
+    """Runs jobs on the Ray that is connected, and prints when each starts and ends."""
 
-    def __init__(self, cpus: int, gpus: float, threads: int, in_place: bool) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         import ray  # only now, as a private Ray must first be told to keep to loopback
 
         ray.cloudpickle.register_pickle_by_value(worker)
         self._ray: Any = ray
         options = {"max_retries": 0, "_generator_backpressure_num_objects": _MESSAGES_IN_FLIGHT}
-        self._task = self._ray.remote(num_cpus=cpus, num_gpus=gpus, **options)(worker.run_job)
-        self._variables = {"OMP_NUM_THREADS": str(threads)} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
-        self._in_place = in_place
-        self.statuses: dict[Job, Status] = {}
+        self._task = self._ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus, **options)(worker.run_job)
+        self._variables = {"OMP_NUM_THREADS": str(cluster.threads or cluster.cpus), "PYTHONIOENCODING": "utf-8"}
+        self._variables["RAY_ADDRESS"] = "local"  # on the cluster, a job's actors would wait for other jobs' CPUs
+        if not cluster.gpus:
+            self._variables["CUDA_VISIBLE_DEVICES"] = ""
+        self._shares_disk = cluster.address is None or cluster.shared_storage
         self.stopping = threading.Event()
 
-    def run(self, jobs: list[Job], should_stop: Callable[[], bool] = lambda: False) -> list[Status]:
+    def run(self, jobs: list[Job], should_stop: Callable[[], bool] = lambda: False) -> list[Ending]:
         """Return when each job is done, has failed, or was stopped. Those that are done already are not run."""
         for job in jobs:
             job.claim_folder()
-            self.statuses[job] = Status("waiting" if job.result() is None else "done")
         # These threads only listen. Ray decides what runs when, and where.
-        self.each_on_a_thread([partial(self._see_through, job, should_stop) for job in jobs], len(jobs))
-        return [self.statuses[job] for job in jobs]
+        return self.map_on_threads(partial(self._see_through, should_stop), jobs, len(jobs))
 
-    def each_on_a_thread(self, calls: list[Callable[[], None]], threads: int) -> None:
+    def map_on_threads(self, function: Callable[[Any], Any], items: Sequence[object], threads: int) -> list[Any]:
+        """Apply the function to each item. An error or Ctrl-C stops all jobs."""
         with ThreadPoolExecutor(max(threads, 1)) as pool:
             try:
-                for future in [pool.submit(call) for call in calls]:
-                    future.result()
+                return list(pool.map(function, items))
             except BaseException:
                 self.stopping.set()
                 raise
 
-    def _see_through(self, job: Job, should_stop: Callable[[], bool]) -> None:
+    def _see_through(self, should_stop: Callable[[], bool], job: Job) -> Ending:
+        if job.result() is not None:
+            return Ending("done")
         for _ in range(_ATTEMPTS):
-            if self.statuses[job].state != "waiting":
-                return
-            status = self._status_after_attempt(job, should_stop)
-            self.statuses[job] = status if job.result() is None else Status("done")
-        if self.statuses[job].state == "waiting":
-            self.statuses[job] = Status("failed", status.note)
+            ending = self._ending_without_result(job, should_stop)
+            if (result := job.result()) is not None:
+                ending = Ending("done", f"with {result['mean']:.1f} after {result['seconds'] / 60:.1f} minutes")
+            _tell(job, *ending)
+            if ending.state != "lost":
+                return ending
+        return Ending("failed", ending.note)
 
-    def _status_after_attempt(self, job: Job, should_stop: Callable[[], bool]) -> Status:
+    def _ending_without_result(self, job: Job, should_stop: Callable[[], bool]) -> Ending:
         """Try the job once, and return what that means unless it has left a result."""
         try:
             code = self._attempt(job, should_stop)
-            if code < 0 or code in _SIGNALLED:
-                return Status("waiting", f"ended by signal {abs(code) % 128}")
+            if code < 0 or code - 128 in STOP_SIGNALS:  # the second is how a run exits after its last snapshot
+                return Ending("lost", f"ended by signal {abs(code) % 128}")
             note = (job.folder / "output.log").read_bytes().strip().rpartition(b"\n")[2].decode()
         except _Stopped:
-            return Status("stopped")
+            return Ending("stopped")
         except (self._ray.exceptions.RayTaskError, OSError, UnicodeError) as error:
-            return Status("failed", str(error).strip().rpartition("\n")[2], is_blameless=True)
+            return Ending("blocked", last_line(error))
         except self._ray.exceptions.RayError as error:
-            return Status("waiting", f"lost its worker ({type(error).__name__})")
+            return Ending("lost", f"its worker has gone ({type(error).__name__})")
         if code == worker.TRY_LATER:
             self.stopping.wait(_SECONDS_FOR_A_LOCK)
-            return Status("waiting", note)
-        return Status("failed", note, code == _BAD_FLAG or any(fault in note for fault in _MACHINE_FAULTS))
+            return Ending("lost", note)
+        is_blocked = code == _BAD_FLAG or any(fault in note for fault in _MACHINE_FAULTS)
+        return Ending("blocked" if is_blocked else "failed", note)
 
     def _attempt(self, job: Job, should_stop: Callable[[], bool]) -> int:
         """Keep the job's folder as its worker reports it, and return its exit code."""
-        upload = None if self._in_place else self._upload(job.folder)
+        upload = None if self._shares_disk else self._upload(job.folder)
         stream = self._task.remote(pickle.dumps(job), str(job.folder), os.getcwd(), self._variables, upload)
         messages = self._messages(stream, should_stop)
         try:
             while True:
                 match next(messages):
                     case "started", host:
-                        self.statuses[job] = Status("running", host)
+                        _tell(job, "running", f"on {host}")
                     case "file", name:
                         with atomic_write(_inside(job.folder, name)) as file:
                             file.writelines(iter(lambda: next(messages)[1], b""))
@@ -129,6 +135,10 @@ class Runner:
             with (folder / name).open("rb") as file:
                 files[name] = [self._ray.put(chunk) for chunk in iter(partial(file.read, worker.CHUNK_BYTES), b"")]
         return files
+
+
+def _tell(job: Job, state: str, note: str) -> None:
+    print(f"{state:8}{job.folder}  {note}\n", end="", flush=True)  # one write, as many threads print
 
 
 def _inside(folder: Path, name: str) -> Path:

@@ -14,7 +14,7 @@ _MAX_JOBS = 2000
 _MAX_NAME = 120
 
 
-def plan(
+def sweep_jobs(
     root: Path,
     algos: Sequence[str],
     envs: Sequence[str],

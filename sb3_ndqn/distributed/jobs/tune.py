@@ -30,7 +30,7 @@ _OUT_OF_REACH = 1e30
 
 
 class Setup(NamedTuple):
-    """All that decides what a trial's value means."""
+    """All the settings that decide what a trial's value means."""
 
     env: str
     zoo: ZooArguments
@@ -43,6 +43,8 @@ class Setup(NamedTuple):
 
 
 class Search:
+    """Opens or creates the study in a folder, once its space and its entry have been checked."""
+
     def __init__(self, root: Path, setup: Setup, prunes: bool) -> None:
         self._root = root
         self._setup = setup
@@ -68,7 +70,7 @@ class Search:
         """Finish the trials that were running, and add new ones until the study has `total`."""
         begun = [trial for trial in self.study.trials if trial.state != TrialState.WAITING]
         wanted = [trial for trial in begun if trial.state == TrialState.RUNNING] + [None] * (total - len(begun))
-        runner.each_on_a_thread([partial(self._go_on, runner, trial) for trial in wanted], at_once)
+        runner.map_on_threads(partial(self._go_on, runner), wanted, at_once)
 
     def winner(self) -> FrozenTrial:
         if not self.study.get_trials(states=[TrialState.COMPLETE]):
@@ -78,13 +80,6 @@ class Search:
             raise ValueError(f"No trial reached {self._setup.target:g}. Lower --target, or raise the steps with -- -n.")
         return self.study.best_trial
 
-    def failures(self) -> dict[str, list[int]]:
-        """Return the numbers of the trials that failed, by their reason."""
-        numbers: dict[str, list[int]] = {}
-        for trial in self.study.get_trials(states=[TrialState.FAIL]):
-            numbers.setdefault(trial.user_attrs.get("error", "No reason was recorded."), []).append(trial.number)
-        return numbers
-
     def fresh_jobs(self, name: str, entry: Entry, seeds: int) -> list[Job]:
         return self._jobs(self._root / "confirm" / name, entry, _FRESH_SEEDS + self._setup.first_seed, seeds)
 
@@ -93,10 +88,6 @@ class Search:
         if self._setup.target is None:
             return result["mean"]
         return result["seconds"] if result["solved"] else math.inf
-
-    def beats(self, jobs: list[Job], others: list[Job]) -> bool:
-        own, theirs = fmean(map(self.value, jobs)), fmean(map(self.value, others))
-        return own > theirs if self._setup.target is None else own < theirs
 
     def _go_on(self, runner: Runner, begun: FrozenTrial | None) -> None:
         if runner.stopping.is_set():
@@ -112,14 +103,14 @@ class Search:
         jobs = self._jobs(self._root / "trials" / str(trial.number), entry, first_seed, self._setup.seeds)
         trial.set_user_attr("seeds", [job.seed for job in jobs])
         is_hopeless = self._watch(trial, jobs[0], self._period(entry))
-        statuses = runner.run(jobs, is_hopeless)
+        notes = dict(runner.run(jobs, is_hopeless))  # by the ways in which jobs ended
         if runner.stopping.is_set():
             return  # it stays RUNNING, for the next command to finish
-        if faults := [status.note for status in statuses if status.is_blameless]:
-            raise OSError(f"Trial {trial.number} could not run. Mend this, and run the command again: {faults[0]}")
-        if failed := [status for status in statuses if status.state == "failed"]:
-            self._fail(trial, failed[0].note)
-        elif any(status.state == "stopped" for status in statuses):
+        if "blocked" in notes:
+            raise OSError(f"Trial {trial.number} could not run. Mend this, and try again: {notes['blocked']}")
+        if "failed" in notes:
+            self._fail(trial, notes["failed"])
+        elif "stopped" in notes:
             self.study.tell(trial, state=TrialState.PRUNED)
         else:
             is_hopeless()  # which reports the evaluations that it has not yet seen

@@ -1,7 +1,4 @@
-"""The tasks that Ray runs. They are sent by value and import nothing of ours, so a worker starts at once.
-
-Each task starts launcher.py in a process of its own, and hands it the pickled jobs on its standard input.
-"""
+"""The task that Ray runs for a job. It is sent by value and imports nothing of ours, so it starts at once."""
 
 import os
 import socket
@@ -16,17 +13,16 @@ from typing import Any
 
 CHUNK_BYTES = 2**24
 TRY_LATER = 75  # a job's exit code
-_LAUNCHER = ("-u", "-m", "sb3_ndqn.distributed.jobs.launcher")
-_SECONDS_FOR_A_CHECK = 600
+_LAUNCHER = (sys.executable, "-u", "-m", "sb3_ndqn.distributed.jobs.launcher")
 _SECONDS_BETWEEN_LOOKS = 2
-_WAITING_PER_SENDING = 20
+_WAITING_PER_SENDING = 20  # so that copying large files takes little of a job's time
 Message = tuple[str, Any]
 
 
 def run_job(
     job: bytes, place: str, cwd: str, variables: dict[str, str], upload: dict[str, list[Any]] | None
 ) -> Iterator[Message]:
-    """Yield "started", then "file", "chunk", "gone" and "alive" messages, and last "exit".
+    """Run the pickled job in a process. Yields "started", then "file", "chunk", "gone" and "alive", and last "exit".
 
     :param place: The run's folder on the driver
     :param upload: The files in that folder. With None the disk is shared, and the job works there.
@@ -42,7 +38,15 @@ def run_job(
                 file.writelines(ray.get(chunk) for chunk in chunks)
         sent = listing(folder)
         with (folder / "output.log").open("ab") as log:
-            process: Any = _launch(["run", scratch, str(folder.parents[1])], cwd, variables, log)
+            process: Any = subprocess.Popen(
+                [*_LAUNCHER, scratch, folder.parents[1]],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=cwd if os.path.isdir(cwd) else None,
+                env=os.environ | variables,
+                start_new_session=True,  # Ctrl-C would make the Zoo save another algorithm's run as finished
+            )
         try:
             process.stdin.write(job)
             process.stdin.flush()  # it stays open, so that the launcher ends when the worker does
@@ -60,32 +64,6 @@ def run_job(
             process.wait()
 
 
-def find_obstacle(jobs: bytes, cwd: str) -> str | None:
-    """Return why this node could not start one of the jobs, or None if it could."""
-    with tempfile.TemporaryDirectory(prefix="ndqn-check-") as scratch:
-        process = _launch(["check", scratch], cwd, {}, subprocess.PIPE)
-        try:
-            output, _ = process.communicate(jobs, _SECONDS_FOR_A_CHECK)
-        finally:
-            process.kill()
-    last_line = output.strip().rpartition(b"\n")[2].decode()
-    return (last_line or f"exit code {process.returncode}") if process.returncode else None
-
-
-def _launch(words: list[str], cwd: str, variables: dict[str, str], output: Any) -> subprocess.Popen:
-    variables = os.environ | variables | {"PYTHONIOENCODING": "utf-8"}
-    variables.pop("RAY_ADDRESS", None)  # a job's actors would wait for the CPUs that other jobs hold
-    return subprocess.Popen(
-        [sys.executable, *_LAUNCHER, *words],
-        stdin=subprocess.PIPE,
-        stdout=output,
-        stderr=subprocess.STDOUT,
-        cwd=cwd if os.path.isdir(cwd) else None,
-        env=variables,
-        start_new_session=True,  # Ctrl-C would make the Zoo save another algorithm's run as if it had finished
-    )
-
-
 def listing(folder: Path) -> dict[str, tuple[int, int]]:
     """Return each file's size and time. Hidden files are left out, as they are locks or still being written."""
     found = {}
@@ -97,7 +75,7 @@ def listing(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def _changes(folder: Path, sent: dict[str, tuple[int, int]]) -> Iterator[Message]:
-    """A file that vouches for others follows them, and an old snapshot goes only after a newer has arrived."""
+    """Send what has changed. A file that vouches for others follows them, and an old snapshot goes after the new."""
     present = listing(folder)
     marks = ("snapshots/finished", "trained")
     for name in sorted(present, key=lambda name: (name == "result.json", name in marks, "snapshots/" in name)):

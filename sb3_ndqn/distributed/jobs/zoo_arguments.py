@@ -73,15 +73,12 @@ class ZooArguments(NamedTuple):
     def asks_for_gpu(self) -> bool:
         return _parsed(_READ_AND_PASSED_ON, self.others)[0].device.startswith("cuda")
 
-    def import_packages(self, env_id: str) -> None:
-        import_packages({"env_id": env_id, "gym_packages": self.packages})
-
     def entry(self, algo: str, env_id: str, for_trials: bool = False) -> Settings:
         """Return the settings that the Zoo would train with. Raises ValueError if it could not start."""
         register()
         from rl_zoo3.exp_manager import ALGOS, ExperimentManager
 
-        self.import_packages(env_id)
+        import_packages({"env_id": env_id, "gym_packages": self.packages})
         if algo not in ALGOS:
             raise ValueError(f"The Zoo has no algorithm {algo!r}. The choices are: {', '.join(ALGOS)}.")
         settings: Settings = {"n_timesteps": self.steps, "hyperparams": self.pinned(), "config": self.conf}
