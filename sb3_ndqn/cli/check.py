@@ -1,11 +1,9 @@
 """`ndqn check`."""
 
-import io
 import shlex
 import statistics
 import sys
 import textwrap
-import warnings
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from functools import partial
@@ -17,11 +15,9 @@ from sb3_ndqn.aliases import Settings
 from sb3_ndqn.cli.shared import Checked, key_values, wrapper_paths
 from sb3_ndqn.config.values import Count, Positive
 from sb3_ndqn.envs.recipes.recipe import import_packages, is_atari
-from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.run import auto
-from sb3_ndqn.spaces.actions import Actions, UnsupportedEnvError
-from sb3_ndqn.use.env_findings import Finding, Level, findings_of
-from sb3_ndqn.use.env_survey import Limits, Survey, raised, survey
+from sb3_ndqn.use.env_findings import Finding, findings_of, from_message
+from sb3_ndqn.use.env_survey import Survey, blaming
 
 _WIDTH = 100
 
@@ -63,9 +59,8 @@ def check(
             gym_packages = (*gym_packages, package)
         import_packages({"env_id": env_id, "gym_packages": gym_packages})
         make = partial(_make, env_id, env_kwargs, wrappers)
-        found, findings, chosen = _examine(make, seed, Limits(steps, seconds), budget)
-    if found is not None:
-        click.echo(_summary(env_id, found))
+        summary, findings, chosen = _examine(make, seed, steps, seconds, budget)
+    click.echo(f"{env_id}: {summary}")
     for level, problem, fix in findings:
         lines = [_wrapped(f"{level.capitalize()}: {problem}", "")] + [_wrapped(f"Fix: {fix}", "  ")] * bool(fix)
         click.echo("\n" + "\n".join(lines))
@@ -91,52 +86,27 @@ def _make(env_id: str, env_kwargs: Settings, wrappers: list[str | Settings]) -> 
 
 
 def _examine(
-    make: Callable[[], gym.Env], seed: int, limits: Limits, budget: int
-) -> tuple[Survey | None, list[Finding], Settings | None]:
+    make: Callable[[], gym.Env], seed: int, steps: int, seconds: float, budget: int
+) -> tuple[str, list[Finding], Settings | None]:
+    """Return a summary of the random games, the findings, and what "auto" would choose if training can start."""
     try:
-        env = make()
-    except (gym.error.Error, ImportError):  # these name their own fix
-        raise
-    except Exception as error:  # a user's env can raise anything
-        return None, [Finding("error", *raised("Making the env", error).args)], None
-    with closing(env):
+        with blaming("Making the env", "Mend it, or check its arguments."):
+            env = make()
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gym.Space):
-                return None, [Finding("error", f"The env has no {name}.", "Set it to one of gymnasium.spaces.")], None
-        try:
-            Actions(env.action_space)
-        except UnsupportedEnvError as error:
-            return None, [_from_message("error", str(error))], None
-        found = survey(env, seed, limits)
-        findings = findings_of(found, env)
-        if found.fault is not None:
-            return found, findings, None
-        # What else a model refuses or leaves out is best learnt by building one.
-        with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
-            warnings.simplefilter("always", UserWarning)
-            try:
-                model = NDQN(auto.NAME, env, device="cpu")
-            except (ValueError, TypeError, AssertionError, NotImplementedError) as error:
-                return found, [_from_message("error", str(error)), *findings], None
-        said = dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
-        findings += [_from_message("note", message) for message in said]
-        return found, findings, auto.choose(model.observation_space, budget)
-
-
-def _from_message(level: Level, message: str) -> Finding:
-    """The package's messages end in their fix."""
-    problem, stop, fix = message.rpartition(". ")
-    return Finding(level, f"{problem}.", fix) if stop else Finding(level, message, "")
-
-
-def _summary(env_id: str, found: Survey) -> str:
-    lines = [f"{env_id}: {found.steps:,} random steps and {len(found.scores):,} games in {found.seconds:.1f} seconds."]
+                raise ValueError(f"The env has no {name}. Set it to one of gymnasium.spaces.")
+        with closing(Survey(env)) as found, blaming("Training", "Mend it there.", passing=ValueError):
+            model = found.play(seed, steps, seconds)
+    except ValueError as error:
+        return "training would stop.", [from_message("error", str(error))], None
+    masks = model.parts.masks
+    lines = [f"{len(found.rewards):,} random steps and {len(found.scores):,} games."]
     if found.scores:
         score, length = statistics.fmean(found.scores), statistics.fmean(found.lengths)
         lines.append(f"On average, a random game scores {score:.4g} in {length:,.1f} steps.")
-    if found.mask_source is not None:
-        lines.append(f"Legal actions are read from {found.mask_source}.")
-    return "\n".join(lines)
+    if masks.apply:
+        lines.append(f"Legal actions are read from the env's {masks.source or 'observation'}.")
+    return "\n".join(lines), findings_of(found, masks.apply), auto.choose(model.observation_space, budget)
 
 
 def _wrapped(text: str, indent: str) -> str:

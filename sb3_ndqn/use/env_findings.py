@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
@@ -31,12 +30,23 @@ class Finding(NamedTuple):
     fix: str
 
 
-def findings_of(found: Survey, env: gym.Env) -> list[Finding]:
-    """Return all that is wrong with the env, the gravest first."""
-    findings = [] if found.fault is None else [Finding("error", *found.fault.args)]
-    findings += [*_masks(found), *_observations(found), *_reward_scale(found)]
-    if found.fault is None:
-        findings += _games(found, env)
+def from_message(level: Level, message: str) -> Finding:
+    """Split one of the package's messages, which end in their fix or in what they got."""
+    problem, _, fix = message.rpartition(". ")
+    is_fix = problem and not fix.startswith("Got")
+    return Finding(level, f"{problem}.", fix) if is_fix else Finding(level, message, "Change the env to match.")
+
+
+def findings_of(found: Survey, has_masks: bool) -> list[Finding]:
+    """Return what is wrong with an env on which training would not stop, the gravest first."""
+    findings = [*_observations(found), *_reward_scale(found), *_games(found)]
+    findings += [from_message("note", remark) for remark in found.remarks]
+    strays = [name for name, verdicts in found.suspects.items() if True in verdicts and None not in verdicts]
+    if strays and not has_masks:
+        problem = f"{strays[0]} looks like an action mask, but is not used, so training would take illegal actions."
+        places = f"from a method {METHOD}(), or as obs[{KEY!r}] or info[{KEY!r}]"
+        level: Level = "error" if any(map(ACTION_NAME.search, strays)) else "warning"
+        findings.append(Finding(level, problem, f"Give a flag for each action, true where it is legal, {places}."))
     if found.differs_at is not None:
         problem = f"The seed does not repeat: games with the same seed and actions differ at step {found.differs_at}."
         fix = (
@@ -47,28 +57,17 @@ def findings_of(found: Survey, env: gym.Env) -> list[Finding]:
     return sorted(findings, key=lambda finding: get_args(Level).index(finding.level))
 
 
-def _masks(found: Survey) -> Iterator[Finding]:
-    strays = [name for name, verdicts in found.suspects.items() if True in verdicts and None not in verdicts]
-    if strays and found.mask_source is None:
-        problem = f"{strays[0]} looks like an action mask, but is not used, so training would take illegal actions."
-        places = f"from a method {METHOD}(), or as obs[{KEY!r}] or info[{KEY!r}]"
-        level: Level = "error" if any(map(ACTION_NAME.search, strays)) else "warning"
-        yield Finding(level, problem, f"Give a flag for each action, true where it is legal, {places}.")
-    if found.lacked_a_mask and found.mask_source is not None:
-        problem = f"Only some infos have {KEY!r}, so training would refuse the env."
-        yield Finding("error", problem, "Put it in the info of every reset and every step.")
-
-
 def _observations(found: Survey) -> Iterator[Finding]:
     badly_scaled = []
+    seen = len(found.rewards) + len(found.lengths) + 1
     for name, extent in found.extents.items():
         if not isinstance(space := extent.space, spaces.Box):
             continue
         span = f"runs from {extent.low:.4g} to {extent.high:.4g}"
         low, high = float(space.low.min()), float(space.high.max())
         is_far = extent.low < low - (high - low) or extent.high > high + (high - low)
-        if extent.outside > _RARELY * found.observations or (extent.outside and is_far):
-            problem = f"{name} lies outside {space} in {extent.outside:,} of {found.observations:,} observations."
+        if extent.outside > _RARELY * seen or (extent.outside and is_far):
+            problem = f"{name} lies outside {space} in {extent.outside:,} of {seen:,} observations."
             fix = "Widen the bounds, or clip the values. If they were never meant to get there, the env has a bug."
             # A grid's code beyond the bounds would be read as the nearest within.
             yield Finding("error" if is_grid(space) else "warning", f"{problem} It {span}.", fix)
@@ -90,9 +89,10 @@ def _reward_scale(found: Survey) -> Iterator[Finding]:
         yield Finding("note", problem, f"{_SCALE_FIX}, or reward_scale={1 / size:.1g}.")
 
 
-def _games(found: Survey, env: gym.Env) -> Iterator[Finding]:
-    if found.steps < _FEW_STEPS and not (found.lengths and found.has_signal):
-        problem = f"{found.steps:,} steps are too few to tell whether rewards come and games end."
+def _games(found: Survey) -> Iterator[Finding]:
+    steps, spec = len(found.rewards), found.env.spec
+    if steps < _FEW_STEPS and not (found.lengths and found.has_signal):
+        problem = f"{steps:,} steps are too few to tell whether rewards come and games end."
         yield Finding("warning", problem, "Raise --steps and --seconds.")
         return
     if not found.has_signal:
@@ -100,12 +100,12 @@ def _games(found: Survey, env: gym.Env) -> Iterator[Finding]:
         what = f"Every reward was {reward:g}, and no game terminated," if reward else "No reward came"
         yield Finding(
             "warning",
-            f"{what} in {found.steps:,} random steps. Until exploring finds a difference, there is nothing to learn.",
+            f"{what} in {steps:,} random steps. Until exploring finds a difference, there is nothing to learn.",
             "Reward progress too, or give demonstrations with add_data, or explore further with "
             "exploration_repeat=100 or bonus='counts'.",
         )
-    unfinished = found.steps - sum(found.lengths)
-    has_limit = env.spec and (env.spec.max_episode_steps or env.spec.kwargs.get("max_num_frames_per_episode"))
+    unfinished = steps - sum(found.lengths)
+    has_limit = spec and (spec.max_episode_steps or spec.kwargs.get("max_num_frames_per_episode"))
     if not (has_limit or found.was_cut) and (not found.lengths or unfinished >= _ENDLESS_STEPS):
         yield Finding(
             "warning",

@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+from fnmatch import fnmatchcase
 
 import gymnasium as gym
 import numpy as np
@@ -75,22 +76,23 @@ def check(*arguments, env="Flawed-v0", steps=500):
         ("endless", ["Warning: A game had not ended after 500 steps"]),
         ("unseeded", ["Warning: The seed does not repeat"]),
         ("nan", ["Error: At step 4, on the action"]),
-        ("nan reward", ["Error: At step 1, on the action 2, the reward is nan"]),
-        ("shape", ["Error: At the first reset, obs must have the shape (2,). Got (3,)"]),
-        ("short mask", ["Error: At the first reset, action_masks() is no mask. An action mask needs 3 flags"]),
-        ("indices as mask", ["Error: At the first reset, action_masks() is no mask. A mask must be a flag"]),
-        ("empty mask", ["Error: At the first reset, action_masks() allows no action"]),
+        ("nan reward", ["Error: Env 0 returned a NaN or infinite reward at step 1"]),
+        ("shape", ["Error: After 0 steps and a reset, obs must have the shape (2,). Got (3,)"]),
+        ("short mask", ["Error: An action mask needs 3 flags"]),
+        ("indices as mask", ["Error: A mask must be a flag"]),
+        ("empty mask", ["Error: The action mask of env 0 allows no action"]),
         ("misnamed method", ["Error: env.legal_moves() looks like an action mask"]),
         ("misnamed key", ["Error: info['legal_actions'] looks like an action mask"]),
-        ("mask at reset only", ["Error: Only some infos have 'action_mask'"]),
+        ("mask at reset only", ["Error: Some of the env's infos have an 'action_mask', and some have none"]),
         ("continuous", ["Error: NDQN only supports Discrete"]),
-        ("raises", ["Error: At step 2, on the action 1, step raised KeyError: 'no such move'"]),
-        ("old step", ["Error: step does not return Gymnasium's five values"]),
+        ("raises", ["Error: At step ?, on the action 1, step raised KeyError: 'no such move'"]),
+        ("old step", ["Error: At step 1*`step` returns (obs, reward, terminated, truncated, info)"]),
     ],
 )
 def test_each_flaw_is_named_with_its_fix_and_nothing_else_is(flaw, expected):
     result, findings = check("--env-kwarg", f"flaw={flaw}")
-    assert [finding[: len(start)] for finding, start in zip(findings, expected, strict=True)] == expected
+    for finding, start in zip(findings, expected, strict=True):
+        assert fnmatchcase(finding, start.replace("[", "[[]") + "*")
     assert all(" Fix: " in finding for finding in findings)
     fails = any(start.startswith("Error") for start in expected)
     assert result.exit_code == fails and ("rl_zoo3.train" in result.stdout) != fails
