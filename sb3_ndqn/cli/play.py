@@ -82,7 +82,7 @@ def play(
                     keep(moment)
                 if moment.game is not None:
                     tqdm.write(f"Game {moment.episode + 1}: score {moment.game['r']:g}")
-                if show and not show(paint(moment)):
+                if show and show(paint(moment)):
                     if video:
                         tqdm.write(f"A GIF holds {outputs.MAX_GIF_FRAMES:,} steps at most. Record an .mp4 for more.")
                     break

@@ -1,22 +1,21 @@
-"""Where playback goes. Each is a context that yields a function, which returns False once it can take no more."""
+"""Where playback goes. Each output is a context that yields a function, which returns True once it wants no more."""
 
 import os
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import imageio.v2 as imageio
 import numpy as np
 from PIL import Image
 
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.use.playback import Moment
 
-Sink = Callable[[Image.Image], bool]
+Sink = Callable[[Image.Image], bool | None]
 MAX_GIF_FRAMES = 3000  # they are all held in memory
 _SHORTEST_GIF_DELAY = 20  # ms; browsers slow anything shorter to 100
 
@@ -30,29 +29,9 @@ def recording(path: Path, delay_ms: float) -> AbstractContextManager[Sink]:
 
 @contextmanager
 def _mp4(path: Path, delay_ms: float) -> Iterator[Sink]:
-    import imageio_ffmpeg
-
-    # ffmpeg reads meaning into names, such as a leading dash or a colon, so it never sees the user's.
-    with atomic_write(path) as file, tempfile.TemporaryDirectory() as folder:
-        scratch, writers = Path(folder, "video.mp4"), list[Any]()
-
-        def write(picture: Image.Image) -> bool:
-            even = picture.crop((0, 0, picture.width // 2 * 2, picture.height // 2 * 2))  # as H.264 needs
-            if not writers:
-                writers.append(
-                    imageio_ffmpeg.write_frames(str(scratch), even.size, fps=1000 / delay_ms, macro_block_size=1)
-                )
-                next(writers[0])
-            writers[0].send(even.tobytes())
-            return True
-
-        try:
-            yield write
-        finally:
-            for writer in writers:
-                writer.close()
-        with scratch.open("rb") as video:
-            shutil.copyfileobj(video, file)
+    settings = {"format": "mp4", "fps": 1000 / delay_ms, "macro_block_size": 2}  # H.264 needs even sides
+    with atomic_write(path) as file, imageio.get_writer(file, **settings) as video:
+        yield lambda picture: video.append_data(np.asarray(picture))
 
 
 @contextmanager
@@ -61,7 +40,7 @@ def _gif(path: Path, delay_ms: float) -> Iterator[Sink]:
 
     def write(picture: Image.Image) -> bool:
         pictures.append(picture.quantize(64, Image.Quantize.FASTOCTREE))
-        return len(pictures) < MAX_GIF_FRAMES
+        return len(pictures) >= MAX_GIF_FRAMES
 
     with atomic_write(path) as file:
         yield write
@@ -75,12 +54,7 @@ def _numbered_frames(folder: Path, delay_ms: float) -> Iterator[Sink]:
     if (folder / "000000.png").exists():
         raise FileExistsError(f"{folder} has frames already, which would mix with these. Choose another folder.")
     numbers = count()
-
-    def write(picture: Image.Image) -> bool:
-        picture.save(folder / f"{next(numbers):06}.png")
-        return True
-
-    yield write
+    yield lambda picture: picture.save(folder / f"{next(numbers):06}.png")
 
 
 @contextmanager
@@ -99,7 +73,7 @@ def window(title: str, delay_ms: float) -> Iterator[Sink]:
         pygame.display.flip()
         clock.tick(1000 / delay_ms if delay_ms else 0)
         events = pygame.event.get()
-        return not any(e.type == pygame.QUIT or (e.type == pygame.KEYDOWN and e.key == pygame.K_ESCAPE) for e in events)
+        return any(e.type == pygame.QUIT or (e.type == pygame.KEYDOWN and e.key == pygame.K_ESCAPE) for e in events)
 
     try:
         yield show
@@ -109,9 +83,9 @@ def window(title: str, delay_ms: float) -> Iterator[Sink]:
 
 @contextmanager
 def dump(path: Path) -> Iterator[Callable[[Moment], None]]:
-    """An npz file. Each frame is a member of its own, so that neither writing nor reading holds them all."""
+    """Write an npz file. Each frame is a member of its own, so that neither writing nor reading holds them all."""
     columns: dict[str, list[Any]] = {name: [] for name in ("q_values", "action", "reward", "episode", "ram")}
-    with atomic_write(path, ".npz") as file, closing(zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED)) as archive:
+    with atomic_write(path, ".npz") as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
 
         def store(name: str, values: Any) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
