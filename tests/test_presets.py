@@ -2,14 +2,13 @@ import math
 
 import numpy as np
 import pytest
-import yaml
 
-from sb3_ndqn.zoo.config import clean, find_config
+from sb3_ndqn.zoo.config_file import find_config, read_entry
+from sb3_ndqn.zoo.entry import clean
 
 
 def preset(name):
-    with open(find_config(name)) as file:
-        return clean(yaml.safe_load(file)["atari"])
+    return clean(read_entry(find_config(name), "BreakoutNoFrameskip-v4", is_atari=True))
 
 
 def epsilon_at(name, steps):

@@ -19,7 +19,6 @@ from sb3_ndqn.distributed.jobs.sweep import sweep_jobs
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from sb3_ndqn.distributed.ray_nodes import require_ray
 from sb3_ndqn.persistence.atomic import atomic_write
-from sb3_ndqn.zoo.config import with_numbers
 
 _LISTS = ("--env", "--algo")
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
@@ -87,7 +86,7 @@ def _varied(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -
         raise click.BadParameter(form)
     try:
         pairs = (text.split("=", 1) for text in given)
-        varied = {key: with_numbers(parse_yaml(f"[{values}]", key)) for key, values in pairs}
+        varied = {key: parse_yaml(f"[{values}]", key) for key, values in pairs}
     except ValueError as error:
         raise click.BadParameter(f"{form} {error}") from error
     if len(varied) < len(given) or not all(varied.values()):

@@ -1,1 +1,1 @@
-"""All that touches the insides of RL Zoo."""
+"""The plugin for RL Zoo. No other part of the package touches the insides of the Zoo."""

@@ -1,62 +1,74 @@
 """The Zoo's experiment manager, as runs of ndqn get it."""
 
 import inspect
-import os
 import shutil
 import warnings
 from argparse import Namespace
 from collections import OrderedDict
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from pprint import pprint
-from typing import Any, cast
+from typing import Any
 
-import cloudpickle
-import gymnasium as gym
 import optuna
-import torch as th
-from rl_zoo3.utils import ALGOS, get_latest_run_id
-from stable_baselines3.common.base_class import BaseAlgorithm
+from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.callbacks import ProgressBarCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ndqn.callbacks import SnapshotCallback, TrainingInterrupted
 from sb3_ndqn.callbacks.signals import StopRequest
 from sb3_ndqn.envs.recipes.recipe import restore_statistics
 from sb3_ndqn.envs.vec_source import came_from_env
-from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.overrides import replaced
 from sb3_ndqn.persistence.atomic import remove_partial_files
-from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
-from sb3_ndqn.zoo import config
-from sb3_ndqn.zoo.callback_builder import CallbackBuilder
-from sb3_ndqn.zoo.entry_reader import EntryReader
-from sb3_ndqn.zoo.python_values import with_code_as_text
-from sb3_ndqn.zoo.run_folder import RunFolder, for_shell
-from sb3_ndqn.zoo.stop_at_signal import StopAtSignal, raise_if_asked
-from sb3_ndqn.zoo.trials import run_trial
-from sb3_ndqn.zoo.whole_files import CallbackList, save_normalizer
+from sb3_ndqn.zoo import envs, trials
+from sb3_ndqn.zoo.callbacks import CallbackList, StopAtSignal, callbacks_for
+from sb3_ndqn.zoo.config_file import find_config, read_entry
+from sb3_ndqn.zoo.entry import Entry, OwnKeys, clean, refuse_replaced_decay
+from sb3_ndqn.zoo.normalizer_file import read_normalizer, save_normalizer
+from sb3_ndqn.zoo.overlay import overlay, overlay_trial, with_auto_settings
+from sb3_ndqn.zoo.python_values import with_code_as_text, with_objects
+from sb3_ndqn.zoo.run_folder import RunFolder, claim_folder, for_shell
 
 
-class NDQNManager(EntryReader, CallbackBuilder):
+class NDQNManager(ExperimentManager):
+    """Overrides the steps of the Zoo's manager. They stand here in the order in which the Zoo calls them."""
+
     claims_folder = True  # a sweep has made each job's folder already
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
-        self.config = config.find_config(self._arguments.get("config"))
-        self._made_folder = False
-        self._launch_entry: config.Entry | None = None  # set when resuming
+        self._arguments = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
+        self.config = find_config(self._arguments.get("config"))
+        self._is_resumed = self._made_folder = False
         self._snapshots: SnapshotCallback | None = None
         self._held = ExitStack()  # the folder's lock, from before the envs are built until the model is saved
 
-    def reopen(self, run: RunFolder, entry: config.Entry) -> None:
+    def reopen(self, run: RunFolder, entry: Entry) -> None:
         """Go on in an earlier run's folder, with the entry that it started with."""
-        self._launch_entry = entry
-        self._is_eval_freq_typed = run.read_launch()["eval_freq_given"]
+        self._entry, self._is_resumed = entry, True
         self._use_folder(run.path)
-        if run.starting_model.exists() and (SnapshotFolder(run.snapshots).files() or not self.continue_training):
+        if run.starting_model.exists() and (run.has_snapshots or not self.continue_training):
             self.trained_agent, self.continue_training = str(run.starting_model), True  # the original may have changed
+
+    def resolve_entry(self) -> Entry:
+        """Return the checked entry for this env, under the trial's settings and the command line's."""
+        pinned = self.custom_hyperparams or {}
+        entry = read_entry(self.config, self.env_name.gym_id, self._is_atari)
+        if self.trial_id is not None:
+            entry = overlay_trial(entry, trials.read_trial(self))
+        length = {"n_timesteps": self.n_timesteps} if self.n_timesteps > 0 else {}
+        entry = clean(overlay(entry, pinned) | length)
+        refuse_replaced_decay(entry, pinned)
+        if Path(self.config).stem == "qrdqn" and "head" not in entry:
+            raise ValueError(f"This entry of {self.config} has no n_quantiles. For QR-DQN, add -params \"head:'qr'\".")
+        if self.optimize_hyperparameters or self.trial_id is not None:
+            return entry | trials.short_warm_up(entry, pinned)
+        if entry.get("learning_starts", 0) >= entry["n_timesteps"] and not self.continue_training:
+            problem = f"This run ends before learning_starts={entry['learning_starts']}, so it will not train."
+            warnings.warn(f"{problem} Lower that with -params learning_starts:N.", stacklevel=2)
+        return entry
 
     def setup_experiment(self) -> Any:
         results = None
@@ -70,174 +82,164 @@ class NDQNManager(EntryReader, CallbackBuilder):
                     shutil.rmtree(self.save_path, ignore_errors=True)
         return results
 
-    def read_hyperparameters(self) -> tuple[config.Entry, config.Entry]:
-        entry = dict(self._launch_entry or self._resolve_entry())
-        snapshots = entry.get("snapshots", True)
-        if snapshots is not False and not self.optimize_hyperparameters:
-            self._snapshot_settings = {} if snapshots is True else snapshots
-            self._launch = cloudpickle.dumps(
-                {
-                    "arguments": dict(self._arguments),
-                    "entry": entry,
-                    "spec": gym.spec(self.env_name.gym_id),
-                    "subclass": None if type(self) is NDQNManager else type(self),
-                }
-            )
-        self._settle_env_kwargs(entry)
-        saved = OrderedDict(sorted(entry.items()))
-        pprint(saved)
-        self._take_env_settings(entry)
-        self._take_callback_settings(entry)
-        entry.pop("snapshots", None)
-        self._trusts_model = entry.pop("trust", False) or self._launch_entry is not None  # a resume runs code anyway
-        return entry, saved
+    def read_hyperparameters(self) -> tuple[Entry, Entry]:
+        env_id = self.env_name.gym_id
+        entry = self._entry = self._entry if self._is_resumed else self.resolve_entry()
+        self._keys = OwnKeys.model_construct(**entry)
+        # The Zoo would let one --env-kwargs drop all of the entry's, and would evaluate and watch without them.
+        implied = envs.implied_env_kwargs(env_id, entry)
+        self.env_kwargs = implied | entry.get("env_kwargs", {}) | self.env_kwargs
+        self.eval_env_kwargs = implied | (self._eval_env_kwargs_args or self.env_kwargs)
+        self.args.env_kwargs = self.env_kwargs or None
+        if "env_kwargs" in entry:
+            entry["env_kwargs"] = self.env_kwargs
+        self._recipe = envs.recipe_for(env_id, entry, self.env_kwargs, list(getattr(self.args, "gym_packages", ())))
+        pprint(saved := OrderedDict(sorted(entry.items())))
+        return {key: value for key, value in entry.items() if key not in OwnKeys.model_fields}, saved
+
+    def _preprocess_hyperparams(self, hyperparams: Entry) -> Any:
+        """The Zoo refuses a policy that is a class, and a learning rate that is points or a function."""
+        entry = with_objects(hyperparams)
+        refused = [key for key in ("policy", "learning_rate") if not isinstance(entry.get(key, ""), str | int | float)]
+        held_back = {key: entry.pop(key) for key in refused}
+        arguments, *wrappers_and_callbacks = super()._preprocess_hyperparams(entry)
+        return arguments | held_back, *wrappers_and_callbacks
 
     def create_log_folder(self) -> None:
-        if self._launch_entry is None and self.claims_folder:
-            self._claim_folder()
+        if self.claims_folder and not self._is_resumed:
+            self._use_folder(claim_folder(Path(self.save_path)))
+            self._made_folder = True
         super().create_log_folder()
-        if self._snapshot_settings is not None:
-            self._open_snapshots(self._snapshot_settings)
-
-    def _claim_folder(self) -> None:
-        """Make the folder here, so that runs started at the same moment do not share one."""
-        folder = Path(self.save_path)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        number = get_latest_run_id(self.log_path, self.env_name)
-        while not self._made_folder:
-            try:
-                folder.mkdir()
-                self._made_folder = True
-            except FileExistsError:
-                number += 1
-                folder = folder.with_name(f"{self.env_name}_{number}")
-        self._use_folder(folder)
 
     def _use_folder(self, folder: Path) -> None:
         self.save_path, self.params_path = str(folder), str(folder / self.env_name)
 
-    def _open_snapshots(self, settings: config.Entry) -> None:
-        run = RunFolder(self.save_path)
-        self._snapshots = SnapshotCallback(run.snapshots, **settings, resume=True, handle_signals=True)
+    def create_callbacks(self) -> None:
+        if self.optimize_hyperparameters:  # each trial makes its own
+            return
+        if self._keys.snapshots is not False:
+            self._open_snapshots(RunFolder(self.save_path))
+        with replaced(self, "eval_freq", 0):
+            super().create_callbacks()
+        self.callbacks = [self._snapshots or StopAtSignal(), *self.callbacks, *callbacks_for(self, self._keys)]
+
+    def _open_snapshots(self, run: RunFolder) -> None:
+        self._snapshots = SnapshotCallback(run.snapshots, **self._keys.snapshots, resume=True, handle_signals=True)
         self._held.enter_context(self._snapshots.folder.locked())
         for folder in (run.path, Path(self.params_path)):
             remove_partial_files(folder)
         self._snapshots.read()  # before the envs are built, which empties their Monitor files
-        if self._launch_entry is None:
-            if self.continue_training:
-                run.keep_starting_model(self.trained_agent)
-            launch = {"settings": self._launch, "cwd": os.getcwd(), "threads": th.get_num_threads()}
-            run.write_launch(launch | {"eval_freq_given": self._is_eval_freq_typed, "actors": None})
+        if not self._is_resumed:
+            subclass = None if type(self) is NDQNManager else type(self)
+            run.record_start(self._arguments, self._entry, subclass, self.continue_training)
 
-    def create_callbacks(self) -> None:
-        super().create_callbacks()
-        if self._snapshots is not None:
-            self.callbacks.insert(0, self._snapshots)
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        return envs.create_envs(self, self._keys, self._recipe, n_envs, eval_env, no_log)
 
-    def _load_pretrained_agent(self, hyperparams: config.Entry, env: VecEnv) -> NDQN:
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        """Do as the Zoo does, but run no code from the statistics beside the model that `-i` names."""
+        saved = Path(self.trained_agent).parent / self.env_name / "vecnormalize.pkl"
+        if self.continue_training and saved.exists():
+            normalizer = read_normalizer(saved, env)
+        elif self.normalize:
+            normalizer = VecNormalize(env, **self.normalize_kwargs)
+        else:
+            return env
+        if eval_env:
+            normalizer.training = normalizer.norm_reward = False
+        return normalizer
+
+    def _preprocess_action_noise(self, hyperparams: Entry, saved_hyperparams: Entry, env: VecEnv) -> Entry:
+        """The Zoo calls this once the env is built, for the arguments of the model."""
+        if self._keys.auto_settings and not self.continue_training:
+            return with_auto_settings(hyperparams, env, self.n_timesteps, self.n_envs)
+        return hyperparams
+
+    def _load_pretrained_agent(self, hyperparams: Entry, env: VecEnv) -> Any:
         """Open what `-i` names as the Zoo does, which has no way to pass on `trust`."""
-        print("Loading pretrained agent")
+        trust = self._keys.trust or self._is_resumed  # a resume runs code anyway
         options = {name: value for name, value in hyperparams.items() if name not in ("policy", "policy_kwargs")}
         flags = {name: getattr(self, name) for name in ("seed", "tensorboard_log", "verbose", "device")}
-        algorithm = cast(type[NDQN], ALGOS[self.algo])
-        model = algorithm.load(self.trained_agent, env, trust=self._trusts_model, **flags, **options)
+        model: Any = ALGOS[self.algo].load(self.trained_agent, env, trust=trust, **flags, **options)
         if (replay := Path(self.trained_agent).with_name("replay_buffer.pkl")).exists():
             print("Loading replay buffer")
-            model.load_replay_buffer(replay, self.truncate_last_trajectory, trust=self._trusts_model)
+            model.load_replay_buffer(replay, self.truncate_last_trajectory, trust=trust)
         model.parts.pacer.keeps_schedules = True
         normalizer, saved = model.get_vec_normalize_env(), model.parts.record.normalization
         if saved is not None and normalizer is not None and normalizer.norm_obs:
             restore_statistics(normalizer, saved["parts"])  # the zip may have come without its folder
         return model
 
-    def learn(self, model: BaseAlgorithm) -> None:
-        logging: config.Entry = {}
-        if self.log_interval != -1:
-            logging["log_interval"] = self.log_interval if self.log_interval >= 0 else None
-        stop = StopRequest()
-        at_signal = [StopAtSignal(stop)] if self._snapshots is None else []  # snapshots listen for themselves
-        callback = CallbackList([*self.callbacks, *at_signal])
-        try:
-            with stop.listening() if at_signal else nullcontext():
-                model.learn(self.n_timesteps, callback, reset_num_timesteps=not self.continue_training, **logging)
-        except BaseException as error:
-            self._close_progress_bar()
-            with self._held, StopRequest().listening():  # a repeated signal must not cut the saving short
-                self._report_stop(model, error)
-            raise
-        cast(VecEnv, model.env).close()
-
-    def _report_stop(self, model: BaseAlgorithm, error: BaseException) -> None:
-        is_last_chance = self._snapshots is None and isinstance(error, KeyboardInterrupt)  # a second Ctrl-C
-        try:
-            if isinstance(error, TrainingInterrupted) or is_last_chance:
-                self._save_unfinished(model)
-                with suppress(EOFError, BrokenPipeError):
-                    cast(VecEnv, model.env).close()
-            elif came_from_env(error):
-                self._save_after_env_failed(model)
-        finally:
-            self._tell_how_to_resume(model)
-
-    def _save_after_env_failed(self, model: BaseAlgorithm) -> None:
-        try:
-            self._save_unfinished(model)
-        except Exception as error:  # it must not hide the env's
-            warnings.warn(f"The model could not be saved after the env failed ({error}).", stacklevel=1)
-
-    def _save_unfinished(self, model: BaseAlgorithm) -> None:
-        self._save(model, self.save_replay_buffer or self._snapshots is None)  # a snapshot holds the replay
-        if self._snapshots is None:
-            _tell(f"Stopped at step {model.num_timesteps}. To go on from there, repeat the command with:")
-            _tell(f"  -i {for_shell(self._model_path)} -n {max(self._steps_left(model), 1)}")
-
-    def _steps_left(self, model: BaseAlgorithm) -> int:
-        return model._num_timesteps_at_start + self.n_timesteps - model.num_timesteps
-
-    def _tell_how_to_resume(self, model: BaseAlgorithm) -> None:
-        if self._snapshots is not None and (self._snapshots.folder.files() or model.num_timesteps):
-            step = self._snapshots.folder.newest_step() or model._num_timesteps_at_start
-            _tell(f"Stopped at step {model.num_timesteps}. To go on from step {step}, run:")
-            _tell(f"  ndqn resume {for_shell(Path(self.save_path))}")
-
-    def _close_progress_bar(self) -> None:
-        for callback in self.callbacks:
-            if isinstance(callback, ProgressBarCallback) and hasattr(callback, "pbar"):
-                callback.on_training_end()  # gives the terminal its cursor back
-
-    def _save_config(self, saved_hyperparams: config.Entry) -> None:
-        if self._snapshots is None or not self._snapshots.folder.files():  # a resumed run has them already
+    def _save_config(self, saved_hyperparams: Entry) -> None:
+        if not RunFolder(self.save_path).has_snapshots:  # a resumed run has these files already
             with replaced(self, "args", Namespace(**with_code_as_text(vars(self.args)))):
                 super()._save_config(OrderedDict(with_code_as_text(saved_hyperparams)))
 
-    def save_trained_model(self, model: BaseAlgorithm) -> None:
+    def learn(self, model: Any) -> None:
+        interval = self.log_interval  # the Zoo's -1 means SB3's default, and less means no log
+        logging = {} if interval == -1 else {"log_interval": interval if interval >= 0 else None}
+        callback, self._first_step = CallbackList(self.callbacks), model.num_timesteps
+        try:
+            model.learn(self.n_timesteps, callback, reset_num_timesteps=not self.continue_training, **logging)
+        except BaseException as error:
+            with self._held, StopRequest().listening():  # a repeated signal must not cut the saving short
+                self._after_stop(model, error)
+            raise
+        model.env.close()
+
+    def _after_stop(self, model: Any, error: BaseException) -> None:
+        """Save the model if it is whole, as after a signal or a failure of the env, and say how to go on."""
+        for callback in self.callbacks:
+            if isinstance(callback, ProgressBarCallback) and hasattr(callback, "pbar"):
+                callback.on_training_end()  # gives the terminal its cursor back
+        is_last_chance = self._snapshots is None and isinstance(error, KeyboardInterrupt)  # a second Ctrl-C
+        is_signalled = is_last_chance or isinstance(error, TrainingInterrupted)
+        try:
+            if is_signalled or came_from_env(error):
+                self._save(model, self.save_replay_buffer or self._snapshots is None)  # a snapshot holds the replay
+                self._tell_how_to_train_further(model)
+        except Exception as second:  # it must not hide the first
+            warnings.warn(f"The model could not be saved ({second}).", stacklevel=1)
+        self._tell_how_to_resume(model)
+        if is_signalled:
+            with suppress(EOFError, BrokenPipeError):
+                model.env.close()
+
+    def _tell_how_to_train_further(self, model: Any) -> None:
+        if self._snapshots is None:
+            left = max(self._first_step + self.n_timesteps - model.num_timesteps, 1)
+            _tell(f"Stopped at step {model.num_timesteps}. To go on from there, repeat the command with:")
+            _tell(f"  -i {for_shell(Path(self.save_path, self.env_name + '.zip'))} -n {left}")
+
+    def _tell_how_to_resume(self, model: Any) -> None:
+        if self._snapshots is not None and (self._snapshots.folder.files() or model.num_timesteps):
+            step = self._snapshots.folder.newest_step() or self._first_step
+            _tell(f"Stopped at step {model.num_timesteps}. To go on from step {step}, run:")
+            _tell(f"  ndqn resume {for_shell(Path(self.save_path))}")
+
+    def save_trained_model(self, model: Any) -> None:
         stop = StopRequest()
         with self._held, stop.listening():  # a signal waits until the model is saved
             try:
                 self._save(model, self.save_replay_buffer)
-                if self._snapshots is not None:
-                    RunFolder(self.save_path).mark_finished()
             except BaseException:
                 self._tell_how_to_resume(model)
                 raise
-        raise_if_asked(stop)
+            if self._snapshots is not None:
+                RunFolder(self.save_path).finished.touch()
+        if stop.signal is not None:
+            raise TrainingInterrupted(128 + stop.signal)
 
-    @property
-    def _model_path(self) -> Path:
-        return Path(self.save_path, f"{self.env_name}.zip")
-
-    def _save(self, model: BaseAlgorithm, with_replay: bool) -> None:
-        """The files of the Zoo's `save_trained_model`, each whole or absent."""
+    def _save(self, model: Any, with_replay: bool) -> None:
         _tell(f"Saving to {self.save_path}")
-        model.save(str(self._model_path))
+        model.save(Path(self.save_path, f"{self.env_name}.zip"))
         if self.normalize:
             save_normalizer(model, self.params_path)
         if with_replay:
-            _tell("Saving replay buffer")
-            cast(NDQN, model).save_replay_buffer(os.path.join(self.save_path, "replay_buffer.pkl"))
+            model.save_replay_buffer(Path(self.save_path, "replay_buffer.pkl"))
 
     def objective(self, trial: optuna.Trial) -> float:
-        return run_trial(self, trial)
+        return trials.run_trial(self, trial)
 
 
 def _tell(message: str) -> None:

@@ -1,15 +1,24 @@
-"""Reading a run's `vecnormalize.pkl` as data, where the Zoo would run it as a pickle."""
+"""A run's `vecnormalize.pkl`. It is read as data, where the Zoo would run it as a pickle."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ndqn.encoding.pickles import read_pickle
+from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.spaces.observations import by_key
 
 _FLAGS = ("training", "norm_obs", "norm_reward")
 _NUMBERS = ("clip_obs", "clip_reward", "gamma", "epsilon")
+
+
+def save_normalizer(model: BaseAlgorithm, folder: str) -> None:
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        with atomic_write(Path(folder, "vecnormalize.pkl")) as file:
+            pickle.dump(normalizer, file)
 
 
 def read_normalizer(path: Path, env: VecEnv) -> VecNormalize:

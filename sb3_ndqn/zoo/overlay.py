@@ -1,9 +1,12 @@
-"""Laying the settings of a trial, or those of `-params`, over an entry."""
+"""Laying other settings over an entry: those of `-params`, of a trial, or of "auto"."""
 
 from collections.abc import Mapping
 
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ndqn.envs.games.self_play import self_play_envs
 from sb3_ndqn.run import auto
-from sb3_ndqn.zoo.config import Entry
+from sb3_ndqn.zoo.entry import Entry
 
 # The options that have settings, each with the setting that a plain value stands for. A switch has none.
 _SHORT_FORMS: dict[str, str | None] = {
@@ -18,7 +21,10 @@ def overlay(entry: Entry, changes: Entry) -> Entry:
     """Return the entry with these changes. An option keeps those of its settings that the change does not name."""
     merged = entry | changes
     for name in _SHORT_FORMS.keys() & entry.keys() & changes.keys():
-        merged[name] = _changed_option(name, entry[name], changes[name])
+        own, new = _as_settings(name, entry[name]), _as_settings(name, changes[name])
+        has_settings = isinstance(entry[name], Mapping) or isinstance(changes[name], Mapping)
+        if has_settings and own is not None and new is not None and (own | new).get("kind") == own.get("kind"):
+            merged[name] = own | new
     if entry.get("policy") == auto.NAME and merged["policy"] != auto.NAME:
         merged.setdefault("auto_settings", True)
     return merged
@@ -27,22 +33,20 @@ def overlay(entry: Entry, changes: Entry) -> Entry:
 def overlay_trial(entry: Entry, drawn: Entry) -> Entry:
     """Return the entry with a trial's settings. Those `policy_kwargs` that the trial did not draw stay too."""
     merged = overlay(entry, drawn)
-    own, new = entry.get("policy_kwargs"), drawn.get("policy_kwargs")
-    if own and new and isinstance(own, str | dict) and isinstance(new, str | dict):
-        is_text = isinstance(own, str) or isinstance(new, str)  # which the Zoo evaluates
-        merged["policy_kwargs"] = f"({own}) | {new}" if is_text else own | new  # type: ignore[operator]
+    if (own := entry.get("policy_kwargs")) and (new := drawn.get("policy_kwargs")):
+        are_dicts = isinstance(own, dict) and isinstance(new, dict)
+        merged["policy_kwargs"] = own | new if are_dicts else f"({own}) | {new}"  # text is evaluated later
     return merged
 
 
-def _changed_option(name: str, own: object, change: object) -> object:
-    own_settings, new_settings = _as_settings(name, own), _as_settings(name, change)
-    has_settings = isinstance(own, Mapping) or isinstance(change, Mapping)
-    if not has_settings or own_settings is None or new_settings is None:
-        return change
-    own_kind = own_settings.get("kind")
-    if new_settings.get("kind", own_kind) != own_kind:  # another kind has other settings
-        return change
-    return own_settings | new_settings
+def with_auto_settings(arguments: Entry, env: VecEnv, steps: int, n_envs: int) -> Entry:
+    """Complete NDQN's arguments as "auto" would. A policy that "auto" would not choose keeps its own network."""
+    if arguments["policy"] in (auto.NAME, auto.policy_for(env.observation_space)):
+        return arguments | {"policy": auto.NAME}
+    run = auto.Run(steps, n_envs, is_self_play=bool(self_play_envs(env)))
+    chosen = auto.for_run(env.observation_space, run, arguments)
+    print(auto.in_words(chosen))
+    return chosen | arguments
 
 
 def _as_settings(name: str, value: object) -> Entry | None:

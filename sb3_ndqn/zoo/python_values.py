@@ -1,44 +1,135 @@
 """The keys of an entry that stand for Python objects. The entry keeps them as text, so that it can be saved as YAML."""
 
-import inspect
 import pickle
-from collections.abc import Mapping
+import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from stable_baselines3.common.vec_env import VecNormalize
-from stable_baselines3.dqn.policies import DQNPolicy
+from pydantic import AfterValidator, BeforeValidator, InstanceOf, StrictStr, ValidationError, WrapValidator
+from stable_baselines3.common.callbacks import BaseCallback
+from typing_extensions import TypedDict
 
 from sb3_ndqn.aliases import Settings
-from sb3_ndqn.config.extensions import imported, is_own
+from sb3_ndqn.config.extensions import imported, is_own, is_own_option
 from sb3_ndqn.config.options import OPTIONS
-from sb3_ndqn.config.values import Flag, MustBe, Whole, check, reject_unknown
+from sb3_ndqn.config.values import Count, Flag, Fraction, Group, Handler, MustBe, Range, Whole, broken, check
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.run import auto
 
-_POLICY_KEYS = inspect.signature(DQNPolicy).parameters.keys() - {"observation_space", "action_space", "lr_schedule"}
-_NORMALIZE_KEYS = inspect.signature(VecNormalize).parameters.keys() - {"venv"}
-_EXAMPLE_CLASSES = {
-    "activation_fn": "nn.ReLU",
-    "optimizer_class": "th.optim.Adam",
-    "features_extractor_class": "my_module.MyExtractor",
-    "replay_buffer_class": "HerReplayBuffer",
-}
-_Widths = Annotated[list[Whole], MustBe("a list of layer widths, as in [64, 64]")]
+POLICY_NAMES = (*NDQN.policy_aliases, auto.NAME)
+CLASS_LISTS = ("env_wrapper", "vec_env_wrapper", "callback")
+
+
+def _evaluated(text: str) -> object:
+    """Evaluate Python with the names that the Zoo knows, such as `nn`. Any other dotted name is an import path."""
+    from rl_zoo3 import exp_manager  # the Zoo imports this module while it loads
+
+    names = vars(exp_manager) | {"true": True, "false": False}
+    is_path = re.fullmatch(r"\w+([.:]\w+)+", text) and text.partition(".")[0] not in names
+    return imported("The entry", text) if is_path else eval(text, names)
+
+
+def _may_be_text(rule: str) -> WrapValidator:
+    """Make a validator that evaluates text first, and reports any fault as this rule."""
+
+    def validate(value: object, handler: Handler) -> object:
+        try:
+            return handler(_evaluated(value) if isinstance(value, str) else value)
+        except ValidationError:
+            raise broken(rule) from None
+        except Exception as error:
+            raise broken(f"{rule}, but as Python it fails with {error!r}") from error
+
+    return WrapValidator(validate)
+
+
+def _as_pairs(given: object) -> list[tuple[object, object]]:
+    items = given if isinstance(given, list) else [given]
+    return [next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, {}) for item in items]
+
+
+_Class = Annotated[Callable, _may_be_text("a class, as in nn.ReLU or my_module.MyClass")]
+_Arguments = Annotated[Settings | None, _may_be_text("a mapping, as in {name: value}, with a space after a colon")]
+_Bound = Annotated[float, Range(0, may_be_infinite=True)]
+_ClassList = Annotated[
+    list[tuple[StrictStr | Callable | InstanceOf[BaseCallback], Settings]],
+    BeforeValidator(_as_pairs),
+    MustBe("import paths, each alone or with a colon and its arguments indented further below it"),
+]
+
+
+class _NormalizerArguments(TypedDict, total=False):
+    training: Flag
+    norm_obs: Flag
+    norm_reward: Flag
+    clip_obs: _Bound
+    clip_reward: _Bound
+    gamma: Fraction
+    epsilon: _Bound
+    norm_obs_keys: Any
+
+
+class _PolicyArguments(TypedDict, total=False):
+    net_arch: Annotated[list[Whole] | None, _may_be_text("a list of layer widths, as in [64, 64]")]
+    activation_fn: _Class
+    features_extractor_class: _Class
+    features_extractor_kwargs: _Arguments
+    normalize_images: Flag
+    optimizer_class: _Class
+    optimizer_kwargs: _Arguments
+    n_quantiles: Count  # as in QR-DQN's entries
+
+
+class _ObjectKeys(TypedDict):
+    policy_kwargs: _Arguments
+    replay_buffer_class: Annotated[Callable | None, _may_be_text("a class, as in HerReplayBuffer")]
+    replay_buffer_kwargs: _Arguments
+    monitor_kwargs: _Arguments
+
+
+def _normalization(value: bool | Settings) -> bool | Settings:
+    return value and (value is True or check(Annotated[_NormalizerArguments, Group()], "normalize", value))
+
+
+Normalization = Annotated[
+    Flag | Settings, _may_be_text("true, false, or a dict of VecNormalize's arguments"), AfterValidator(_normalization)
+]
 
 
 def with_objects(entry: Settings) -> Settings:
-    """The entry with its text evaluated. Raises a ValueError that names the key, where SB3 would fail on a type."""
-    found = dict(entry)
-    for key in ("policy_kwargs", "replay_buffer_kwargs", "monitor_kwargs"):
-        if key in entry:
-            found[key] = _mapping(key, _evaluated(key, entry[key], entry))
-    if "replay_buffer_class" in entry:
-        found["replay_buffer_class"] = _class("replay_buffer_class", entry["replay_buffer_class"])
-    if "normalize" in entry:
-        found["normalize"] = _normalize(entry)
-    if found.get("policy_kwargs"):
-        found |= _policy_settings(found)
-    return found
+    """Return the entry with its text evaluated. A ValueError names the key where SB3 would fail on a type."""
+    entry = entry | {
+        key: check(kind, key, entry[key]) for key, kind in _ObjectKeys.__annotations__.items() if key in entry
+    }
+    if not (kwargs := entry.get("policy_kwargs")):
+        return entry
+    if entry["policy"] not in (*POLICY_NAMES, *NDQN.policy_aliases.values()):  # only that policy knows what it takes
+        paths = [key for key, kind in _PolicyArguments.__annotations__.items() if kind is _Class]
+        classes = {key: check(_Class, key, kwargs[key]) for key in paths if is_own(kwargs.get(key))}
+        return entry | {"policy_kwargs": kwargs | classes}
+    for key in kwargs.keys() & {*OPTIONS, "policy", "n_timesteps", "n_envs"}:
+        raise ValueError(f"{key} belongs beside policy_kwargs, not in it. Check its indentation.")
+    kwargs = check(Annotated[_PolicyArguments, Group()], "policy_kwargs", kwargs)
+    quantiles = kwargs.pop("n_quantiles", None)
+    if quantiles and entry.get("head", "qr") in ("qr", {"kind": "qr"}):  # a head that says more prevails
+        entry["head"] = {"kind": "qr", "quantiles": quantiles}
+    return entry | {"policy_kwargs": kwargs}
+
+
+def classes_in(entry: Settings, key: str) -> list[tuple[Any, Settings]]:
+    """Import the wrappers or the callbacks that an entry lists under `key`, and return each with its arguments."""
+    return [(imported(key, path), arguments) for path, arguments in check(_ClassList, key, entry.get(key, []))]
+
+
+def check_imports(entry: Settings) -> None:
+    """Refuse a policy, wrapper, callback or other class of the user's that the run would not find."""
+    if (policy := entry["policy"]) not in POLICY_NAMES and not is_own(policy):
+        raise ValueError(f"policy must be one of {', '.join(POLICY_NAMES)}, or a class's import path. Got {policy!r}.")
+    for key in ("policy", "head", "torso", "sampler", "loss", "extra_loss"):
+        if is_own_option(option := entry.get(key)):
+            imported(key, option["kind"] if isinstance(option, dict) else option)
+    for key in CLASS_LISTS:
+        classes_in(entry, key)
 
 
 def with_code_as_text(value: Any) -> Any:
@@ -52,108 +143,3 @@ def with_code_as_text(value: Any) -> Any:
     except (pickle.PicklingError, AttributeError, TypeError):
         return repr(value)
     return value
-
-
-def check_names(entry: Settings) -> None:
-    """Refuse a policy, wrapper, callback or class of the user's that the run would not find."""
-    if not (isinstance(policy := entry["policy"], str | type) and (_is_stock(policy) or is_own(policy))):
-        names = ", ".join([*NDQN.policy_aliases, auto.NAME])
-        raise ValueError(f"policy must be one of {names}, or the import path of a class. Got {policy!r}.")
-    for key in ("policy", "head", "torso", "sampler", "loss", "extra_loss"):
-        option = entry.get(key)
-        if is_own(kind := option.get("kind") if isinstance(option, Mapping) else option):
-            imported(key, kind)
-    for key in ("env_wrapper", "vec_env_wrapper", "callback"):
-        items = entry.get(key, [])
-        for item in items if isinstance(items, list) else [items]:
-            _check_class_with_arguments(key, item)
-    _mapping("env_kwargs", entry.get("env_kwargs"))
-
-
-def _check_class_with_arguments(key: str, item: object) -> None:
-    pairs = list(item.items()) if isinstance(item, dict) else [(item, {})]
-    if len(pairs) != 1 or not isinstance(pairs[0][1], Mapping) or isinstance(pairs[0][0], int | float | tuple | None):
-        raise ValueError(
-            f"Each {key} must be an import path, alone or with a colon and its arguments indented further below it. "
-            f"Got {item!r}."
-        )
-    imported(key, pairs[0][0])
-
-
-def _policy_settings(entry: Settings) -> Settings:
-    kwargs, is_stock = dict(entry["policy_kwargs"]), _is_stock(entry.get("policy"))
-    for key in kwargs.keys() & _EXAMPLE_CLASSES.keys():
-        if is_stock or is_own(kwargs[key]):
-            kwargs[key] = _class(key, kwargs[key])
-    if not is_stock:  # only the user's policy knows what it takes
-        return {"policy_kwargs": kwargs}
-
-    head = _quantile_head(entry, kwargs.pop("n_quantiles")) if "n_quantiles" in kwargs else {}
-    if misplaced := sorted(kwargs.keys() & {*OPTIONS, "policy", "n_timesteps", "n_envs"}):
-        raise ValueError(f"{misplaced[0]} belongs beside policy_kwargs, not in it. Check its indentation.")
-    reject_unknown(kwargs, _POLICY_KEYS, "policy_kwargs")
-    if kwargs.get("net_arch") is not None:
-        kwargs["net_arch"] = check(_Widths, "net_arch", _evaluated("net_arch", kwargs["net_arch"], entry))
-    if "normalize_images" in kwargs:
-        check(Flag, "normalize_images", kwargs["normalize_images"])
-    for key in kwargs.keys() & {"optimizer_kwargs", "features_extractor_kwargs"}:
-        kwargs[key] = _mapping(key, _evaluated(key, kwargs[key], entry))
-    return {"policy_kwargs": kwargs} | head
-
-
-def _quantile_head(entry: Settings, quantiles: object) -> Settings:
-    """QR-DQN's entries give their policy `n_quantiles`. A head that says more, or is of another kind, prevails."""
-    is_open = entry.get("head", "qr") in ("qr", {"kind": "qr"})
-    return {"head": {"kind": "qr", "quantiles": quantiles}} if is_open else {}
-
-
-def _normalize(entry: Settings) -> bool | Settings:
-    given = entry["normalize"]
-    is_word = isinstance(given, str) and given.lower() in ("true", "false")
-    value = given.lower() == "true" if is_word else _evaluated("normalize", given, entry)
-    if not isinstance(value, dict):
-        return check(Annotated[Flag, MustBe("true, false, or a dict of VecNormalize's arguments")], "normalize", value)
-    reject_unknown(value, _NORMALIZE_KEYS, "normalize")
-    for key in value.keys() & {"training", "norm_obs", "norm_reward"}:
-        check(Flag, f"The {key} of normalize", value[key])
-    return value
-
-
-def _class(key: str, value: object) -> object:
-    """From itself, from one of the names that the Zoo knows, such as `nn.ReLU`, or from its import path."""
-    found = value
-    if isinstance(value, str):
-        is_path = all(part.isidentifier() for part in value.replace(":", ".", 1).split("."))
-        if not is_path or value.partition(".")[0] in ("None", *_zoo_names()):
-            found = _evaluated(key, value, {})
-        elif is_own(value):
-            found = imported(key, value)
-    if not callable(found) and not (found is None and key == "replay_buffer_class"):
-        raise ValueError(f"{key} must be a class, as in {_EXAMPLE_CLASSES[key]}. Got {value!r}.")
-    return found
-
-
-def _mapping(key: str, value: object) -> object:
-    if value is not None and not isinstance(value, Mapping):
-        raise ValueError(f"{key} must be a mapping, as in {{name: value}}, with a space after a colon. Got {value!r}.")
-    return value
-
-
-def _evaluated(key: str, value: object, entry: Settings) -> Any:
-    """Text is Python, which sees the names that it would in the Zoo."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return eval(value, _zoo_names() | {"hyperparams": entry})
-    except Exception as error:
-        raise ValueError(f"{key} is {value!r}, which fails as Python with {type(error).__name__}: {error}") from error
-
-
-def _zoo_names() -> Settings:
-    from rl_zoo3 import exp_manager  # the Zoo imports this module while it loads
-
-    return vars(exp_manager)
-
-
-def _is_stock(policy: object) -> bool:
-    return policy in (auto.NAME, *NDQN.policy_aliases, *NDQN.policy_aliases.values())

@@ -30,7 +30,7 @@ def resume(run_dir: str | Path, actors: int | None = None) -> None:
 
     run = RunFolder(run_dir)
     launch = run.read_launch()
-    if run.is_finished:
+    if run.finished.exists():
         print(f"{run.path} has already finished.")
         return
     with _as_launched(Path(launch["cwd"]), launch["threads"]):
@@ -46,6 +46,8 @@ def resume(run_dir: str | Path, actors: int | None = None) -> None:
         entry = settings["entry"]
         if (count := launch["actors"] if actors is None else actors) is not None:
             entry["actors"] = with_count(entry.get("actors"), count)
+        if launch.get("eval_freq_given"):  # a release noted this, for a flag that equals the Zoo's default
+            entry["eval_freq"] = arguments["eval_freq"]
         manager.reopen(run, entry)
         model, _ = manager.setup_experiment()
         if actors is not None:  # now that it has been checked, and the folder is locked

@@ -8,7 +8,7 @@ from sb3_ndqn.config.extensions import is_own_option
 from sb3_ndqn.config.options import checked
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.run import auto
-from sb3_ndqn.zoo.config import Entry
+from sb3_ndqn.zoo.entry import Entry, idle_decay_settings
 
 _NET_ARCHS = {"small": [64, 64], "medium": [256, 256], "big": [400, 300]}
 # The setting that is drawn when an option is on, and its range. Its parameter is named as in "noisy_sigma".
@@ -42,21 +42,18 @@ def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) ->
         draws["policy_kwargs"] = lambda: trial.suggest_categorical("net_arch", list(_NET_ARCHS))
     if not images and "gradient_steps" not in pinned:
         draws["train_freq"] = lambda: trial.suggest_int("train_freq", 1, 16, log=True)
-    given = checked({key: value for key, value in (entry | pinned).items() if key in ("ensemble", "exploration")})
-    is_lll, has_epsilon = given.get("exploration", {}).get("kind") == "lll", (entry | pinned).get("epsilon") is not None
-    idle = {"exploration_final_eps": is_lll or has_epsilon, "exploration_fraction": has_epsilon and not is_lll}
     for name, draw in draws.items():
-        if name not in pinned and not idle.get(name):
+        if name not in {*pinned, *idle_decay_settings(entry | pinned)}:
             draw()
     if "train_freq" in trial.params:
         trial.suggest_int("subsample_steps", 1, 8, log=True)
 
     # A policy or a buffer of the user's own may refuse these.
     stock_policy = entry.get("policy", "MlpPolicy") in (auto.NAME, *NDQN.policy_aliases)
-    takes_noise = stock_policy and (given.get("ensemble", 1) == 1 or given["ensemble"]["shared"])
+    ensemble = checked({"ensemble": (entry | pinned).get("ensemble", 1)})["ensemble"]
     applies = {
         "prioritized": not (entry.get("replay_buffer_class") or (entry | pinned).get("sampler")),
-        "noisy": takes_noise,
+        "noisy": stock_policy and (ensemble == 1 or ensemble["shared"]),
         "augment": images,
     }
     for name, (setting, draw_setting) in _SWITCHES.items():

@@ -17,7 +17,7 @@ from sb3_ndqn.callbacks.evaluation import Evaluation
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.run import auto
-from sb3_ndqn.zoo.config import Entry
+from sb3_ndqn.zoo.entry import Entry
 from sb3_ndqn.zoo.overlay import overlay_trial
 
 _EVALUATION_EPSILON = 0.005  # for Atari. At each trial's own, the lowest would simply win.
@@ -54,8 +54,19 @@ def short_warm_up(entry: Entry, pinned: Entry) -> dict[str, int]:
     return {"learning_starts": min(entry.get("learning_starts", _DEFAULT_WARM_UP), entry["n_timesteps"] // 10)}
 
 
+def read_trial(manager: ExperimentManager) -> Entry:
+    """Return the settings of the trial that `--trial-id` names."""
+    storage, study, number = manager.storage, manager.study_name, manager.trial_id
+    if not (storage and study):
+        raise ValueError("--trial-id needs the study too. Add --storage and --study-name.")
+    try:
+        return manager.load_trial(storage, study, number)
+    except LookupError as error:
+        raise ValueError(f"{storage} has no trial {number} in a study named {study!r}. Check all three.") from error
+
+
 def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
-    """The trial's last evaluation. Unlike in the Zoo, an error is never passed off as pruning."""
+    """Train a trial, and return its last evaluation. Unlike in the Zoo, an error is never passed off as pruning."""
     context = {"entry": manager._hyperparams, "pinned": manager.custom_hyperparams or {}}
     drawn = HYPERPARAMS_SAMPLER[manager.algo](trial, manager.n_actions, manager.n_envs, context)
     if manager.n_jobs != 1:

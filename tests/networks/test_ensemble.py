@@ -15,7 +15,7 @@ from sb3_ndqn.networks.ensemble import GroupedLinear, make_ensemble_stream, vote
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.use.scoring import GreedyPolicy
 from sb3_ndqn.zoo import search_space
-from sb3_ndqn.zoo.config import SHIPPED
+from sb3_ndqn.zoo.config_file import SHIPPED
 from tests.helpers import VECTOR, NoiseEnv, ScriptedEnv, small_model
 
 

@@ -4,13 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rl_zoo3
-import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.zoo import config
+from sb3_ndqn.config.yaml_text import parse_yaml
+from sb3_ndqn.zoo.config_file import SHIPPED
+from sb3_ndqn.zoo.entry import clean
 from sb3_ndqn.zoo.manager import NDQNManager
 from tests.helpers import PONG
 
@@ -28,11 +29,11 @@ SHORT_GAMES = ["--env-kwargs", "max_num_frames_per_episode:200"]
 
 
 @pytest.mark.parametrize(
-    "path", sorted({*config.SHIPPED.glob("*.yml")} - {*config.SHIPPED.glob("a2c_*")}), ids=lambda path: path.name
+    "path", sorted({*SHIPPED.glob("*.yml")} - {*SHIPPED.glob("a2c_*")}), ids=lambda path: path.name
 )
 def test_shipped_entries_pass_the_checks(path):
-    for entry in yaml.safe_load(path.read_text()).values():
-        assert config.clean(entry)["n_timesteps"] > (0 if entry["policy"] == "auto" else entry["learning_starts"])
+    for entry in parse_yaml(path.read_bytes(), path).values():
+        assert clean(entry)["n_timesteps"] > (0 if entry["policy"] == "auto" else entry["learning_starts"])
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3", "FrozenLake-v1"])

@@ -18,7 +18,7 @@ CHECKOUT = Path(__file__).parents[2]
     [
         *("setup_experiment", "read_hyperparameters", "create_log_folder", "create_callbacks", "create_envs"),
         *("_load_pretrained_agent", "_save_config", "learn", "save_trained_model", "objective"),
-        *("_preprocess_hyperparams", "_preprocess_schedules"),
+        *("_preprocess_hyperparams", "_preprocess_action_noise", "_maybe_normalize"),
     ],
 )
 def test_the_zoo_still_has_what_we_override(name):

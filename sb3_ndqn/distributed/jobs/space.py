@@ -15,7 +15,7 @@ from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.options import OPTIONS
 from sb3_ndqn.config.values import Finite, Flag, Positive, check, reject_unknown
 from sb3_ndqn.config.yaml_text import parse_yaml
-from sb3_ndqn.zoo import config
+from sb3_ndqn.zoo.entry import reject_unknown_keys
 
 _TRIES_PER_VALUE = 300
 _WHOLE = ("train_freq", "n_timesteps", "n_envs", "frame_stack", "ensemble", "stats_window_size")
@@ -75,10 +75,10 @@ class Space:
     """Each setting is a range `{low, high, log, step}`, a list of choices, or else a value that is pinned."""
 
     def __init__(self, path: Path) -> None:
-        self.settings: Settings = config.with_numbers(parse_yaml(path.read_bytes(), path))
+        self.settings: Settings = parse_yaml(path.read_bytes(), path)
         if not isinstance(self.settings, dict):
             raise ValueError(f"{path} needs lines such as `learning_rate: {{low: 1e-4, high: 1e-2, log: true}}`.")
-        config.reject_unknown_keys(self.settings)
+        reject_unknown_keys(self.settings)
         self._searched: dict[str, _Choices | _Range] = {}
         for name, value in self.settings.items():
             match value:

@@ -19,8 +19,8 @@ from sb3_ndqn.distributed.jobs.runner import Runner
 from sb3_ndqn.distributed.jobs.space import Space
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from sb3_ndqn.report.runs import read_evaluations
-from sb3_ndqn.zoo import config, search_space
-from sb3_ndqn.zoo.config import Entry
+from sb3_ndqn.zoo import search_space
+from sb3_ndqn.zoo.entry import Entry, clean, refuse_replaced_decay
 from sb3_ndqn.zoo.overlay import overlay_trial
 from sb3_ndqn.zoo.trials import short_warm_up
 
@@ -48,12 +48,12 @@ class Search:
     def __init__(self, root: Path, setup: Setup, prunes: bool) -> None:
         self._root = root
         self._setup = setup
-        self._pinned = config.with_numbers(setup.zoo.pinned())
+        self._pinned = setup.zoo.pinned()
         self.base = self._as_trial(setup.zoo.entry("ndqn", setup.env, for_trials=True), {})
         as_yaml(setup.env, self.base)  # which refuses what no trial could be given
         if setup.space is not None:
             setup.space.check(self._entry_with, self._pinned)
-            config.refuse_replaced_decay(self.base, setup.space.settings)
+            refuse_replaced_decay(self.base, setup.space.settings)
         self._lock = threading.Lock()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         storage = f"sqlite:///{str(root / 'study.db').replace('%', '%25').replace('?', '%3F')}"
@@ -138,7 +138,7 @@ class Search:
         return search_space.sample(trial, 0, self.base.get("n_envs", 1), {"entry": self.base, "pinned": self._pinned})
 
     def _entry_with(self, drawn: Entry) -> Entry:
-        return self._as_trial(config.clean(overlay_trial(self.base, drawn)), drawn)
+        return self._as_trial(clean(overlay_trial(self.base, drawn)), drawn)
 
     def _fail(self, trial: optuna.Trial, reason: str) -> None:
         trial.set_user_attr("error", reason)

@@ -85,7 +85,7 @@ class ZooArguments(NamedTuple):
         settings["optimize_hyperparameters"] = for_trials  # which get a shorter warm-up
         manager: Any = ExperimentManager(Namespace(), algo, env_id, "", **settings)
         with redirect_stdout(io.StringIO()):
-            entry = manager._resolve_entry() if algo == "ndqn" else manager.read_hyperparameters()[0]
+            entry = manager.resolve_entry() if algo == "ndqn" else manager.read_hyperparameters()[0]
         given = self.env_kwargs()
         return entry | {"env_kwargs": entry.get("env_kwargs", {}) | given} if given else entry
 
