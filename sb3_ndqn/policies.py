@@ -20,7 +20,8 @@ from torch import nn
 from sb3_ndqn.acting.predictor import values_by_head
 from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.extensions import Kind, class_of, is_own, require_callable, settings_of
-from sb3_ndqn.config.options import NETWORK_OPTIONS, Ensemble, Noisy, Recurrent
+from sb3_ndqn.config.kinds import Ensemble, Noisy, Recurrent
+from sb3_ndqn.config.options import NETWORK_OPTIONS
 from sb3_ndqn.encoding.gate import LAYERS, Gate, RefusedError
 from sb3_ndqn.encoding.torch_file import read_torch_file
 from sb3_ndqn.learning.averaging import resting_copy

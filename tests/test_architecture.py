@@ -13,7 +13,7 @@ from sb3_ndqn.networks import torch_private
 PACKAGE = Path(sb3_ndqn.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Each may import those after it.
-ORDER = """cli distributed.jobs __init__ zoo report callbacks use ndqn run distributed persistence policies logged envs
+ORDER = """cli distributed.jobs __init__ zoo report callbacks use ndqn distributed run persistence policies logged envs
     native learning acting replay networks encoding config transition spaces devices log_failures overrides
     aliases""".split()  # noqa: SIM905
 

@@ -51,6 +51,8 @@ REFUSED = {
     "prioritized": True,
     "sampler": "sb3_ndqn.Sampler",
     "replay_buffer_class": ReplayBuffer,
+    "replay_buffer_kwargs": {"keep_decoded": True},
+    "optimize_memory_usage": True,
     "bonus": "counts",
     "exploration": "lll",
     "exploration_repeat": 5,

@@ -38,7 +38,7 @@ def test_units_change_the_q_values_by_their_factor_and_nothing_else(options):
             60
         )
         found.append((model.q_values(obs * np.float32(factor)) / factor, model.env.envs[0].unwrapped.actions))
-        assert model.parts.metrics.last["train/mean_max_q"] / factor == pytest.approx(found[0][0].max(), rel=0.5)
+        assert model.training_run.metrics.last["train/mean_max_q"] / factor == pytest.approx(found[0][0].max(), rel=0.5)
     for q_values, actions in found[1:]:
         assert q_values == pytest.approx(found[0][0], rel=1e-5) and actions == found[0][1]
 

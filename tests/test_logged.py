@@ -109,7 +109,7 @@ def test_dict_observations_with_an_image_as_the_env_gives_it(form, tmp_path):
 )
 def test_actions_are_the_envs_own(space, actions, indices, outside):
     model = tiny(env=NoiseEnv(action_space=space)).add_data(counting_log(2) | {"actions": actions})
-    assert model.parts.actions.to_index(model.replay_buffer.actions).ravel().tolist() == indices
+    assert model.training_run.actions.to_index(model.replay_buffer.actions).ravel().tolist() == indices
     with pytest.raises(ValueError, match=r"actions\S* in row 1 holds .*outside"):
         model.add_data(counting_log(2) | {"actions": [actions[0], outside]})
 

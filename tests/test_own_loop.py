@@ -229,7 +229,7 @@ def test_a_model_that_learn_trained_takes_nested_values_as_the_env_has_them(tmp_
     model = NDQN.load(tmp_path / "model")
     assert model.act((3, {"vector": OBS})) in env.action_space
     model.observe((1, {"vector": OBS}), 0, False, False, action={"lamps": [1, 0], "turn": 1})
-    taken = model.parts.actions.decode(model.replay_buffer.actions[0, 0])[0]
+    taken = model.training_run.actions.decode(model.replay_buffer.actions[0, 0])[0]
     assert (taken["lamps"].tolist(), taken["turn"]) == ([1, 0], 1)
 
 
@@ -309,7 +309,7 @@ def test_masks_may_begin_late_and_be_unknown_at_a_time_limit():
             model.act(OBS, mask)
             goes_on = model.observe(OBS, 0, False, truncated)
     assert not goes_on and ["time limit" in str(each.message) for each in caught] == [True]
-    sample = model._replay().sample_at(np.arange(4))
+    sample = model.training_run.replay.sample_at(np.arange(4))
     assert (~sample.illegal).int().tolist() == [[1, 1, 1], [0, 1, 0], [0, 0, 1], [1, 0, 0]]
     assert (~sample.next_illegal).int().tolist() == [[1, 1, 1], [0, 0, 1], [1, 1, 1], [1, 1, 1]]
 

@@ -44,8 +44,8 @@ def test_an_update_has_the_errors_of_playing_each_step_from_the_stored_state(n_e
     env = make_vec_env(MethodMaskEnv, n_envs)
     options = {"buffer_size": buffer_size, "n_steps": n_steps, "double": double, "prioritized": True, "gamma": 0.5}
     model = recurrent(env=env, target_update_interval=1000, **options).learn(60)
-    buffer, rule, learner = model.replay_buffer, model._current_rule(), model.parts.trainer.learner
-    sample = model._replay().draw(40)
+    buffer, rule, learner = model.replay_buffer, model.training_run.current_rule(), model.training_run.trainer.learner
+    sample = model.training_run.replay.draw(40)
     _, _, errors, _ = learner._eager_loss(learner.prepare(sample, rule, np.random.default_rng(0)), rule)
 
     size, newest, wanted = buffer.size(), (buffer.pos - 1) % buffer.buffer_size, []
@@ -81,7 +81,7 @@ def test_the_stored_state_is_that_of_acting_and_is_zero_at_an_episodes_start():
 
 def test_a_sequence_has_one_weight_and_one_priority():
     model = recurrent(prioritized={"alpha": 1, "epsilon": 1e-12}).learn(40)
-    replay = model._replay()
+    replay = model.training_run.replay
     sample = replay.draw(8)
     assert [len(set(each.tolist())) for each in sample.weights.view(2, 4)] == [1, 1]
     replay.reprioritise(sample.cells._replace(indices=sample.cells.indices[:4]), np.float32([0, 0, 0, 4]))

@@ -52,11 +52,11 @@ class EpisodeLog(RunHooks):
         model, infos = self.model, self.locals["infos"]
         actor = infos[0].get(ACTOR_KEY, {"number": 0, "step": None})
         if actor["step"] == 0 or actor["number"] not in self._tallies:
-            no_actions = np.zeros((model.n_envs, model.parts.actions.count), np.int64)
+            no_actions = np.zeros((model.n_envs, model.training_run.actions.count), np.int64)
             self._tallies[actor["number"]] = no_actions, np.zeros(model.n_envs), np.zeros(model.n_envs)
         counts, q_sums, q_steps = self._tallies[actor["number"]]
-        counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.parts.actions.first] += 1
-        if (max_q := model.parts.actor.max_q) is not None:
+        counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.training_run.actions.first] += 1
+        if (max_q := model.training_run.actor.max_q) is not None:
             q_sums += max_q
             q_steps += 1
         if rows := [self._finish(actor["number"], env, info) for env, info in enumerate(infos) if "episode" in info]:
@@ -70,14 +70,14 @@ class EpisodeLog(RunHooks):
         """Make the row of a game that has ended, and clear its tallies."""
         model, episode = self.model, info["episode"]
         counts, q_sums, q_steps = self._tallies[actor]
-        epsilon = 1.0 if model.num_timesteps <= model._warm_up else model.exploration_rate
+        epsilon = 1.0 if model.num_timesteps <= model.training_run.warm_up else model.exploration_rate
         epsilon = info[ACTOR_KEY]["epsilon"] if ACTOR_KEY in info else epsilon
         max_q = q_sums[env] / q_steps[env] if q_steps[env] else None
-        measures = [epsilon, max_q, model.parts.metrics.last.get("train/loss")]
+        measures = [epsilon, max_q, model.training_run.metrics.last.get("train/loss")]
         row = [model.num_timesteps, f"{(time.time_ns() - model.start_time) / 1e9:.2f}"]
         row += [actor * model.n_envs + env, episode["r"], episode["l"]]
         row += ["" if value is None else f"{value:.6g}" for value in measures]
-        row += [f"{model.parts.clock.seconds.get(phase, 0):.2f}" for phase in PHASES] + counts[env].tolist()
+        row += [f"{model.training_run.clock.seconds.get(phase, 0):.2f}" for phase in PHASES] + counts[env].tolist()
         counts[env] = q_sums[env] = q_steps[env] = 0
         return row
 
@@ -86,6 +86,6 @@ class EpisodeLog(RunHooks):
             self._file.add(rows)
 
     def _header(self) -> list[str]:
-        names = self.model.parts.actions.names(self.training_env)
+        names = self.model.training_run.actions.names(self.training_env)
         columns = ["step", "seconds", "env", "score", "length", "epsilon", "mean_max_q", "loss"]
         return columns + [f"{phase}_seconds" for phase in PHASES] + [f"action_{name}" for name in names]

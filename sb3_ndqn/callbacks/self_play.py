@@ -76,7 +76,7 @@ class SelfPlay(BaseCallback):
             self._add_copy()
         for env in envs:
             env.league = League(self._draw, self._move, self._record)
-            self.model.parts.until_learn_ends.callback(setattr, env, "league", None)
+            self.model.training_run.until_learn_ends.callback(setattr, env, "league", None)
         self._log()
 
     def _on_rollout_start(self) -> None:

@@ -22,7 +22,7 @@ class Member(TypedDict):
 
 
 def current_weights(model: NDQN) -> Weights:
-    model.parts.trainer.runner.wait()
+    model.training_run.wait()
     return {name: tensor.numpy(force=True).copy() for name, tensor in player_of(model.policy).state_dict().items()}
 
 
@@ -39,7 +39,7 @@ class FrozenPlayer:
     """Plays as `model.predict` did with these weights. It has its own kernels' tables, so no move rebuilds any."""
 
     def __init__(self, model: NDQN, weights: Weights) -> None:
-        policy, parts = model.policy, model.parts
+        policy, parts = model.policy, model.training_run
         parts.trainer.runner.wait()
         self._policy = deepcopy(policy, {id(policy.optimizer): None, id(policy.q_net_target): None})
         player_of(self._policy).load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})

@@ -116,8 +116,8 @@ class SnapshotCallback(RunHooks):
             raise ValueError("Give SnapshotCallback to `learn` itself. Inside an event callback it would never run.")
         if self._has_served:
             raise ValueError("A SnapshotCallback serves one call of `learn`. Give each call its own folder.")
-        parts = self.model.parts
-        self._own_loop = None if parts.pacer.is_offline else self.model._own_loop
+        run = self.model.training_run
+        self._own_loop = None if run.progress.call.is_offline else run.own_loop
         self._take_folder()
         self._has_served = True
         self._settings, self._curves = RunSettings(self.model), Curves(self.model)
@@ -129,27 +129,27 @@ class SnapshotCallback(RunHooks):
             self.has_resumed = True
         if self._handle_signals is not False:
             self._listen()
-        parts.until_learn_ends.push(self._on_exit)
+        run.until_learn_ends.push(self._on_exit)
 
     def _take_folder(self) -> None:
         earlier = _OWN_LOOPS.get(self.folder.path)
-        if earlier is not None and earlier is not self.model._own_loop:
+        if earlier is not None and earlier is not self.model.training_run.own_loop:
             earlier.close(f"Another model has taken over the snapshots in {self.folder.path}")
-        self.model.parts.until_learn_ends.enter_context(self.folder.locked())
+        self.model.training_run.until_learn_ends.enter_context(self.folder.locked())
         if self._own_loop is not None:
             _OWN_LOOPS[self.folder.path] = self._own_loop
 
     def _listen(self) -> None:
-        parts = self.model.parts
+        run = self.model.training_run
         if self._own_loop is not None:
             self._stop.on_request = partial(self._own_loop.when_idle, self._stop_between_calls)
-        parts.until_learn_ends.enter_context(self._stop.listening())
-        parts.while_waiting.append(self._stop_between_calls)
-        parts.until_learn_ends.callback(parts.while_waiting.remove, self._stop_between_calls)
+        run.until_learn_ends.enter_context(self._stop.listening())
+        run.while_waiting.append(self._stop_between_calls)
+        run.until_learn_ends.callback(run.while_waiting.remove, self._stop_between_calls)
 
     def _restore(self, path: Path, content: StateDict) -> None:
         model = self.model
-        run_state.require_same_call(model, content, path)
+        run_state.require_same_call(model.training_run, content, path)
         self._settings.require_no_undone_edit(content["settings"], path)
         restarted_as = run_state.restore_run(model, content, path)
         self._settings.load_state_dict(content["settings"])
@@ -253,7 +253,7 @@ class SnapshotCallback(RunHooks):
         self._write(capture_failed_vec_env(self.training_env, sound_env, time.monotonic() - taken_at, reason))
 
     def _capture_env(self) -> StateDict | None:
-        if self.model.parts.pacer.is_offline:
+        if self.model.training_run.progress.call.is_offline:
             return None
         self._sound_env = capture_vec_env(self.training_env), time.monotonic()
         return self._sound_env[0]

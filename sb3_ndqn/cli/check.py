@@ -99,7 +99,7 @@ def _examine(
             model = found.play(seed, steps, seconds)
     except ValueError as error:
         return "training would stop.", [from_message("error", str(error))], None
-    masks = model.parts.masks
+    masks = model.training_run.masks
     lines = [f"{len(found.rewards):,} random steps and {len(found.scores):,} games."]
     if found.scores:
         score, length = statistics.fmean(found.scores), statistics.fmean(found.lengths)

@@ -67,13 +67,13 @@ def evaluate(
         n_envs = int(min(envs or (_ENVS if frames is None else 4), wanted))
         env = env_to_play(model, n_envs, seed, sticky, max_frames, SubprocVecEnv if subproc else None, env_kwargs)
         with closing(env), tqdm(total=frames or wanted, unit="frame" if frames else "game", disable=None) as bar:
-            game_name = env.get_attr("_game", 0)[0] if model.parts.record.is_atari else None
+            game_name = env.get_attr("_game", 0)[0] if model.training_run.record.is_atari else None
             skip = frames_per_step(model, env_kwargs)
             for game in play_games(env, player.act, wanted, frames or math.inf, skip, with_checksums=True):
                 games.append(game)
                 bar.update(game.frames if frames else 1)
     scores = [game.score for game in games]
-    recipe = model.parts.record.recipe or {}
+    recipe = model.training_run.record.recipe or {}
     result = {
         "model": str(model_path),
         "env": recipe["env_id"],

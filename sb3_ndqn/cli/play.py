@@ -66,10 +66,10 @@ def play(
     if delay is None:
         delay = (
             _ATARI_DELAY
-            if model.parts.record.is_atari
+            if model.training_run.record.is_atari
             else 1000 / (env.get_attr("metadata")[0].get("render_fps") or 30)
         )
-    paint = Painter(model.parts.actions.names(env), overlay)
+    paint = Painter(model.training_run.actions.names(env), overlay)
     with closing(env), ExitStack() as stack:
         keep = dump and stack.enter_context(outputs.dump(dump))
         show = video and stack.enter_context(outputs.recording(video, delay))

@@ -100,7 +100,7 @@ playing_options = stacked(
 
 def frames_per_step(model: NDQN, env_kwargs: Settings) -> int:
     """The frames that an Atari env skips itself, of which Monitor counts one."""
-    if not model.parts.record.is_atari or (recipe := model.parts.record.recipe) is None:
+    if not model.training_run.record.is_atari or (recipe := model.training_run.record.recipe) is None:
         return 1
     settings = gym.spec(recipe["env_id"]).kwargs | recipe["env_kwargs"] | env_kwargs
     skip = settings.get("frameskip", 1)
@@ -117,14 +117,14 @@ def env_to_play(
     env_kwargs: Settings,
 ) -> VecEnv:
     if sticky is not None:
-        if not model.parts.record.is_atari:
+        if not model.training_run.record.is_atari:
             raise ValueError("--sticky is for Atari games. Leave it out.")
         env_kwargs = env_kwargs | {"repeat_action_probability": sticky}
     cap: dict[str, float] = {"steps": max(max_frames // frames_per_step(model, env_kwargs), 1)}
     set_random_seed(seed)  # for an env that draws from the global generators
     try:
         with redirect_stdout(sys.stderr):  # whatever an env prints must not spoil --json
-            return model.parts.record.make_env(n_envs, seed, vec_env_cls, cap, **env_kwargs)
+            return model.training_run.record.make_env(n_envs, seed, vec_env_cls, cap, **env_kwargs)
     except TypeError as error:
         raise ValueError(f"The env does not take these arguments, or a wrapper needs others: {error}") from error
     except (RuntimeError, LookupError, AttributeError, AssertionError) as error:

@@ -1,20 +1,29 @@
-"""Types for what users write, which pydantic checks, and its errors put into a sentence that names the fix."""
+"""Types for what users write. Pydantic checks them, and `check` puts its error into a sentence that names the fix."""
 
 import difflib
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial, reduce
+from operator import or_
 from typing import Annotated, Any, get_args
 
-from pydantic import AfterValidator, GetCoreSchemaHandler, TypeAdapter, ValidationError, WrapValidator
-from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, core_schema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
+)
+from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError
 
 Handler = Callable[[object], object]
 
 
 def check(kind: object, name: str, value: object) -> Any:
-    """`value` as a `kind`, such as `Count`. Raises a ValueError that calls it `name`."""
+    """Return `value` as a `kind`, such as `Count`, or raise a ValueError that calls it `name`."""
     try:
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
@@ -22,7 +31,7 @@ def check(kind: object, name: str, value: object) -> Any:
 
 
 def check_each(group: type, **values: object) -> list[Any]:
-    """Arguments that have the names and types of a TypedDict's keys."""
+    """Check arguments that have the names and types of a TypedDict's keys."""
     return [check(group.__annotations__[name], name, value) for name, value in values.items()]
 
 
@@ -33,90 +42,99 @@ def reject_unknown(names: Collection[object], known: Collection[str], where: str
 
 
 def broken(rule: str) -> PydanticCustomError:
-    """For a validator to raise. The rule follows "must be"."""
+    """Make the error for a validator to raise. The rule follows the words "must be"."""
     return PydanticCustomError("rule", rule)
 
 
-@dataclass(frozen=True)
-class MustBe:
-    """Gives whatever is wrong with a value as this rule."""
+class MustBe(WrapValidator):
+    """Reports whatever is wrong with a value as this one rule."""
 
-    rule: str
-
-    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return _with_rule(handler(source), self.rule)
+    def __init__(self, rule: str) -> None:
+        super().__init__(partial(_reporting, rule))
 
 
 @dataclass(frozen=True)
 class Range:
-    """The bounds of an int or a float. It may be written as `1e5`, also as text, which is how YAML reads that."""
+    """The bounds of an int or a float. The number may be written as `1e5`, also as text."""
 
     low: float
     high: float = math.inf
     above_low: bool = False
     may_be_infinite: bool = False
 
-    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
-        schema: CoreSchema = core_schema.float_schema(
-            ge=self.low, gt=self.low if self.above_low else None, le=self.high, allow_inf_nan=self.may_be_infinite
-        )
-        bounds = [f"{'above' if self.above_low else 'at least'} {self.low:,}"] * (self.low > -math.inf)
-        bounds += [f"at most {self.high:,}"] * (self.high < math.inf)
-        rule = "a whole number" if source is int else "a number"
+    def __get_pydantic_core_schema__(self, source: type, handler: GetCoreSchemaHandler) -> CoreSchema:
+        low = Field(gt=self.low) if self.above_low else Field(ge=self.low)
+        number = Annotated[float, low, Field(le=self.high, allow_inf_nan=self.may_be_infinite)]
+        convert = WrapValidator(_as_int if source is int else _as_float)
+        return handler.generate_schema(Annotated[number, convert, MustBe(self._rule(source))])
 
-        def validate(value: object, as_float: Callable[[object], float]) -> float:
-            if isinstance(value, bool) or (source is int and not as_float(value).is_integer()):
-                raise ValueError
-            return int(value if isinstance(value, int) else as_float(value)) if source is int else as_float(value)
-
-        schema = core_schema.no_info_wrap_validator_function(validate, schema)
-        return _with_rule(schema, f"{rule}, {' and '.join(bounds)}" if bounds else rule)
+    def _rule(self, source: type) -> str:
+        noun = "a whole number" if source is int else "a number"
+        bounds = []
+        if self.low > -math.inf:
+            bounds.append(f"{'above' if self.above_low else 'at least'} {self.low:,}")
+        if self.high < math.inf:
+            bounds.append(f"at most {self.high:,}")
+        return f"{noun}, {' and '.join(bounds)}" if bounds else noun
 
 
 @dataclass(frozen=True)
 class Group:
-    """A TypedDict of settings. An unknown key gets a suggestion. As a `switch`, true means the defaults."""
+    """Marks a TypedDict of settings. An unknown key gets a suggestion. As a `switch`, true means the defaults."""
 
     switch: bool = False
 
     def __get_pydantic_core_schema__(self, source: type, handler: GetCoreSchemaHandler) -> CoreSchema:
-        keys = list(source.__annotations__)
+        keys = [key for key in source.__annotations__ if key != "kind"]
 
         def validate(value: object, settings: Handler) -> object:
             if isinstance(value, Mapping):
-                for key in value.keys() - keys:
+                for key in value.keys() - source.__annotations__.keys():
                     raise PydanticCustomError("unknown", _hint(key, keys), {"key": key})
                 return settings(dict(value))
             if self.switch and (value is None or _is_flag(value)):
                 return settings({}) if value else False
             raise broken(f"{'true, false, or ' * self.switch}a dict of {', '.join(keys)}")
 
-        return core_schema.no_info_wrap_validator_function(validate, handler(source))
+        return handler.generate_schema(Annotated[source, WrapValidator(validate)])
 
 
 class Kinds:
-    """The name of a kind, or a dict with "kind" and the settings in that kind's TypedDict."""
+    """A union of TypedDicts that their key "kind" tells apart. The name of a kind stands for its defaults."""
 
-    def __init__(self, **kinds: type) -> None:
-        self._kinds = kinds
+    def __init__(self, *kinds: type) -> None:
+        self._union: Any = reduce(or_, (Annotated[kind, Group()] for kind in kinds))  # type: ignore[arg-type]
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
-        def validate(value: object) -> dict[str, object]:
-            given = dict(value) if isinstance(value, Mapping) else {"kind": value}
-            if not isinstance(kind := given.pop("kind", None), str) or kind not in self._kinds:
-                raise PydanticCustomError("kind", _one_of(self._kinds), {"got": kind})
-            return {kind: given}
+        return handler.generate_schema(Annotated[self._union, Field(discriminator="kind"), BeforeValidator(with_kind)])
 
-        fields = {
-            name: core_schema.typed_dict_field(handler.generate_schema(Annotated[group, Group()]), required=False)
-            for name, group in self._kinds.items()
-        }
-        by_kind = core_schema.no_info_before_validator_function(validate, core_schema.typed_dict_schema(fields))
-        return core_schema.no_info_after_validator_function(_flattened, by_kind)
+
+def with_kind(option: object) -> dict[str, object]:
+    """Turn an option that is a name, a class or a dict into a dict that has the key "kind"."""
+    return {"kind": None, **option} if isinstance(option, Mapping) else {"kind": option}
 
 
 def choice(literal: object) -> MustBe:
-    return MustBe(_one_of(get_args(literal)))
+    return MustBe(f"one of {', '.join(map(repr, get_args(literal)))}")
+
+
+def _reporting(rule: str, value: object, handler: Handler) -> object:
+    try:
+        return handler(value)
+    except ValidationError:
+        raise broken(rule) from None
+
+
+def _as_float(value: object, handler: Callable[[object], float]) -> float:
+    if isinstance(value, bool):
+        raise ValueError
+    return handler(value)
+
+
+def _as_int(value: object, handler: Callable[[object], float]) -> int:
+    if not (number := _as_float(value, handler)).is_integer():
+        raise ValueError
+    return value if type(value) is int else int(number)  # a float would round a large one
 
 
 def _is_flag(value: object) -> bool:
@@ -149,19 +167,6 @@ def _adapter(kind: Any) -> TypeAdapter:
     return TypeAdapter(kind)
 
 
-def _with_rule(schema: CoreSchema, rule: str) -> CoreSchema:
-    return core_schema.custom_error_schema(schema, "rule", custom_error_message=rule)
-
-
-def _flattened(by_kind: dict[str, dict[str, object]]) -> dict[str, object]:
-    ((kind, settings),) = by_kind.items()
-    return {"kind": kind, **settings}
-
-
-def _one_of(choices: Collection[str]) -> str:
-    return f"one of {', '.join(map(repr, choices))}"
-
-
 def _hint(name: object, known: Collection[str]) -> str:
     close = difflib.get_close_matches(str(name), known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(sorted(known)) or 'none'}."
@@ -171,8 +176,8 @@ def _sentence(name: str, error: ErrorDetails) -> str:
     path, context = error["loc"], error.get("ctx", {})
     if error["type"] == "value_error":
         return str(context["error"])
-    if error["type"] == "kind":
-        return f"The kind of {name} must be {error['msg']}. Got {context['got']!r}."
+    if error["type"] == "union_tag_invalid":
+        return f"The kind of {name} must be one of {context['expected_tags']}. Got {error['input']['kind']!r}."
     if error["type"] == "unknown":
         return f"{context['key']!r} is not a setting of {f'the {path[0]} {name}' if path else name}. {error['msg']}"
     if path:

@@ -40,7 +40,6 @@ _MOVED = {
     "sb3_ndqn.common.layout": "sb3_ndqn.spaces.layout",
     "sb3_ndqn.common.transition": "sb3_ndqn.transition",
     "sb3_ndqn.common.schedules": "sb3_ndqn.config.schedules",
-    "sb3_ndqn.sources.relay": "sb3_ndqn.envs.relay",
 }
 _MOVED_START = re.compile(f"^({'|'.join(map(re.escape, _MOVED))})(?=$|[.:])")
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.config.options import Augment
+from sb3_ndqn.config.kinds import Augment
 from sb3_ndqn.devices import Download
 from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.replay.replay import Replay

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.config.options import Munchausen
+from sb3_ndqn.config.kinds import Munchausen
 from sb3_ndqn.learning.targets import (
     conservative_penalty,
     greedy_backup,

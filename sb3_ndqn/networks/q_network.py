@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.extensions import Kind
-from sb3_ndqn.config.options import Ensemble, Noisy, Recurrent
+from sb3_ndqn.config.kinds import Ensemble, Noisy, Recurrent
 from sb3_ndqn.devices import upload
 from sb3_ndqn.networks import torch_private
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote

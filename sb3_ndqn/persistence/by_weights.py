@@ -5,7 +5,8 @@ import warnings
 from itertools import product
 
 from sb3_ndqn.aliases import Settings, StateDict
-from sb3_ndqn.config.options import C51_ENDS, NETWORK_OPTIONS, checked
+from sb3_ndqn.config.kinds import C51_ENDS
+from sb3_ndqn.config.options import NETWORK_OPTIONS, checked
 from sb3_ndqn.networks.torsos import TORSOS
 from sb3_ndqn.persistence.model_file import ModelFile
 from sb3_ndqn.policies import make_policy
@@ -67,7 +68,7 @@ def _choices(attributes: StateDict, shapes: StateDict) -> dict[str, list[object]
     cosines = [shape[1] for name, shape in shapes.items() if name == "embedding.linear.weight"]
     heads: list[object] = [{"kind": "iqn", "cosines": count} for count in cosines]
     heads = heads or ["scalar", {"kind": "c51"} | C51_ENDS, "qr"]
-    chosen = attributes["_parts"]["auto"]["chosen"]
+    chosen = attributes["_parts"]["choices"]["chosen"]
     others: Settings = {"head": heads, "ensemble": [1, *ensembles], "torso": [chosen.get("torso"), None, *TORSOS]}
     others["recurrent"] = memory[:1] or [False]
     return choices | {key: [attributes[key], *values] for key, values in others.items()}

@@ -4,6 +4,7 @@ import inspect
 import secrets
 import warnings
 import zipfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import IO, Any, NamedTuple
 
@@ -39,19 +40,29 @@ class Request(NamedTuple):
     overrides: Settings
 
 
-def load_model(model_class: Any, path: PathOrFile, request: Request) -> Any:
+class Builder(NamedTuple):
+    """A model's class, and its private methods that SB3's `load` calls."""
+
+    model_class: type
+    wrap_env: Callable[..., Any]
+    set_up: Callable[[Any], None]
+    torch_names: Callable[[Any], tuple[list[str], list[str]]]
+
+
+def load_model(builder: Builder, path: PathOrFile, request: Request) -> Any:
     is_bystander = request.env is None and request.overrides.get("seed") is None
     with open_to_read(path, ".zip") as file, global_generators_kept() if is_bystander else nullcontext():
-        model = _load(model_class, file, Gate(path, request.trust), request)
+        model = _load(builder, file, Gate(path, request.trust), request)
     if is_bystander and model.seed is None:  # its seed came from a generator that was put back, and would repeat
-        model.parts.seed(secrets.randbits(31), model.replay_buffer)
+        model.training_run.seed(secrets.randbits(31))
     return model
 
 
-def _load(model_class: Any, file: IO[bytes], gate: Gate, request: Request) -> Any:
+def _load(builder: Builder, file: IO[bytes], gate: Gate, request: Request) -> Any:
     saved = ModelFile(file, gate.name)
     if request.print_system_info:
         _print_systems(file)
+    model_class = builder.model_class
     known = {*OPTIONS, *inspect.signature(model_class).parameters}
     given = saved.replacements(request.overrides, request.custom_objects, known)
     # Of policy_kwargs as a keyword, SB3 only checks that they are the saved ones.
@@ -71,35 +82,37 @@ def _load(model_class: Any, file: IO[bytes], gate: Gate, request: Request) -> An
     try:
         if (misfit := saved.misfit(given)) is not None:
             raise ValueError(misfit)
-        model = _model_with(model_class, attributes, members, request, gate, "policy_kwargs" in withheld)
+        model = _model_with(builder, attributes, members, request, gate, "policy_kwargs" in withheld)
     except (ValueError, RuntimeError):
         # Version 1 recorded options that were assigned after the network had been built.
         if saved.version != 1 or not (actual := options_by_weights(gate.name, saved, attributes, given, members)):
             raise
-        model = _model_with(model_class, attributes | actual, members, request, gate, "policy_kwargs" in withheld)
-    model._withheld = withheld
-    model._given = sorted({*model._given, *given.keys() & (OPTIONS.keys() | request.overrides.keys())})
-    model.parts.record.came_from(gate)
+        model = _model_with(builder, attributes | actual, members, request, gate, "policy_kwargs" in withheld)
+    model.training_run.withheld = withheld
+    model.training_run.choices.given |= given.keys() & OPTIONS.keys()
+    model.training_run.record.came_from(gate)
     _load_included_replay(model, file, pickled_replay)
     return model
 
 
 def _model_with(
-    model_class: Any, attributes: StateDict, members: StateDict, request: Request, gate: Gate, skips_optimizer: bool
+    builder: Builder, attributes: StateDict, members: StateDict, request: Request, gate: Gate, skips_optimizer: bool
 ) -> Any:
     if missing := [key for key in ("policy_class", *_SPACES) if key not in attributes]:
         raise ValueError(f"{gate.name} was saved without its {missing[0]}, so no model can be built from it.")
     attributes = dict(attributes)
     env = attributes.pop("env", None)
     if request.env is not None:
-        env = model_class._wrap_env(request.env, attributes.get("verbose", 0))
+        env = builder.wrap_env(request.env, attributes.get("verbose", 0))
         check_for_correct_spaces(env, *(attributes[key] for key in _SPACES))
         attributes |= {"n_envs": env.num_envs} | ({"_last_obs": None} if request.force_reset else {})
-    model = model_class(policy=attributes["policy_class"], env=env, device=request.device, _init_setup_model=False)
+    model = builder.model_class(
+        policy=attributes["policy_class"], env=env, device=request.device, _init_setup_model=False
+    )
     vars(model).update(attributes)
-    model._setup_model()
+    builder.set_up(model)
 
-    with_state, variable_names = model._get_torch_save_params()
+    with_state, variable_names = builder.torch_names(model)
     parameters = {name: state for name, state in members.items() if name != VARIABLES}
     variables = members.get(VARIABLES) or {}
     require_known(gate.name, parameters, with_state)

@@ -4,27 +4,31 @@ Each takes content of any version, and leaves that of the newest as it is. So re
 strictly. Version 1 was written by two releases, and the first of them lacks some of its keys.
 """
 
+import io
 import pickle
 import re
 from collections.abc import Callable
 from copy import copy
+from typing import Any
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.yaml_text import parse_yaml
 from sb3_ndqn.encoding.pickles import read_pickle
-from sb3_ndqn.encoding.references import Reference
+from sb3_ndqn.encoding.references import MovedUnpickler, Reference
 
 VERSION = 2
 MODEL_VERSION_KEY = "_ndqn_format"
 
 # Version 1 of a model has its parts' state among its attributes. Here each name has its old key, and its default.
 _FLAT_PARTS: dict[str, dict[str, tuple[str, object]]] = {
-    "pacer": {
-        "calls": ("_n_calls", 0),
-        "paused_until": ("_updates_paused_until", 0),
+    "budget": {
         "horizon": ("_exploration_horizon", None),
         "keeps_schedules": ("_keeps_schedules", False),
         "final_step": ("_final_step", 0),
+        "own_loop": ("_own_plan", None),
+    },
+    "pacer": {
+        "paused_until": ("_updates_paused_until", 0),
         "rewards_seen": ("_rewards_seen", 0),
         "waited": ("_steps_waited", 0),
     },
@@ -42,8 +46,19 @@ _FLAT_PARTS: dict[str, dict[str, tuple[str, object]]] = {
         "normalization": ("_normalization", None),
     },
     "actor": {"guides": ("_saved_guides", {})},
-    "auto": {"given": ("_given", []), "chosen": ("_chosen", {}), "head_start": ("_head_start", [False, False])},
-    "own_loop": {"plan": ("_own_plan", None)},
+    "choices": {"given": ("_given", []), "chosen": ("_chosen", {}), "head_start": ("_head_start", [False, False])},
+}
+# The counters of a snapshot, with their keys in version 1.
+_COUNTERS = {
+    "steps": "num_timesteps",
+    "vector_steps": "_n_calls",
+    "updates": "_n_updates",
+    "episodes": "_episode_num",
+    "epsilon": "exploration_rate",
+    "obs": "_last_obs",
+    "raw_obs": "_last_original_obs",
+    "first": "_num_timesteps_at_start",
+    "remaining": "_current_progress_remaining",
 }
 
 
@@ -56,7 +71,8 @@ def model(attributes: StateDict) -> StateDict:
         part: {name: rest.pop(key, copy(default)) for name, (key, default) in places.items()}
         for part, places in _FLAT_PARTS.items()
     }
-    parts["auto"]["is_auto"] = bool(parts["auto"]["chosen"])
+    parts["choices"]["is_auto"] = bool(parts["choices"]["chosen"])
+    parts["metrics"] |= {"totals": [0.0, 0.0, 0.0], "updates": 0}
     return rest | {"_parts": parts, MODEL_VERSION_KEY: VERSION}
 
 
@@ -141,45 +157,58 @@ def snapshot(content: StateDict) -> StateDict:
     if training.get("had_actors"):
         env = env | {"restart": "the envs of actors are not saved"}
     saved_replay = training["replay"]
+    if own_loop := _own_loop_state(env, training["counters"]["_last_obs"]):
+        env["members"][0] |= {"attributes": None, "own": None}
     return {
-        "run": _run_state(training),
+        "progress": _progress(training),
+        "has_masks": isinstance(saved_replay, dict) and "illegal" in saved_replay["state"]["table"],
+        "own_loop": own_loop,
         "settings": {"began_with": {}, "changed": pickle.dumps(content["changed_settings"])},
         "parameters": training["parameters"],
         "replay": replay(saved_replay, assume_legal=True) if isinstance(saved_replay, dict) else saved_replay,
         "env": env,
-        "actors": {"env_calls": []},
+        "crew": {"env_calls": []},
         "random": {key: state for key, state in training["random"].items() if key not in ("exploration", "updates")},
         **_part_states(training),
-        "auto": {"head_start": None},
+        "head_start": None,
         "log": {"folder": None, "first": None, "sizes": {}} | content["log"],
         "callbacks": {name: _callback_state(state) for name, state in content["callbacks"].items()},
         "platform": _platform(content),
     }
 
 
-def _run_state(training: StateDict) -> StateDict:
-    of_the_pacer = ("_n_calls", "_updates_paused_until")
-    saved_replay = training["replay"]
-    return {
-        "counters": {name: value for name, value in training["counters"].items() if name not in of_the_pacer},
-        "episodes": training["episodes"],
+def _progress(training: StateDict) -> StateDict:
+    return {name: training["counters"][key] for name, key in _COUNTERS.items()} | {
+        "games": training["episodes"],
         "elapsed_ns": training["elapsed_ns"],
         "is_offline": False,
-        "rollout": None,
-        "has_masks": isinstance(saved_replay, dict) and "illegal" in saved_replay["state"]["table"],
+        "unfinished_rollout": None,
+        "logged_rows": 0,
+        "has_learnt_offline": False,
     }
+
+
+def _own_loop_state(env: StateDict, obs: object) -> StateDict | None:
+    """Version 1 played an own loop through an env of ours, whose Monitor has the rewards of the running episode."""
+    member = env["members"][0] if env["members"] else {}
+    if b"Relay" not in (member.get("attributes") or b"") or b"is_in_episode" not in (member.get("own") or b""):
+        return None
+    unpickler: Any = MovedUnpickler(io.BytesIO(member["attributes"]))
+    unpickler.persistent_load = int
+    rewards = unpickler.load()[1][0]["rewards"]
+    is_in_episode = pickle.loads(member["own"])[1]["is_in_episode"]
+    return {"obs": obs if is_in_episode else None, "score": sum(rewards), "length": len(rewards)}
 
 
 def _part_states(training: StateDict) -> StateDict:
     counters, random, parts = training["counters"], training["random"], training.get("parts", {})
-    pacer = {"calls": counters["_n_calls"], "paused_until": counters["_updates_paused_until"]}
-    pacer |= {"rewards_seen": 0, "waited": 0, "logged_rows": 0, "has_learnt_offline": False}
+    pacer = {"paused_until": counters["_updates_paused_until"], "rewards_seen": 0, "waited": 0}
     runner = {"reports": [], "published": {}} | parts.get("trainer", {}).get("runner", {})
     scores = {"random": [], "random_steps": 0, "warm_up_steps": 0, "recent": [], "games": 0, "is_settled": False}
     return {
         "actor": {"explorer": random["exploration"], "guides": training.get("guides", {})} | parts.get("actor", {}),
         "trainer": {"rng": random.get("updates", random["exploration"]["rng"]), "runner": runner},
-        "pacer": pacer | parts.get("pacer", {}),
+        "pacer": {name: parts.get("pacer", {}).get(name, value) for name, value in pacer.items()},
         "metrics": parts.get("metrics", {"last": {}, "totals": [0.0, 0.0, 0.0], "updates": 0}),
         "masks": parts.get("masks", {"by_state": None}),
         "health": parts.get("health", {"limit": None, "scores": scores}),

@@ -21,31 +21,27 @@ from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write
 from sb3_ndqn.persistence.migrations import MODEL_VERSION_KEY, VERSION
 from sb3_ndqn.persistence.parameters import VARIABLES
 from sb3_ndqn.persistence.replay_file import write_replay
-from sb3_ndqn.persistence.saved_code import OPTIMIZER, names_code, still_withheld
+from sb3_ndqn.persistence.saved_code import OPTIMIZER, names_code
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
 REPLAY_MEMBER, SYSTEM_MEMBER = "replay", "system_info.txt"
 _DQN_KEYS = {"target_update_interval", "exploration_final_eps", "policy_class"}
-_SETTINGS = {*OPTIONS, "replay_buffer_class", "replay_buffer_kwargs"}
 # A model builds these again, so they are neither written nor read.
-_REBUILT = {"lr_schedule", "exploration_schedule", "batch_norm_stats", "batch_norm_stats_target", "_withheld"}
+_REBUILT = {"lr_schedule", "exploration_schedule", "batch_norm_stats", "batch_norm_stats_target"}
 
 
 def save_model(
-    model: Any, path: PathOrFile, exclude: Iterable[str] | None, include: Iterable[str] | None, parts: StateDict
+    model: Any, path: PathOrFile, attributes: Settings, left_out: set[str], with_state: list[str], variables: list[str]
 ) -> None:
-    """Write the attributes that SB3 would, and the state of the `parts`."""
-    with_state, variables = model._get_torch_save_params()
-    left_out = {*(exclude or ()), *model._excluded_save_params()} - set(include or ())
-    left_out |= _REBUILT | {name.partition(".")[0] for name in with_state + variables}
-    attributes, members = dict(vars(model)), model.get_parameters()
+    """Write the attributes that are not `left_out`, and the tensors that the last two arguments name."""
+    left_out = left_out | _REBUILT | {name.partition(".")[0] for name in with_state + variables}
+    members = model.get_parameters()
     members["policy"] = as_if_uncompiled(members["policy"])
-    for key, withheld in still_withheld(vars(model)).items():
+    for key, withheld in model.training_run.withheld.items():
         attributes[key] = withheld.saved
         members |= {OPTIMIZER: withheld.optimizer_state} if withheld.optimizer_state else {}
     members[VARIABLES] = {name: recursive_getattr(model, name) for name in variables}
-    attributes = {key: value for key, value in attributes.items() if key not in left_out}
-    attributes |= {"_parts": parts, MODEL_VERSION_KEY: VERSION}
+    attributes = {key: value for key, value in attributes.items() if key not in left_out} | {MODEL_VERSION_KEY: VERSION}
     has_replay = isinstance(attributes.get("replay_buffer"), CompressedReplayBuffer)
     replay = attributes.pop("replay_buffer") if has_replay else None
     data = json.dumps({key: to_json(value) for key, value in attributes.items()}, indent=1)
@@ -85,9 +81,7 @@ class ModelFile:
         """What the user gives in place of saved attributes."""
         reject_unknown(overrides, known | self._data.keys(), "NDQN.load")
         # SB3 skips a custom object that the zip lacks, and a zip of DQN lacks most options.
-        return {
-            key: value for key, value in custom_objects.items() if key in _SETTINGS or key in self._data
-        } | overrides
+        return {key: value for key, value in custom_objects.items() if key in OPTIONS or key in self._data} | overrides
 
     def misfit(self, overrides: Settings) -> str | None:
         """Why the saved weights cannot be loaded with these settings, if they cannot."""

@@ -1,7 +1,7 @@
 """Which of a model's attributes may name which code, and what becomes of code that only training needs."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stable_baselines3 import HerReplayBuffer
@@ -55,23 +55,6 @@ def admit_attributes(
     return attributes | {key: each.idle for key, each in withheld.items()}, withheld
 
 
-def still_withheld(attributes: Mapping[str, Any]) -> dict[str, Withheld]:
-    """Of a model's withheld settings, those that the user has not assigned since."""
-    return {key: each for key, each in attributes.get("_withheld", {}).items() if attributes[key] == each.idle}
-
-
-def release_withheld(attributes: Mapping[str, Any], names: Iterable[str]) -> None:
-    """Note that the user has assigned these settings, even if to the value that stood in for the saved one."""
-    for name in names:
-        attributes.get("_withheld", {}).pop(name, None)
-
-
-def require_training_code(attributes: Mapping[str, Any]) -> None:
-    """Refuse to train a model that was loaded without some of the code that it was trained with."""
-    if withheld := still_withheld(attributes):
-        raise ValueError("\n".join(dict.fromkeys(each.message for each in withheld.values())))
-
-
 def _require_own_place(key: str, value: object, gate: Gate, model_class: type) -> None:
     """An attribute must not hide a method, and an env's id makes Gymnasium import the module that it names."""
     is_method = inspect.isroutine(getattr(model_class, key, None))
@@ -98,7 +81,7 @@ def _admitted_part(name: str, state: StateDict, gate: Gate) -> StateDict:
     if name == "record":  # it is checked when the env is built, which a model that only predicts may never ask for
         return state
     admitted = gate.admit(state)
-    if name == "auto":  # its choices become the model's settings
+    if name == "choices":  # its choices become the model's settings
         admitted["chosen"] = {key: _admitted(key, value, gate) for key, value in state["chosen"].items()}
     return admitted
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_ndqn.config.options import Recurrent
+from sb3_ndqn.config.kinds import Recurrent
 from sb3_ndqn.devices import upload
 from sb3_ndqn.replay.replay import OwnReplay, Replay, Returns
 from sb3_ndqn.spaces.observations import by_key, from_keys

@@ -1,16 +1,15 @@
 """What `NDQN("auto", env)` chooses. docs/auto.md gives the reasons."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.aliases import Settings, StateDict
-from sb3_ndqn.config import options as settings
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE, coded_space, is_grid
 from sb3_ndqn.policies import NETWORK_KEYS
 from sb3_ndqn.spaces.observations import by_key
@@ -27,18 +26,10 @@ _GO_TOGETHER = (
     {"target_update_interval", "tau"},
     {"torso", "downscale", "center_frames"},
 )
-# While the choice on the right stands, the user's setting on the left would have no effect.
-_HIDDEN_BY = {
-    "exploration_fraction": "epsilon",
-    "exploration_initial_eps": "epsilon",
-    "exploration_final_eps": "epsilon",
-    "huber_delta": "loss",
-}
 # Any policy gets these in `learn_offline`. With DQN's defaults, values would not spread, and untried actions would win.
-_OFFLINE: Settings = {"target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
+OFFLINE: Settings = {"target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
 # And these in self-play. An opponent may lead anywhere, so all moves must stay known. They would bias longer returns.
-_SELF_PLAY: Settings = {"exploration_final_eps": 0.5, "n_steps": 1}
-_SAVED = ("is_auto", "given", "chosen", "head_start")
+SELF_PLAY: Settings = {"exploration_final_eps": 0.5, "n_steps": 1}
 _STREAM_KEYS = {"net_arch", "activation_fn"}
 _IMAGE_OPTIONS = {"torso", "downscale", "center_frames", "augment"}
 
@@ -58,8 +49,8 @@ class Decay:
         return f"{self.start:g} falling to {self.end:g}"
 
 
-class Run(NamedTuple):
-    """A call of `learn`, or of `learn_offline`, whose budget is in updates."""
+class Outlook(NamedTuple):
+    """What lies ahead in a call of `learn`, or of `learn_offline`, whose budget is in updates."""
 
     budget: float
     n_envs: int = 1
@@ -71,8 +62,17 @@ class Run(NamedTuple):
 
 
 def choose(space: spaces.Space, budget: float) -> Settings:
-    """All that a new model on one env with these observations would choose."""
-    return {"policy": policy_for(space)} | for_spaces(space, {}) | for_run(space, Run(budget), {})
+    """Return all that a new model on one env with these observations would choose."""
+    return {"policy": policy_for(space)} | for_spaces(space, {}) | for_run(space, Outlook(budget), {})
+
+
+def resolved(policy: Any, env: Any) -> Any:
+    """Return the policy that SB3 is to build."""
+    if policy != NAME:
+        return policy
+    if env is None:
+        raise ValueError('The policy "auto" goes by the spaces. Pass an env, or use NDQN.from_spaces.')
+    return policy_for(env.observation_space)
 
 
 def policy_for(space: spaces.Space) -> str:
@@ -82,7 +82,7 @@ def policy_for(space: spaces.Space) -> str:
 
 
 def for_spaces(space: spaces.Space, given: Given) -> Settings:
-    """What is fixed once the model is built."""
+    """Choose what is fixed once the model is built."""
     policy_kwargs = given.get("policy_kwargs")
     own_layers = (NETWORK_KEYS | _STREAM_KEYS) & set(policy_kwargs if isinstance(policy_kwargs, Mapping) else ())
     chosen: Settings = {"autoscale": True, "loss": "mse", "n_steps": _n_steps(space, given)}
@@ -94,110 +94,24 @@ def for_spaces(space: spaces.Space, given: Given) -> Settings:
         chosen["torso"] = {"kind": "mlp", "layers": layers}
     elif not own_layers and isinstance(space, spaces.Box):
         chosen |= {"torso": "compact", "downscale": _downscale(space.shape[1:]), "center_frames": True}
-    return _not_given(chosen, given)
+    return not_given(chosen, given)
 
 
-def for_run(space: spaces.Space, run: Run, given: Given) -> Settings:
-    """What depends on the budget."""
+def for_run(space: spaces.Space, run: Outlook, given: Given) -> Settings:
+    """Choose what depends on the budget."""
     rate = 2e-3 if given.get("recurrent") else 1e-3
     left = run.budget / (run.start + run.budget) if 0 < run.budget < math.inf else 1.0
     chosen: Settings = {"learning_rate": Decay(rate, rate / 20, left)}
     chosen["batch_size"] = 32 if _has_pictures(space) else 64 if _is_wide(space) else 128
-    chosen["n_steps"] = _SELF_PLAY["n_steps"] if run.is_self_play else _n_steps(space, given)
+    chosen["n_steps"] = SELF_PLAY["n_steps"] if run.is_self_play else _n_steps(space, given)
     if run.is_offline:
-        chosen |= {"gamma": 0.99} | _OFFLINE
+        chosen |= {"gamma": 0.99} | OFFLINE
     else:
         total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
         horizon = float(np.clip(0.55 * total**0.5, 10, 200))  # looking further ahead takes more data
         chosen |= {"gamma": round(1 - 1 / horizon, 3), "conservative": 0.0}
         chosen |= _pace(space, total, run.n_envs, given) | _exploration(total, run, given)
-    return _not_given(chosen, given)
-
-
-class Chooser:
-    """Sets the options of a model that its user has left open. Its memory is among the model's attributes too."""
-
-    MEMORY = ("_is_auto", "_given", "_chosen", "_head_start", "_planned_run")
-
-    def __init__(self, attributes: Settings, defaults: Given) -> None:
-        self._attributes, self._defaults = attributes, defaults
-
-    @property
-    def chosen(self) -> Settings:
-        """The choices that stand. Under a named policy, there are some only offline and in self-play."""
-        return self._attributes["_chosen"]
-
-    @property
-    def head_start(self) -> list[bool]:
-        """Whether the model had learnt before its step 0, and whether its replay held data then."""
-        return self._attributes["_head_start"]
-
-    def begin(self, is_auto: bool, is_normalized: bool) -> None:
-        """Start a new model's memory, and choose what is fixed once it is built."""
-        self._attributes.update(_is_auto=is_auto, _chosen={}, _head_start=[False, False], _planned_run=None)
-        if is_auto:
-            given = self._given() | ({"cell_codes": False} if is_normalized else {})  # which leaves no whole numbers
-            self.adopt(for_spaces(self._attributes["observation_space"], given))
-
-    def plan(self, run: Run) -> None:
-        """Choose for a run. One that begins at step 0 notes its head start, and later calls reuse that note."""
-        if not self._attributes["_is_auto"]:
-            needed = _OFFLINE if run.is_offline else _SELF_PLAY if run.is_self_play else {}
-            self._replace(_not_given(needed, self._given()) if needed else {})
-            return
-        if not run.is_offline:
-            self._attributes["_planned_run"] = run
-            if run.start == 0:
-                self._attributes["_head_start"] = [run.is_pretrained, run.has_data]
-        self._choose_for(run)
-        if run.start == 0:
-            print(in_words({"policy": policy_for(self._attributes["observation_space"])} | self.chosen))
-
-    def recall_head_start(self, head_start: list[bool] | None) -> None:
-        """Choose again for a resumed run, whose first start may have had data or training that this one skipped."""
-        if head_start is not None and head_start != self.head_start:
-            self._attributes["_head_start"] = head_start
-            if self._attributes["_planned_run"] is not None:
-                self._choose_for(self._attributes["_planned_run"])
-
-    def adopt(self, chosen: Settings) -> None:
-        """Take up these choices. Earlier ones stay, unless the user has taken charge of their group."""
-        everything = self.chosen | chosen
-        if not self._attributes["_is_auto"]:  # whose offline choices end with their run
-            everything = {name: value for name, value in everything.items() if name not in _OFFLINE}
-        self._replace(_not_given(everything, self._given().keys() - settings.NETWORK_OPTIONS) if everything else {})
-
-    def leave_to_user(self, names: Collection[str]) -> None:
-        """Note that the user has set these options, and take back any choice that would hide them."""
-        hiding = {_HIDDEN_BY.get(name) for name in names} & (self.chosen.keys() - names)
-        kept = {name: value for name, value in self.chosen.items() if name not in names and name not in hiding}
-        self._attributes.update({name: self._defaults[name] for name in hiding if name is not None})
-        self._attributes.update(_chosen=kept, _given=sorted({*self._attributes["_given"], *names}))
-
-    def state_dict(self) -> StateDict:
-        return {name: self._attributes[f"_{name}"] for name in _SAVED}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        self._attributes.update({f"_{name}": state[name] for name in _SAVED})
-
-    def _choose_for(self, run: Run) -> None:
-        is_pretrained, has_data = self.head_start
-        run = run._replace(is_pretrained=is_pretrained, has_data=has_data)
-        self.adopt(for_run(self._attributes["observation_space"], run, self._given()))
-
-    def _replace(self, chosen: Settings) -> None:
-        dropped = self.chosen.keys() - chosen.keys()
-        undone = {name: self._defaults[name] for name in dropped - self._given().keys()} if dropped else {}
-        self._attributes.update(settings.checked(chosen | undone), _chosen=chosen)
-
-    def _given(self) -> Settings:
-        """Return the user's own settings: those passed or assigned, and any that differ from what we left there."""
-        attributes = self._attributes
-        for name in settings.OPTIONS.keys() - attributes["_given"]:
-            expected = self.chosen.get(name, self._defaults[name])
-            if settings.checked({name: attributes[name]}) != settings.checked({name: expected}):
-                attributes["_given"] = sorted([*attributes["_given"], name])
-        return {name: attributes.get(name) for name in attributes["_given"]}
+    return not_given(chosen, given)
 
 
 def in_words(chosen: Settings) -> str:
@@ -216,10 +130,10 @@ def _pace(space: spaces.Space, total: int, n_envs: int, given: Given) -> Setting
     }
 
 
-def _exploration(total: int, run: Run, given: Given) -> Settings:
+def _exploration(total: int, run: Outlook, given: Given) -> Settings:
     warm_up = int(np.clip(total // 50, 100, 2000))
     decay = max(round(min(total / 5, 100 * total**0.5)), 1000)
-    last = _SELF_PLAY["exploration_final_eps"] if run.is_self_play else 0.03
+    last = SELF_PLAY["exploration_final_eps"] if run.is_self_play else 0.03
     first = max(0.1, last) if run.is_pretrained else 1.0
     finds_rewards = any(map(given.get, ("bonus", "exploration", "replay_buffer_class")))  # if it may learn meanwhile
     waits = not (run.has_data or run.is_pretrained or finds_rewards or "learning_starts" in given)
@@ -252,6 +166,7 @@ def _is_wide(space: spaces.Space) -> bool:
     return spaces.flatdim(coded_space(space)) > 1000
 
 
-def _not_given(chosen: Settings, given: Iterable[str]) -> Settings:
+def not_given(chosen: Settings, given: Iterable[str]) -> Settings:
+    """Leave out the choices of whose group the user has taken charge."""
     taken = set(given).union(*(group for group in _GO_TOGETHER if group & set(given)))
     return {name: value for name, value in chosen.items() if name not in taken}

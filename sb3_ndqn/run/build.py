@@ -3,28 +3,23 @@
 import inspect
 import io
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.acting.actor import Actor
 from sb3_ndqn.acting.guides import LLL, Bootstrap, CountBonus, EValueBonus, Guide
-from sb3_ndqn.acting.predictor import Predictor
 from sb3_ndqn.acting.recurrent import RecurrentActor
-from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.extensions import imported, is_own, settings_of
-from sb3_ndqn.config.options import Options
-from sb3_ndqn.envs.adapters.realign import Realigner
-from sb3_ndqn.envs.recipes.record import EnvRecord
+from sb3_ndqn.config.options import Config
 from sb3_ndqn.learning.averaging import Averager
 from sb3_ndqn.learning.learner import Learner, UpdateRule
 from sb3_ndqn.learning.metrics import Metrics
@@ -49,148 +44,93 @@ from sb3_ndqn.replay.replay import Replay, as_replay, refuse_foreign
 from sb3_ndqn.replay.rewards import RewardShaping
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler
 from sb3_ndqn.replay.sequences import STATE_NOTE, in_sequences
-from sb3_ndqn.run.health import Health
-from sb3_ndqn.run.pacer import Pacer
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.images import shrunk_space
 from sb3_ndqn.spaces.masks import Masks
 from sb3_ndqn.spaces.observations import by_key
 
-# The attributes that a zip keeps of each part.
-_SAVED = {
-    "pacer": ("calls", "paused_until", "horizon", "keeps_schedules", "final_step", "rewards_seen", "waited"),
-    "masks": ("has_method", "in_info", "by_state", "width"),
-    "metrics": ("last",),
-    "record": ("recipe", "origin", "layout_data", "normalization"),
-}
+
+class Site(NamedTuple):
+    """What a Run is built on: the model's attributes of the same names."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    policy_class: type[BasePolicy]
+    device: th.device
+    n_envs: int
+    env: VecEnv | None
+    replay_buffer: ReplayBuffer | None
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> StateDict: ...
-
-    def load_state_dict(self, state: StateDict) -> None: ...
-
-
-@dataclass
-class Parts:
-    """What a model is made of, beside the policy, the replay buffer and the env, which SB3 has it hold itself."""
-
-    policy: DQNPolicy  # the one that they train
-    actions: Actions
-    masks: Masks
-    actor: Actor
-    predictor: Predictor
-    trainer: Trainer
-    metrics: Metrics
-    clock: PhaseClock
-    record: EnvRecord
-    pacer: Pacer = field(default_factory=Pacer)
-    realigner: Realigner = field(default_factory=Realigner)
-    health: Health = field(default_factory=Health)
-    until_learn_ends: ExitStack = field(default_factory=ExitStack)  # what callbacks must undo even after an error
-    while_waiting: list[Callable[[], None]] = field(default_factory=list)  # called between steps, if those are late
-    assigned_schedules: Settings = field(default_factory=dict)  # the last that the user set, by attribute
-
-    def stateful(self) -> dict[str, Stateful]:
-        """Those that a snapshot keeps."""
-        return {name: getattr(self, name) for name in ("actor", "trainer", "pacer", "metrics", "masks", "health")}
-
-    def saved_state(self) -> StateDict:
-        """Return what a zip keeps of them, as one state for each part."""
-        state = {part: {name: getattr(getattr(self, part), name) for name in names} for part, names in _SAVED.items()}
-        return state | {"actor": {"guides": self.actor.state_dict()["guides"]}}
-
-    def load_saved_state(self, state: StateDict) -> None:
-        """Load all but the masks, which the other parts need before they are built."""
-        for part in _SAVED.keys() - {"masks"}:
-            load_saved_part(getattr(self, part), state, part)
-        self.actor.load_state_dict(self.actor.state_dict() | {"guides": state["actor"]["guides"]})
-
-    def seed(self, seed: int, buffer: ReplayBuffer | None) -> None:
-        """Training has generators of its own, so that evaluating on the way does not change it."""
-        exploration_rng, replay_rng, self.trainer.rng = np.random.default_rng(seed).spawn(3)
-        self.actor.seed(exploration_rng)
-        if isinstance(buffer, CompressedReplayBuffer):
-            buffer.rng = replay_rng
-
-
-def load_saved_part(part: object, state: StateDict, part_name: str) -> None:
-    for name in _SAVED[part_name]:
-        setattr(part, name, state[part_name][name])
-
-
-def make_parts(
-    options: Options, policy: DQNPolicy, actions: Actions, masks: Masks, guides: list[Guide], n_envs: int
-) -> Parts:
-    _probe_update(options, policy, actions, masks)
+def make_trainer(
+    config: Config, policy: DQNPolicy, actions: Actions, masks: Masks, metrics: Metrics, clock: PhaseClock
+) -> Trainer:
+    _probe_update(config, policy, actions, masks)
     fuse(policy.optimizer, policy.optimizer_kwargs)
-    metrics, clock = Metrics(), PhaseClock()
-    record = EnvRecord(policy.observation_space, actions.space)
-    learner = _make_learner(options, policy, metrics, clock)
-    averager = Averager(policy) if options["average_weights"] else None
-    trainer = Trainer(learner, _make_runner(options, learner, policy.device), averager, clock)
-    exploring = actions, n_envs, options["exploration_repeat"], guides
+    learner = _make_learner(config, policy, metrics, clock)
+    averager = Averager(policy) if config.average_weights else None
+    return Trainer(learner, _make_runner(config, learner, policy.device), averager, clock)
+
+
+def make_actor(
+    config: Config, policy: DQNPolicy, learner: Learner, actions: Actions, guides: list[Guide], n_envs: int
+) -> Actor:
+    exploring = actions, n_envs, config.exploration_repeat, guides
     if isinstance(learner, RecurrentLearner):
-        actor: Actor = RecurrentActor(learner.acting.step, state_width(policy.q_net), *exploring)
-    else:
-        actor = Actor(learner.acting_values, *exploring)
-    predictor = Predictor(actions, masks, learner.quick_values)
-    return Parts(policy, actions, masks, actor, predictor, trainer, metrics, clock, record)
+        return RecurrentActor(learner.acting.step, state_width(policy.q_net), *exploring)
+    return Actor(learner.acting_values, *exploring)
 
 
-def check_update(options: Options, parts: Parts) -> None:
-    """Refuse options under which these parts could not take an update, as their building would have."""
-    parts.trainer.runner.wait()
-    _probe_update(options, parts.policy, parts.actions, parts.masks)
-    _require_backend(options, parts.policy, parts.trainer.learner)
+def check_update(config: Config, policy: DQNPolicy, learner: Learner, actions: Actions, masks: Masks) -> None:
+    """Refuse options under which this learner could not take an update, as its building would have."""
+    _probe_update(config, policy, actions, masks)
+    _require_backend(config, policy, learner)
 
 
-def _probe_update(options: Options, policy: DQNPolicy, actions: Actions, masks: Masks) -> None:
-    space = shrunk_space(policy.observation_space, options["downscale"])
-    probe_objective(make_rule(options, policy).objective, space, actions.count, masks.apply, policy.device)
+def _probe_update(config: Config, policy: DQNPolicy, actions: Actions, masks: Masks) -> None:
+    space = shrunk_space(policy.observation_space, config.downscale)
+    probe_objective(make_rule(config, policy).objective, space, actions.count, masks.apply, policy.device)
 
 
-def _make_runner(options: Options, learner: Learner, device: th.device) -> InlineRunner:
-    if options["parallel"]:
+def _make_runner(config: Config, learner: Learner, device: th.device) -> InlineRunner:
+    if config.parallel:
         return ParallelRunner(learner)
     return LaggingRunner() if device.type == "cuda" else InlineRunner()
 
 
-def _make_learner(options: Options, policy: DQNPolicy, metrics: Metrics, clock: PhaseClock) -> Learner:
+def _make_learner(config: Config, policy: DQNPolicy, metrics: Metrics, clock: PhaseClock) -> Learner:
     against = {
-        "backend is 'torch'": options["backend"] == "torch",
+        "backend is 'torch'": config.backend == "torch",
         f"the device is {policy.device}": policy.device.type != "cpu",
-        "precision is 'bf16'": options["precision"] == "bf16",
-        "compile is on": options["compile"],
-        "the kernels lack recurrent": options["recurrent"],
+        "precision is 'bf16'": config.precision == "bf16",
+        "compile is on": config.compile,
+        "the kernels lack recurrent": config.recurrent,
     }
     reason = next((reason for reason, holds in against.items() if holds), "")
-    settings = TorchSettings(
-        options["precision"], options["compile"], options["parallel"], options["downscale"], reason
-    )
-    on_torch = (RecurrentLearner if options["recurrent"] else TorchLearner)(policy, settings, metrics, clock)
+    settings = TorchSettings(config.precision, config.compile, config.parallel, config.downscale, reason)
+    on_torch = (RecurrentLearner if config.recurrent else TorchLearner)(policy, settings, metrics, clock)
     learner = on_torch if reason else NativeLearner(policy, on_torch, metrics, clock)
-    _require_backend(options, policy, learner)
+    _require_backend(config, policy, learner)
     return learner
 
 
-def _require_backend(options: Options, policy: DQNPolicy, learner: Learner) -> None:
-    if (why_torch := learner.why_torch(make_rule(options, policy))) is not None and options["backend"] == "native":
+def _require_backend(config: Config, policy: DQNPolicy, learner: Learner) -> None:
+    if (why_torch := learner.why_torch(make_rule(config, policy))) is not None and config.backend == "native":
         raise ValueError(f"backend='native' cannot be used, as {why_torch}. Change that, or set backend='auto'.")
 
 
-def make_rule(options: Options, policy: DQNPolicy) -> UpdateRule:
-    network, loss = as_network(q_net_of(policy)), options["loss"]
-    td_loss = TDLoss(imported("loss", loss) if is_own(loss) else loss, options["huber_delta"])
-    extra_loss = imported("extra_loss", options["extra_loss"])
-    terms = options["munchausen"], extra_loss, options["conservative"], options["imitation"]
-    objective = Objective(network.head, network.heads, options["double"], td_loss, *terms, network.units)
-    return UpdateRule(objective, options["max_grad_norm"], options["augment"])
+def make_rule(config: Config, policy: DQNPolicy) -> UpdateRule:
+    network, loss = as_network(q_net_of(policy)), config.loss
+    td_loss = TDLoss(imported("loss", loss) if is_own(loss) else loss, config.huber_delta)
+    extra_loss = imported("extra_loss", config.extra_loss)
+    terms = config.munchausen, extra_loss, config.conservative, config.imitation
+    objective = Objective(network.head, network.heads, config.double, td_loss, *terms, network.units)
+    return UpdateRule(objective, config.max_grad_norm, config.augment)
 
 
-def make_guides(options: Options, space: spaces.Space, actions: int) -> list[Guide]:
+def make_guides(config: Config, space: spaces.Space, actions: int) -> list[Guide]:
     """In the order in which they steer."""
-    guides, ensemble, exploration, bonus = list[Guide](), options["ensemble"], options["exploration"], options["bonus"]
+    guides, ensemble, exploration, bonus = list[Guide](), config.ensemble, config.exploration, config.bonus
     if isinstance(ensemble, Mapping):
         guides.append(Bootstrap(ensemble["heads"], ensemble["mask_probability"]))
     if exploration["kind"] == "lll":
@@ -202,61 +142,47 @@ def make_guides(options: Options, space: spaces.Space, actions: int) -> list[Gui
     return guides
 
 
-class BufferSettings(NamedTuple):
-    """The model's attributes of the same names."""
-
-    replay_buffer_class: type[ReplayBuffer] | None
-    replay_buffer_kwargs: Settings
-    optimize_memory_usage: bool
-    observation_space: spaces.Space
-    device: th.device
-    n_envs: int
-    env: VecEnv | None
-
-
-def make_buffer(
-    options: Options, settings: BufferSettings, actions: Actions, masks: Masks, guides: list[Guide]
-) -> ReplayBuffer:
-    buffer_class = settings.replay_buffer_class or CompressedReplayBuffer
-    kwargs = dict(settings.replay_buffer_kwargs)
-    returns = {"n_steps": options["n_steps"], "gamma": options["gamma"]}
+def make_buffer(config: Config, site: Site, actions: Actions, masks: Masks, guides: list[Guide]) -> ReplayBuffer:
+    buffer_class = config.replay_buffer_class or CompressedReplayBuffer
+    kwargs = dict(config.replay_buffer_kwargs)
+    returns = {"n_steps": config.n_steps, "gamma": config.gamma}
     notes = {name: column for guide in guides for name, column in guide.columns().items()}
     notes |= mask_notes(actions) if masks.apply else {}
-    if recurrent := options["recurrent"]:
+    if recurrent := config.recurrent:
         notes[STATE_NOTE] = (2 * recurrent["size"],), np.float16
-    shaping, sampler = RewardShaping(options["reward_scale"], options["reward_clip"]), _make_sampler(options)
+    shaping, sampler = RewardShaping(config.reward_scale, config.reward_clip), _make_sampler(config)
     if issubclass(buffer_class, CompressedReplayBuffer):
         if sampler is not None and "sampler" in kwargs:
             raise ValueError(
                 "replay_buffer_kwargs has a sampler, which prioritized or sampler would replace. Drop one."
             )
-        kwargs |= returns | {"downscale": options["downscale"], "notes": notes, "shaping": shaping}
+        kwargs |= returns | {"downscale": config.downscale, "notes": notes, "shaping": shaping}
         kwargs |= {} if sampler is None else {"sampler": sampler}
     elif sampler is not None:
         raise ValueError(
             f"{buffer_class.__name__} keeps no priorities, and takes no sampler. Drop replay_buffer_class, or "
-            f"{'prioritized' if options['prioritized'] else 'sampler'}."
+            f"{'prioritized' if config.prioritized else 'sampler'}."
         )
     elif notes or shaping != RewardShaping():
         refuse_foreign(buffer_class, "bonus, reward_scale, reward_clip, recurrent, action masks or an ensemble's masks")
     elif any(returns.keys() <= inspect.signature(base).parameters.keys() for base in buffer_class.__mro__[:-1]):
         kwargs = returns | kwargs
-    elif options["n_steps"] > 1:
+    elif config.n_steps > 1:
         warnings.warn(
-            f"{buffer_class.__name__} cannot build n-step returns, so n_steps={options['n_steps']} is ignored and one "
+            f"{buffer_class.__name__} cannot build n-step returns, so n_steps={config.n_steps} is ignored and one "
             "step is used. Pass n_steps=1 to silence this.",
             stacklevel=2,
         )
     if issubclass(buffer_class, HerReplayBuffer):
-        assert settings.env is not None, "You must pass an environment when using `HerReplayBuffer`"
-        kwargs["env"] = settings.env
+        assert site.env is not None, "You must pass an environment when using `HerReplayBuffer`"
+        kwargs["env"] = site.env
     buffer = buffer_class(
-        options["buffer_size"],
-        settings.observation_space,
+        config.buffer_size,
+        site.observation_space,
         actions.flat,
-        device=settings.device,
-        n_envs=settings.n_envs,
-        optimize_memory_usage=settings.optimize_memory_usage,
+        device=site.device,
+        n_envs=site.n_envs,
+        optimize_memory_usage=config.optimize_memory_usage,
         **kwargs,
     )
     if isinstance(buffer, CompressedReplayBuffer):
@@ -269,9 +195,9 @@ def make_buffer(
     return buffer
 
 
-def make_replay(options: Options, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
+def make_replay(config: Config, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
     steps = as_replay(buffer, actions, normalizer)
-    return in_sequences(steps, options["recurrent"]) if options["recurrent"] else steps
+    return in_sequences(steps, config.recurrent) if config.recurrent else steps
 
 
 def holder_of_data(buffer: ReplayBuffer) -> ReplayBuffer | None:
@@ -279,8 +205,8 @@ def holder_of_data(buffer: ReplayBuffer) -> ReplayBuffer | None:
     return buffer if buffer.size() else getattr(buffer, "demonstrations", None)
 
 
-def check_cell_codes(options: Options, normalizer: VecNormalize | None) -> None:
-    if options["cell_codes"] and normalizer is not None and normalizer.norm_obs:
+def check_cell_codes(config: Config, normalizer: VecNormalize | None) -> None:
+    if config.cell_codes and normalizer is not None and normalizer.norm_obs:
         parts = by_key(normalizer.venv.observation_space)
         if any(is_grid(parts[key]) for key in by_key(normalizer.obs_rms)):
             raise ValueError(
@@ -289,12 +215,12 @@ def check_cell_codes(options: Options, normalizer: VecNormalize | None) -> None:
             )
 
 
-def _make_sampler(options: Options) -> Sampler | None:
-    if options["prioritized"]:
-        return PrioritizedSampler(**options["prioritized"])
-    if options["sampler"] is None:
+def _make_sampler(config: Config) -> Sampler | None:
+    if config.prioritized:
+        return PrioritizedSampler(**config.prioritized)
+    if config.sampler is None:
         return None
-    probe_sampler(spare := own_sampler(options["sampler"]))
+    probe_sampler(spare := own_sampler(config.sampler))
     try:
         write_archive(file := io.BytesIO(), "replay", 1, {"state": spare.state_dict()})
         read_archive(file, "It", "replay", 1)
@@ -303,4 +229,4 @@ def _make_sampler(options: Options) -> Sampler | None:
             f"The state of sampler cannot be saved ({error}). Keep it in numbers, text, arrays, lists and plain dicts, "
             "or give the class a state_dict and a load_state_dict that convert it."
         ) from error
-    return own_sampler(options["sampler"])
+    return own_sampler(config.sampler)

@@ -11,7 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ndqn.aliases import Info, StateDict
-from sb3_ndqn.config.options import Options
+from sb3_ndqn.config.options import Config
 from sb3_ndqn.envs.vec_envs import members_have
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
@@ -120,19 +120,19 @@ class Health:
         vars(self.scores).update(state["scores"], recent=deque(state["scores"]["recent"], _MOST_GAMES))
 
 
-def largest_return(buffer: ReplayBuffer, options: Options, normalizer: VecNormalize | None, step: int) -> float:
+def largest_return(buffer: ReplayBuffer, config: Config, normalizer: VecNormalize | None, step: int) -> float:
     """The size of the return if every step paid the largest reward in the replay, as the learner gets it."""
-    reward, bonus, pull = _largest(buffer.rewards[: buffer.size()]), 0.0, options["conservative"]
+    reward, bonus, pull = _largest(buffer.rewards[: buffer.size()]), 0.0, config.conservative
     if isinstance(buffer, CompressedReplayBuffer):
         bonus = _largest(buffer.state_dict()["table"].get("bonuses", np.zeros(0)))
         if buffer.demonstrations is not None:
-            reward, pull = max(reward, _largest(buffer.demonstrations.rewards)), pull + options["imitation"]
+            reward, pull = max(reward, _largest(buffer.demonstrations.rewards)), pull + config.imitation
     if normalizer is not None and normalizer.norm_reward:
         reward = normalizer.clip_reward
-    reward = min((reward + bonus) * options["reward_scale"], options["reward_clip"] or math.inf)
-    reward += pull + bool(options["munchausen"])  # these losses move values as a reward of about that size would
+    reward = min((reward + bonus) * config.reward_scale, config.reward_clip or math.inf)
+    reward += pull + bool(config.munchausen)  # these losses move values as a reward of about that size would
     steps = max(step, buffer.size() * buffer.n_envs)
-    return reward * (min(1 / (1 - options["gamma"]), steps) if options["gamma"] < 1 else steps)
+    return reward * (min(1 / (1 - config.gamma), steps) if config.gamma < 1 else steps)
 
 
 def _largest(values: np.ndarray) -> float:

@@ -5,6 +5,7 @@ changed it too. And an edit that the restored state would undo is refused.
 """
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import cloudpickle
@@ -13,7 +14,7 @@ from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.extensions import is_own_option
 from sb3_ndqn.config.options import NETWORK_OPTIONS, OPTIONS, checked, shape_of
 from sb3_ndqn.encoding.references import unpickle
-from sb3_ndqn.run import assignments
+from sb3_ndqn.run.attributes import kept_by_buffer, set_by_user
 
 _LOGGED_ROWS = "the number of rows from add_data"
 _OF_THE_POLICY = ("optimizer_class", "optimizer_kwargs", "activation_fn", "normalize_images")
@@ -26,12 +27,12 @@ class RunSettings:
         self._model = model
         self._fixed = _fixed_by_state(model)
         self._at_start = self._options()
-        self._schedules_at_start = self._assigned_schedules()
+        self._schedules_at_start = dict(self._model.training_run.schedules.assigned)
 
     def state_dict(self) -> StateDict:
         changed = {name: now for name, now in self._options().items() if not _is_same(now, self._at_start[name])}
         began_with = {name: _described(self._at_start[name]) for name in changed}
-        schedules = self._assigned_schedules().items()
+        schedules = self._model.training_run.schedules.assigned.items()
         changed |= {
             name: schedule for name, schedule in schedules if schedule is not self._schedules_at_start.get(name)
         }
@@ -53,14 +54,9 @@ class RunSettings:
         known = began_with.keys() & self._at_start.keys()
         edited = {name for name in known if began_with[name] != _described(self._at_start[name])}
         changed = unpickle(state["changed"])
-        assignments.apply(self._model, {name: value for name, value in checked(changed).items() if name not in edited})
+        set_by_user(self._model, {name: value for name, value in checked(changed).items() if name not in edited})
         for name in changed.keys() - OPTIONS.keys():
             setattr(self._model, name, changed[name])
-
-    def _assigned_schedules(self) -> Settings:
-        """Those of `lr_schedule` and `exploration_schedule` that are the user's, and not derived from an option."""
-        assigned = self._model.parts.assigned_schedules
-        return {name: schedule for name, schedule in assigned.items() if schedule is getattr(self._model, name)}
 
     def _options(self) -> Settings:
         return {name: getattr(self._model, name) for name in OPTIONS if name != "actors"}  # a resume may have others
@@ -73,11 +69,11 @@ def _fixed_by_state(model: Any) -> Settings:
         if is_own_option(option):  # the user's class may have moved, and the weights must still fit it
             fixed[name] = option | {"kind": "a class of yours"}
     fixed |= {name: getattr(model, name) for name in ("seed", "buffer_size", "replay_buffer_class")}
-    if held := assignments.kept_by_buffer(model.replay_buffer):
+    if held := kept_by_buffer(model.replay_buffer):
         fixed |= {name: getattr(model, name) for name in (*held, "replay_buffer_kwargs")}
     fixed |= {name: model.policy_kwargs.get(name) for name in _OF_THE_POLICY}
     fixed["the use of average_weights"] = bool(model.average_weights)
-    fixed[_LOGGED_ROWS] = model.parts.pacer.logged_rows
+    fixed[_LOGGED_ROWS] = model.training_run.progress.logged_rows
     return {name: _described(value) for name, value in fixed.items()}
 
 
@@ -91,6 +87,8 @@ def _described(value: Any) -> object:
         return {str(key): _described(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_described(item) for item in value]
+    if isinstance(value, Enum):
+        return value.value
     if hasattr(value, "tolist"):
         return value.tolist()
     if value is None or isinstance(value, int | float | str):

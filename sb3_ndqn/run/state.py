@@ -1,12 +1,8 @@
 """All that the rest of a run depends on, as one state for each part. This is the model's share of a snapshot."""
 
-import pickle
 import random
-import time
-from collections import deque
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
@@ -19,9 +15,10 @@ from sb3_ndqn.persistence.foreign_replay import capture_foreign, restore_foreign
 from sb3_ndqn.persistence.replay_file import replay_content, restore_replay
 from sb3_ndqn.persistence.weights_file import require_same_shapes
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.run.attributes import configure
+from sb3_ndqn.run.run import Run
 
-_OF_UPDATES = ("num_timesteps", "_num_timesteps_at_start", "_n_updates", "_current_progress_remaining")
-_OF_EPISODES = ("_episode_num", "exploration_rate", "_last_obs", "_last_original_obs")
+_ACTORS_RESTART = "the envs of actors are not saved"
 
 
 def capture_run(model: Any, env: StateDict | None, rollout: tuple[int, int] | None) -> StateDict:
@@ -30,36 +27,27 @@ def capture_run(model: Any, env: StateDict | None, rollout: tuple[int, int] | No
     :param env: The env's state, which the caller brings, as an env that has failed cannot be asked. Offline it is None.
     :param rollout: The steps and episodes of a rollout that is under way, and that a resume is to finish
     """
-    parts, buffer = model.parts, model.replay_buffer
-    parts.trainer.runner.wait()
-    parts.metrics.require_finite()  # without taking the means, or the log would depend on when snapshots fall
-    require_finite_weights(model.policy)
-    if env is not None and model._has_actors:
-        env = env | {"restart": "the envs of actors are not saved"}
-    return {
-        "run": {
-            "counters": {name: getattr(model, name) for name in (*_OF_UPDATES, *_OF_EPISODES)},
-            "episodes": cloudpickle.dumps((model.ep_info_buffer, model.ep_success_buffer)),
-            "elapsed_ns": time.time_ns() - model.start_time,
-            "is_offline": parts.pacer.is_offline,
-            "rollout": rollout,
-            "has_masks": parts.masks.apply,
-        },
+    run: Run = model.training_run
+    buffer, state = run.replay_buffer, run.state_dict()
+    run.metrics.require_finite()  # without taking the means, or the log would depend on when snapshots fall
+    require_finite_weights(run.policy)
+    state["progress"]["unfinished_rollout"] = rollout
+    return state | {
         "parameters": model.get_parameters(),
         "replay": replay_content(buffer) if isinstance(buffer, CompressedReplayBuffer) else capture_foreign(buffer),
-        "env": env,
-        "actors": {"env_calls": model._original_for_actors().calls_of_run() if model._has_actors else []},
+        "has_masks": run.masks.apply,
+        "env": env | {"restart": _ACTORS_RESTART} if env and run.crew.is_at_work else env,
+        "own_loop": run.own_loop and run.own_loop.source.state_dict(),
         "random": capture_random(model),
-        "auto": {"head_start": model._chooser.head_start},
-        **{name: part.state_dict() for name, part in parts.stateful().items()},
+        "head_start": run.choices.head_start,
     }
 
 
-def require_same_call(model: Any, state: StateDict, name: object) -> None:
+def require_same_call(run: Run, state: StateDict, name: object) -> None:
     """Refuse the state of another call of `learn` or `learn_offline`, before anything is changed."""
     calls = {True: "learn_offline", False: "learn"}
-    then = calls[state["run"]["is_offline"]], state["run"]["counters"]["_num_timesteps_at_start"]
-    now = calls[model.parts.pacer.is_offline], model.num_timesteps
+    then = calls[state["progress"]["is_offline"]], state["progress"]["first"]
+    now = calls[run.progress.call.is_offline], run.progress.position
     if then != now:
         raise ValueError(
             f"{name} is from a call of `{then[0]}` that began at step {then[1]}, and this call of `{now[0]}` begins at "
@@ -69,53 +57,48 @@ def require_same_call(model: Any, state: StateDict, name: object) -> None:
 
 def restore_run(model: Any, state: StateDict, name: object) -> str | None:
     """Put a model that is about to learn back into `state`. If its episodes must restart, return why."""
-    require_same_shapes(name, state["parameters"]["policy"], model.policy)
-    run = state["run"]
-    if run["has_masks"] and model._own_loop is not None and not run["is_offline"]:
-        model._own_loop.expect_masks()
+    run: Run = model.training_run
+    is_offline = run.progress.call.is_offline
+    require_same_shapes(name, state["parameters"]["policy"], run.policy)
+    if run.own_loop is not None and state["own_loop"] is not None and not is_offline:
+        run.own_loop.source.load_state_dict(state["own_loop"])
+        if state["has_masks"] and not run.masks.apply:
+            run.expect_masks()
     if isinstance(state["replay"], dict):
         restore_replay(state["replay"], name, model.replay_buffer)
     else:
-        restore_foreign(state["replay"], model.replay_buffer)
+        restore_foreign(state["replay"], run.replay_buffer)
+    run.use(run.env, run.replay_buffer)
     model.set_parameters(state["parameters"])
-    vars(model).update({key: run["counters"][key] for key in _OF_UPDATES})
-    model.start_time = time.time_ns() - run["elapsed_ns"]
-    obstacle = None if run["is_offline"] else _restore_episodes(model, state)
+    run.load_state_dict(state)
+    obstacle = None if is_offline else _restore_env(run, model.env, state["env"])
     restore_random(model, state["random"])
-    for part_name, part in model.parts.stateful().items():
-        part.load_state_dict(state[part_name])
-    with model._choosing() as chooser:
-        chooser.recall_head_start(state["auto"]["head_start"])
+    configure(model, run.choices.for_resumed_run(run.config, state["head_start"]))
     if obstacle is not None:
-        _restart_episodes(model)
+        _restart_episodes(run, model.env)
     return obstacle
 
 
-def _restore_episodes(model: Any, state: StateDict) -> str | None:
-    run = state["run"]
-    vars(model).update({key: run["counters"][key] for key in _OF_EPISODES})
-    games, successes = pickle.loads(run["episodes"])
-    model.ep_info_buffer = deque(games, model._stats_window_size)
-    model.ep_success_buffer = deque(successes, model._stats_window_size)
-    model.parts.pacer.unfinished_rollout = run["rollout"]
-    if state["env"]["restart"] and model.train_freq.unit is TrainFrequencyUnit.STEP:
-        # It may have stopped within a rollout, and must still end on its budget.
-        steps = (model.num_timesteps - model._num_timesteps_at_start) // model.n_envs % model.train_freq.frequency
-        model.parts.pacer.unfinished_rollout = (steps, 0) if steps else None
-    obstacle = restore_vec_env(model.env, state["env"])
-    for name, call in state["actors"]["env_calls"] if model.actors else ():  # actors get the env as it was built
-        model._original_for_actors().note_call(name, call)
-    return "the envs of actors are not saved" if model.actors else obstacle
+def _restore_env(run: Run, env: Any, state: StateDict) -> str | None:
+    progress, (length, unit) = run.progress, run.config.train_freq
+    if state["restart"] and unit is TrainFrequencyUnit.STEP:
+        # The run may have stopped within a rollout, and must still end on its budget.
+        steps = (progress.steps - progress.call.first) // run.n_envs % length
+        progress.unfinished_rollout = (steps, 0) if steps else None
+    obstacle = restore_vec_env(env, state)
+    return _ACTORS_RESTART if run.crew.is_at_work else obstacle
 
 
-def _restart_episodes(model: Any) -> None:
-    seed_if_able(model.env, int(model.parts.actor.rng.integers(2**31)))  # or the first episodes would repeat
-    model._last_obs = model.env.reset()
-    if (normalizer := model.get_vec_normalize_env()) is not None:
-        model._last_original_obs = normalizer.get_original_obs()
-    if hasattr(model.replay_buffer, "truncate_last_trajectory"):  # as HER's buffer has
-        model.replay_buffer.truncate_last_trajectory()
-    model._episodes_restarted()
+def _restart_episodes(run: Run, env: Any) -> None:
+    seed_if_able(env, int(run.actor.rng.integers(2**31)))  # or the first episodes would repeat
+    run.progress.obs = env.reset()
+    if run.normalizer is not None:
+        run.progress.raw_obs = run.normalizer.get_original_obs()
+    if run.own_loop is not None:
+        run.own_loop.source.end_episode()
+    if hasattr(run.replay_buffer, "truncate_last_trajectory"):  # as HER's buffer has
+        run.replay_buffer.truncate_last_trajectory()
+    run.restart_episodes()
 
 
 def capture_random(model: Any) -> StateDict:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ndqn.spaces.observations import all_finite
+
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -43,6 +45,25 @@ def bounds_of(space: Any) -> tuple[Any, Any]:
     if isinstance(space, spaces.MultiBinary):
         return 0, 1
     return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+
+
+def checked_copy(field: Field) -> np.ndarray:
+    """Copy a field into its space's own type. As in `learn`, the bounds of a Box are not enforced."""
+    name, space, values = field
+    if not all_finite(values):
+        raise ValueError(f"{name} holds NaN or infinity, which would turn every weight into NaN.")
+    if values.dtype == space.dtype:
+        copy = values.copy()
+    else:
+        with np.errstate(all="ignore"):
+            copy = values.astype(space.dtype)
+        if not (all_finite(copy) if copy.dtype.kind == "f" else (copy == values).all()):
+            raise ValueError(f"{name} runs from {values.min():g} to {values.max():g}, which {space.dtype} cannot hold.")
+    if not isinstance(space, spaces.Box):
+        low, high = bounds_of(space)
+        if ((copy < low) | (copy > high)).any():
+            raise ValueError(f"{name} must lie in {space}. Got {values}.")
+    return copy
 
 
 def _array(space: Any, value: object, name: str) -> np.ndarray:

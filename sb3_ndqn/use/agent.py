@@ -121,8 +121,8 @@ class Agent:
                 f"An Agent acts in one Gymnasium env, and env is a {type(env).__name__}. Pass gym.make(...) with your "
                 "wrappers, or for a vector env use model.predict."
             )
-        self.model.parts.record.update(self.model.env)
-        vector: Any = self.model.parts.record.around(env)
+        self.model.training_run.record.update(self.model.env)
+        vector: Any = self.model.training_run.record.around(env)
         self._read_vector_layers(vector)
         self._read_layers(vector.unwrapped.envs[0], env)
         if env.has_wrapper_attr(METHOD):

@@ -13,10 +13,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from sb3_ndqn.envs.relay import checked_copy
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.spaces.actions import Actions
-from sb3_ndqn.spaces.fitting import bounds_of, fields_of
+from sb3_ndqn.spaces.fitting import bounds_of, checked_copy, fields_of
 from sb3_ndqn.use.stray_masks import rules_out_an_action, suspects_in
 
 _ENOUGH_GAMES, _ENOUGH_STEPS = 20, 2_000

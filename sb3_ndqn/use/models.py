@@ -34,7 +34,7 @@ def open_model(
     for package in gym_packages:  # first, as it may define a class that the zip names
         import_module(package)
     model = NDQN.load(find_zip(Path(path)), trust=trust)
-    record = model.parts.record
+    record = model.training_run.record
     if record.recipe is None and wrappers:
         env_id = env_id or (record.origin or {}).get("env_id")
     if env_id is None and (record.recipe is None or not (wrappers or gym_packages)):
@@ -51,7 +51,7 @@ def open_model(
 
 def use_evaluation_env(model: NDQN, path: Path, trust: bool) -> None:
     """Give the env the arguments that it had in the evaluations of the run whose zip is at `path`."""
-    record = model.parts.record
+    record = model.training_run.record
     if record.recipe is not None and (kwargs := evaluation_kwargs(path, str(record.recipe["env_id"]), trust)):
         recipe = record.admitted(record.recipe)
         import_packages(recipe)
@@ -61,7 +61,7 @@ def use_evaluation_env(model: NDQN, path: Path, trust: bool) -> None:
 
 def _stand_in(model: NDQN, env_id: str, wrappers: Sequence[str | Settings]) -> Recipe:
     """For a model that has no recipe, from what it does know of its env."""
-    record, recipe = model.parts.record, usual_recipe(env_id, model.observation_space)
+    record, recipe = model.training_run.record, usual_recipe(env_id, model.observation_space)
     if "env_wrapper" in recipe and with_wrappers(recipe, wrappers) is recipe:  # an Atari game, wrapped as SB3 does
         return recipe
     origin = record.admitted(record.origin or {})

@@ -32,7 +32,7 @@ class _Input:
     """One array of the observations. The file takes it as the env gives it, and makes it into what the model takes."""
 
     def __init__(self, model: NDQN, key: str, space: Any) -> None:
-        record = model.parts.record
+        record = model.training_run.record
         self.space = space
         self.field = record.layout and record.layout.fields[key]
         self.name = self.field.name if self.field else key if isinstance(model.observation_space, Dict) else "obs"
@@ -83,7 +83,7 @@ class _Graph(nn.Module):
 
     def __init__(self, model: NDQN) -> None:
         super().__init__()
-        actions, masks = model.parts.actions, model.parts.masks
+        actions, masks = model.training_run.actions, model.training_run.masks
         self.network: Any = deepcopy(player_of(model.policy)).cpu().eval()
         self.observed = {key: _Input(model, key, space) for key, space in by_key(model.observation_space).items()}
         self.state_width = state_width(self.network)
@@ -145,7 +145,7 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
             )
         except th.onnx.OnnxExporterError as error:
             raise ValueError(f"torch cannot export this network, so nothing was written: {error.__cause__}") from error
-        program.model.metadata_props["env"] = json.dumps(model.parts.record.recipe, default=str)
+        program.model.metadata_props["env"] = json.dumps(model.training_run.record.recipe, default=str)
         for node in program.model.graph:
             node.metadata_props.clear()  # stack traces, with the paths of this machine
         content = program.model_proto.SerializeToString()

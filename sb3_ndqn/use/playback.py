@@ -37,7 +37,7 @@ def moments(model: NDQN, env: Any, player: GreedyPolicy, episodes: int) -> Itera
         ram = member.unwrapped.ale.getRAM().copy() if hasattr(member.unwrapped, "ale") else None
         q_values, actions = model.q_values(obs, player.state, starts)[0], player.act(obs, starts)
         obs, rewards, starts, (info,) = env.step(actions)
-        action = int(model.parts.actions.encode(actions)[0]) - model.parts.actions.first
+        action = int(model.training_run.actions.encode(actions)[0]) - model.training_run.actions.first
         yield Moment(frame, ram, q_values, action, float(rewards[0]), episode, info.get("episode"))
         episode += "episode" in info
 

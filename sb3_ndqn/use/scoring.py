@@ -39,7 +39,7 @@ class GreedyPolicy:
     """Takes the model's best legal action, or a random one with chance `epsilon`: by default 0, but 0.001 in Atari."""
 
     def __init__(self, model: NDQN, epsilon: float | None, seed: int | list[int] | None) -> None:
-        self.epsilon = ATARI_EPSILON * model.parts.record.is_atari if epsilon is None else epsilon
+        self.epsilon = ATARI_EPSILON * model.training_run.record.is_atari if epsilon is None else epsilon
         self._model = model
         self._rng = np.random.default_rng(seed)
         self.state: State = None  # what the model returned with its last actions
@@ -48,12 +48,14 @@ class GreedyPolicy:
         self, obs: Observation, starts: np.ndarray | None = None, action_masks: ArrayLike | None = None
     ) -> np.ndarray:
         """Choose actions for a batch of observations. `starts` says which of them begin an episode."""
-        model, actions = self._model, self._model.parts.actions
+        model, actions = self._model, self._model.training_run.actions
         given: Settings = {} if action_masks is None else {METHOD: action_masks}  # an override may not take it
         best, self.state = model.predict(obs, state=self.state, episode_start=starts, deterministic=True, **given)
         if self.epsilon == 0:
             return best
-        masks = model.parts.masks.to_obey(model.parts.record.as_the_model_takes(obs), action_masks, len(best))
+        masks = model.training_run.masks.to_obey(
+            model.training_run.record.as_the_model_takes(obs), action_masks, len(best)
+        )
         flat, _ = epsilon_greedy(lambda: actions.encode(best), self.epsilon, len(best), actions.flat, self._rng, masks)
         return actions.decode(flat)
 

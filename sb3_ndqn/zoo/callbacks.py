@@ -91,7 +91,7 @@ class StopAtSignal(callbacks.BaseCallback):
     model: NDQN
 
     def _init_callback(self) -> None:
-        parts, self._request = self.model.parts, StopRequest()
+        parts, self._request = self.model.training_run, StopRequest()
         parts.until_learn_ends.enter_context(self._request.listening())
         parts.while_waiting.append(self._on_rollout_start)
         parts.until_learn_ends.callback(parts.while_waiting.remove, self._on_rollout_start)

@@ -164,8 +164,8 @@ class NDQNManager(ExperimentManager):
         if (replay := Path(self.trained_agent).with_name("replay_buffer.pkl")).exists():
             print("Loading replay buffer")
             model.load_replay_buffer(replay, self.truncate_last_trajectory, trust=trust)
-        model.parts.pacer.keeps_schedules = True
-        normalizer, saved = model.get_vec_normalize_env(), model.parts.record.normalization
+        model.training_run.budget.keeps_schedules = True
+        normalizer, saved = model.get_vec_normalize_env(), model.training_run.record.normalization
         if saved is not None and normalizer is not None and normalizer.norm_obs:
             restore_statistics(normalizer, saved["parts"])  # the zip may have come without its folder
         return model

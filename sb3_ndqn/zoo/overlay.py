@@ -43,7 +43,7 @@ def with_auto_settings(arguments: Entry, env: VecEnv, steps: int, n_envs: int) -
     """Complete NDQN's arguments as "auto" would. A policy that "auto" would not choose keeps its own network."""
     if arguments["policy"] in (auto.NAME, auto.policy_for(env.observation_space)):
         return arguments | {"policy": auto.NAME}
-    run = auto.Run(steps, n_envs, is_self_play=bool(self_play_envs(env)))
+    run = auto.Outlook(steps, n_envs, is_self_play=bool(self_play_envs(env)))
     chosen = auto.for_run(env.observation_space, run, arguments)
     print(auto.in_words(chosen))
     return chosen | arguments

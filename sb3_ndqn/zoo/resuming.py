@@ -11,7 +11,7 @@ import gymnasium as gym
 import torch as th
 from stable_baselines3.common.utils import set_random_seed
 
-from sb3_ndqn.config.options import with_count
+from sb3_ndqn.config.kinds import with_count
 from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.zoo.registration import register
 from sb3_ndqn.zoo.run_folder import RunFolder

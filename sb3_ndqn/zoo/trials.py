@@ -105,7 +105,7 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
         except DivergenceError as error:
             warnings.warn(f"Trial {trial.number} failed. {error}", stacklevel=2)
             return math.nan  # Optuna records a failure, and goes on
-        trial.set_user_attr("updates", model._n_updates)
+        trial.set_user_attr("updates", model.training_run.progress.updates)
         trial.set_user_attr("steps", model.num_timesteps)
         if evaluation.is_pruned:
             raise optuna.TrialPruned

@@ -189,7 +189,7 @@ def test_a_signal_is_heard_while_no_actor_answers(hosts, tmp_path):
     model = stamping(count=1, timeout=5, train_freq=100)
     with pytest.raises(TrainingInterrupted):
         model.learn(1000, [SnapshotCallback(tmp_path, handle_signals=True), Witness(fall_silent)])
-    assert [*tmp_path.glob("*step-16.snapshot")] and not model.parts.while_waiting
+    assert [*tmp_path.glob("*step-16.snapshot")] and not model.training_run.while_waiting
 
 
 def test_a_later_run_without_actors_starts_new_episodes():
@@ -220,7 +220,7 @@ def test_actors_act_on_the_learners_weights(options):
         if model.num_timesteps == 4:
             model.gradient_steps = 0
         if model.num_timesteps > 16:  # by when the last updates have reached them
-            gaps.append(abs(model.parts.actor.last_values[:, 0] - model.q_values(model._last_obs)).max())
+            gaps.append(abs(model.training_run.actor.last_values[:, 0] - model.q_values(model._last_obs)).max())
         return True
 
     model.learning_starts, model.train_freq = 0, model.train_freq._replace(frequency=1)
@@ -232,7 +232,7 @@ def test_each_episode_of_an_ensemble_follows_one_head():
     steps = []
 
     def note(model):
-        steps.append(model.parts.actor.last_values[0].argmax(axis=1))
+        steps.append(model.training_run.actor.last_values[0].argmax(axis=1))
 
     model = small_model(actors={"count": 1}, ensemble={"heads": 4, "prior_scale": 30}, **FROZEN).learn(
         140, Witness(note)
@@ -259,7 +259,7 @@ def test_actors_obey_masks_and_the_replay_gets_them(env_class):
     with warnings.catch_warnings(action="error"):  # an illegal action raises, and its actor would be replaced
         model = NDQN(policy_for(env_class.observation_space), env_class(), actors=2, prioritized=True, **QUICK)
         model.learn(100)
-    sample = model._replay().draw(50)
+    sample = model.training_run.replay.draw(50)
     assert (sample.illegal.sum(dim=1) == 7).all() and not sample.illegal.gather(1, sample.actions).any()
 
 
@@ -418,7 +418,7 @@ def test_the_zoos_wrappers_and_files_work(zoo):
     )
     run = zoo("-conf", "own.yml", "--eval-freq", 64) / "CartPole-v1_1"
     assert load_results(run)["l"].tolist() == [4] * 32 and (run / "best_model.zip").exists()
-    assert NDQN.load(run / "CartPole-v1").parts.record.normalization is not None
+    assert NDQN.load(run / "CartPole-v1").training_run.record.normalization is not None
 
 
 class OwnPredict(NDQN):

@@ -62,7 +62,7 @@ ENVS = {
 
 def stored(model, column):
     cells = np.arange(model.replay_buffer.size()) * model.n_envs + column
-    return model._replay().sample_at(cells)
+    return model.training_run.replay.sample_at(cells)
 
 
 @pytest.mark.parametrize("kind", ENVS)
@@ -87,7 +87,7 @@ def test_the_replay_holds_each_real_step_once_and_no_other(kind):
 def test_an_env_that_runs_ahead_loses_whole_episodes_and_memory_stays_bounded(monkeypatch):
     monkeypatch.setattr(realign, "_MAX_LEAD", 2)
     model = NDQN("MlpPolicy", ENVS["wrapped NextStep"](), **SMALL | {"learning_starts": 999}).learn(300)
-    assert max(map(len, model.parts.realigner._waiting)) <= 2 + max(LENGTHS)
+    assert max(map(len, model.training_run.realigner._waiting)) <= 2 + max(LENGTHS)
     obs = stored(model, 2).observations
     assert obs[:, 2].tolist() == [row % 4 for row in range(len(obs))] and obs[-1, 1] > len(obs) // 4
 

@@ -52,7 +52,7 @@ ENVS = {
 def test_each_stored_mask_is_that_of_its_state(kind):
     model = NDQN("MlpPolicy", ENVS[kind](), **SMALL | {"learning_starts": 70}).learn(80)
     cells = np.arange(2 * model.replay_buffer.size())
-    sample = model._replay().sample_at(cells)
+    sample = model.training_run.replay.sample_at(cells)
     goes_on = sample.dones[:, 0] == 0
     assert model.replay_buffer.timeouts.any()
     assert th.equal(sample.illegal, sample.observations == 0)

@@ -51,12 +51,12 @@ def test_an_update_reads_nothing_back(monkeypatch):
     model.policy.optimizer = th.optim.Adam(model.q_net.parameters())  # the move to meta replaced the parameters
     model.set_logger(small_model().learn(0).logger)
     model.train(2, 8)
-    assert len(model.parts.metrics) == 2
+    assert len(model.training_run.metrics) == 2
 
 
 def lagging_model():
     model = small_model(prioritized=True, backend="torch", gradient_steps=2)
-    model.parts.trainer.runner = runners.LaggingRunner()
+    model.training_run.trainer.runner = runners.LaggingRunner()
     return model
 
 
@@ -84,7 +84,7 @@ def test_errors_on_their_way_are_part_of_the_runners_state(keeps):
     model = lagging_model()
 
     def replace_runner_state(*_):
-        runner = model.parts.trainer.runner
+        runner = model.training_run.trainer.runner
         runner.load_state_dict(deepcopy(runner.state_dict()) if keeps else {"reports": [], "published": {}})
         return True
 

@@ -38,9 +38,9 @@ def test_values_far_beyond_any_return_warn_once(values, largest_return, step):
 def test_the_largest_return_is_that_of_the_rewards_as_they_are_learnt():
     model = small_model(gamma=0.9, reward_scale=2.0, learning_starts=100).learn(8)
     model.replay_buffer.rewards[3] = -7
-    assert model._largest_return() == 14 * 8  # there have been only 8 steps
+    assert model.training_run.largest_return() == 14 * 8  # there have been only 8 steps
     model.gamma, model.reward_clip = 0.75, 3
-    assert model._largest_return() == 3 * 4
+    assert model.training_run.largest_return() == 3 * 4
 
 
 def test_training_warns_of_diverging_values_and_a_resumed_run_does_not_again(tmp_path):

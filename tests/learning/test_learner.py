@@ -226,8 +226,10 @@ def test_batches_prepared_together_teach_what_they_would_apart(options):
 
 def test_iqn_without_double_chooses_by_other_fractions_than_it_values_by():
     model, rng = small_model(head="iqn", double=False).learn(20), np.random.default_rng(0)
-    samples = as_replay(model.replay_buffer, model.parts.actions, None).draw(4)
-    batch = model.parts.trainer.learner._torch.prepare(samples, make_rule(vars(model), model.policy), rng)
+    samples = as_replay(model.replay_buffer, model.training_run.actions, None).draw(4)
+    batch = model.training_run.trainer.learner._torch.prepare(
+        samples, make_rule(model.training_run.config, model.policy), rng
+    )
     assert th.allclose(batch.target_chooser.mean(dim=1), model.q_net_target(samples.next_observations))
 
 

@@ -35,10 +35,10 @@ def test_each_weight_changes_what_is_learnt(name):
 
 def test_demonstrations_outlast_the_ring_and_fill_a_quarter_of_each_batch(tmp_path):
     model = show(small_model(buffer_size=10, prioritized=True))
-    assert model._replay().draw(4).demonstrated.all()
+    assert model.training_run.replay.draw(4).demonstrated.all()
     model.learn(40).save_replay_buffer(tmp_path / "replay")
     (model := small_model(prioritized=True)).load_replay_buffer(tmp_path / "replay")
-    replay = model._replay()
+    replay = model.training_run.replay
     sample = replay.draw(8)
     assert sample.demonstrated.tolist() == (sample.rewards[:, 0] == 100).tolist() == [False, False, False, True] * 2
     replay.reprioritise(sample.cells, np.where(sample.demonstrated, 1e6, 1.0))

@@ -95,7 +95,7 @@ def assert_twins_agree(reference, native):
     for updates in (1, 3):
         for model in (reference, native):
             model.train(updates, model.batch_size)
-            model.parts.trainer.sync_target(model.tau)
+            model.training_run.trainer.sync_target(model.tau)
         for key in ("train/loss", "train/mean_max_q", "train/td_error"):
             assert native.logger.name_to_value[key] == pytest.approx(reference.logger.name_to_value[key], 1e-3, 1e-6)
         assert_close(*([each.grad for each in model.q_net.parameters()] for model in (native, reference)), "gradients")

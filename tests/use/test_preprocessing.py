@@ -148,7 +148,7 @@ def test_training_on_from_a_lone_zip_keeps_its_statistics(lone_zip, zoo):
     settings = ("-params", "normalize:True", "learning_starts:0", "n_envs:1")
     path = lone_zip(*settings, steps=200)
     (run,) = zoo("-i", path, "-n", 3, "--eval-freq", -1, *settings).iterdir()
-    (statistic,) = NDQN.load(run / "CartPole-v1").parts.record.normalization["parts"].values()
+    (statistic,) = NDQN.load(run / "CartPole-v1").training_run.record.normalization["parts"].values()
     assert statistic["count"] > 200
 
 
@@ -159,7 +159,7 @@ def test_statistics_that_no_model_keeps_are_warned_of(lone_zip):
 
 def test_an_empty_env_kwargs_entry_takes_the_flags(lone_zip):
     path = lone_zip("--env-kwargs", "sutton_barto_reward:True", "-params", "env_kwargs:{}", "learning_starts:0")
-    assert NDQN.load(path).parts.record.recipe["env_kwargs"] == {"sutton_barto_reward": True}
+    assert NDQN.load(path).training_run.record.recipe["env_kwargs"] == {"sutton_barto_reward": True}
 
 
 def test_the_packages_that_register_an_env_outlast_a_load_with_a_plain_env(lone_zip, tmp_path, monkeypatch):

@@ -1,30 +1,33 @@
 """What a model and its env must be like for actors, and what they get of both."""
 
-from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import SubprocVecEnv, is_vecenv_wrapped
 from torch import nn
 
-from sb3_ndqn.config.options import Options
+from sb3_ndqn.config.options import Config
 from sb3_ndqn.distributed.actors.messages import Blueprint
 from sb3_ndqn.distributed.ray_nodes import require_ray
 from sb3_ndqn.envs.adapters.gym_vector import GymVecEnv
 from sb3_ndqn.envs.bonus_wrappers import VecBonus
 from sb3_ndqn.envs.games.self_play import self_play_envs
-from sb3_ndqn.envs.relay import relay_in
+from sb3_ndqn.envs.spaces_only import is_spaces_only
 from sb3_ndqn.learning.averaging import resting_copy
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.run.run import Run
 
 
-def require_fit_for_actors(options: Options, env: VecEnv, buffer: ReplayBuffer | None, overrides_acting: bool) -> None:
+def require_fit_for_actors(run: Run, overrides_acting: bool) -> None:
+    config, env, buffer = run.config, run.env, run.replay_buffer
+    if not config.actors or env is None:
+        return
     require_ray("actors")
     base = env.unwrapped
     conflicts = {
         "SubprocVecEnv, as each actor is a process already. Use DummyVecEnv": isinstance(base, SubprocVecEnv),
         "a vector env of Gymnasium's. Give a single env, or SB3's DummyVecEnv": isinstance(base, GymVecEnv),
         "self-play, whose opponents live in this process. Give the env a fixed opponent": self_play_envs(env),
-        "from_spaces, act or observe, which have no env to copy. Give an env": relay_in(env) is not None,
+        "from_spaces, act or observe, which have no env to copy. Give an env": is_spaces_only(env),
         f"the replay_buffer_class {type(buffer).__name__}, which would sum rewards across actors. Drop it": (
             not isinstance(buffer, CompressedReplayBuffer)
         ),
@@ -33,7 +36,7 @@ def require_fit_for_actors(options: Options, env: VecEnv, buffer: ReplayBuffer |
             is_vecenv_wrapped(env, VecBonus)
         ),
         "exploration='lll', whose counts must be at hand for each action. Use bonus='e_values'": (
-            options["exploration"]["kind"] == "lll"
+            config.exploration["kind"] == "lll"
         ),
     }
     for conflict, holds in conflicts.items():
@@ -41,8 +44,8 @@ def require_fit_for_actors(options: Options, env: VecEnv, buffer: ReplayBuffer |
             raise ValueError(f"actors cannot be used with {conflict}, or set actors=0.")
 
 
-def blueprint_for(options: Options, env_copy: bytes, network: nn.Module) -> Blueprint:
+def blueprint_for(config: Config, env_copy: bytes, network: nn.Module) -> Blueprint:
     # The priorities of a distributional head are its losses, which acting does not give.
-    estimates_errors = bool(options["prioritized"]) and type(as_network(network).head) is Head
-    acting = options["downscale"], options["backend"] != "torch", options["exploration_repeat"]
+    estimates_errors = bool(config.prioritized) and type(as_network(network).head) is Head
+    acting = config.downscale, config.backend != "torch", config.exploration_repeat
     return Blueprint(env_copy, resting_copy(network).cpu(), *acting, estimates_errors)

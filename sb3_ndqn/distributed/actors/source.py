@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
 from torch import nn
 
 from sb3_ndqn.aliases import Info
-from sb3_ndqn.config.options import Actors
+from sb3_ndqn.config.kinds import Actors
 from sb3_ndqn.distributed.actors.fleet import Briefing, Delivery, Fleet, seconds_to_start
 from sb3_ndqn.distributed.actors.hosts import on_ray
 from sb3_ndqn.distributed.actors.messages import Blueprint, Order, Played, Weights, unpack

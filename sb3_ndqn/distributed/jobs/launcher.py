@@ -87,7 +87,7 @@ def _score(job: Job) -> dict[str, object]:
     model: Any
     if job.algo == "ndqn":
         model = sb3_ndqn.NDQN.load(f"{settings}.zip", trust=True)  # the job wrote this file itself
-        env = model.parts.record.make_env(n_envs, seed, None, {"steps": MAX_FRAMES})
+        env = model.training_run.record.make_env(n_envs, seed, None, {"steps": MAX_FRAMES})
     else:
         model = utils.ALGOS[job.algo].load(f"{settings}.zip", custom_objects={"buffer_size": 1})
         entry, _ = utils.get_saved_hyperparams(settings, test_mode=True)

@@ -1,0 +1,101 @@
+"""Which options are the user's, and which were chosen for them. Each choice turns a Config into another."""
+
+from collections.abc import Collection, Iterable
+
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.config.options import DEFAULT, DEFAULTS, NETWORK_OPTIONS, OPTIONS, Config
+from sb3_ndqn.run import auto
+
+# While the choice on the right stands, the user's setting on the left would have no effect.
+_HIDDEN_BY = {
+    "exploration_fraction": "epsilon",
+    "exploration_initial_eps": "epsilon",
+    "exploration_final_eps": "epsilon",
+    "huber_delta": "loss",
+}
+
+
+class Choices:
+    """Sets the options that the user has left open. Under a named policy, that is only offline and in self-play."""
+
+    def __init__(self, is_auto: bool, given: Iterable[str]) -> None:
+        self.is_auto = is_auto
+        self.given = OPTIONS.keys() & given
+        self.chosen: Settings = {}
+        self.head_start = [False, False]  # whether the model had learnt before its step 0, and whether it had data
+        self._planned: tuple[spaces.Space, auto.Outlook] | None = None
+
+    def for_new_model(self, config: Config, space: spaces.Space, normalizer: VecNormalize | None) -> Config:
+        """Choose what is fixed once the model is built."""
+        if not self.is_auto:
+            return config
+        ruled_out = {"cell_codes": False} if normalizer and normalizer.norm_obs else {}  # it leaves no whole numbers
+        return self.adopt(config, auto.for_spaces(space, self._given_in(config) | ruled_out))
+
+    def for_run(self, config: Config, space: spaces.Space, outlook: auto.Outlook) -> Config:
+        """Choose what depends on the budget.
+
+        A run that begins at step 0 notes whether it had trained weights or data. Later calls reuse that note.
+        """
+        if not self.is_auto:
+            needed = auto.OFFLINE if outlook.is_offline else auto.SELF_PLAY if outlook.is_self_play else {}
+            return self._replace(config, auto.not_given(needed, self._given_in(config)))
+        if not outlook.is_offline:
+            self._planned = space, outlook
+            if outlook.start == 0:
+                self.head_start = [outlook.is_pretrained, outlook.has_data]
+        config = self._choose(config, space, outlook)
+        if outlook.start == 0:
+            print(auto.in_words({"policy": auto.policy_for(space)} | self.chosen))
+        return config
+
+    def for_resumed_run(self, config: Config, head_start: list[bool] | None) -> Config:
+        """Choose again, if the run's first start had data or training that this start has skipped."""
+        if head_start is None or head_start == self.head_start:
+            return config
+        self.head_start = head_start
+        return config if self._planned is None else self._choose(config, *self._planned)
+
+    def adopt(self, config: Config, chosen: Settings) -> Config:
+        """Take up these choices. Earlier ones stay, unless the user has taken charge of their group."""
+        everything = self.chosen | chosen
+        if not self.is_auto:  # a named policy's offline choices end with their run
+            everything = {name: value for name, value in everything.items() if name not in auto.OFFLINE}
+        return self._replace(config, auto.not_given(everything, self._given_in(config).keys() - NETWORK_OPTIONS))
+
+    def leave_to_user(self, config: Config, names: Collection[str]) -> Config:
+        """Note that the user has set these options, and take back any choice that would hide them."""
+        hiding = (self.chosen.keys() - names) & {_HIDDEN_BY.get(name) for name in names}
+        self.chosen = {name: value for name, value in self.chosen.items() if name not in {*names, *hiding}}
+        self.given |= set(names)
+        return config.changed(**{name: DEFAULTS[name] for name in hiding})
+
+    def state_dict(self) -> StateDict:
+        given = sorted(self.given)
+        return {"is_auto": self.is_auto, "given": given, "chosen": self.chosen, "head_start": self.head_start}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.is_auto = state["is_auto"]
+        self.given = OPTIONS.keys() & state["given"]
+        self.chosen = state["chosen"]
+        self.head_start = state["head_start"]
+
+    def _choose(self, config: Config, space: spaces.Space, outlook: auto.Outlook) -> Config:
+        is_pretrained, has_data = self.head_start
+        outlook = outlook._replace(is_pretrained=is_pretrained, has_data=has_data)
+        return self.adopt(config, auto.for_run(space, outlook, self._given_in(config)))
+
+    def _replace(self, config: Config, chosen: Settings) -> Config:
+        undone = {name: DEFAULTS[name] for name in self.chosen.keys() - chosen.keys() - self.given}
+        config = config.changed(**chosen | undone)
+        self.chosen = chosen
+        return config
+
+    def _given_in(self, config: Config) -> Settings:
+        """Return the user's own settings: those passed or assigned, and any that differ from what was left there."""
+        left = DEFAULT.changed(**self.chosen)
+        self.given |= {name for name in OPTIONS.keys() - self.given if getattr(config, name) != getattr(left, name)}
+        return {name: getattr(config, name) for name in self.given}

@@ -1,0 +1,371 @@
+"""The Run: the counters and the parts of one model. Every way to train is a driver of its few verbs."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_ndqn.acting.actor import Exploring
+from sb3_ndqn.acting.predictor import Predictor
+from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.config.options import Config
+from sb3_ndqn.config.rules import check_with_envs, check_with_space
+from sb3_ndqn.envs.adapters.realign import Realigner
+from sb3_ndqn.envs.masks import find_masks
+from sb3_ndqn.envs.recipes.record import EnvRecord
+from sb3_ndqn.envs.source import Outcome, Source
+from sb3_ndqn.envs.vec_source import VecEnvSource
+from sb3_ndqn.learning.autoscale import fit_scales, has_scales, is_fit_due, updates_to_next_fit
+from sb3_ndqn.learning.learner import UpdateRule
+from sb3_ndqn.learning.metrics import Metrics, require_finite_weights
+from sb3_ndqn.learning.phases import PhaseClock
+from sb3_ndqn.networks.inputs import fit_background
+from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.networks.torch_private import q_net_of
+from sb3_ndqn.persistence.saved_code import Withheld
+from sb3_ndqn.policies import make_policy
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.replay import Replay, Returns
+from sb3_ndqn.run import build
+from sb3_ndqn.run.choices import Choices
+from sb3_ndqn.run.health import Health, largest_return
+from sb3_ndqn.run.pacer import Budget, Pacer, Schedules
+from sb3_ndqn.run.play import Choice, Play
+from sb3_ndqn.run.progress import Progress
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.masks import Masks
+from sb3_ndqn.transition import is_exploring_actors
+
+if TYPE_CHECKING:
+    from sb3_ndqn.run.own_loop import OwnLoop
+
+_UPDATES_PER_DEVICE_READ = 100
+_OF_THE_UPDATE = {"loss", "extra_loss", "munchausen", "augment"}
+# The parts whose `state_dict` a model's zip keeps, and those that a snapshot does.
+IN_ZIPS = ("masks", "record", "choices", "budget", "pacer", "metrics")
+IN_SNAPSHOTS = ("masks", "progress", "pacer", "actor", "trainer", "metrics", "health", "crew")
+
+
+class Crew(Protocol):
+    """The processes that play copies of the env, under the option `actors`."""
+
+    is_at_work: bool
+
+    def watch(self, run: "Run") -> None:
+        """Note what is done to the run's env from now on, for the copies to repeat."""
+
+    def begin(self, run: "Run") -> None:
+        """Get ready for a call of `learn`, before it resets the env."""
+
+    def source(self, run: "Run", local: VecEnvSource) -> Source:
+        """Return the source of their steps, or the `local` one if they are not at work."""
+
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict) -> None: ...
+
+
+class Run:
+    """Builds a model's parts, from the `saved` states of a zip if it was loaded, and takes its steps and updates."""
+
+    def __init__(
+        self, config: Config, site: build.Site, progress: Progress, choices: Choices, crew: Crew, saved: StateDict
+    ) -> None:
+        check_with_space(config, site.observation_space)
+        self.config = config
+        self.progress = progress
+        self.choices = choices
+        self.crew = crew
+        self.n_envs = site.n_envs
+        self.own_loop: OwnLoop | None = None
+        self.withheld: dict[str, Withheld] = {}  # the settings of a zip that were not let in
+        self.while_waiting: list[Callable[[], None]] = []  # called between steps, if those are late
+
+        self.actions = Actions(site.action_space)
+        self.masks = Masks(self.actions, site.observation_space)
+        self.record = EnvRecord(site.observation_space, site.action_space)
+        self.budget = Budget()
+        self.schedules = Schedules(config, progress)
+        self.pacer = Pacer(self.budget, self.schedules)
+        self.metrics = Metrics()
+        self.clock = PhaseClock()
+        self.health = Health()
+        self.realigner = Realigner()
+        for name in IN_ZIPS if saved else ():
+            getattr(self, name).load_state_dict(saved[name])
+        if site.env is not None:
+            build.check_cell_codes(config, unwrap_vec_normalize(site.env))
+            find_masks(self.masks, site.env, was_reset=False)
+            self.record.read_layout(site.env)
+
+        guides = build.make_guides(config, site.observation_space, self.actions.count)
+        buffer = site.replay_buffer
+        self.use(
+            site.env, build.make_buffer(config, site, self.actions, self.masks, guides) if buffer is None else buffer
+        )
+        seed = np.random.randint(2**31)
+        spaces, rates = (site.observation_space, self.actions.flat), self.schedules.by_name["lr_schedule"]
+        self.policy = make_policy(site.policy_class, config.policy_kwargs, vars(config), *spaces, rates).to(site.device)
+        self.trainer = build.make_trainer(config, self.policy, self.actions, self.masks, self.metrics, self.clock)
+        self.actor = build.make_actor(config, self.policy, self.trainer.learner, self.actions, guides, self.n_envs)
+        self.predictor = Predictor(self.actions, self.masks, self.trainer.learner.quick_values)
+        if saved:
+            self.actor.load_state_dict(self.actor.state_dict() | saved["actor"])
+        self.seed(seed)
+        self._play: Play | None = None
+        self._background_checked = False
+        self._backend_told: str | None = None
+        crew.watch(self)
+
+    # One step
+
+    def act(self, warm_up: int) -> Choice:
+        """Choose an action for each env. Before step `warm_up`, all are random."""
+        play, step = self.play, self.progress.steps
+        if (turn := play.source.turn()) is not None:
+            self.clock.lap("env")
+            if turn.is_after_gap:
+                self.restart_episodes()
+            return play.adopt(turn)
+        epsilon = 1.0 if step < warm_up else self.progress.epsilon
+        return play.act(Exploring(epsilon, self.pacer.exploration_progress(self.config, step)))
+
+    def observe(self, buffer_actions: np.ndarray, outcome: Outcome, buffer: ReplayBuffer) -> None:
+        """Learn what the actions led to."""
+        progress = self.progress
+        if not is_exploring_actors(outcome.infos):
+            progress.note_games(outcome.infos, outcome.dones)
+        self.store(buffer_actions, outcome, buffer)
+        progress.call.remaining = 1.0 - progress.steps / progress.call.end
+        self.advance()
+
+    def update_if_due(self, rollout_steps: int, train: Callable[..., None]) -> None:
+        """Take the updates that follow a rollout, through the model's `train`, which a subclass may override."""
+        config = self.config
+        updates = config.gradient_steps if config.gradient_steps >= 0 else rollout_steps
+        if self.progress.steps > self.warm_up and updates > 0:
+            train(gradient_steps=updates, batch_size=config.batch_size)
+
+    def store(self, buffer_actions: np.ndarray, outcome: Outcome, buffer: ReplayBuffer) -> None:
+        progress, warm_up = self.progress, self.warm_up
+        transition = self.play.observe(buffer_actions, outcome)
+        if (row := self.realigner.to_store(transition)) is not None:
+            (self.replay if buffer is self.replay_buffer else self._replay_of(buffer)).add(row)
+        self.pacer.wait_for_rewards(self.config.wait_for_rewards, transition.rewards, progress.steps, warm_up)
+        if not is_exploring_actors(outcome.infos):
+            self.health.see_step(outcome.infos, progress.steps, warm_up, progress.epsilon, progress.call.end, self.env)
+        for guide in self.actor.guides:
+            guide.log(progress.call.logger, transition, self.pacer.exploration_progress(self.config, progress.steps))
+
+    def advance(self) -> None:
+        """Count a step of all envs, move the target network if that is due, and lower ε."""
+        progress, config = self.progress, self.config
+        progress.vector_steps += 1
+        if progress.vector_steps % max(config.target_update_interval // self.n_envs, 1) == 0:
+            self.trainer.sync_target(config.tau)
+        progress.epsilon = self.pacer.epsilon(config, progress.steps)
+        progress.call.logger.record("rollout/exploration_rate", progress.epsilon)
+
+    def restart_episodes(self) -> None:
+        """Note that the envs were reset in mid-episode."""
+        self.realigner.clear()
+        self.replay.end_episodes()
+        self.actor.restart()
+
+    @property
+    def warm_up(self) -> int:
+        return self.progress.warm_up(self.config.learning_starts)
+
+    # Updates
+
+    def train(self, count: int, batch_size: int, set_rate: Callable[[Any], None]) -> None:
+        """Take `count` updates. `set_rate` gives the optimiser its learning rate, once earlier updates have ended."""
+        config, progress, replay = self.config, self.progress, self.replay
+        if progress.steps < self.pacer.paused_until and not progress.call.is_offline:
+            return
+
+        def begin() -> None:
+            if len(self.metrics) >= _UPDATES_PER_DEVICE_READ:
+                self.record_metrics()
+            self.policy.set_training_mode(True)
+            set_rate(self.policy.optimizer)
+
+        replay.follow(self.returns, 1 - progress.call.remaining)
+        if not self._background_checked:
+            fit_background(self.policy, build.holder_of_data(replay.buffer) or replay.buffer)
+            self._background_checked = True
+        last = progress.updates + count
+        while (count := last - progress.updates) > 0:
+            if has_scales(self.policy):
+                count = min(count, updates_to_next_fit(progress.updates))
+                if is_fit_due(progress.updates):
+                    self.record_metrics()  # in the units that they have
+                    fit_scales(self.policy, replay, bool(config.conservative), bool(config.bonus or self.normalizer))
+            self.trainer.train(replay, count, batch_size, self.current_rule(), begin)
+            self.trainer.average(progress.updates, count, config.average_weights)
+            progress.updates += count
+        progress.call.logger.record("train/n_updates", progress.updates, exclude="tensorboard")
+        if progress.steps >= self.budget.final_step and not progress.call.is_offline:
+            self.wait()
+        if self.policy.device.type == "cpu" and not self.trainer.runner.is_busy:  # reading them waits for nothing
+            self.record_metrics()
+
+    def require_trainable(self, policy: object) -> None:
+        """Refuse to train a model that was loaded without some of its code, or whose `policy` is no longer ours."""
+        if self.withheld:
+            raise ValueError("\n".join(dict.fromkeys(each.message for each in self.withheld.values())))
+        if policy is not self.policy:
+            raise ValueError(
+                "model.policy was replaced, and training would go on with the old one. Copy the weights instead, with "
+                'model.set_parameters({"policy": other.state_dict()}, exact_match=False).'
+            )
+        check_with_envs(self.config, self.n_envs)
+
+    def wait(self) -> None:
+        """Return once no update is touching the weights."""
+        self.trainer.runner.wait()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Enclose a call of `learn` or `learn_offline`: start the learner's threads, and clean up at its end."""
+        with self.trainer.runner.running(), self.until_learn_ends:
+            yield
+
+    @property
+    def until_learn_ends(self) -> ExitStack:
+        """Takes what must be undone at the end of the present call, even after an error."""
+        return self.progress.call.cleanup
+
+    @property
+    def returns(self) -> Returns:
+        return Returns(self.config.n_steps, self.config.gamma, self.config.reward_scale, self.config.reward_clip)
+
+    @property
+    def backend(self) -> str:
+        rule = build.make_rule(self.config, self.policy)
+        return "native" if self.trainer.learner.why_torch(rule) is None else "torch"
+
+    def current_rule(self) -> UpdateRule:
+        """Return the rule of the next updates. This also settles the backend, and tells the log of a change."""
+        rule = build.make_rule(self.config, self.policy)
+        reason = self.trainer.learner.why_torch(rule)
+        news = "Using the native backend" if reason is None else f"Using the torch backend, as {reason}"
+        if news != self._backend_told:
+            self._backend_told = news
+            self.progress.call.logger.log(news)
+            if reason is not None and self.config.backend == "native":
+                warnings.warn(f"{news}.", stacklevel=2)
+        return rule
+
+    def record_metrics(self) -> None:
+        """Wait for the updates, and hand their metrics to the logger. This raises if they have diverged."""
+        self.wait()
+        network = as_network(q_net_of(self.policy))
+        if means := self.metrics.take(network.units):
+            network.head.check_range(means["train/mean_max_q"])
+            self.health.values.see(means["train/mean_max_q"], self.progress.position, self.largest_return)
+        for key, value in means.items():
+            self.progress.call.logger.record(key, value)
+
+    def record_for_log(self) -> None:
+        """Hand the logger all that the parts have to say."""
+        logger = self.progress.call.logger
+        self.record_metrics()
+        for phase, seconds in self.clock.seconds.items():
+            logger.record(f"time/{phase}_seconds", seconds)
+        if self._play is not None:
+            self._play.source.log(logger)
+
+    def refuse_if_diverged(self) -> None:
+        self.record_metrics()
+        require_finite_weights(self.policy)
+
+    def largest_return(self) -> float:
+        return largest_return(self.replay_buffer, self.config, self.normalizer, self.progress.position)
+
+    # What may change between steps
+
+    def check(self, config: Config, changed: str) -> None:
+        """Refuse a Config, with another value of the option `changed`, that these parts could not follow."""
+        if changed == "train_freq":
+            check_with_envs(config, self.n_envs)
+        if changed in _OF_THE_UPDATE:
+            check_with_space(config, self.policy.observation_space)
+            self.wait()
+            build.check_update(config, self.policy, self.trainer.learner, self.actions, self.masks)
+
+    def configure(self, config: Config, assigned: Collection[str] = ()) -> None:
+        """Follow another Config. What is derived from an `assigned` option is made anew, even from the same value."""
+        changed = {name for name, value in vars(config).items() if value != getattr(self.config, name)}
+        self.config = config
+        self.schedules.derive(config, changed.union(assigned))
+        if "recurrent" in changed:
+            self.replay = self._replay_of(self.replay_buffer)
+
+    def use(self, env: VecEnv | None, buffer: ReplayBuffer) -> None:
+        self.env = env
+        self.normalizer = None if env is None else unwrap_vec_normalize(env)
+        self.replay_buffer = buffer
+        self.replay = self._replay_of(buffer)
+
+    def seed(self, seed: int) -> None:
+        """Seed the generators of training. They are its own, so that evaluating on the way does not change it."""
+        exploration_rng, replay_rng, self.trainer.rng = np.random.default_rng(seed).spawn(3)
+        self.actor.seed(exploration_rng)
+        if isinstance(self.replay_buffer, CompressedReplayBuffer):
+            self.replay_buffer.rng = replay_rng
+
+    @property
+    def has_data(self) -> bool:
+        holder = build.holder_of_data(self.replay_buffer)
+        return holder is not None and holder.size() > 0
+
+    @property
+    def play(self) -> Play:
+        return self._play or self.play_on(cast(VecEnv, self.env))
+
+    def play_on(self, env: VecEnv) -> Play:
+        """Take the next steps in this env, which has been reset."""
+        if self._play is None or self._play.source.env is not env:
+            is_reported = self.own_loop is not None and self.own_loop.source.env is env
+            if is_reported:
+                source: Source = self.own_loop.source  # type: ignore[union-attr]
+            else:
+                source = self.crew.source(self, VecEnvSource(env, self.actions, self.masks))
+            self._play = Play(source, self.actor, self.actions, self.progress)
+            if self.masks.apply:
+                self.replay.keep_masks()
+        return self._play
+
+    def disconnect(self) -> None:
+        """Look at the env afresh before the next step."""
+        self._play = None
+
+    def expect_masks(self) -> None:
+        """Note that masks will come beside the observations, though no env offers them."""
+        if not self.masks.has_method:
+            self.masks.expect("method")
+            self.replay.keep_masks()
+
+    def _replay_of(self, buffer: ReplayBuffer) -> Replay:
+        return build.make_replay(self.config, buffer, self.actions, self.normalizer)
+
+    # State
+
+    def state_dict(self) -> StateDict:
+        """Return the parts' states for a snapshot."""
+        self.wait()
+        return {name: getattr(self, name).state_dict() for name in IN_SNAPSHOTS}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name in IN_SNAPSHOTS:
+            getattr(self, name).load_state_dict(state[name])
+
+    def saved_state(self) -> StateDict:
+        """Return the parts' states for a zip, as the constructor takes them."""
+        guides = {"guides": self.actor.state_dict()["guides"]}
+        return {name: getattr(self, name).state_dict() for name in IN_ZIPS} | {"actor": guides}
