@@ -1,6 +1,7 @@
-"""The two values that travel between parts. In both, actions are counted from 0."""
+"""The values that travel into and out of the replay. In both directions, actions are counted from 0."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -14,16 +15,12 @@ ACTOR_KEY = "ndqn_actor"  # in the infos of a step that an actor took
 
 
 def is_exploring_actors(infos: Infos) -> bool:
-    """Whether the step is of an actor whose many random actions make its scores no measure of the model."""
+    """Tell whether a step comes from an actor that explores so much that its scores say nothing of the model."""
     return ACTOR_KEY in infos[0] and infos[0][ACTOR_KEY]["explores"]
 
 
-def timeouts(infos: Infos) -> np.ndarray:
-    return np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-
-
 class Transition(NamedTuple):
-    """One step of every env, as the replay stores it. Each field has a row per env."""
+    """One step of every env, with a row for each env in each field. Logged data has several steps, end to end."""
 
     obs: Observation
     actions: np.ndarray
@@ -40,7 +37,26 @@ class Transition(NamedTuple):
 
     @property
     def timeouts(self) -> np.ndarray:
-        return timeouts(self.infos)
+        return np.array([info.get("TimeLimit.truncated", False) for info in self.infos], bool)
+
+    def take(self, rows: slice | np.ndarray) -> "Transition":
+        return map_fields(lambda field: field[rows], self)
+
+
+def map_fields(function: Callable[..., Any], *transitions: Transition) -> Transition:
+    """Build a transition in which each array is `function` of the same array of all the given ones."""
+
+    def apply(*fields: Any) -> Any:
+        if isinstance(fields[0], dict):
+            return {key: function(*(field[key] for field in fields)) for key in fields[0]}
+        return None if fields[0] is None else function(*fields)
+
+    return Transition._make(map(apply, *transitions))
+
+
+def joined(transitions: list[Transition]) -> Transition:
+    """Lay the rows of several transitions end to end. The infos become an array of objects."""
+    return map_fields(lambda *fields: np.concatenate(fields), *transitions)
 
 
 class Cells(NamedTuple):

@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.logged import rows, strips
+from sb3_ndqn.logged import adding, reader
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.spaces.observations import by_key
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, small_model
@@ -21,7 +21,7 @@ TINY = {"policy_kwargs": {"net_arch": [4]}, "backend": "torch"}
 
 @pytest.fixture(autouse=True)
 def short_pieces(monkeypatch):
-    monkeypatch.setattr(rows, "_MAX_PIECE_ROWS", 5)
+    monkeypatch.setattr(reader, "_MAX_PIECE_ROWS", 5)
 
 
 def tiny(space=VECTOR, **kwargs):
@@ -30,7 +30,7 @@ def tiny(space=VECTOR, **kwargs):
 
 def legal(model, name):
     buffer = model.replay_buffer
-    return 1 - np.unpackbits(buffer._table[name][:, 0], 1, 3)
+    return 1 - np.unpackbits(buffer.table[name][:, 0], 1, 3)
 
 
 def with_value(key, row, value, log=None):
@@ -110,7 +110,7 @@ def test_dict_observations_with_an_image_as_the_env_gives_it(form, tmp_path):
 def test_actions_are_the_envs_own(space, actions, indices, outside):
     model = tiny(env=NoiseEnv(action_space=space)).add_data(counting_log(2) | {"actions": actions})
     assert model.training_run.actions.to_index(model.replay_buffer.actions).ravel().tolist() == indices
-    with pytest.raises(ValueError, match=r"actions\S* in row 1 holds .*outside"):
+    with pytest.raises(ValueError, match=r"row 1: actions\S* holds .*outside"):
         model.add_data(counting_log(2) | {"actions": [actions[0], outside]})
 
 
@@ -125,7 +125,7 @@ def test_tuple_observations_with_text_and_a_start(form):
     env = NoiseEnv(spaces.Tuple([spaces.Discrete(3, start=1), spaces.Text(5)]))
     model = NDQN("MultiInputPolicy", env, **TINY).add_data(log((1, "a"), (2, "b"), (3, "c")))
     assert [part.ravel().tolist() for part in model.replay_buffer.observations.values()] == [[0, 1, 2]]
-    with pytest.raises(ValueError, match=r"observations in row 2 .*from 1 to 3"):
+    with pytest.raises(ValueError, match=r"row 2: .*from 1 to 3"):
         model.add_data(log((1, "a"), (2, "b"), (0, "c")))
 
 
@@ -133,26 +133,26 @@ ALL_LEGAL = counting_log() | {"action_masks": np.ones((12, 3)), "next_action_mas
 SHUFFLED = {key: column[::-1] for key, column in counting_log(40).items()} | {"action_masks": np.ones((40, 3))}
 RENAMED = {{"terminations": "dones", "rewards": "Reward"}.get(key, key): value for key, value in counting_log().items()}
 BAD_LOGS = {
-    "rewards in row 11 holds nan": with_value("rewards", 11, np.nan),
-    "rewards in row 6 holds None": with_value("rewards", 6, None),
-    "rewards in row 7 holds 'n/a'": with_value("rewards", 7, "n/a"),
-    r"next_observations in row 8 holds 1e\+300": with_value("next_observations", 8, [0, 1e300, 0]),
-    r"observations in row 5 has the shape \(2,\)": with_value("observations", 5, [0, 1]),
-    r"observations in row 0 has the shape \(4,\)": counting_log() | {"observations": np.zeros((12, 4))},
-    "actions in row 9 holds 1.5": with_value("actions", 9, 1.5),
-    "actions in row 10 holds 3": with_value("actions", 10, 3),
-    "truncations in row 7 holds 2": with_value("truncations", 7, 2),
-    "actions in row 7 holds 1, which its action mask forbids": with_value("action_masks", 7, [1, 0, 1], ALL_LEGAL),
-    "row 6 .* no action is legal": with_value("next_action_masks", 6, [0, 0, 0], ALL_LEGAL),
+    "row 11: rewards holds nan": with_value("rewards", 11, np.nan),
+    r"row 6: rewards holds \[None": with_value("rewards", 6, None),
+    r"row 7: rewards holds \['n/a'": with_value("rewards", 7, "n/a"),
+    r"row 8: next_observations holds 1e\+300": with_value("next_observations", 8, [0, 1e300, 0]),
+    r"row 5: observations has the shape \(1, 2\)": with_value("observations", 5, [0, 1]),
+    r"row 0: observations has the shape \(1, 4\)": counting_log() | {"observations": np.zeros((12, 4))},
+    "row 9: actions holds 1.5": with_value("actions", 9, 1.5),
+    "row 10: actions holds 3": with_value("actions", 10, 3),
+    "row 7: truncations holds 2": with_value("truncations", 7, 2),
+    r"row 7: actions holds \[1\], which its action mask forbids": with_value("action_masks", 7, [1, 0, 1], ALL_LEGAL),
+    "row 6: .* no action is legal": with_value("next_action_masks", 6, [0, 0, 0], ALL_LEGAL),
     "has next_action_masks but no action_masks": counting_log() | {"next_action_masks": np.ones((12, 3))},
     "breaks off after 40 of its 40 rows.*Add next_action_masks": SHUFFLED,
     "action masks in 'infos/action_mask'": counting_log() | {"infos/action_mask": np.ones((12, 3))},
     "action masks in 'infos'": counting_log() | {"infos": [{"game": {"action_masks": [1, 1, 1]}}] * 12},
     "needs 3 flags": counting_log() | {"action_masks": np.ones((12, 4))},
     "13 rows of observations and 12 of rewards, so row 12": counting_log() | {"observations": np.zeros((13, 3))},
-    "Rename 'Reward' to 'rewards'.* Rename 'dones' to 'terminations'": RENAMED,
+    "lacks rewards, terminations. It has .*'Reward'.*'dones'": RENAMED,
     "Rename 'action_mask' to 'action_masks'": counting_log() | {"action_mask": np.ones((12, 3))},
-    r"observations have the parts \['a'\]": counting_log() | {"observations": {"a": np.zeros((12, 3))}},
+    r"observations has the parts \['a'\]": counting_log() | {"observations": {"a": np.zeros((12, 3))}},
     "truncations must be an array or a list": counting_log() | {"truncations": False},
     "no rows": counting_log(0),
     "501 rows and the replay holds 500.*buffer_size=501": counting_log(501),
@@ -164,7 +164,7 @@ def test_bad_data_is_refused_whole_with_its_row():
     for message, log in BAD_LOGS.items():
         with pytest.raises(ValueError, match=message):
             model.add_data(log)
-        assert (model.replay_buffer.size(), model.replay_buffer.has_notes) == (2, False)
+        assert (model.replay_buffer.size(), model.replay_buffer.notes) == (2, {})
     with pytest.raises(ValueError, match="row 11"):
         model.add_data(with_value("rewards", 11, np.inf), demonstrations=True)
     assert model.replay_buffer.demonstrations is None
@@ -178,7 +178,7 @@ def test_bad_data_is_refused_whole_with_its_row():
     ],
 )
 def test_observations_that_the_space_cannot_hold_are_refused(space, good, bad, message):
-    with pytest.raises(ValueError, match=f"next_observations in row 1 .*{message}"):
+    with pytest.raises(ValueError, match=f"row 1: next_observations .*{message}"):
         tiny(space).add_data(counting_log(2) | {"observations": [good, good], "next_observations": [good, bad]})
 
 
@@ -188,7 +188,7 @@ def test_bad_files_are_refused_whole(tmp_path):
     whole = path.read_bytes()
     for content, message in {
         whole[:-100]: "cut short",
-        whole[:20_000] + b"\x01" + whole[20_001:]: r"observations in .*log.npz is damaged at or before row",
+        whole[:20_000] + b"\x01" + whole[20_001:]: r"observations in .*log.npz, at or before row \d+, cannot be read",
     }.items():
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
@@ -197,7 +197,7 @@ def test_bad_files_are_refused_whole(tmp_path):
     with zipfile.ZipFile(path) as good, zipfile.ZipFile(tmp_path / "cut.npz", "w") as cut:
         for name in good.namelist():
             cut.writestr(name, good.read(name)[:-6] if name == "rewards.npy" else good.read(name))
-    with pytest.raises(ValueError, match=r"rewards in .* is cut off in row 10"):
+    with pytest.raises(ValueError, match=r"rewards in .*, at or before row 11, cannot be read"):
         model.add_data(tmp_path / "cut.npz")
     np.savez(path, **counting_log() | {"observations": np.array([{}] * 12)})
     with pytest.raises(ValueError, match="Python objects"):
@@ -232,7 +232,7 @@ def test_a_log_that_displaces_older_transitions_says_so():
 
 @pytest.mark.parametrize("count", [2, 9, 31])
 def test_several_envs_get_every_row_and_no_return_that_the_log_lacks(count, monkeypatch):
-    monkeypatch.setattr(strips, "_SHORTEST_STRIP", 3)
+    monkeypatch.setattr(adding, "_SHORTEST_STRIP", 3)
     model = tiny(env=DummyVecEnv([NoiseEnv] * 3), gamma=1.0, n_steps=2).add_data(counting_log(count))
     sample = everything_in(model.replay_buffer)
     starts, stops = (obs[:, 0].long().tolist() for obs in (sample.observations, sample.next_observations))
@@ -270,7 +270,7 @@ def test_a_log_is_stored_in_blocks_just_as_add_would_store_its_steps(space, n_en
         return model.replay_buffer
 
     stepwise = filled(replay_buffer_class=AddsOneByOne)
-    monkeypatch.delattr(CompressedReplayBuffer, "add_unchecked")  # which stores a single step
+    monkeypatch.setattr("sb3_ndqn.replay.buffer.in_space", None)  # with which `add` checks a single step
     assert stepwise.calls == 75 // n_envs
     np.testing.assert_equal(filled().state_dict(), stepwise.state_dict())
 
@@ -318,7 +318,7 @@ def test_masks_in_the_observations_are_kept():
 
 def test_the_heads_of_an_ensemble_each_skip_their_own_rows():
     model = tiny(ensemble=4).add_data(counting_log(100))
-    left_out = model.replay_buffer._table["left_out"][:, 0]
+    left_out = model.replay_buffer.table["left_out"][:, 0]
     assert 0.4 < left_out.mean() < 0.6 and (left_out[:, 0] != left_out[:, 1]).any()
 
 
@@ -369,7 +369,7 @@ def test_a_minari_dataset_by_itself_and_by_its_id(tmp_path, monkeypatch):
         sample = everything_in(model.replay_buffer)
         assert sample.next_observations[:, 0].tolist() == [2, 2, 4, 5, 6, 7, 8, 8] and not sample.dones.any()
         assert legal(model, "next_illegal")[:, 1].tolist() == [0, 1, 0, 0, 0, 0, 0, 1]
-    with pytest.raises(ValueError, match="rewards in row 6 of episode 1"):
+    with pytest.raises(ValueError, match="row 6 of episode 1: rewards"):
         tiny().add_data(dataset("own/bad-v0", episode(0, 2), episode(2, 7, np.nan)))
     with pytest.raises(ValueError, match="action masks in the infos of episode 0"):
         tiny().add_data(dataset("own/no-first-mask-v0", episode(0, 2, first_mask=1)))

@@ -127,4 +127,4 @@ def test_a_masked_env_may_be_set_later(tmp_path):
     small_model(env=NoiseEnv(action_space=MethodMaskEnv.action_space)).learn(20).save(tmp_path / "model")
     model = NDQN.load(tmp_path / "model")
     model.set_env(gym.make("MethodMask-v0"))
-    assert model.learn(40).replay_buffer.notes(np.arange(40))["illegal"].any()
+    assert model.learn(40).replay_buffer.table["illegal"].any()

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback
-from sb3_ndqn.replay.sequences import lay_out
+from sb3_ndqn.replay.sequences import cut_into_runs
 from tests.callbacks.test_snapshots import SavingEnv, interrupt
 from tests.helpers import IMAGE, VECTOR, NoiseEnv, small_model, weights
 from tests.masked_envs import MethodMaskEnv
@@ -24,7 +24,7 @@ def recurrent(space=VECTOR, **options):
 
 def test_stretches_are_cut_where_episodes_end():
     # Step 0 warms up, steps 1 and 2 are learnt from, and step 3 gives a target.
-    layout = lay_out(np.array([[1, 0, 0, 0], [0, 1, 0, 0]], bool), slice(1, 3), n_steps=2)
+    layout = cut_into_runs(np.array([[1, 0, 0, 0], [0, 1, 0, 0]], bool), slice(1, 3), n_steps=2)
     assert layout.first.tolist() == [1, 4, 6]  # nothing is learnt from the episode of step 0
     assert layout.steps.tolist() == [1, 2, 3, 3, 4, 5, 5, 6, 7, 7]
     assert np.flatnonzero(layout.is_next).tolist() == [3, 6, 9]
@@ -57,7 +57,7 @@ def test_an_update_has_the_errors_of_playing_each_step_from_the_stored_state(n_e
             first -= 1
         while last - row < n_steps - 1 and not (buffer.dones[last % size, env] or last % size == newest):
             last += 1
-        state = th.from_numpy(buffer.note("states", np.array([first % size * n_envs + env]))).float()
+        state = th.from_numpy(buffer.table["states"][[first % size], env]).float()
         seen = [*observations[np.arange(first, last + 1) % size, env], following[last % size, env]]
         target = played(model.q_net_target, seen, state)
         chooser = played(model.q_net, seen, state) if double else target
@@ -71,7 +71,7 @@ def test_an_update_has_the_errors_of_playing_each_step_from_the_stored_state(n_e
 
 def test_the_stored_state_is_that_of_acting_and_is_zero_at_an_episodes_start():
     model = recurrent(learning_starts=100).learn(20)  # random actions move the state on too
-    states = model.replay_buffer.note("states", np.arange(20))
+    states = model.replay_buffer.table["states"][:20, 0]
     assert np.flatnonzero(~states.any(axis=1)).tolist() == [0, 7, 14]
     state = None
     for obs in model.replay_buffer.observations[7:10, 0]:

@@ -64,9 +64,11 @@ class Bootstrap(Guide):
     def observe(self, step: Transition, rng: np.random.Generator) -> Transition:
         if step.dones.any():
             self.followed = np.where(step.dones, rng.integers(self._heads, size=len(step.dones)), self.followed)
-        if self._mask_probability == 1:
-            return step
-        return step._replace(left_out=rng.random((len(step.dones), self._heads)) >= self._mask_probability)
+        return step._replace(left_out=self.left_out(len(step.dones), rng))
+
+    def left_out(self, count: int, rng: np.random.Generator) -> np.ndarray | None:
+        """Draw which heads skip each of `count` transitions. None means that all heads learn from all."""
+        return None if self._mask_probability == 1 else rng.random((count, self._heads)) >= self._mask_probability
 
     def restart(self, n_envs: int, rng: np.random.Generator) -> None:
         self.followed = rng.integers(self._heads, size=n_envs)

@@ -1,142 +1,98 @@
-"""A log given as named columns: a dict of arrays or lists, or the arrays of an .npz."""
+"""A log as named columns. A column is anything with a length that can be sliced."""
 
-import difflib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_ndqn.logged.log import MASKS, OBSERVATIONS, REQUIRED, Piece, rows_of
 from sb3_ndqn.spaces.masks import NAMES, mask_in
 
-# What other libraries call them.
-_OTHER_NAMES = {
-    "observations": ("obs", "state", "states"),
-    "actions": ("act", "acts"),
-    "rewards": ("rew", "rews"),
-    "next_observations": ("next_obs", "obs_next", "new_obs", "next_state", "next_states"),
-    "terminations": ("terminals", "terminal", "terminated", "terminateds", "dones", "done"),
-    "truncations": ("timeouts", "timeout", "truncated", "truncateds"),
-    "action_masks": ("action_mask", "legal_actions"),
-    "next_action_masks": ("next_action_mask", "next_masks", "next_legal_actions"),
-}
+REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+MASKS = ("action_masks", "next_action_masks")
+_LIKE_A_MASK = re.compile("(next.?)?(action.?masks?|legal.?actions)|next.?masks?", re.IGNORECASE)
 
 
-class ColumnLog:
-    """A column is anything with a length that can be sliced. A key such as "observations/stock" names a part."""
+class Piece(NamedTuple):
+    """Consecutive rows, as they were logged. A field is a column, or columns nested in dicts and tuples."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        names = {str(key).partition("/")[0] for key in given}
-        _check_names(names)
-        self.unread_masks = next((repr(key) for key in given if _holds_masks(str(key), given[key])), None)
-        self._fields: dict[str, Any] = {}
-        lengths: dict[str, int] = {}
-        rewards = _columns("rewards", given.get("rewards"), 0, lengths)
-        self._rows = len(rewards)
-        for key in given:
-            if (path := str(key).split("/"))[0] in REQUIRED + MASKS:
-                _put(self._fields, path, _columns(key, given[key], self._rows, lengths))
-        for name, length in lengths.items():
-            if length != self._rows:
-                raise ValueError(
-                    f"The log has {length:,} rows of {name} and {self._rows:,} of rewards, so row "
-                    f"{min(length, self._rows)} is incomplete. Each key needs one row for each transition."
-                )
+    fields: dict[str, Any]
+    rows: int
+    unread_masks: str | None  # where the log has action masks that the fields do not offer
+    episode: int | None = None
+    first: int = 0  # the number of its first row, in the log or in its episode
 
-    def __len__(self) -> int:
-        return self._rows
+    def cut(self, start: int, rows: int) -> "Piece":
+        stop = min(start + rows, self.rows)
+        return self._replace(fields=rows_of(self.fields, start, stop), rows=stop - start, first=self.first + start)
 
-    def pieces(self, rows: int) -> Iterator[Piece]:
-        for start in range(0, self._rows, rows):
-            stop = min(start + rows, self._rows)
-            yield Piece(rows_of(self._fields, start, stop), stop - start, start)
+    @property
+    def place(self) -> str:
+        return f"row {self.first}" + ("" if self.episode is None else f" of episode {self.episode}")
 
 
-def _check_names(names: Collection[str]) -> None:
+def rows_of(field: Any, start: int, stop: int) -> Any:
+    """Slice each column of a nested field."""
+    if isinstance(field, dict):
+        return {key: rows_of(part, start, stop) for key, part in field.items()}
+    if isinstance(field, tuple):
+        return tuple(rows_of(part, start, stop) for part in field)
+    return field[start:stop]
+
+
+def as_piece(given: Mapping[str, Any]) -> Piece:
+    """Take a whole log from its columns. A key such as "observations/stock" names a part of a field."""
+    paths = {key: str(key).split("/") for key in given}
+    _check_names(sorted({path[0] for path in paths.values()}))
+    rows, fields = len(_column("rewards", given.get("rewards"))), dict[str, Any]()
+    for key, path in paths.items():
+        if path[0] in REQUIRED + MASKS:
+            if any(key.startswith(f"{other}/") for other in given):
+                raise ValueError(f"The log has {path[0]} both whole and in parts. Drop one.")
+            parent = reduce(lambda parts, name: parts.setdefault(name, {}), path[:-1], fields)
+            parent[path[-1]] = _field(key, given[key], rows)
+    return Piece(fields, rows, next((repr(key) for key in given if _holds_masks(str(key), given[key])), None))
+
+
+def _check_names(names: list[str]) -> None:
     """Other keys are ignored, unless they look like masks under a wrong name: training would go on without them."""
-    spare = sorted(set(names) - {*REQUIRED, *MASKS})
-    missing = [name for name in REQUIRED + MASKS if name not in names]
-    found = {name: other for name in missing for other in spare if other in _OTHER_NAMES[name]}
-    for other in set(spare) - set(found.values()):
-        for name in difflib.get_close_matches(other.lower(), REQUIRED + MASKS, n=1, cutoff=0.8):
-            found.setdefault(name, other)
-    if problems := [name for name in missing if name in REQUIRED or name in found]:
-        advice = [
-            f"Rename {found[name]!r} to {name!r}, if that is what it holds." for name in problems if name in found
-        ]
-        if "truncations" in problems or "terminations" in problems:
-            advice.append(
-                "Terminations mark an episode's real end, and truncations a time limit: zeros, if it had none."
-            )
-        raise ValueError(" ".join([f"The log lacks {', '.join(problems)}. It has {sorted(names)}.", *advice]))
+    if missing := [name for name in REQUIRED if name not in names]:
+        raise ValueError(
+            f"The log lacks {', '.join(missing)}. It has {names}, and needs {list(REQUIRED)}. Terminations mark an "
+            "episode's real end, and truncations a time limit: zeros, if it had none."
+        )
+    for name in filter(_LIKE_A_MASK.fullmatch, names):
+        if (meant := MASKS["next" in name.lower()]) not in names:
+            raise ValueError(f"The log's {name} would be passed over. Rename {name!r} to {meant!r}, or drop it.")
 
 
 def _holds_masks(key: str, column: Any) -> bool:
-    """Whether masks lie inside a column, as in "infos/action_mask" or in a list of infos."""
+    """Tell whether masks lie inside a column, as in "infos/action_mask" or in a list of infos."""
     entries = column[0] if isinstance(column, list | np.ndarray) and _length(column) else column
     return key.split("/")[-1] in NAMES or (isinstance(entries, Mapping) and mask_in(entries) is not None)
 
 
-def _put(fields: dict[str, Any], path: list[str], columns: object) -> None:
-    key, *rest = path
-    if key in fields and not (rest and isinstance(fields[key], dict)):
-        raise ValueError(f"The log has {key} both whole and in parts. Drop one.")
-    if rest:
-        _put(fields.setdefault(key, {}), rest, columns)
-    else:
-        fields[key] = columns
-
-
-def _columns(name: str, given: Any, rows: int, lengths: dict[str, int]) -> Any:
-    """`given` with only columns as its leaves. Their lengths are noted."""
+def _field(name: str, given: Any, rows: int) -> Any:
     if isinstance(given, Mapping):
-        return {key: _columns(f"{name}/{key}", part, rows, lengths) for key, part in given.items()}
+        return {key: _field(f"{name}/{key}", part, rows) for key, part in given.items()}
     if isinstance(given, tuple) and 0 < len(given) < rows and all(_length(part) == rows for part in given):
-        return tuple(_columns(f"{name}/{index}", part, rows, lengths) for index, part in enumerate(given))
+        return tuple(_field(f"{name}/{index}", part, rows) for index, part in enumerate(given))
+    if len(column := _column(name, given)) != rows:
+        raise ValueError(
+            f"The log has {len(column):,} rows of {name} and {rows:,} of rewards, so row {min(len(column), rows)} is "
+            "incomplete. Each key needs one row for each transition."
+        )
+    return column
+
+
+def _column(name: str, given: Any) -> Any:
     if _length(given) is None:
         raise ValueError(f"The log's {name} must be an array or a list, with a row for each transition. Got {given!r}.")
-    lengths[name] = len(given)
-    if hasattr(given, "to_numpy"):  # pandas may slice by label
-        return given.to_numpy()
-    return list(given) if isinstance(given, Sequence) and not isinstance(given, list) else given
+    column = given.to_numpy() if hasattr(given, "to_numpy") else given  # pandas may slice by label
+    return list(column) if isinstance(column, Sequence) or getattr(column, "dtype", None) == np.object_ else column
 
 
 def _length(given: Any) -> int | None:
     is_sized = hasattr(given, "__len__") and not isinstance(given, str) and getattr(given, "ndim", 1) > 0
     return len(given) if is_sized else None
-
-
-def stacked(name: str, rows: Any, piece: Piece) -> Any:
-    """Rows as one array. Rows that are dicts become a dict of arrays."""
-    if isinstance(rows, dict):
-        return {key: stacked(f"{name}/{key}", part, piece) for key, part in rows.items()}
-    if isinstance(rows, tuple):
-        return tuple(stacked(f"{name}/{index}", part, piece) for index, part in enumerate(rows))
-    if isinstance(rows, np.ndarray) and rows.dtype == object:
-        rows = rows.tolist()
-    if not isinstance(rows, list):
-        return np.asarray(rows)
-    if isinstance(rows[0], Mapping) and name.startswith(OBSERVATIONS):
-        _require_alike(
-            name, [f"the keys {sorted(row)}" if isinstance(row, Mapping) else "no keys" for row in rows], piece
-        )
-        return stacked(name, {key: [row[key] for row in rows] for key in rows[0]}, piece)
-    try:
-        return np.asarray(rows)
-    except ValueError:
-        _require_alike(name, [_shape_of(row) for row in rows], piece)
-        raise ValueError(f"The log's {name} in {piece.place(0)} is not an array of numbers: {rows[0]!r}") from None
-
-
-def _shape_of(row: Any) -> str:
-    try:
-        return f"the shape {np.shape(row)}"
-    except ValueError:
-        return "parts of different shapes"
-
-
-def _require_alike(name: str, forms: list[str], piece: Piece) -> None:
-    usual = max(set(forms), key=lambda form: (forms.count(form), -forms.index(form)))
-    for row, form in enumerate(forms):
-        if form != usual:
-            raise ValueError(f"The log's {name} in {piece.place(row)} has {form}, and other rows have {usual}.")

@@ -1,74 +1,58 @@
 """The arrays of an .npz, read some rows at a time. `np.load` would read each of them whole."""
 
 import math
-import shutil
-import tempfile
-import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from typing import IO
+from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
 
+from sb3_ndqn.logged.columns import MASKS, REQUIRED
 
-def npz_columns(archive: zipfile.ZipFile, files: ExitStack) -> dict[str, "NpzColumn"]:
-    return {name.removesuffix(".npy"): NpzColumn(archive, name, files) for name in archive.namelist()}
+
+def npz_columns(archive: ZipFile, files: ExitStack) -> dict[str, Any]:
+    """Open the arrays that a log has a use for. The others may hold anything, and are given as None."""
+    columns = dict.fromkeys(member.removesuffix(".npy") for member in archive.namelist())
+    for key in columns:
+        if key.partition("/")[0] in REQUIRED + MASKS:
+            with _naming_damage(name := f"{key} in {archive.filename or 'the .npz'}"):
+                columns[key] = _opened(files.enter_context(archive.open(f"{key}.npy")), name)
+    return columns
+
+
+def _opened(file: IO[bytes], name: str) -> "NpzColumn | np.ndarray":
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, and unpickling them could run any code")
+    if shape and not is_fortran:
+        return NpzColumn(file, name, shape, dtype)
+    file.seek(0)
+    return npy.read_array(file)  # in Fortran order, a row is spread over the whole array
 
 
 class NpzColumn:
-    """It is opened on first use, so an array that the log has no use for may hold anything."""
-
-    def __init__(self, archive: zipfile.ZipFile, member: str, files: ExitStack) -> None:
-        self._archive, self._member, self._files = archive, member, files
-        self._name = f"{member.removesuffix('.npy')} in {archive.filename or 'the .npz'}"
+    def __init__(self, file: IO[bytes], name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._file, self._start = file, file.tell()
+        self._name, self._shape, self._dtype = name, shape, dtype
 
     def __len__(self) -> int:
-        return self._opened[1][0]
+        return self._shape[0]
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        """Quick for consecutive slices. Going back decompresses from the start again."""
-        file, shape, is_fortran, dtype, offset = self._opened
-        with self._naming_damage(f" at or before row {rows.stop - 1}"):
-            if is_fortran:
-                return np.ascontiguousarray(self._unpacked[rows])
-            row_bytes, count = math.prod(shape[1:]) * dtype.itemsize, rows.stop - rows.start
-            if file.tell() != (position := offset + rows.start * row_bytes):
-                file.seek(position)
-            return np.frombuffer(file.read(count * row_bytes), dtype).reshape(count, *shape[1:])
+        """Consecutive slices are quick. Going back decompresses from the start again."""
+        row_bytes, count = math.prod(self._shape[1:]) * self._dtype.itemsize, rows.stop - rows.start
+        with _naming_damage(f"{self._name}, at or before row {rows.stop - 1},"):
+            self._file.seek(self._start + rows.start * row_bytes)
+            return np.frombuffer(self._file.read(count * row_bytes), self._dtype).reshape(count, *self._shape[1:])
 
-    @cached_property
-    def _opened(self) -> tuple[IO[bytes], tuple[int, ...], bool, np.dtype, int]:
-        with self._naming_damage():
-            file = self._files.enter_context(self._archive.open(self._member))
-            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            shape, is_fortran, dtype = read_header(file)
-        if dtype.hasobject:
-            raise ValueError(
-                f"The array {self._name} holds Python objects, which are not read, as unpickling can run any code. "
-                "Save arrays of numbers, and each part of a Dict observation under a key such as 'observations/stock'."
-            )
-        if not shape:
-            raise ValueError(f"The array {self._name} is a single value. It needs a row for each transition.")
-        size, found = math.prod(shape) * dtype.itemsize, self._archive.getinfo(self._member).file_size - file.tell()
-        if found < size:
-            raise ValueError(f"The array {self._name} is cut off in row {found * shape[0] // size} of {shape[0]:,}.")
-        return file, shape, is_fortran, dtype, file.tell()
 
-    @cached_property
-    def _unpacked(self) -> np.ndarray:
-        """In Fortran order, which pandas often gives, a row is spread over the whole array. So it goes to disk."""
-        file, shape, _, dtype, _ = self._opened
-        copy = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(file, copy)
-        copy.flush()
-        return np.memmap(copy, dtype, "r", shape=shape, order="F")
-
-    @contextmanager
-    def _naming_damage(self, where: str = "") -> Iterator[None]:
-        try:
-            yield
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-            raise ValueError(f"The array {self._name} is damaged{where} ({error}). Save or copy it again.") from error
+@contextmanager
+def _naming_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
+        raise ValueError(f"The array {name} cannot be read ({error}). Save it again, as numbers.") from error

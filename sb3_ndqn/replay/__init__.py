@@ -1,1 +1,1 @@
-"""Compressed replay with n-step returns."""
+"""Storing transitions, and drawing batches of n-step returns from them."""

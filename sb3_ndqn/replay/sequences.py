@@ -3,18 +3,20 @@
 from typing import NamedTuple
 
 import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn.config.kinds import Recurrent
-from sb3_ndqn.devices import upload
-from sb3_ndqn.replay.replay import OwnReplay, Replay, Returns
-from sb3_ndqn.spaces.observations import by_key, from_keys
+from sb3_ndqn.replay.replay import OwnReplay, Replay
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.observations import by_key
 from sb3_ndqn.transition import Cells, Sample, Sequences
 
 STATE_NOTE = "states"
 _SHARE_OF_LARGEST = 0.9  # of a sequence's errors, in its priority. The rest is their mean.
 
 
-class Layout(NamedTuple):
+class Runs(NamedTuple):
     """Stretches of the ring, cut into runs where an episode ends. A run's observations end with where it led."""
 
     first: np.ndarray  # [runs], the step of the stretches, laid end to end, with which each begins
@@ -26,7 +28,7 @@ class Layout(NamedTuple):
     longest: int
 
 
-def lay_out(ends: np.ndarray, learnt: slice, n_steps: int) -> Layout:
+def cut_into_runs(ends: np.ndarray, learnt: slice, n_steps: int) -> Runs:
     """`ends` is [stretches, steps]. The steps before `learnt` only warm up the state, and those after give targets."""
     ends, is_learnt = ends.copy(), np.zeros(ends.shape, bool)
     ends[:, -1], is_learnt[:, learnt] = True, True
@@ -40,57 +42,57 @@ def lay_out(ends: np.ndarray, learnt: slice, n_steps: int) -> Layout:
     steps = first[runs] + times - is_next
     now = np.flatnonzero(is_learnt.ravel()[steps] & ~is_next)
     after = now + np.minimum(n_steps, (lengths[runs] - times)[now])
-    return Layout(first, steps, is_next, times * len(first) + runs, now, after, int(lengths.max()) + 1)
+    return Runs(first, steps, is_next, times * len(first) + runs, now, after, int(lengths.max()) + 1)
 
 
-class SequenceReplay:
-    """A batch of `count` steps is `count / length` sequences, rounded up. One runs on into the next episode."""
+class SequenceReplay(OwnReplay):
+    """Draws a batch of `count` steps as `count / length` sequences, rounded up. One runs on into the next episode."""
 
-    draws_alike = False
+    draws_alike = is_plain = False
 
-    def __init__(self, steps: OwnReplay, settings: Recurrent) -> None:
-        self.buffer, self._steps = steps.buffer, steps
-        self.add, self.end_episodes, self.keep_masks = steps.add, steps.end_episodes, steps.keep_masks
+    def __init__(self, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None, settings: Recurrent):
+        super().__init__(buffer, actions, normalizer)
         self._length, self._burn_in = settings["length"], settings["burn_in"]
-
-    def follow(self, returns: Returns, progress: float) -> None:
-        self._steps.follow(returns, progress)
 
     def draw(self, count: int, planar: bool = False) -> Sample:
         buffer, learnt = self.buffer, slice(self._burn_in, self._burn_in + self._length)
+        _require_steps(self)
         starts = buffer.choose(-(-count // self._length))
         start_rows, envs = np.divmod(starts[:, None], buffer.n_envs)
         rows = (start_rows + np.arange(-self._burn_in, self._length + buffer.n_steps - 1)) % buffer.size()
         cells = rows * buffer.n_envs + envs
-        layout = lay_out(buffer.stops(rows, envs), learnt, buffer.n_steps)
-        sample = self._steps.sample_at(cells[:, learnt].ravel())
+        runs = cut_into_runs(buffer.table["ends"][rows, envs] | (rows == buffer.newest_row), learnt, buffer.n_steps)
+        sample = self.sample_at(cells[:, learnt].ravel())
         if (weights := buffer.sampler.weights(starts)) is not None:
             column = np.asarray(weights, np.float32).repeat(self._length)[:, None]
-            sample = sample._replace(weights=upload(column, buffer.device))
-        return sample._replace(sequences=self._sequences(cells.ravel(), layout))
+            sample = sample._replace(weights=buffer.to_device(column))
+        return sample._replace(sequences=self._sequences(cells.ravel(), runs))
 
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
         """Each step takes the priority of the sequence that it was last in, and may begin the next."""
         by_sequence = errors.reshape(-1, self._length)
         mix = _SHARE_OF_LARGEST * by_sequence.max(axis=1) + (1 - _SHARE_OF_LARGEST) * by_sequence.mean(axis=1)
-        self._steps.reprioritise(cells, mix.repeat(self._length))
+        super().reprioritise(cells, mix.repeat(self._length))
 
-    def _sequences(self, cells: np.ndarray, layout: Layout) -> Sequences:
+    def _sequences(self, cells: np.ndarray, runs: Runs) -> Sequences:
         buffer = self.buffer
-        rows, envs = np.divmod(cells[layout.steps], buffer.n_envs)
-        obs, next_obs = map(by_key, self._steps.observations_at(rows, envs))
-        for key, part in obs.items():
-            part[layout.is_next] = next_obs[key][layout.is_next]
-        states = buffer.note(STATE_NOTE, cells[layout.first]).astype(np.float32)
-        arrays = (upload(each, buffer.device) for each in (states, layout.places, layout.now, layout.after))
-        observations = from_keys({key: upload(part, buffer.device) for key, part in obs.items()})
-        return Sequences(observations, layout.longest, *arrays)
+        rows, envs = np.divmod(cells[runs.steps], buffer.n_envs)
+        obs, next_obs = buffer.read(rows, rows, envs, planar=False, env=self._normalizer)
+        for key, part in by_key(obs).items():
+            part[runs.is_next] = by_key(next_obs)[key][runs.is_next]
+        states = buffer.table.at(STATE_NOTE, *np.divmod(cells[runs.first], buffer.n_envs)).astype(np.float32)
+        arrays = map(buffer.to_device, (states, runs.places, runs.now, runs.after))
+        return Sequences(buffer.to_device(obs), runs.longest, *arrays)
 
 
 def in_sequences(steps: Replay, settings: Recurrent) -> SequenceReplay:
-    if type(steps) is not OwnReplay:
+    _require_steps(steps)
+    return SequenceReplay(steps.buffer, steps._actions, steps._normalizer, settings)
+
+
+def _require_steps(replay: Replay) -> None:
+    if not isinstance(replay, OwnReplay) or replay.buffer.demonstrations or replay._is_resampled:
         raise ValueError(
             "recurrent draws sequences from NDQN's own replay, and so works neither with demonstrations nor with a "
             "buffer that has its own sample. Drop one of them."
         )
-    return SequenceReplay(steps, settings)

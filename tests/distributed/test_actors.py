@@ -157,7 +157,7 @@ def test_a_snapshot_resumes_with_another_number_of_actors(before, after, tmp_pat
         second.learn(160, [SnapshotCallback(tmp_path, resume=True), witness := Witness()])
     names, steps = second.replay_buffer.observations[:, 0].T
     assert second.actors == after and len(names) == 80 and steps[:20].tolist() == list(range(20))
-    assert second.replay_buffer.stops(np.array([18, 19]), np.array([0, 0])).tolist() == [False, True]
+    assert second.replay_buffer.table["ends"][18:20, 0].tolist() == [False, True]
 
 
 def test_a_callbacks_changes_to_the_env_reach_the_actors_of_a_resumed_run_once(tmp_path, monkeypatch):
@@ -248,7 +248,7 @@ def test_a_recurrent_replay_has_each_actors_own_states():
     state = None
     for step, row in enumerate(rows):
         expected = np.zeros(8) if step % 7 == 0 else np.concatenate(state, axis=None)
-        np.testing.assert_allclose(model.replay_buffer.note("states", np.array([row]))[0], expected, atol=1e-3)
+        np.testing.assert_allclose(model.replay_buffer.table["states"][row, 0], expected, atol=1e-3)
         _, state = model.predict(model.replay_buffer.observations[row, 0], state, np.array([step % 7 == 0]), True)
     assert len(rows) == 20
     model.train(2, 8)

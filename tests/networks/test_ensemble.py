@@ -72,16 +72,16 @@ def test_each_head_has_its_own_target_and_learns_only_from_its_share():
     env, options = ScriptedEnv([0, (0, 1, False, False)]), {"gamma": 0.5, "loss": "mse", "learning_starts": 9}
     model = with_constant_heads(env, [[2.0, 2.0], [8.0, 8.0], [4.0, 4.0]], train_freq=1, **options).learn(1)
     model.replay_buffer.actions[:] = 0
-    model.replay_buffer.annotate(left_out=[[False, False, True]])
+    model.replay_buffer.table["left_out"][:] = False, False, True
     model.train(1, 1)
     assert model.q_net.q_net[-1].bias.grad.tolist() == [0, 0, 2 * (8 - 5), 0, 0, 0]
 
 
 def test_masks_have_the_set_probability_and_stay_with_their_transition():
-    buffer = small_model(ensemble={"mask_probability": 0.8}, learning_starts=999).learn(400).replay_buffer
+    model = small_model(ensemble={"mask_probability": 0.8}, learning_starts=999).learn(400)
     seen = []
     for rows in (np.arange(400), np.arange(400)[::-1]):
-        seen.append(buffer.notes(rows)["left_out"])
+        seen.append(model.training_run.replay.sample_at(rows).weights.numpy() == 0)
     assert seen[0].mean() == pytest.approx(0.2, abs=0.03) and (seen[0] == seen[1][::-1]).all()
 
 

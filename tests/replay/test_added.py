@@ -21,18 +21,18 @@ STEP = {"obs": ZEROS, "next_obs": ZEROS, "action": np.array([1]), "reward": np.o
     [
         ("reward", np.array([np.nan]), "NaN or infinite"),
         ("reward", np.array([1e39]), "NaN or infinite"),
-        ("reward", np.ones(2), "one reward for each of its 1 envs"),
-        ("action", np.array([7]), "from 0 to 1"),
-        ("action", np.array([-1]), "from 0 to 1"),
-        ("action", np.array([0.5]), "whole number"),
-        ("action", np.array([[0, 1]]), "joint action"),
-        ("obs", ZEROS + np.nan, "this obs.*NaN"),
-        ("next_obs", ZEROS + np.inf, "this next_obs.*infinity"),
-        ("next_obs", np.zeros((1, 4)), r"next_obs of shape \(1, 3\)"),
-        ("obs", {"vector": ZEROS}, "Got a dict"),
+        ("reward", np.ones(2), r"reward has the shape \(2,\).*takes \(1,\)"),
+        ("action", np.array([7]), r"holds 7, outside Discrete\(2\)"),
+        ("action", np.array([-1]), "holds -1, outside"),
+        ("action", np.array([0.5]), "holds 0.5, outside"),
+        ("action", np.array([[0, 1]]), r"action has the shape \(1, 2\)"),
+        ("obs", ZEROS + np.nan, "^obs holds nan"),
+        ("next_obs", ZEROS + np.inf, "next_obs holds inf"),
+        ("next_obs", np.zeros((1, 4)), r"next_obs has the shape \(1, 4\).*takes \(1, 3\)"),
+        ("obs", {"vector": ZEROS}, "takes one array"),
         ("done", np.array([np.nan]), "true or false"),
         ("infos", {}, "infos as a list"),
-        ("infos", [], "one info for each of its 1 envs. Got 0"),
+        ("infos", [], "a dict for each of its 1 envs"),
     ],
 )
 def test_a_bad_transition_is_refused_and_leaves_the_replay_as_it_was(name, value, message):
@@ -45,7 +45,7 @@ def test_a_bad_transition_is_refused_and_leaves_the_replay_as_it_was(name, value
 
 @pytest.mark.parametrize(
     ("image", "message"),
-    [(np.zeros((1, 8, 8, 3), np.uint8), "channels first"), (np.full((1, 3, 8, 8), 0.5), "from 0 to 255")],
+    [(np.zeros((1, 8, 3, 8), np.uint8), "has the shape"), (np.full((1, 3, 8, 8), 0.5), "unscaled")],
 )
 def test_an_image_that_would_be_stored_wrongly_is_refused(image, message):
     buffer = CompressedReplayBuffer(4, spaces.Box(0, 255, (3, 8, 8), np.uint8), spaces.Discrete(2))
@@ -53,10 +53,17 @@ def test_an_image_that_would_be_stored_wrongly_is_refused(image, message):
         buffer.add(**STEP | {"obs": image, "next_obs": image})
 
 
+def test_an_image_with_its_channels_last_is_stored_with_them_first():
+    buffer = CompressedReplayBuffer(4, spaces.Box(0, 255, (3, 8, 8), np.uint8), spaces.Discrete(2))
+    image = np.arange(192, dtype=np.uint8).reshape(1, 8, 8, 3)
+    buffer.add(**STEP | {"obs": image, "next_obs": image})
+    assert (buffer.observations[0] == image.transpose(0, 3, 1, 2)).all()
+
+
 def test_actions_are_checked_from_the_spaces_start():
     buffer = CompressedReplayBuffer(4, VECTOR, spaces.Discrete(2, start=-2))
     buffer.add(**STEP | {"action": np.array([-2])})
-    with pytest.raises(ValueError, match="from -2 to -1"):
+    with pytest.raises(ValueError, match=r"outside.*start=-2"):
         buffer.add(**STEP | {"action": np.array([0])})
 
 
@@ -95,7 +102,7 @@ def test_training_skips_the_checks_but_calls_an_override_of_add(monkeypatch):
             super().add(*arguments)
 
     overridden = small_model(replay_buffer_class=Counting).learn(16)
-    monkeypatch.setattr("sb3_ndqn.replay.buffer.added", None, raising=False)
+    monkeypatch.setattr("sb3_ndqn.replay.buffer.in_space", None)
     stock = small_model().learn(16)
     assert overridden.replay_buffer.calls == 16
     assert th.equal(weights(overridden), weights(stock))

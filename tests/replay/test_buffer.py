@@ -154,7 +154,7 @@ def test_memory_follows_use_and_stops_at_the_capacity():
         tracemalloc.start()
         buffer = CompressedReplayBuffer(capacity, space, ACTIONS)
         for i in range(steps):
-            buffer.add_unchecked(frames[:, i : i + 4], frames[:, i + 1 : i + 5], 0, 0, False, [{}])
+            buffer.add(frames[:, i : i + 4], frames[:, i + 1 : i + 5], 0, 0, False, [{}])
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return size
@@ -183,7 +183,7 @@ def test_sampling_an_empty_buffer_says_so():
 
 
 def test_decompressing_everything_is_refused_past_a_limit(monkeypatch):
-    monkeypatch.setattr("sb3_ndqn.replay.buffer._MAX_DECOMPRESSED_BYTES", 15)
+    monkeypatch.setattr("sb3_ndqn.replay.observations._MAX_DECOMPRESSED_BYTES", 15)
     with pytest.raises(MemoryError, match="gather"):
         _ = collect([0, (0, 0, True, False)], steps=4).replay_buffer.observations
 
@@ -203,7 +203,7 @@ def test_decoded_frames_are_the_same_frames_and_leave_with_their_rows():
             for buffer in (fast, loaded):
                 assert np.array_equal(buffer.observations, plain.observations)
                 assert np.array_equal(buffer.next_observations, plain.next_observations)
-    (store,) = fast._stores.values()
+    (store,) = fast.stored_observations._stores.values()
     assert 600 < len(store._decoded._ring) < 760
 
 

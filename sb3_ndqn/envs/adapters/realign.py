@@ -1,12 +1,12 @@
 """Keeping out of the replay the steps that a vector env spends on resets."""
 
 from collections import deque
-from typing import Any
+from copy import copy
 
 import numpy as np
 
 from sb3_ndqn.envs.adapters.gym_vector import PHASE, RESETTING, RUNNING, TRUNCATED
-from sb3_ndqn.transition import Transition
+from sb3_ndqn.transition import Transition, joined, map_fields
 
 _MAX_LEAD = 1000  # steps. An env that is further ahead of the slowest has its next episode left out.
 
@@ -30,25 +30,12 @@ class Realigner:
             if info[PHASE] == RESETTING:
                 (self._too_far_ahead.add if len(queue) > _MAX_LEAD else self._too_far_ahead.discard)(index)
             elif index not in self._too_far_ahead:
-                step = Transition._make(_row(field, index) for field in transition)
+                step = map_fields(copy, transition.take(slice(index, index + 1)))
                 if info[PHASE] != RUNNING:
                     last = info | {"TimeLimit.truncated": info[PHASE] == TRUNCATED}
                     step = step._replace(dones=np.ones(1, bool), infos=[last])
                 queue.append(step)
         if not all(self._waiting):
             return None
-        return Transition._make(map(_joined, zip(*(queue.popleft() for queue in self._waiting), strict=True)))
-
-
-def _row(field: Any, index: int) -> Any:
-    if isinstance(field, dict):
-        return {key: _row(part, index) for key, part in field.items()}
-    return field[index : index + 1].copy() if isinstance(field, np.ndarray | list) else field
-
-
-def _joined(rows: tuple[Any, ...]) -> Any:
-    if isinstance(first := rows[0], dict):
-        return {key: _joined(tuple(row[key] for row in rows)) for key in first}
-    if isinstance(first, list):
-        return [row[0] for row in rows]
-    return np.concatenate(rows) if isinstance(first, np.ndarray) else first
+        row = joined([queue.popleft() for queue in self._waiting])
+        return row._replace(infos=list(row.infos))
