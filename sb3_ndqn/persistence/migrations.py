@@ -158,7 +158,7 @@ def snapshot(content: StateDict) -> StateDict:
         env = env | {"restart": "the envs of actors are not saved"}
     saved_replay = training["replay"]
     if own_loop := _own_loop_state(env, training["counters"]["_last_obs"]):
-        env["members"][0] |= {"attributes": None, "own": None}
+        env["stacks"][1] |= {"attributes": None, "own": None}
     return {
         "progress": _progress(training),
         "has_masks": isinstance(saved_replay, dict) and "illegal" in saved_replay["state"]["table"],
@@ -190,8 +190,8 @@ def _progress(training: StateDict) -> StateDict:
 
 def _own_loop_state(env: StateDict, obs: object) -> StateDict | None:
     """Version 1 played an own loop through an env of ours, whose Monitor has the rewards of the running episode."""
-    member = env["members"][0] if env["members"] else {}
-    if b"Relay" not in (member.get("attributes") or b"") or b"is_in_episode" not in (member.get("own") or b""):
+    member = env["stacks"][-1]
+    if b"Relay" not in (member["attributes"] or b"") or b"is_in_episode" not in (member["own"] or b""):
         return None
     unpickler: Any = MovedUnpickler(io.BytesIO(member["attributes"]))
     unpickler.persistent_load = int
