@@ -7,14 +7,12 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ndqn.aliases import Info
-from sb3_ndqn.config.values import Range, check
-
-_SEED = Annotated[int, Range(0, 2**32 - 1)]
+from sb3_ndqn.config.values import Range, Whole, check
 
 
 def _forward_actions(mapping_seed: int, *shape: int) -> np.ndarray:
     """Draw the action that leads on at each place, so that liking one action solves nothing."""
-    return np.random.RandomState(check(_SEED, "mapping_seed", mapping_seed)).randint(2, size=shape)
+    return np.random.RandomState(check(Whole, "mapping_seed", mapping_seed)).randint(2, size=shape)
 
 
 class DeepSea(gym.Env):

@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from sb3_ndqn.spaces.fitting import fields_of
+
 MAX_JOINT_ACTIONS = 4096
 MAX_CHOICES = 4_000_000  # of a discrete space. Each takes a row of weights, which training holds five times over.
 
@@ -71,7 +73,7 @@ class Actions:
         if self.table is None:
             return np.asarray(actions, np.int64)
         if self.space.shape is None:
-            actions = [list(_numbers(self.space, action)) for action in actions]
+            actions = [_numbers(self.space, action) for action in actions]
         choices = np.reshape(actions, (len(actions), -1)) - self._starts
         return np.ravel_multi_index(choices.T.astype(int), self.sizes)
 
@@ -80,7 +82,7 @@ class Actions:
         try:
             pairs = zip(self.parts, _numbers(self.space, action), strict=True)
             return int(np.ravel_multi_index([part.index(number) for part, number in pairs], self.sizes))
-        except (ValueError, TypeError, LookupError):
+        except ValueError:
             return None
 
     def masks(self, flags: Any, rows: int) -> np.ndarray:
@@ -145,10 +147,6 @@ def _assembled(space: Any, numbers: Iterator[int]) -> Any:
     return np.fromiter(numbers, space.dtype, math.prod(space.shape)).reshape(space.shape)
 
 
-def _numbers(space: spaces.Space, action: Any) -> Iterator[int]:
+def _numbers(space: spaces.Space, action: Any) -> list[int]:
     """Take an action of the space apart, into a number for each part."""
-    if isinstance(space, spaces.Tuple | spaces.Dict):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _numbers(part, action[key])
-    else:
-        yield from np.ravel(action).tolist()
+    return [number for leaf in fields_of(space, action, "An action") for number in leaf.values.ravel().tolist()]

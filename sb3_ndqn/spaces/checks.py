@@ -27,9 +27,10 @@ def require_usable_space(space: spaces.Space) -> None:
             )
 
 
-def check_observation(observation: object, space: spaces.Space, is_normalized: bool = False) -> None:
+def check_observation(observation: Any, space: spaces.Space, is_normalized: bool = False) -> None:
     """Refuse what the network would misread. SB3 itself refuses a tuple, a misplaced dict and a vector's shape."""
-    if type(space) is spaces.Box and type(observation) is np.ndarray and _is_usable_floats(observation, space):
+    is_own_type = type(space) is spaces.Box and type(observation) is np.ndarray and observation.dtype == space.dtype
+    if is_own_type and observation.dtype.kind == "f" and _is_in_range(observation):
         return  # the usual case, in which the rest would find nothing
     if isinstance(observation, tuple) or isinstance(observation, dict) != isinstance(space, spaces.Dict):
         return
@@ -40,10 +41,6 @@ def check_observation(observation: object, space: spaces.Space, is_normalized: b
         if (problem := _problem(np.asarray(given[key]), part, is_normalized)) is not None:
             where = f" under the key {key!r}" if isinstance(observation, dict) else ""
             raise ValueError(f"The model takes {describe(part)}{where}, but {problem}")
-
-
-def _is_usable_floats(values: np.ndarray, space: spaces.Space) -> bool:
-    return values.dtype.kind == "f" and values.dtype == space.dtype and _is_in_range(values)
 
 
 def _is_in_range(values: np.ndarray) -> bool:

@@ -30,7 +30,7 @@ class Leaf(NamedTuple):
 
 
 class Layout:
-    """Converts the env's observations into the model's, when it is called. The model's own are left as they are.
+    """A function from the env's observations to the model's. Those that are converted already pass unchanged.
 
     A batch has a column for each field, as vector envs give it, or is a list of observations.
     """
@@ -84,6 +84,8 @@ def _name(path: Path) -> str:
 
 
 class _SpaceReader:
+    """Describes a space as nodes, and notes the arrays that it has `found` and the `texts` that it leaves out."""
+
     def __init__(self, root: spaces.Space) -> None:
         self.found: dict[str, spaces.Space] = {}
         self.texts: list[str] = []
@@ -141,20 +143,18 @@ def _arrays(node: Node, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         case "array":
             yield node["key"], _array(node, np.asarray(value))
         case "dict":
-            wanted = {
-                key: part for key, part in zip(node["keys"], node["parts"], strict=True) if part["kind"] != "text"
-            }
+            parts = zip(node["keys"], node["parts"], strict=True)
+            wanted = {key: part for key, part in parts if part["kind"] != "text"}
             if not isinstance(value, Mapping) or not wanted.keys() <= value.keys():
                 _refuse(node, f"a dict with the keys {list(wanted)}", value)
             for key, part in wanted.items():
                 yield from _arrays(part, value[key])
         case "tuple":
-            parts = node["parts"]
-            if isinstance(value, np.ndarray | list) and all(part.get("shape") == [] for part in parts):
+            if isinstance(value, np.ndarray | list) and all(part.get("shape") == [] for part in node["parts"]):
                 value = np.asarray(value).T  # a table has a row for each observation
-            if not _has_length(value, len(parts)):
-                _refuse(node, f"a tuple of {len(parts)}", value)
-            for part, item in zip(parts, value, strict=True):
+            if not _has_length(value, len(node["parts"])):
+                _refuse(node, f"a tuple of {len(node['parts'])}", value)
+            for part, item in zip(node["parts"], value, strict=True):
                 yield from _arrays(part, item)
         case "one_of":
             yield from _one_of(node, value).items()
@@ -180,17 +180,13 @@ def _one_of(node: Node, value: Any) -> dict[str, np.ndarray]:
         return _stacked([_one_of(node, row) for row in value])
     if not _has_length(value, 2) or value[0] not in range(len(alternatives)):
         _refuse(node, f"a pair of an index below {len(alternatives)} and a value", value)
-    blank = {
-        field.key: np.zeros(int(np.prod(field.shape)) if field.flat else field.shape, field.dtype)
-        for field in _leaves(node)
-    }
+    zeros = ((leaf, np.zeros(leaf.shape, leaf.dtype)) for leaf in _leaves(node))
+    blank = {leaf.key: values.ravel() if leaf.flat else values for leaf, values in zeros}
     return blank | dict(_arrays(alternatives[int(value[0])], value[1])) | {choice["key"]: np.asarray(value[0])}
 
 
-def _has_length(value: object, length: int) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.shape[:1] == (length,)
-    return isinstance(value, tuple | list) and len(value) == length
+def _has_length(value: Any, length: int) -> bool:
+    return (isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0) and len(value) == length
 
 
 def _stacked(rows: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

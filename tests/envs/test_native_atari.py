@@ -92,6 +92,7 @@ def test_a_restored_env_goes_on_exactly(env_id, settings, tmp_path):
     assert games(tmp_path / "0") == games(tmp_path / "1") != []
 
 
+@pytest.mark.filterwarnings("ignore:The program has changed")
 def test_the_state_of_another_game_is_refused():
     state = capture_vec_env(NativeAtariVecEnv(PONG))
     assert "its game was 'pong' and is now 'breakout'" in restore_vec_env(NativeAtariVecEnv(BREAKOUT), state)

@@ -134,7 +134,7 @@ def test_joint_actions_reach_the_game_in_its_own_form(space):
 def test_an_opponents_illegal_move_is_named(action):
     env = SelfPlayEnv(classic("tictactoe-v3"), lambda *_: action, seat=0)
     env.reset(seed=0)
-    with pytest.raises(ValueError, match=r"The opponent (chose|returned None)"):
+    with pytest.raises(ValueError, match=r"The opponent chose"):
         env.step(0)
 
 

@@ -166,4 +166,4 @@ def test_a_mask_in_several_arrays_is_refused():
         NDQN("MlpPolicy", NoiseEnv(space), **SMALL).learn(1)
     result = CliRunner().invoke(main, ["check", "HiddenMask-v0"])
     del gym.registry["HiddenMask-v0"]
-    assert result.exit_code == 1 and "obs['action_mask'] has several parts" in " ".join(result.output.split())
+    assert result.exit_code == 1 and "Give the mask as one array" in " ".join(result.output.split())

@@ -8,7 +8,7 @@ import numpy as np
 from ale_py import Action, ALEInterface, ALEState, LoggerMode, roms
 
 from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.envs.atari.rules import Rules
+from sb3_ndqn.envs.atari.rules import GameRules
 
 
 def dump_ale_state(state: ALEState | None) -> StateDict:
@@ -31,7 +31,7 @@ def load_ale_state(ale: ALEInterface, saved: StateDict, load_rom: Callable[[], N
 class Emulator:
     """ALE under the game's rules. With sticky actions, which ALE's state lacks, it saves a game's start and moves."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: GameRules) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self.ale = ALEInterface()
         self.ale.setFloat("repeat_action_probability", rules.repeat_action_probability)

@@ -7,14 +7,14 @@ import numpy as np
 
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.envs.atari.emulator import Emulator
-from sb3_ndqn.envs.atari.rules import Rules
+from sb3_ndqn.envs.atari.rules import GameRules
 from sb3_ndqn.envs.atari.screens import PalettePair, RgbPair, screen_pair, shrink
 
 NOOP, FIRE, AFTER_FIRE = 0, 1, 2
-Step = tuple[np.ndarray, float, bool, bool, Info]  # as in Gymnasium
+GameStep = tuple[np.ndarray, float, bool, bool, Info]  # as in Gymnasium
 Recorder = Callable[[float, int], Info]  # takes a finished game's score and frames, and returns its Monitor row
-Schedule = tuple[tuple[int, ...], ...]  # for each frame to play, the slots of the screen pair that it fills
-_ONE_UNSEEN_FRAME: Schedule = ((),)
+Frames = tuple[tuple[int, ...], ...]  # for each frame to play, the slots of the screen pair that it fills
+_ONE_UNSEEN_FRAME: Frames = ((),)
 _COUNTERS = ("_score", "_frames", "_lives", "_held_action", "_game_over")
 
 
@@ -24,18 +24,18 @@ class AtariGame:
     As in SB3, a step that the game's end cuts short shows screens of the step before.
     """
 
-    def __init__(self, rules: Rules, record: Recorder) -> None:
+    def __init__(self, rules: GameRules, record: Recorder) -> None:
         self._rules, self._record = rules, record
         self._emulator = Emulator(rules)
         self._ale = self._emulator.ale
         self._rng = np.random.default_rng()
         skip = rules.frame_skip
-        self._schedule: Schedule = ((0, 1),) if skip == 1 else (*_ONE_UNSEEN_FRAME * (skip - 2), (0,), (1,))
+        self._schedule: Frames = ((0, 1),) if skip == 1 else (*_ONE_UNSEEN_FRAME * (skip - 2), (0,), (1,))
         self._score, self._frames, self._lives = 0.0, 0, 0
         self._held_action = NOOP
         self._game_over = True
 
-    def __reduce__(self) -> tuple[type, tuple[Rules, Recorder]]:
+    def __reduce__(self) -> tuple[type, tuple[GameRules, Recorder]]:
         """Pickle as a game that has not begun, since an emulator cannot be pickled."""
         return AtariGame, (self._rules, self._record)
 
@@ -44,7 +44,7 @@ class AtariGame:
             self._emulator.load()
         return [action.name for action in self._emulator.actions]
 
-    def step(self, action: int) -> Step:
+    def step(self, action: int) -> GameStep:
         if self._game_over:
             raise RuntimeError("Native Atari has no game under way. Call reset() before step().")
         return self._step(action)
@@ -84,7 +84,7 @@ class AtariGame:
         """The two latest screens, whose size is known once the ROM is loaded."""
         return screen_pair(self._ale, self._rules.screen_size)
 
-    def _step(self, action: int) -> Step:
+    def _step(self, action: int) -> GameStep:
         ale = self._ale
         reward, lives = self._play(action, self._schedule), ale.lives()
         info: Info = {
@@ -102,7 +102,7 @@ class AtariGame:
             info["episode"] = self._record(self._score, self._frames)
         return self._screens.frame(), reward, terminated, truncated, info
 
-    def _play(self, action: int, schedule: Schedule) -> float:
+    def _play(self, action: int, schedule: Frames) -> float:
         """Hold an action until the schedule or the game ends. Returns the reward."""
         act, actions, is_over = self._emulator.act, self._emulator.actions, self._ale.game_over
         rules, score = self._rules, self._score

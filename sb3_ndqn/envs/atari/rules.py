@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import gymnasium as gym
 from ale_py import AtariEnv, roms
-from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.values import Count, Fraction, check, reject_unknown
@@ -18,11 +17,12 @@ _GAME_DEFAULTS: Settings = {  # those of ale-py's AtariEnv
     "full_action_space": False,
     "max_num_frames_per_episode": None,
 }
+_ENTRY_POINTS = "ale_py.env:AtariEnv", "ale_py:AtariEnv", AtariEnv
 _FIXED: Settings = {"obs_type": "rgb", "continuous": False, "sound_obs": False}
 _USE_WRAPPERS = "Use SB3's make_atari_env, or in the Zoo add -params native_atari:False."
 
 
-class Rules(NamedTuple):
+class GameRules(NamedTuple):
     """The arguments of ale-py's `AtariEnv`, then of `EpisodeCap`, then of `AtariWrapper`."""
 
     game: str
@@ -41,9 +41,9 @@ class Rules(NamedTuple):
 
 
 def game_settings(env_id: str, env_kwargs: Settings) -> Settings:
-    """Return the arguments of `AtariEnv` that are among the `Rules`. Refuses an id that is any other game than that."""
+    """Return the arguments of `AtariEnv` that are `GameRules`. Refuses an id that those would not describe in full."""
     spec = gym.spec(env_id)
-    if not _makes_atari_env(spec):
+    if spec.entry_point not in _ENTRY_POINTS:  # a subclass does not count, as its code would not run
         raise ValueError(
             f"Native Atari needs one of ale-py's games, such as PongNoFrameskip-v4, not {env_id}. {_USE_WRAPPERS}"
         )
@@ -70,10 +70,3 @@ def frame_limit(env_id: str, env_kwargs: Settings) -> float:
             "Give the limit in frames, as the env argument max_episode_steps."
         )
     return spec.max_episode_steps or math.inf
-
-
-def _makes_atari_env(spec: EnvSpec) -> bool:
-    """A subclass does not count, as its code would not run."""
-    if "AtariEnv" not in str(spec.entry_point) or "game" not in spec.kwargs:
-        return False
-    return (load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point) is AtariEnv

@@ -11,11 +11,12 @@ from sb3_ndqn.spaces.images import opencv
 
 _COLOURS = 256
 _BLOCK = 64  # the pixels that the kernels compare at once
+_ALL = -1  # as the bits of a block
 _TRIAL_SCREENS = 4
 
 
 def screen_pair(ale: ALEInterface, size: int) -> "RgbPair | PalettePair":
-    """Return two black screens. `take` puts the present one in slot 0 or 1. A `frame` is valid until the next."""
+    """Return two black screens. `take` copies ALE's screen to slot 0 or 1, and `frame` makes a frame of both."""
     return (PalettePair if _kernel_is_exact(*ale.getScreenDims(), size) else RgbPair)(ale, size)
 
 
@@ -78,7 +79,7 @@ class PalettePair:
     def load_state_dict(self, state: StateDict) -> None:
         self._screens[:] = state["screens"]
         self._learn(state["colours"], state["rgb"])
-        self._shrinker.mark_all_changed()
+        self._shrinker.changed[:] = _ALL
 
     def _learn(self, colours: np.ndarray, rgb: np.ndarray) -> None:
         self._palette[colours], self._known[colours] = rgb, True
@@ -98,9 +99,6 @@ class _Shrinker:
         self._frame = np.zeros((size, size), np.uint8)
         grey, stale = np.zeros((height, width), np.uint8), np.zeros((size, size + 1), bool)
         self._arrays = self.changed, self.grey_of_pair, grey, *_taps(height, size), *_taps(width, size), stale
-
-    def mark_all_changed(self) -> None:
-        self.changed[:] = -1
 
     def update(self, screens: np.ndarray) -> np.ndarray:
         self._update_frame(screens, self._frame, *self._arrays)
@@ -135,7 +133,7 @@ def _kernel_is_exact(height: int, width: int, size: int) -> bool:
     shrinker = _Shrinker(height, width, size)
     shrinker.grey_of_pair[:] = np.arange(_COLOURS)
     for noise in np.random.default_rng(0).integers(_COLOURS, size=(_TRIAL_SCREENS, height, width), dtype=np.uint8):
-        shrinker.mark_all_changed()
+        shrinker.changed[:] = _ALL
         if not np.array_equal(shrinker.update(np.stack([noise.ravel()] * 2)), _resize(noise, size, size)):
             return False
     return True

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from sb3_ndqn.aliases import Info, Settings, StateDict
 from sb3_ndqn.config.values import Count, Fraction, Group, Range, Whole, check
 from sb3_ndqn.envs.atari.game import AtariGame
-from sb3_ndqn.envs.atari.rules import Rules, frame_limit, game_settings
+from sb3_ndqn.envs.atari.rules import GameRules, frame_limit, game_settings
 from sb3_ndqn.envs.episode_cap import Cap
 
 
@@ -52,7 +52,7 @@ class NativeAtariVecEnv(VecEnv):
         n_envs = check(Annotated[int, Range(1, 1024)], "n_envs", n_envs)
         size = check(Count, "screen_size", screen_size)
         cap = check(Annotated[Cap, Group()], "episode_cap", episode_cap or {})
-        rules = Rules(
+        rules = GameRules(
             **game_settings(env_id, env_kwargs or {}),
             max_score=cap.get("score", math.inf),
             max_frames=min(cap.get("steps", math.inf), frame_limit(env_id, env_kwargs or {})),
@@ -92,7 +92,7 @@ class NativeAtariVecEnv(VecEnv):
         for stack, game, seed in zip(self._stacks, self._games, self._seeds, strict=True):
             stack[-1] = game.new_game(seed)
         self._reset_seeds()
-        return self._observations()
+        return self._stacks.reshape(-1, *self._shape)
 
     def step_async(self, actions: np.ndarray) -> None:
         chosen = np.asarray(actions).reshape(self.num_envs).tolist()
@@ -115,7 +115,7 @@ class NativeAtariVecEnv(VecEnv):
                 stacks[index, -1] = game.next_episode()
             infos.append(info)
         self._stacks = stacks
-        return self._observations(), rewards, dones, infos
+        return self._stacks.reshape(-1, *self._shape), rewards, dones, infos
 
     def state_dict(self) -> StateDict:
         games = [game.state_dict() for game in self._games]
@@ -140,19 +140,14 @@ class NativeAtariVecEnv(VecEnv):
     def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         raise AttributeError(f"Native Atari has no Python envs on which to set {attr_name}. Use make_atari_env.")
 
-    def env_method(
-        self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object
-    ) -> list[object]:
+    def env_method(self, method_name: str, *_: object, indices: VecEnvIndices = None, **__: object) -> list[object]:
         if method_name != "get_action_meanings":
             raise AttributeError(f"Native Atari has no Python envs on which to call {method_name}. Use make_atari_env.")
-        return [self.action_meanings for _ in self._get_indices(indices)]
+        return self.get_attr("action_meanings", indices)
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Pass for a Monitor, whose job this env does, as SB3's evaluation counts whole games only under one."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
-
-    def _observations(self) -> np.ndarray:
-        return self._stacks.reshape(self.num_envs, *self._shape)
 
     def _record(self, index: int, score: float, frames: int) -> Info:
         row = {"r": score, "l": frames, "t": round(time.time() - self.t_start, 6)}

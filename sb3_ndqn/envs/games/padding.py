@@ -45,10 +45,8 @@ def pad_seats(aec_env: Game) -> Game:
 def padded_mask(game: Game, player: Any, mask: object) -> np.ndarray:
     """Return a player's flags for all the game's actions. PettingZoo's PadActionSpaceV1 leaves masks short."""
     flags, shared = flags_in(mask), game.action_space(player)
-    if not isinstance(shared, spaces.Discrete) or len(flags) >= shared.n:
-        return flags
-    own = game.unwrapped.action_space(player)
-    if not isinstance(own, spaces.Discrete) or len(flags) != own.n:
+    own = game.unwrapped.action_space(player) if isinstance(shared, spaces.Discrete) else None
+    if not (isinstance(own, spaces.Discrete) and len(flags) == own.n < shared.n):
         return flags
     before = int(own.start - shared.start)
     return np.pad(flags, (before, int(shared.n) - len(flags) - before))

@@ -12,14 +12,13 @@ from sb3_ndqn.spaces.actions import UnsupportedEnvError
 
 Game = Any  # an AECEnv
 _MULTI_AGENT = "a multi-agent library such as RLlib, TorchRL or AgileRL"
-_ONE_SEAT = "write a Gymnasium env in which one player learns and the others are part of the env"
 # These keep their whole state in attributes, which pickling the game itself may drop.
 _PLAIN_GAMES = ("pettingzoo.classic.tictactoe.", "pettingzoo.classic.connect_four.")
 
 
 def refuse_pettingzoo(env: object) -> None:
     """Refuse a game of PettingZoo's where a Gymnasium env is expected, and say what to use."""
-    if _is_a(env, "AECEnv") or _is_a(env, "ParallelEnv"):
+    if _is_a(env, "AECEnv", "ParallelEnv"):
         require_two_in_turns(env)
         raise UnsupportedEnvError(
             "This is a PettingZoo game, and NDQN plays one seat at a time. Pass sb3_ndqn.envs.SelfPlayEnv(env), "
@@ -28,7 +27,7 @@ def refuse_pettingzoo(env: object) -> None:
 
 
 def require_two_in_turns(game: Game) -> None:
-    if not (_is_a(game, "AECEnv") or _is_a(game, "ParallelEnv")):
+    if not _is_a(game, "AECEnv", "ParallelEnv"):
         raise UnsupportedEnvError(
             f"SelfPlayEnv takes an instance of PettingZoo's AECEnv, such as tictactoe_v3.env(), and got {game!r}. "
             "A Gymnasium env goes to NDQN as it is. To get PettingZoo: pip install pettingzoo"
@@ -48,7 +47,7 @@ def _problem(game: Game) -> str | None:
     if len(players) < 2:
         return f"this env has {len(players)}. Write it as a Gymnasium env, and pass that to NDQN"
     if len(players) > 2:
-        return f"this env has {len(players)} players. Use {_MULTI_AGENT}, or {_ONE_SEAT}"
+        return f"this env has {len(players)} players. Use {_MULTI_AGENT}, or make the others part of a Gymnasium env"
     if _is_a(game.unwrapped, "ParallelEnv") or getattr(game, "metadata", {}).get("is_parallelizable"):
         return (
             f"this env's players move at once, where best play is often random. Use {_MULTI_AGENT}. "
@@ -66,8 +65,8 @@ def _problem(game: Game) -> str | None:
     return None
 
 
-def _is_a(env: object, name: str) -> bool:
-    return any(base.__name__ == name and base.__module__.startswith("pettingzoo.") for base in type(env).__mro__)
+def _is_a(env: object, *names: str) -> bool:
+    return any(base.__name__ in names and base.__module__.startswith("pettingzoo.") for base in type(env).__mro__)
 
 
 def dump_game(game: Game) -> dict[str, bytes]:

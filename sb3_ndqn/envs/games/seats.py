@@ -21,33 +21,27 @@ class SeatWatch:
 
     def __init__(self, game: Game) -> None:
         self._game = game
-        self._moves_left = _MOVES_WATCHED
+        self._moves = 0
         self._results: dict[Hashable, dict[Hashable, set[Hashable]]] = {}  # by position and move, and then by player
 
     def step(self, action: object) -> None:
         """Make this move in the game."""
-        game = self._game
-        if self._moves_left == 0:
-            game.step(action)
-            return
-        player = game.agent_selection
-        views = {_digest(game.observe(each)) for each in game.agents}
+        game, player = self._game, self._game.agent_selection
+        views = {_digest(game.observe(each)) for each in game.agents} if self._moves < _MOVES_WATCHED else set()
         game.step(action)
-        self._moves_left = self._moves_left - 1 if len(views) == 1 else 0
-        if self._moves_left > 0 and player in game.agents:
-            results = self._results.setdefault((views.pop(), _digest(action)), {})
-            results.setdefault(player, set()).add((_digest(game.observe(player)), float(game.rewards.get(player, 0))))
-            is_sure = self._moves_left <= _MOVES_WATCHED - _MOVES_BEFORE_WARNING
-            if is_sure and len(results) == 2 and set.isdisjoint(*results.values()):
-                self._moves_left = 0
-                warnings.warn(
-                    "Both players of this game see the same observation, and it does not seem to say whose turn it "
-                    "is, so the model cannot tell which side it plays. Pass show_seat=True to SelfPlayEnv, or make "
-                    "observe(agent) show the game from that player's side.",
-                    stacklevel=1,
-                )
-        if self._moves_left == 0:
-            self._results.clear()
+        self._moves = self._moves + 1 if len(views) == 1 else _MOVES_WATCHED
+        if len(views) != 1 or player not in game.agents:
+            return
+        results = self._results.setdefault((views.pop(), _digest(action)), {})
+        results.setdefault(player, set()).add((_digest(game.observe(player)), float(game.rewards.get(player, 0))))
+        if self._moves >= _MOVES_BEFORE_WARNING and len(results) == 2 and set.isdisjoint(*results.values()):
+            self._moves = _MOVES_WATCHED
+            warnings.warn(
+                "Both players of this game see the same observation, and it does not seem to say whose turn it is, so "
+                "the model cannot tell which side it plays. Pass show_seat=True to SelfPlayEnv, or make "
+                "observe(agent) show the game from that player's side.",
+                stacklevel=1,
+            )
 
 
 def _digest(value: object) -> int:

@@ -37,15 +37,12 @@ class Match(TypedDict):
     last_observation: object  # the learner's
 
 
-# From the game, the opponent's observation and its flags if there is a mask, to its action. None asks for a random one.
-Move = Callable[[Match, Any, np.ndarray | None, np.random.Generator], Any]
-
-
 class League(NamedTuple):
     """What the SelfPlay callback lends an env for the length of `learn`."""
 
     draw: Callable[[np.random.Generator], tuple[int, bool]]  # an opponent, and whether the game opens at random
-    move: Move
+    # From the opponent's observation and its flags, if there is a mask, to its action. None asks for a random one.
+    move: Callable[[Match, Any, np.ndarray | None, np.random.Generator], Any]
     record: Callable[[int | None, int], None]  # the opponent, and the outcome
 
 
@@ -79,7 +76,8 @@ class SelfPlayEnv(gym.Env):
         self.league: League | None = None
         self.action_space = deepcopy(aec_env.action_space(self._players[0]))
         self._actions = Actions(self.action_space)
-        self._opponent = None if opponent is None else _as_move(opponent, self._actions)
+        self.needs_opponents = opponent is None
+        self._opponent: Any = _checked_opponent(opponent)
         self._seat = None if seat is None else _place_of(seat, self._players)
         self._show_seat = check(Flag, "show_seat", show_seat)
         space = deepcopy(aec_env.observation_space(self._players[0]))
@@ -101,11 +99,6 @@ class SelfPlayEnv(gym.Env):
         self._has_mask_info = not self._has_mask_key and mask_in(first_info) is not None
         if self._has_mask_info:  # having this method is what tells a model that there are masks
             setattr(self, METHOD, self._learners_mask)
-
-    @property
-    def needs_opponents(self) -> bool:
-        """Whether the env was given no `opponent`."""
-        return self._opponent is None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         """Start a game, and play the opponent's moves up to the learner's first.
@@ -172,7 +165,7 @@ class SelfPlayEnv(gym.Env):
         # Many games make a new generator at each reset, so each needs a seed for the run to repeat.
         self.game.reset(seed=int(self.np_random.integers(2**31)), options=options)
         for _ in range(opening):
-            self._move(self._random_action(self._turn(self.game.agent_selection)[1]))
+            self._move(self._random_action(self._turn(self.game.agent_selection)[2]))
             if any(map(self._is_out, self._players)):
                 return False
         match["paid"] = match["scores"][match["seat"]]
@@ -200,30 +193,41 @@ class SelfPlayEnv(gym.Env):
         )
 
     def _opponents_action(self, player: Hashable) -> Any:
-        observation, mask = self._turn(player)
-        move = self._opponent or (None if self.league is None else self.league.move)
-        action = None if move is None else move(self._match, observation, mask, self.np_random)
-        if action is None:
-            return self._random_action(mask)
-        index = self._actions.index_of(action)
-        if index is None or not _legal(self._actions, mask)[index]:
+        observation, mask, legal = self._turn(player)
+        if hasattr(self._opponent, "predict"):
+            action = self._predict(observation, mask)
+        elif callable(self._opponent):
+            action = self._opponent(observation, legal.copy())
+        else:
+            league = self.league if self.needs_opponents else None
+            if league is None or (action := league.move(self._match, observation, mask, self.np_random)) is None:
+                return self._random_action(legal)
+        if (index := self._actions.index_of(action)) is None or not legal[index]:
             raise ValueError(f"The opponent chose {action!r} for {player}, which is not a legal action there.")
         return action
 
-    def _random_action(self, mask: np.ndarray | None) -> Any:
-        legal = np.flatnonzero(_legal(self._actions, mask))
-        return self._actions.decode(self._actions.from_index(legal[self.np_random.integers(len(legal))]))
+    def _predict(self, observation: Any, mask: np.ndarray | None) -> Any:
+        predict, memory = self._opponent.predict, self._match["memory"]
+        masks = {METHOD: mask} if mask is not None and METHOD in inspect.signature(predict).parameters else {}
+        starts = np.array([memory is None])
+        action, self._match["memory"] = predict(observation, memory, starts, deterministic=True, **masks)
+        return action
 
-    def _turn(self, player: Hashable) -> tuple[Any, np.ndarray | None]:
-        """Return the observation and the mask of the player who is to move."""
+    def _random_action(self, legal: np.ndarray) -> Any:
+        indices = np.flatnonzero(legal)
+        return self._actions.decode(self._actions.from_index(indices[self.np_random.integers(len(indices))]))
+
+    def _turn(self, player: Hashable) -> tuple[Any, np.ndarray | None, np.ndarray]:
+        """Return the observation, the mask and the legal actions of the player who is to move."""
         observation = self.game.observe(player)
         mask = self._mask(player, observation)
-        if not _legal(self._actions, mask).any():
+        legal = np.ones(self._actions.count, bool) if mask is None else self._actions.masks(mask, 1)[0]
+        if not legal.any():
             raise ValueError(
                 f"It is the turn of {player}, whose action mask allows no action. "
                 "End the game there, give the turn to the other player, or add an action that passes."
             )
-        return self._shown(observation, player), mask
+        return self._shown(observation, player), mask, legal
 
     def _mask(self, player: Hashable, observation: Any) -> np.ndarray | None:
         """Return the player's flags as the game gives them: for each action, or for each choice of each part."""
@@ -268,6 +272,7 @@ def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
 
 
 def require_league(env: VecEnv) -> None:
+    """Refuse to train on a SelfPlayEnv that has no opponent, and to which no callback has lent any."""
     is_elsewhere = not isinstance(env.unwrapped, DummyVecEnv) and members_have(env, "needs_opponents")
     if any(env.get_attr("needs_opponents") if is_elsewhere else (each.league is None for each in self_play_envs(env))):
         raise ValueError(
@@ -276,21 +281,15 @@ def require_league(env: VecEnv) -> None:
         )
 
 
-def _legal(actions: Actions, mask: np.ndarray | None) -> np.ndarray:
-    return np.ones(actions.count, bool) if mask is None else actions.masks(mask, 1)[0]
-
-
 def _new_match(seat: int, opponent: int | None) -> Match:
     return Match(seat=seat, moves=0, scores=[0.0, 0.0], paid=0.0, opponent=opponent, memory=None, last_observation=None)
 
 
 def _place_of(seat: object, players: list[Hashable]) -> int:
-    if seat in players:
-        return players.index(seat)
-    has_numbers_as_names = any(isinstance(player, int) for player in players)
-    if seat in (0, 1) and not has_numbers_as_names:
-        return (0, 1).index(seat)
-    raise ValueError(f"seat must be one of {players if has_numbers_as_names else [*players, 0, 1]}. Got {seat!r}.")
+    choices = players if any(isinstance(player, int) for player in players) else [*players, 0, 1]
+    if seat not in choices:
+        raise ValueError(f"seat must be one of {choices}. Got {seat!r}.")
+    return choices.index(seat) % 2
 
 
 def _with_seat_space(space: spaces.Space) -> spaces.Dict:
@@ -300,30 +299,13 @@ def _with_seat_space(space: spaces.Space) -> spaces.Dict:
     return spaces.Dict({**parts, _SEAT: spaces.Discrete(2)})
 
 
-def _as_move(opponent: Any, actions: Actions) -> Move:
-    if hasattr(opponent, "predict"):
-        takes_masks = METHOD in inspect.signature(opponent.predict).parameters
-
-        def predict(match: Match, observation: Any, mask: np.ndarray | None, _: np.random.Generator) -> Any:
-            masks = {METHOD: mask} if takes_masks and mask is not None else {}
-            memory, start = match["memory"], np.array([match["memory"] is None])
-            action, match["memory"] = opponent.predict(observation, memory, start, deterministic=True, **masks)
-            return action
-
-        return predict
-    if isinstance(opponent, str) and opponent == "random":
-        return lambda *_: None
+def _checked_opponent(opponent: Any) -> object:
     try:
-        inspect.signature(opponent).bind("observation", "mask")
+        if not (opponent is None or hasattr(opponent, "predict") or opponent == "random"):
+            inspect.signature(opponent).bind("observation", "mask")
     except TypeError:
         raise ValueError(
             'opponent must be a model, "random", or a function of two arguments: the observation, and the mask of '
             f"legal actions. Got {opponent!r}."
         ) from None
-
-    def call(_: Match, observation: Any, mask: np.ndarray | None, __: np.random.Generator) -> Any:
-        if (action := opponent(observation, _legal(actions, mask))) is None:
-            raise ValueError("The opponent returned None. It must return an action.")
-        return action
-
-    return call
+    return opponent

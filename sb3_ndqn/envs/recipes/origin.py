@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import math
 from typing import Any
 
 import gymnasium as gym
+import yaml
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
@@ -26,7 +28,7 @@ _NEUTRAL_WRAPPERS = {"Monitor", "RecordEpisodeStatistics", "PlainSpaces", "Repor
 _VECTOR_ARGUMENTS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers", "autoreset_mode")
 
 
-def origin_of(env: VecEnv) -> Recipe | None:
+def origin_of(env: VecEnv) -> Recipe:
     """Describe the env. The result has an id only if the env is registered, and `wrappers` if any would need repeating.
 
     Each wrapper is an import path, alone or as the key to the arguments that the wrapper has recorded.
@@ -46,7 +48,7 @@ def origin_of(env: VecEnv) -> Recipe | None:
         given = {key: value for key, value in spec.kwargs.items() if key not in _VECTOR_ARGUMENTS}
         wrappers = [path_of(wrapper) for wrapper in spec.kwargs.get("wrappers", ())]
     else:
-        return origin if isinstance(layer, DummyVecEnv | SubprocVecEnv | GymVecEnv) else None
+        return origin if isinstance(layer, DummyVecEnv | SubprocVecEnv | GymVecEnv) else {}
     # What the id implies is left out, so that another id can take its place.
     registered = gym.registry.get(spec.id, EnvSpec(spec.id))
     implied = registered.kwargs | {"max_episode_steps": registered.max_episode_steps}
@@ -63,6 +65,36 @@ def with_packages_of(earlier: Recipe | None, recipe: Recipe) -> Recipe:
     if _package_of(recipe["env_id"]) not in sources:
         return recipe
     return recipe | {"gym_packages": list(dict.fromkeys([*packages, *recipe.get("gym_packages", ())]))}
+
+
+def storable(origin: Recipe) -> Recipe:
+    """Leave out arguments that are objects, which only a pickle could hold and no command line could give."""
+    kept: Recipe = origin | ({} if _as_yaml(origin.get("env_kwargs")) else {"env_kwargs": {}})
+    if "wrappers" in origin:
+        kept["wrappers"] = [each if _as_yaml(each) else next(iter(each)) for each in origin["wrappers"]]
+    return kept
+
+
+def command_flags(origin: Recipe) -> str:
+    """Describe a registered env and its wrappers as flags of the ndqn command, quoted for the shell."""
+    wrappers = [f'"{_as_yaml(each)[1:-1]}"' if isinstance(each, dict) else each for each in origin.get("wrappers", ())]
+    return " --wrapper ".join([f"--env {origin['env_id']}", *wrappers])
+
+
+class _FlagDumper(yaml.SafeDumper):
+    """Writes a tuple with the tag by which `parse_yaml` knows one."""
+
+
+_FlagDumper.add_representer(tuple, lambda dumper, value: dumper.represent_scalar("!tuple", repr(value)))
+
+
+def _as_yaml(value: object) -> str:
+    """Write plain data on one line. Any other value gives an empty text."""
+    try:
+        yaml.safe_dump(value)  # which also looks inside tuples
+    except yaml.YAMLError:
+        return ""
+    return yaml.dump(value, Dumper=_FlagDumper, default_flow_style=True, sort_keys=False, width=math.inf).strip()
 
 
 def _spec_of_members(env: gym.vector.VectorEnv) -> EnvSpec | None:

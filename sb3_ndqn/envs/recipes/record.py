@@ -1,11 +1,9 @@
 """What a model knows of the env that it was trained on."""
 
 import copy
-import math
 from typing import Any
 
 import gymnasium as gym
-import yaml
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, unwrap_vec_normalize
@@ -15,7 +13,7 @@ from sb3_ndqn.encoding.gate import Gate, Kinds, RefusedError
 from sb3_ndqn.encoding.references import present_path
 from sb3_ndqn.envs.adapters.plain_spaces import layout_of, plain
 from sb3_ndqn.envs.recipes import recipe as recipes
-from sb3_ndqn.envs.recipes.origin import origin_of, with_packages_of
+from sb3_ndqn.envs.recipes.origin import command_flags, origin_of, storable, with_packages_of
 from sb3_ndqn.envs.vec_envs import members_of
 from sb3_ndqn.spaces.layout import Layout, Node
 from sb3_ndqn.spaces.observations import by_key, describe
@@ -36,16 +34,11 @@ class EnvRecord:
         self._observation_space = observation_space
         self._action_space = action_space
         self._gate: Gate | None = None  # of the file that the model came from
-        self._is_from_file = False  # the recipe, and not only its packages
+        self._is_from_file = False  # whether the whole recipe is that file's, or only its packages
 
     def state_dict(self) -> StateDict:
-        layout = self.layout and self.layout.data
-        return {
-            "recipe": self.recipe,
-            "origin": self.origin,
-            "layout_data": layout,
-            "normalization": self.normalization,
-        }
+        state = {"recipe": self.recipe, "origin": self.origin, "normalization": self.normalization}
+        return state | {"layout_data": self.layout and self.layout.data}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.recipe, self.origin = state["recipe"], state["origin"]
@@ -57,7 +50,7 @@ class EnvRecord:
         self._gate, self._is_from_file = gate, True
 
     def admitted(self, recipe: recipes.Recipe) -> recipes.Recipe:
-        """Make the recipe or the origin fit to build an env from, and import its packages."""
+        """Import the packages of a recipe or an origin, and pass what a file named in it through that file's gate."""
         if self._gate is None:
             return recipe
         admitted = dict(recipe)
@@ -96,16 +89,14 @@ class EnvRecord:
         if env is None:
             return
         normalizers = [each for member in members_of(env)[:1] for each in recipes.normalizers_in(member)]
-        learnt = (
-            {"wrapper_statistics": [copy.deepcopy(vars(each.obs_rms)) for each in normalizers]} if normalizers else {}
-        )
-        origin = origin_of(env) or {}
-        is_complete = "env_id" in origin and "wrappers" not in origin
-        if recipe := vars(env.unwrapped).get("ndqn_recipe") or (
-            origin if is_complete else None
-        ):  # the first is the Zoo's
-            self.replace_recipe(with_packages_of(self.recipe, recipe) | learnt)
-        self.origin = _storable(origin) | learnt if origin and not self.recipe else None
+        statistics = [copy.deepcopy(vars(each.obs_rms)) for each in normalizers]
+        learnt = {"wrapper_statistics": statistics} if statistics else {}
+        origin = origin_of(env)
+        if zoos_recipe := vars(env.unwrapped).get("ndqn_recipe"):
+            self.replace_recipe(with_packages_of(self.recipe, zoos_recipe) | learnt)
+        elif "env_id" in origin and "wrappers" not in origin:
+            self.replace_recipe(with_packages_of(self.recipe, origin) | learnt)
+        self.origin = storable(origin) | learnt if origin and not self.recipe else None
         self.normalization = recipes.normalization_of(unwrap_vec_normalize(env))
 
     def require_no_normalization(self, method: str) -> None:
@@ -173,8 +164,7 @@ class EnvRecord:
         """Say how to describe the env to the ndqn command."""
         if self.origin is None or "env_id" not in self.origin:
             return "The ndqn command takes its id with --env, arguments with --env-kwarg, and wrappers with --wrapper."
-        wrappers = "".join(f" --wrapper {_as_flag(each)}" for each in self.origin.get("wrappers", ()))
-        return f"For the ndqn command, that is: --env {self.origin['env_id']}{wrappers}"
+        return f"For the ndqn command, that is: {command_flags(self.origin)}"
 
 
 def _admit(value: Any, gate: Gate, kinds: Kinds) -> Any:
@@ -192,34 +182,3 @@ def _admit(value: Any, gate: Gate, kinds: Kinds) -> Any:
 def _fits(seen: Any, wanted: spaces.Space) -> bool:
     is_transposed = is_image_space(seen) and wanted.shape == (seen.shape[2], *seen.shape[:2])
     return is_transposed or describe(seen) == describe(wanted)
-
-
-class _FlagDumper(yaml.SafeDumper):
-    """Writes a tuple with the tag by which `parse_yaml` knows one."""
-
-
-_FlagDumper.add_representer(tuple, lambda dumper, value: dumper.represent_scalar("!tuple", repr(value)))
-
-
-def _as_flag(wrapper: str | Settings) -> str:
-    """Write the value of `--wrapper`, quoted for the shell."""
-    if not isinstance(wrapper, dict):
-        return wrapper
-    text = yaml.dump(wrapper, Dumper=_FlagDumper, default_flow_style=True, sort_keys=False, width=math.inf)
-    return f'"{text.strip()[1:-1]}"'
-
-
-def _storable(origin: recipes.Recipe) -> recipes.Recipe:
-    """Leave out arguments that are objects, which only a pickle could hold and no command line could give."""
-    kept: recipes.Recipe = origin | ({} if _is_plain(origin.get("env_kwargs")) else {"env_kwargs": {}})
-    if "wrappers" in origin:
-        kept["wrappers"] = [each if _is_plain(each) else next(iter(each)) for each in origin["wrappers"]]
-    return kept
-
-
-def _is_plain(value: object) -> bool:
-    try:
-        yaml.safe_dump(value)
-    except yaml.YAMLError:
-        return False
-    return True

@@ -45,21 +45,15 @@ def load_monitors(layers: list[Any], states: list[StateDict]) -> None:
             file.buffer.write(content and content.rstrip(b"\r\n") + b"\r\n")
             file.flush()
         elif content:
-            _set_aside(file.name, state["content"])
+            with open(f"{file.name}.old", "ab") as aside:
+                aside.write(state["content"])
+            warnings.warn(f"{file.name} had other columns. Its rows are kept in {aside.name}.", stacklevel=1)
 
 
 def _has_header_of(writer: ResultsWriter, content: bytes) -> bool:
     """Tell whether the writer's rows can follow this content, in a file that SB3 can read."""
     header = re.match(rb"#\{.*\}\s*\n(.*)", content)
     return header is not None and header[1].strip().replace(b'"', b"") == ",".join(writer.logger.fieldnames).encode()
-
-
-def _set_aside(path: str, content: bytes) -> None:
-    with open(f"{path}.old", "ab") as file:
-        file.write(content)
-    warnings.warn(
-        f"{path} had other columns, or a form that SB3 cannot read. Its rows are kept in {file.name}.", stacklevel=1
-    )
 
 
 def _monitors(layers: list[Any]) -> list[tuple[Any, ResultsWriter]]:
