@@ -50,7 +50,7 @@ from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.run.rollout import Rollout, Stepper
 from sb3_ndqn.run.run import Run
 from sb3_ndqn.spaces.actions import Actions
-from sb3_ndqn.spaces.checks import check_observation, require_usable_space
+from sb3_ndqn.spaces.checks import require_usable_space
 from sb3_ndqn.spaces.observations import Observation
 from sb3_ndqn.transition import Infos
 
@@ -190,7 +190,7 @@ class NDQN(OffPolicyAlgorithm):
         if not saved:
             config = self._choices.for_new_model(config, self.observation_space, self.get_vec_normalize_env())
         super().set_random_seed(self.seed)
-        self.training_run = run = Run(config, self._site(), self.training_progress, self._choices, RayCrew(), saved)
+        self.training_run = run = Run(config, Site.of(self), self.training_progress, self._choices, RayCrew(), saved)
         attributes.configure(self, config)
         self.replay_buffer = run.replay_buffer
         self.policy = run.policy
@@ -198,9 +198,6 @@ class NDQN(OffPolicyAlgorithm):
         self.batch_norm_stats, self.batch_norm_stats_target = running_stats(self.policy)
         self._setup_lr_schedule()
         online.warn_of_odd_syncs(run)
-
-    def _site(self) -> Site:
-        return Site(*(getattr(self, name) for name in Site._fields))
 
     def _setup_lr_schedule(self) -> None:
         attributes.configure(self, self.training_run.config, assigned={"learning_rate"})
@@ -467,7 +464,7 @@ class NDQN(OffPolicyAlgorithm):
         :param action_masks: A flag for each action, true where it is legal
         :return: The action or actions, and the state for the next call
         """
-        observation = self._get_ready_for(observation)
+        observation = self.training_run.ready_to_predict(observation)
         epsilon = None if deterministic else self.exploration_rate
         is_quick = predicts_as_stock(self.policy)
         return self.training_run.predictor.predict(
@@ -481,7 +478,7 @@ class NDQN(OffPolicyAlgorithm):
 
         For a `recurrent` model, pass the `state` and `episode_start` that `predict` gets with this observation.
         """
-        observation = self._get_ready_for(observation)
+        observation = self.training_run.ready_to_predict(observation)
         return self.training_run.predictor.q_values(self.policy, observation, state, episode_start)
 
     def value_and_advantages(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
@@ -502,18 +499,6 @@ class NDQN(OffPolicyAlgorithm):
         """
         self.training_run.record.update(self.env)
         return self.training_run.record.make_env(n_envs, seed, vec_env_cls, **env_kwargs)
-
-    def _get_ready_for(self, observation: object) -> Observation:
-        run = self.training_run
-        converted = run.record.as_the_model_takes(observation)
-        # VecNormalize turns whole numbers into fractions, and leaves their space as it was.
-        check_observation(
-            converted,
-            self.observation_space,
-            bool(run.normalizer or run.record.normalization or run.progress.raw_obs is not None),
-        )
-        run.wait()
-        return converted
 
     # Saving and loading
 
@@ -596,7 +581,7 @@ class NDQN(OffPolicyAlgorithm):
         :param truncate_last_traj: Whether the newest transition ends its episode, as the env will start afresh
         :param trust: Whether to run any code that the file holds
         """
-        self.replay_buffer = files.read_replay(self.training_run, self._site(), path, truncate_last_traj, trust)
+        self.replay_buffer = files.read_replay(self.training_run, Site.of(self), path, truncate_last_traj, trust)
 
     def _excluded_save_params(self) -> list[str]:
         aliases = ["q_net", "q_net_target", "batch_norm_stats", "batch_norm_stats_target"]

@@ -36,6 +36,10 @@ def files_with(pattern):
     return {path.as_posix() for path, text in SOURCES.items() if re.search(pattern, text)}
 
 
+def is_own_attribute(node):
+    return ast.unparse(node.value) in ("self", "super()")
+
+
 def test_imports_run_one_way():
     backward = [
         f"{path} imports {place}"
@@ -48,6 +52,26 @@ def test_imports_run_one_way():
 
 def test_the_model_is_one_class():
     assert sb3_ndqn.NDQN.__bases__ == (OffPolicyAlgorithm,)
+
+
+def test_no_other_module_touches_a_private_name_of_the_model():
+    model = sb3_ndqn.NDQN("MlpPolicy", "CartPole-v1")
+    private = {name for name in dir(model) if name.startswith("_") and not name.endswith("__")}
+    assert {"_n_updates", "_last_obs", "_setup_learn"} <= private
+    touched = [
+        f"{path}:{node.lineno} {node.attr}"
+        for path, text in SOURCES.items()
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.Attribute) and node.attr in private and not is_own_attribute(node)
+        if path.name != "ndqn.py"
+    ]
+    assert not touched
+    by_text = "|".join(private)
+    assert not files_with(rf'(attr\(|replaced\()[\w.]+, "({by_text})"|vars\([\w.]+\)\["({by_text})"')
+
+
+def test_the_models_file_stays_short():
+    assert len(SOURCES[Path("ndqn.py")].splitlines()) <= 600
 
 
 def test_other_libraries_insides_are_used_in_one_place_each():

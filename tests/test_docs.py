@@ -16,7 +16,9 @@ from stable_baselines3.common.callbacks import EvalCallback
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, SnapshotCallback
+from sb3_ndqn.config.options import DEFAULTS, OPTIONS
 from sb3_ndqn.run import auto
+from scripts import options_page
 from tests.manual import FENCE, PAGES, ROOT, blocks_of, commands_of, missing_lines, run_block
 
 DOCS = ROOT / "docs"
@@ -91,11 +93,16 @@ def test_the_api_reference_has_every_public_name():
     assert set(re.findall(r"^::: (.+)", (DOCS / "api.md").read_text(), re.M)) == public
 
 
-def test_every_option_is_listed_with_its_default():
+def test_the_tables_of_options_are_those_of_the_config():
+    page = options_page.PAGE.read_text()
+    assert page == options_page.with_tables(page), "Run scripts/options_page.py."
+    assert set(re.findall(r"^\| \[?`(\w+)`", page, re.M)) >= OPTIONS.keys()
+
+
+def test_each_option_is_an_argument_with_its_default_and_its_text():
     ours, theirs = inspect.signature(NDQN).parameters, inspect.signature(DQN).parameters
-    rows = re.findall(r"^\| `(\w+)` \| `(.+?)` \|", (DOCS / "options.md").read_text(), re.M)
-    options = ours.keys() - theirs.keys() | {"n_steps"}
-    assert {name: ast.literal_eval(value) for name, value in rows} == {name: ours[name].default for name in options}
+    assert {name: ours[name].default for name in OPTIONS} == DEFAULTS and ours.keys() <= {*OPTIONS, *theirs}
+    assert ":param gamma: The discount" in NDQN.__doc__
 
 
 def test_the_table_of_autos_budgets_is_true():

@@ -45,7 +45,7 @@ class TargetOptions(_Options):
     n_steps: Annotated[int, Range(1, 1000)] = option(
         3,
         "How many steps of real rewards a target sums. SB3's DQN uses 1. More carry a late reward back faster, but "
-        "also carry the mistakes of exploration.",
+        "also carry the mistakes of exploration. At most 1,000.",
     )
     double: Flag = option(
         True, "The trained network chooses the next action, and the target network values it. This curbs overestimates."
@@ -56,7 +56,7 @@ class TargetOptions(_Options):
     munchausen: Annotated[kinds.Munchausen, _SWITCH] = option(
         False, "Lowers the reward of actions that the model thinks poor", "rainbow.md#munchausen"
     )
-    reward_scale: Positive = option(1.0, "Multiplies the rewards that are learnt from. Logged scores stay raw.")
+    reward_scale: Positive = option(1.0, "Multiplies the rewards that are learnt from, with any bonus. Logs stay raw.")
     reward_clip: Annotated[Positive, OR_OFF] = option(None, "Keeps each scaled reward within this distance of 0")
     conservative: NotNegative = option(0.0, "The weight of a penalty on actions that a log lacks", "logged_data.md")
     imitation: NotNegative = option(
@@ -185,7 +185,8 @@ class SpeedOptions(_Options):
     )
     compile: Flag = option(
         False,
-        "Runs the update through `torch.compile`. On a GPU it uses CUDA graphs, unless `parallel` is on.",
+        "Runs the update through `torch.compile`. On a GPU it uses CUDA graphs, unless `parallel` is on. It warns if "
+        "torch gives up compiling.",
         changes="at load",
     )
 

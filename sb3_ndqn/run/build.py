@@ -61,6 +61,10 @@ class Site(NamedTuple):
     env: VecEnv | None
     replay_buffer: ReplayBuffer | None
 
+    @classmethod
+    def of(cls, model: object) -> "Site":
+        return cls(*(getattr(model, name) for name in cls._fields))
+
 
 def make_trainer(
     config: Config, policy: DQNPolicy, actions: Actions, masks: Masks, metrics: Metrics, clock: PhaseClock

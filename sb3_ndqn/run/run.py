@@ -37,7 +37,9 @@ from sb3_ndqn.run.pacer import Budget, Pacer, Schedules
 from sb3_ndqn.run.play import Choice, Play
 from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.checks import check_observation
 from sb3_ndqn.spaces.masks import Masks
+from sb3_ndqn.spaces.observations import Observation
 from sb3_ndqn.transition import is_exploring_actors
 
 if TYPE_CHECKING:
@@ -286,6 +288,15 @@ class Run:
 
     def largest_return(self) -> float:
         return largest_return(self.replay_buffer, self.config, self.normalizer, self.progress.position)
+
+    def ready_to_predict(self, observation: object) -> Observation:
+        """Return a user's observation as the network takes it, once no update is touching the weights."""
+        converted = self.record.as_the_model_takes(observation)
+        # VecNormalize turns whole numbers into fractions, and leaves their space as it was.
+        is_normalized = self.normalizer or self.record.normalization or self.progress.raw_obs is not None
+        check_observation(converted, self.policy.observation_space, bool(is_normalized))
+        self.wait()
+        return converted
 
     # What may change between steps
 
