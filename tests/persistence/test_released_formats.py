@@ -180,6 +180,6 @@ def test_a_snapshot_opens_whole_and_resumes(released, tmp_path):
     old, new = (migrations.snapshot(archive_content(path, "snapshot")) for path in paths)
     assert_holds(new["parameters"], archive_content(paths[0], "snapshot")["training"]["parameters"])
     pickles = ("episodes", "attributes", "own", "callbacks", "settings")
-    not_in_the_release = ("platform", "health", "metrics", "auto", "as_built")
+    not_in_the_release = ("platform", "health", "metrics", "head_start", "as_built")
     assert_holds(new, old, ignored=("elapsed_ns", "log", *pickles, *not_in_the_release))
     shutil.rmtree(run)

@@ -198,7 +198,7 @@ def test_a_name_in_a_setting_is_not_called(name, saved):
     ]
     settings += [{"new": {tag: [f"{__name__}:{name}", {}]}} for tag in (":enum:", ":named_tuple:", ":object:")]
     parts = data_of(saved)["_parts"]
-    parts["auto"] |= {"chosen": {"extra_loss": path}, "is_auto": True}
+    parts["choices"] |= {"chosen": {"extra_loss": path}, "is_auto": True}
     for changes in [*settings, {"_parts": parts}]:
         assert not runs(train, with_data(saved, **changes)), changes
     for changes in ({"loss": path}, {"learning_rate": named}, {"policy_kwargs": {"optimizer_class": named}}):
