@@ -24,8 +24,7 @@ from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.arguments import documenting_options, noting_given
 from sb3_ndqn.config.options import DEFAULT, DEFAULTS, OPTIONS
-from sb3_ndqn.distributed.actors.crew import RayCrew
-from sb3_ndqn.distributed.actors.preparing import require_fit_for_actors
+from sb3_ndqn.distributed.actors.crew import RayCrew, require_fit_for_actors
 from sb3_ndqn.envs.adapters.adapting import AnyEnv, adapted, policy_for_layout
 from sb3_ndqn.envs.atari.whole_games import attach_real_resets
 from sb3_ndqn.envs.masks import offer_masks

@@ -7,7 +7,6 @@ from copy import deepcopy
 import numpy as np
 
 from sb3_ndqn.distributed.actors import shell
-from sb3_ndqn.distributed.actors.hosts import HostLostError
 
 
 class Host:
@@ -21,8 +20,8 @@ class Host:
     def answer(self):
         (method, arguments), self.question = self.question, None
         if self.state == "dead":
-            raise HostLostError("ActorDiedError")
-        answer = "here" if method == "node" else pickle.loads(pickle.dumps(getattr(self.shell, method)(*arguments)))
+            return "died", "ActorDiedError"
+        answer = ("ok", "here") if method == "node" else pickle.loads(pickle.dumps(self.shell.call(method, *arguments)))
         self.batches += method == "play" and answer[0] == "ok" and answer[1] is not None
         return answer
 
@@ -59,5 +58,5 @@ class Hosts:
 
     def dismiss(self, hosts, seconds):
         for host in hosts:
-            host.shell.close()
+            host.shell.call("close")
             host.kill()

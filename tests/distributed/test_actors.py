@@ -21,9 +21,8 @@ from sb3_ndqn import NDQN
 from sb3_ndqn.acting.ladder import rung
 from sb3_ndqn.callbacks import EpisodeLog, SnapshotCallback, StopAtMean, TrainingInterrupted
 from sb3_ndqn.distributed import ray_nodes
-from sb3_ndqn.distributed.actors import fleet, original, player, shell, source
+from sb3_ndqn.distributed.actors import env_calls, fleet, shell, source, worker
 from sb3_ndqn.distributed.actors.priorities import first_errors
-from sb3_ndqn.distributed.actors.rates import Rates, Timing
 from sb3_ndqn.envs import NativeAtariVecEnv, SelfPlayEnv, VecCountBonus
 from sb3_ndqn.envs.copying import copy_of
 from sb3_ndqn.replay.replay import Returns
@@ -76,7 +75,7 @@ def test_each_counted_step_is_stored_once_while_actors_die_join_and_leave(hosts)
 
 def test_an_actor_goes_on_with_its_batch_after_a_heartbeat(monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr(player, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
+    monkeypatch.setattr(worker, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
     monkeypatch.setattr(source, "_SECONDS_PER_ORDER", 3)
     model = stamping(count=2).learn(96, witness := Witness())
     assert assert_each_step_is_stored_once(model, witness) == 4
@@ -94,7 +93,7 @@ def test_actors_stay_one_batch_ahead_and_the_replay_ratio_is_the_usual_one(hosts
 
 def test_a_slow_actor_is_sent_on_while_the_learner_works_through_a_batch(hosts, monkeypatch):
     ticks, batches = iter(range(10**6)), []
-    monkeypatch.setattr(player, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
+    monkeypatch.setattr(worker, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
     monkeypatch.setattr(source, "_SECONDS_PER_ORDER", 3)
     monkeypatch.setattr(fleet, "_SECONDS_PER_LOOK", -1)
     stamping(count=1).learn(16, Witness(lambda _: batches.append(hosts.all[0].batches)))
@@ -267,7 +266,7 @@ def test_first_errors_by_hand():
     q_values = np.array([[1, 0], [2, 4], [3, -np.inf], [5, 6], [7, 1], [0, 9], [2, 8]])[:, None]
     actions, rewards = np.array([0, 0, 0, 1, 0, 1, 0])[:, None], np.array([1, 2, 3, 1, 9, 1, 9.0])[:, None]
     dones, timeouts = (np.isin(np.arange(7), steps)[:, None] for steps in ([2, 4], [4]))
-    errors = first_errors(q_values, actions, rewards, dones, timeouts, Returns(2, 0.5, 2.0, 5.0))
+    errors = first_errors(Returns(2, 0.5, 2.0, 5.0), q_values, actions, rewards, dones, timeouts)
     targets = [2 + 4 / 2 + 3 / 4, 4 + 5 / 2, 5, 2 + 7 / 2, np.nan, 2 + 2 / 2, np.nan]
     np.testing.assert_allclose(errors[:, 0], np.abs(np.subtract(targets, [1, 2, 3, 6, 7, 9, 2])))
 
@@ -304,12 +303,12 @@ def test_the_learners_vec_normalize_sees_every_actors_steps(is_stacked, hosts):
     model = NDQN("MlpPolicy", env, actors={"count": 2, "steps": 5}, **QUICK).learn(40)
     assert normalizer.obs_rms.mean[1] == pytest.approx(2 * sum(range(21)) / 41, rel=1e-3)  # with its own reset's 0
     assert normalizer.ret_rms.mean == pytest.approx(10.5, rel=1e-3) and (model.replay_buffer.rewards == 1).all()
-    assert hosts.all[0].shell._player.env.obs_rms.count > 25  # more than it has seen itself
+    assert hosts.all[0].shell.worker.env.obs_rms.count > 25  # more than it has seen itself
     assert (model.replay_buffer.observations.max() > 10) != is_stacked
 
 
 def test_a_callbacks_changes_to_the_env_reach_present_and_later_actors(monkeypatch):
-    monkeypatch.setattr(original, "_MAX_CALLS", 2)
+    monkeypatch.setattr(env_calls, "_MAX_CALLS", 2)
     monkeypatch.setattr(StampEnv, "render_nothing", lambda _: None, raising=False)
 
     def change(model):
@@ -358,11 +357,9 @@ def test_native_ataris_games_reach_its_monitor_files(tmp_path):
 
 
 def test_rates_by_hand():
-    rates = Rates()
-    rates.add(Timing(100, playing=1.0, learning=0.1, age=10))
-    rates.add(Timing(100, playing=3.0, learning=0.4, age=20))
-    assert rates.figures(4) == {"actors_fps": 200, "learner_fps": 400, "weights_age": 15, "limit": "actors"}
-    assert rates.figures(9)["limit"] == "learner"
+    timings = [(100, 1.0, 0.1, 10), (100, 3.0, 0.4, 20)]
+    assert source.rates(timings, 4) == {"actors_fps": 200, "learner_fps": 400, "weights_age": 15, "limit": "actors"}
+    assert source.rates(timings, 9)["limit"] == "learner"
 
 
 def test_the_log_has_the_rates_and_the_weights_age(tmp_path):

@@ -1,21 +1,21 @@
-"""Putting actors to work for a Run."""
+"""Putting actors to work for a Run, and refusing what they cannot work with."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import cast
+from typing import Any
 
-import numpy as np
+from stable_baselines3.common.vec_env import SubprocVecEnv, is_vecenv_wrapped
 
 from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.config.kinds import Actors, with_count
-from sb3_ndqn.config.options import Config
-from sb3_ndqn.config.values import check
-from sb3_ndqn.distributed.actors.original import Original
-from sb3_ndqn.distributed.actors.preparing import blueprint_for
-from sb3_ndqn.distributed.actors.source import ActorSource, Demand
+from sb3_ndqn.distributed.actors.env_calls import EnvCalls
+from sb3_ndqn.distributed.actors.source import ActorSource
+from sb3_ndqn.distributed.ray_nodes import require_ray
+from sb3_ndqn.envs.adapters.gym_vector import GymVecEnv
+from sb3_ndqn.envs.bonus_wrappers import VecBonus
+from sb3_ndqn.envs.copying import copy_of
+from sb3_ndqn.envs.games.self_play import self_play_envs
 from sb3_ndqn.envs.source import Source
+from sb3_ndqn.envs.spaces_only import is_spaces_only
 from sb3_ndqn.envs.vec_source import VecEnvSource
-from sb3_ndqn.networks.torch_private import player_of
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.run.run import Run
 
 
@@ -24,20 +24,28 @@ class RayCrew:
 
     def __init__(self) -> None:
         self.is_at_work = False
-        self._original: Original | None = None
+        self._calls: Any = None
         self._has_source = False
 
     def watch(self, run: Run) -> None:
-        is_new = self._original is None or self._original.env is not run.env
-        if run.config.actors and run.env is not None and is_new:
-            self._original = Original(run.env)
+        if run.config.actors and run.env is not None and (self._calls is None or self._calls.env is not run.env):
+            self._calls = EnvCalls(run.env)
+            self._env_copy = b""
 
     def begin(self, run: Run) -> None:
-        if run.config.actors:
-            self.watch(run)
-            cast(Original, self._original).copy_again()  # before the reset, which may open what cannot be copied
-            self.is_at_work = True
-            run.until_learn_ends.callback(self._end, run)
+        if not run.config.actors:
+            return
+        self.watch(run)
+        self._calls_before_learn = self._calls.count  # a program that resumes makes these again
+        try:
+            self._env_copy, is_whole = copy_of(self._calls.env)
+            if is_whole:
+                self._calls.by_name.clear()
+        except ValueError:
+            if not self._env_copy:  # the earlier copy stands, if a reset has since opened what cannot be copied
+                raise
+        self.is_at_work = True
+        run.until_learn_ends.callback(self._end, run)
 
     def source(self, run: Run, local: VecEnvSource) -> Source:
         if not self.is_at_work:
@@ -45,21 +53,14 @@ class RayCrew:
         if self._has_source:
             raise ValueError("With actors, the env cannot be replaced during `learn`. Call set_env between two calls.")
         self._has_source = True
-        original = cast(Original, self._original)
-        if run.backend == "native":  # or each actor on this machine would compile the kernels
-            run.trainer.learner.acting_values(run.progress.obs, np.random.default_rng(0))
-        blueprint = partial(blueprint_for, run.config, original.copy)
-        demand = partial(_demand, run, run.config.actors)
-        source = ActorSource(local, original, run.masks, blueprint, demand, run.while_waiting)
-        run.until_learn_ends.callback(source.close)
-        return source
+        return ActorSource(run, local, self._env_copy, self._calls)
 
     def state_dict(self) -> StateDict:
-        return {"env_calls": cast(Original, self._original).calls_of_run() if self.is_at_work else []}
+        return {"env_calls": self._calls.after(self._calls_before_learn) if self.is_at_work else []}
 
     def load_state_dict(self, state: StateDict) -> None:
         for name, call in state["env_calls"] if self.is_at_work else ():  # actors get the env as it was built
-            cast(Original, self._original).note_call(name, call)
+            self._calls.note(name, call)
 
     def _end(self, run: Run) -> None:
         """The actors' episodes end with them, so the next call of `learn` resets the env."""
@@ -68,19 +69,22 @@ class RayCrew:
         run.progress.obs = None
 
 
-def _demand(run: Run, at_start: object) -> Demand:
-    run.wait()
-    progress = run.progress
-    epsilon = 1.0 if progress.steps < run.warm_up else progress.epsilon
-    return Demand(
-        _actors_of(run.config, at_start), epsilon, run.returns, player_of(run.policy), progress.updates, run.actor.rng
-    )
-
-
-def _actors_of(config: Config, at_start: object) -> Actors:
-    """Return the option `actors` in full. Returns and sequences are cut where a batch ends, so it is much longer."""
-    given: object = config.actors
-    given = with_count(at_start, max(given, 1)) if isinstance(given, int) else given
-    actors: Actors = check(Actors, "actors", given if isinstance(given, Mapping) else {"count": given})
-    sequence = config.recurrent["length"] + config.recurrent["burn_in"] if config.recurrent else 0
-    return actors | {"steps": actors["steps"] or max(32, 4 * config.n_steps, 2 * sequence)}
+def require_fit_for_actors(run: Run, overrides_acting: bool) -> None:
+    config, env, buffer = run.config, run.env, run.replay_buffer
+    if not config.actors or env is None:
+        return
+    require_ray("actors")
+    base, has_own_buffer = env.unwrapped, not isinstance(buffer, CompressedReplayBuffer)
+    conflicts = {
+        "SubprocVecEnv, as each actor is a process already. Use DummyVecEnv": isinstance(base, SubprocVecEnv),
+        "a vector env of Gymnasium's. Give a single env, or SB3's DummyVecEnv": isinstance(base, GymVecEnv),
+        "self-play, whose opponents live in this process. Give the env a fixed opponent": self_play_envs(env),
+        "from_spaces, act or observe, which have no env to copy. Give an env": is_spaces_only(env),
+        f"the replay_buffer_class {type(buffer).__name__}, which would mix the actors' steps. Drop it": has_own_buffer,
+        "your own predict, sample or _sample_action, which they would pass over. Drop it": overrides_acting,
+        "a bonus wrapper, which would count each actor apart. Use the option bonus": is_vecenv_wrapped(env, VecBonus),
+        "exploration='lll', whose counts actors lack. Use bonus='e_values'": config.exploration["kind"] == "lll",
+    }
+    for conflict, holds in conflicts.items():
+        if holds:
+            raise ValueError(f"actors cannot be used with {conflict}, or set actors=0.")

@@ -12,58 +12,52 @@ from sb3_ndqn.distributed.ray_nodes import ADVICE, NODE_LABEL, live_nodes, name_
 from sb3_ndqn.envs.source import EnvFailedError
 
 
-class HostLostError(Exception):
-    """Its process has died, or its node has gone."""
-
-
 class Host:
     """A `Shell` in a process of its own. It is asked one thing at a time."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, ray: Any, handle: Any) -> None:
+        self._ray = ray
         self._handle = handle
-        self.promise: Any = None
 
     def ask(self, method: str, *arguments: object) -> None:
-        self.promise = getattr(self._handle, method).remote(*arguments)
+        self.promise = self._handle.call.remote(method, *arguments)
 
-    def answer(self) -> Any:
-        import ray
-
+    def answer(self) -> tuple[str, Any]:
+        """Return the Shell's answer, or "died" and the name of Ray's error."""
         try:
-            return ray.get(self.promise)
-        except ray.exceptions.RayError as error:
-            raise HostLostError(type(error).__name__) from error
+            return self._ray.get(self.promise)
+        except self._ray.exceptions.RayError as error:
+            return "died", type(error).__name__
 
     def kill(self) -> None:
-        import ray
-
-        ray.kill(self._handle)
+        self._ray.kill(self._handle)
 
 
 class Hosts:
     def __init__(self, blueprint: bytes, is_private: bool) -> None:
         import ray
 
-        self._ray: Any = ray
-        self._is_private, self._unfit = is_private, list[str]()
         ray.cloudpickle.register_pickle_by_value(shell)
-        # An env that waits needs no core, so one machine takes as many actors as are asked for. Ray retries nothing,
-        # as a repeated call would play steps twice.
-        options: dict[str, Any] = {"num_cpus": 0 if is_private else 1, "max_restarts": 0, "max_task_retries": 0}
-        self._shell = self._ray.remote(**options, enable_task_events=False)(shell.Shell)
+        self._ray: Any = ray
+        self._is_private = is_private
+        self._unfit: list[str] = []
+        # An env that waits needs no core, so one machine takes as many actors as are asked for.
+        self._shell = self._ray.remote(num_cpus=0 if is_private else 1, enable_task_events=False)(shell.Shell)
         paths = [os.path.abspath(path) for path in sys.path] if is_private else [os.getcwd()]
-        self.kit = self.share(shell.Kit(None if is_private else shell.edition(), paths, blueprint))
+        self.kit = self.share(shell.Kit(shell.edition(), paths, blueprint))
 
     def launch(self) -> Host:
         selector = {NODE_LABEL: f"!in({','.join(self._unfit)})"} if self._unfit else None
-        return Host(self._shell.options(label_selector=selector).remote())
+        return Host(
+            self._ray, self._shell.options(label_selector=selector, max_restarts=0, max_task_retries=0).remote()
+        )
 
     def share(self, value: object) -> object:
-        """Put it in the object store, from which each node fetches it once. Hosts that are given this get the value."""
+        """Put a value where each node fetches it once. A host that is asked with the result gets the value."""
         return self._ray.put(value)
 
     def answering(self, hosts: list[Host], seconds: float) -> list[Host]:
-        """Those whose answer is here. It waits up to `seconds` for the first."""
+        """Return the hosts whose answer is here, after waiting up to `seconds` for the first."""
         promises = {host.promise: host for host in hosts}
         if seconds:
             self._ray.wait([*promises], timeout=seconds)
@@ -73,7 +67,7 @@ class Hosts:
         return next((name_of(node) for node in self._ray.nodes() if node["NodeID"] == node_id), node_id)
 
     def refuse(self, node_id: str, obstacle: str) -> None:
-        """For a node that joined after the others were checked."""
+        """Keep actors off a node that joined after the others were checked."""
         if self._is_private:
             raise EnvFailedError(f"An actor's process cannot build the env. {obstacle}")
         if node_id not in self._unfit:
@@ -81,7 +75,7 @@ class Hosts:
             warnings.warn(f"{self.name_of(node_id)} gets no actors. {ADVICE} It says: {obstacle}", stacklevel=1)
 
     def dismiss(self, hosts: list[Host], seconds: float) -> None:
-        """They get that long to close their envs."""
+        """End the hosts, which get that long to close their envs."""
         for host in hosts:
             host.ask("close")
         self._ray.wait([host.promise for host in hosts], num_returns=len(hosts), timeout=seconds)
@@ -91,7 +85,7 @@ class Hosts:
 
 @contextmanager
 def on_ray(blueprint: bytes, actors: int, seconds_to_start: float) -> Iterator[Hosts]:
-    """On the Ray that the program has started itself, or else the one at RAY_ADDRESS, or else a private one."""
+    """Use the Ray that the program has started itself, or else the one at RAY_ADDRESS, or else a private one."""
     with ExitStack() as stack:
         is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         address = None if os.getenv("RAY_ADDRESS", "") in ("", "local") else os.environ["RAY_ADDRESS"]
@@ -100,5 +94,5 @@ def on_ray(blueprint: bytes, actors: int, seconds_to_start: float) -> Iterator[H
         hosts = Hosts(blueprint, is_private := not is_running and address is None)
         if not is_private:
             nodes = [node for node in live_nodes() if node["Resources"].get("CPU", 0) >= 1]
-            require_fit(nodes, "run actors", shell.find_obstacle, hosts.kit, seconds=seconds_to_start)
+            require_fit(nodes, "run actors", shell.try_out, hosts.kit, seconds=seconds_to_start)
         yield hosts

@@ -8,14 +8,14 @@ from sb3_ndqn.replay.windows import discounted_returns, find_windows
 
 
 def first_errors(
+    returns: Returns,
     q_values: np.ndarray,
     actions: np.ndarray,
     rewards: np.ndarray,
     dones: np.ndarray,
     timeouts: np.ndarray,
-    returns: Returns,
 ) -> np.ndarray:
-    """The absolute n-step errors of consecutive steps. [T, envs, A] and four of [T, envs] -> [T, envs].
+    """Return the absolute n-step errors of consecutive steps, [T, envs]. Their Q-values are [T, envs, A].
 
     The actor has not valued what follows a time limit, or its last step. Such a step's error is NaN, and in the
     targets of those before it, its own Q-value stands in for its return.

@@ -3,152 +3,139 @@
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
-from types import SimpleNamespace
-from typing import NamedTuple, cast
+from collections.abc import Iterable, Iterator
+from itertools import count
+from statistics import fmean
+from typing import Any
 
 import cloudpickle
 import numpy as np
+import zstandard
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import VecNormalize, unwrap_vec_normalize
-from torch import nn
 
-from sb3_ndqn.aliases import Info
-from sb3_ndqn.config.kinds import Actors
-from sb3_ndqn.distributed.actors.fleet import Briefing, Delivery, Fleet, seconds_to_start
+from sb3_ndqn.config.kinds import Actors, with_count
+from sb3_ndqn.config.values import check
+from sb3_ndqn.distributed.actors.env_calls import EnvCalls
+from sb3_ndqn.distributed.actors.fleet import Fleet, seconds_to_start
 from sb3_ndqn.distributed.actors.hosts import on_ray
-from sb3_ndqn.distributed.actors.messages import Blueprint, Order, Played, Weights, unpack
-from sb3_ndqn.distributed.actors.monitor_relay import RowWriter
-from sb3_ndqn.distributed.actors.original import Original
-from sb3_ndqn.distributed.actors.rates import Rates, Timing
+from sb3_ndqn.distributed.actors.monitors import monitors_of, write_games
+from sb3_ndqn.distributed.actors.worker import Blueprint, Order, Played, Weights, tensors_of
 from sb3_ndqn.envs.source import Outcome, Turn
 from sb3_ndqn.envs.state.vec_state import dump_statistics
 from sb3_ndqn.envs.vec_source import VecEnvSource
-from sb3_ndqn.overrides import replaced
-from sb3_ndqn.replay.replay import Returns
-from sb3_ndqn.spaces.masks import Masks
-from sb3_ndqn.spaces.observations import Observation
-from sb3_ndqn.transition import ACTOR_KEY, Transition
+from sb3_ndqn.learning.averaging import resting_copy
+from sb3_ndqn.networks.heads import Head
+from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.networks.torch_private import player_of
+from sb3_ndqn.run.run import Run
+from sb3_ndqn.spaces.observations import Observation, by_key
+from sb3_ndqn.transition import Transition
 
 _PUBLICATIONS_PER_ROUND = 4  # of weights, while each actor sends one batch
 _SECONDS_PER_ORDER = 10  # a slow actor is asked this often, which shows that it lives, and lets it be dismissed
-
-
-class Demand(NamedTuple):
-    """Where the learner stands."""
-
-    actors: Actors
-    epsilon: float
-    returns: Returns
-    network: nn.Module  # that no update is touching
-    updates: int
-    rng: np.random.Generator
+_TIMED_BATCHES = 32
+# A batch's transitions, the seconds that its actor and the learner spent on it, and its weights' age in updates.
+Timing = tuple[int, float, float, int]
 
 
 class ActorSource:
-    """The actors start when the first step is wanted, and end with `close`. `local` is of the learner's own env."""
+    """The actors start when the first step is wanted, and end with the call of `learn`. `local` is of the run's env."""
 
-    def __init__(
-        self,
-        local: VecEnvSource,
-        original: Original,
-        masks: Masks,
-        blueprint: Callable[[nn.Module], Blueprint],
-        demand: Callable[[], Demand],
-        while_waiting: list[Callable[[], None]],
-    ) -> None:
-        self.env, self.stores_raw = local.env, local.stores_raw
-        self._masks, self._blueprint, self._demand, self._while_waiting = masks, blueprint, demand, while_waiting
-        self._original, self._monitors, self._rates = original, RowWriter(self.env), Rates()
-        self._normalizer = unwrap_vec_normalize(self.env)
-        self._returns: dict[int, np.ndarray] = {}  # by which it scales rewards, of each actor's envs
-        self._until_closed = ExitStack()
+    def __init__(self, run: Run, local: VecEnvSource, env_copy: bytes, calls: EnvCalls) -> None:
+        self.env = local.env
+        self.stores_raw = local.stores_raw
+        self._run = run
+        self._monitors = monitors_of(self.env)
+        self._actors_at_start = run.config.actors
         self._fleet: Fleet | None = None
-        self._delivery: Delivery | None = None
-        self._steps: deque[Played] = deque()  # that are left of the delivery
-        self._delivered_at, self._age = 0.0, 0  # of the delivery, and of its weights
-        self._batches_to_publication = 0
-        self._warnings: set[str] = set()
+        self._timings: deque[Timing] = deque(maxlen=_TIMED_BATCHES)
+        self._steps = self._receive(env_copy, calls)
 
     def turn(self) -> Turn:
-        if self._fleet is not None:
-            self._fleet.attend()
-        is_after_gap = not self._steps and self._take_delivery()
-        delivery, played = cast(Delivery, self._delivery), self._steps.popleft()
-        self._played, transition = played, played.transition
-        step = delivery.first_step + delivery.batch.steps - len(self._steps) - 1
-        about = {"number": delivery.member.number, "step": step} | delivery.rung._asdict()
-        for info in transition.infos:
-            info[ACTOR_KEY] = about
-        if self._masks.in_info and transition.masks is not None:
-            self._masks.remember(played.obs, transition.masks)
-        return Turn(played.obs, transition.obs, transition.actions, played.values, is_after_gap)
+        self._played, is_after_gap = next(self._steps)
+        obs, values, _, transition, *_ = self._played
+        if self._run.masks.in_info and transition.masks is not None:
+            self._run.masks.remember(obs, transition.masks)
+        return Turn(obs, transition.obs, transition.actions, values, is_after_gap)
 
     def masks(self, obs: Observation) -> np.ndarray | None:
         return self._played.transition.masks
 
     def step(self, actions: np.ndarray) -> Outcome:
-        self._monitors.write(self._played.games)
-        if self._normalizer is not None:
-            self._update_statistics(self._normalizer, self._played)
+        write_games(self._monitors, self._played.games)
+        if self._run.normalizer is not None:
+            _count_step(self._run.normalizer, self._played)
         return self._played.outcome
 
-    def collect(
-        self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int
-    ) -> tuple[Transition, Observation]:
+    def collect(self, *_: Any, **__: Any) -> tuple[Transition, Observation]:
         return self._played.transition, self._played.arrived  # they share their arrays with what callbacks saw
 
     def log(self, logger: Logger) -> None:
-        if self._fleet is not None:
-            count = len(self._fleet.at_work)
-            figures = self._rates.figures(count) | {"count": count, "replaced": self._fleet.replaced}
+        if self._fleet is not None and self._timings:
+            at_work = len(self._fleet.at_work)
+            figures = rates(self._timings, at_work) | {"count": at_work, "replaced": self._fleet.replaced}
             for name, value in figures.items():
                 logger.record(f"actors/{name}", value, exclude="tensorboard" if isinstance(value, str) else None)
 
-    def close(self) -> None:
-        self._until_closed.close()
+    def _receive(self, env_copy: bytes, calls: EnvCalls) -> Iterator[tuple[Played, bool]]:
+        """Start the actors. Yield each of their steps, and whether the one before it was of other episodes."""
+        run, config, actors = self._run, self._run.config, self._actors()
+        run.wait()
+        if run.backend == "native":  # or each actor on this machine would compile the kernels
+            run.actor.legal_values(run.progress.obs, None)
+        network = resting_copy(player_of(run.policy)).cpu()
+        blueprint = Blueprint(env_copy, network, config.downscale, config.backend != "torch", config.exploration_repeat)
+        starting = on_ray(cloudpickle.dumps(blueprint), actors["count"], seconds_to_start(actors["timeout"]))
+        hosts = run.until_learn_ends.enter_context(starting)
+        fleet = self._fleet = Fleet(hosts, calls, run.actor.rng, run.while_waiting)
+        run.until_learn_ends.callback(fleet.close)
+        # The priorities of a distributional head are its losses, which acting does not give.
+        wants_errors = config.prioritized and type(as_network(network).head) is Head
+        previous, told = None, set[str]()
+        for number in count():
+            actors, progress = self._actors(), run.progress
+            if number % max(len(fleet.at_work) // _PUBLICATIONS_PER_ROUND, 1) == 0:
+                tensors = tensors_of(player_of(run.policy))
+                weights = hosts.share(Weights(tensors, dump_statistics(run.normalizer), progress.updates))
+            epsilon = 1.0 if progress.steps < run.warm_up else progress.epsilon
+            seconds = min(actors["timeout"] / 2, _SECONDS_PER_ORDER)
+            order = Order(actors["steps"], seconds, epsilon, run.returns if wants_errors else None)
+            member, parcel = fleet.next_parcel(actors, order, weights)
+            began, age = time.perf_counter(), progress.updates - parcel.updates
+            for message in parcel.warnings - told:
+                warnings.warn(f"In an actor: {message}", stacklevel=1)
+            told |= parcel.warnings
+            steps = cloudpickle.loads(zstandard.decompress(parcel.content))
+            for played in steps:
+                yield played, member is not previous
+                previous = member
+                fleet.attend()
+            run.wait()  # so that the time is whole, and no update touches the weights that are published next
+            self._timings.append((len(steps) * run.n_envs, parcel.seconds, time.perf_counter() - began, age))
 
-    def _update_statistics(self, normalizer: VecNormalize, played: Played) -> None:
-        """Let it take the step as if its own env had."""
-        about, dones = played.transition.infos[0][ACTOR_KEY], played.outcome.dones
-        raw = played.unnormalized, played.transition.rewards, dones, [Info() for _ in dones]
-        normalizer.returns = self._returns[about["number"]] if about["step"] else np.zeros(len(dones))
-        with replaced(normalizer, "venv", SimpleNamespace(step_wait=lambda: raw)):
-            normalizer.step_wait()
-        self._returns[about["number"]] = normalizer.returns
+    def _actors(self) -> Actors:
+        """Return the option `actors` in full. Returns and sequences end with their batch, so that is much longer."""
+        config = self._run.config
+        given: Any = config.actors
+        given = with_count(self._actors_at_start, max(given, 1)) if isinstance(given, int) else given
+        actors: Actors = check(Actors, "actors", {"count": given} if isinstance(given, int) else given)
+        sequence = config.recurrent["length"] + config.recurrent["burn_in"] if config.recurrent else 0
+        return actors | {"steps": actors["steps"] or max(32, 4 * config.n_steps, 2 * sequence)}
 
-    def _take_delivery(self) -> bool:
-        """Returns whether its steps do not follow on from the last."""
-        previous, demand = self._delivery, self._demand()
-        fleet = self._fleet or self._start(demand)
-        if self._batches_to_publication <= 0:
-            self._publish(demand)
-            self._batches_to_publication = len(fleet.at_work) // _PUBLICATIONS_PER_ROUND
-        self._batches_to_publication -= 1
-        if previous is not None:
-            batch, learning = previous.batch, time.perf_counter() - self._delivered_at
-            self._rates.add(Timing(batch.steps * self.env.num_envs, batch.seconds, learning, self._age))
-        actors = demand.actors
-        order = Order(actors["steps"], min(actors["timeout"] / 2, _SECONDS_PER_ORDER), demand.epsilon, demand.returns)
-        briefing = Briefing(actors["count"], actors["timeout"], order, self._weights)
-        delivery = self._delivery = fleet.next_delivery(briefing, self._while_waiting)
-        self._delivered_at, self._age = time.perf_counter(), demand.updates - delivery.batch.updates
-        self._steps.extend(unpack(delivery.batch.content))
-        for message in set(delivery.batch.warnings) - self._warnings:
-            self._warnings.add(message)
-            warnings.warn(f"In an actor: {message}", stacklevel=1)
-        return previous is None or previous.member is not delivery.member
 
-    def _start(self, demand: Demand) -> Fleet:
-        blueprint = cloudpickle.dumps(self._blueprint(demand.network))
-        seconds = seconds_to_start(demand.actors["timeout"])
-        self._hosts = self._until_closed.enter_context(on_ray(blueprint, demand.actors["count"], seconds))
-        self._fleet = Fleet(self._hosts, self._original, demand.rng)
-        self._until_closed.callback(self._fleet.close)
-        return self._fleet
+def rates(timings: Iterable[Timing], actors: int) -> dict[str, object]:
+    """Return the steps per second that each side could take, if the other never made it wait."""
+    transitions, playing, learning, age = map(fmean, zip(*timings, strict=True))
+    played, learnt = round(actors * transitions / playing), round(transitions / learning)
+    limit = "actors" if played <= learnt else "learner"
+    return {"actors_fps": played, "learner_fps": learnt, "weights_age": round(age), "limit": limit}
 
-    def _publish(self, demand: Demand) -> None:
-        tensors = [each.numpy(force=True) for each in (*demand.network.parameters(), *demand.network.buffers())]
-        statistics = dump_statistics(self._normalizer)
-        self._weights = self._hosts.share(Weights(tensors, statistics, demand.updates))
+
+def _count_step(normalizer: Any, played: Played) -> None:
+    """Add an actor's step to the statistics of the learner's VecNormalize."""
+    obs, returns = played.unnormalized or ()
+    normalizer.old_obs, normalizer.old_reward = obs, played.transition.rewards
+    if normalizer.training:
+        normalizer.ret_rms.update(returns)
+        for key, statistics in by_key(normalizer.obs_rms).items() if normalizer.norm_obs else ():
+            statistics.update(by_key(obs)[key])

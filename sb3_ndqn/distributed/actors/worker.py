@@ -1,0 +1,183 @@
+"""The driver in an actor's process, which plays copies of the env and the network, and the messages that it trades."""
+
+import time
+import warnings
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch as th
+import zstandard
+from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from torch import nn
+
+from sb3_ndqn.acting.actor import Actor, Exploring
+from sb3_ndqn.acting.guides import Bootstrap, Guide
+from sb3_ndqn.acting.recurrent import RecurrentActor
+from sb3_ndqn.aliases import Info, StateDict
+from sb3_ndqn.distributed.actors.env_calls import Calls, repeat_calls
+from sb3_ndqn.distributed.actors.monitors import GameRow, catch_games
+from sb3_ndqn.distributed.actors.priorities import first_errors
+from sb3_ndqn.envs.source import Outcome
+from sb3_ndqn.envs.state.vec_state import load_statistics
+from sb3_ndqn.envs.vec_source import VecEnvSource, require_finite
+from sb3_ndqn.learning.acting_network import ActingNetwork
+from sb3_ndqn.native.evaluator import Evaluator
+from sb3_ndqn.networks.network import as_network
+from sb3_ndqn.networks.q_network import state_width
+from sb3_ndqn.replay.replay import Returns
+from sb3_ndqn.run.play import Play
+from sb3_ndqn.run.progress import Progress
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.masks import Masks
+from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.transition import ACTOR_KEY, Transition
+
+
+class Blueprint(NamedTuple):
+    """What every actor is built from."""
+
+    env: bytes
+    network: nn.Module
+    downscale: int
+    may_use_kernels: bool
+    exploration_repeat: int
+
+
+class Weights(NamedTuple):
+    tensors: list[np.ndarray]
+    statistics: StateDict  # of VecNormalize
+    updates: int  # that the learner had taken
+
+
+class Order(NamedTuple):
+    """Asks an actor to go on with its batch."""
+
+    steps: int  # of a whole batch
+    seconds: float  # it answers after its first step past these, with or without a batch
+    epsilon: float  # of the schedule
+    returns: Returns | None  # by which to estimate first priorities, if those are wanted
+
+
+class Played(NamedTuple):
+    """One step of an actor's envs. The pickle holds the arrays that its fields share only once."""
+
+    obs: Observation  # as the network saw it
+    values: np.ndarray | None
+    outcome: Outcome
+    transition: Transition
+    arrived: Observation  # the `obs` of the next transition
+    unnormalized: tuple[Observation, np.ndarray] | None  # the observations and the returns that VecNormalize counted
+    games: list[GameRow]
+
+
+class Parcel(NamedTuple):
+    """A batch of steps on its way to the learner."""
+
+    content: bytes  # a compressed pickle of the list of Played
+    seconds: float  # that it took to play
+    updates: int  # of the oldest weights that played it
+    warnings: set[str]
+
+
+class Worker:
+    def __init__(self, blueprint: Blueprint, seed: int, env_calls: Calls) -> None:
+        th.set_num_threads(1)
+        set_random_seed(seed)
+        self.env: VecEnv = cloudpickle.loads(blueprint.env)
+        self._network = blueprint.network
+        self._normalizer = unwrap_vec_normalize(self.env)
+        self._games = catch_games(self.env)
+        self.env.seed(seed)
+        if env_calls:
+            self.env.reset()  # as the learner's env was, before those calls
+            repeat_calls(self.env, env_calls)
+        self._progress = Progress()
+        self._progress.obs = deepcopy(self.env.reset())
+        self._progress.raw_obs = self._normalizer and self._normalizer.get_original_obs()
+        require_finite("observation", self._progress.obs, 0)
+        actions = Actions(self.env.action_space)
+        source = VecEnvSource(self.env, actions, Masks(actions, self.env.observation_space))
+        self._player = _make_player(blueprint, self.env, actions)
+        self._player.seed(np.random.default_rng(seed))
+        self._play = Play(source, self._player, actions, self._progress)
+        self._play.act(Exploring(0, 1))  # so that no step waits for the compiler
+        self._steps: list[Played] = []
+
+    def play(self, order: Order, stamp: Info, env_calls: Calls, weights: Weights | None) -> Parcel | None:
+        """Go on with the batch, and return it once it is whole. `stamp` has the actor's own ε, and goes into infos."""
+        began = time.monotonic()
+        if weights is not None:
+            self._load(weights)
+        if not self._steps:
+            self._parcel = Parcel(b"", 0.0, self._progress.updates, set())
+        with warnings.catch_warnings(record=True) as raised:
+            repeat_calls(self.env, env_calls)
+            while len(self._steps) < order.steps and time.monotonic() < began + order.seconds:
+                self._steps.append(self._step(stamp, needs_values=order.returns is not None))
+        self._parcel.warnings.update(str(each.message) for each in raised)
+        content = self._take_steps(order.returns) if len(self._steps) >= order.steps else b""
+        self._parcel = self._parcel._replace(content=content, seconds=self._parcel.seconds + time.monotonic() - began)
+        return self._parcel if content else None
+
+    def _load(self, weights: Weights) -> None:
+        for tensor, values in zip(tensors_of(self._network), weights.tensors, strict=True):
+            np.copyto(tensor, values)
+        load_statistics(self._normalizer, weights.statistics)
+        self._progress.updates = weights.updates
+
+    def _step(self, stamp: Info, needs_values: bool) -> Played:
+        progress, normalizer = self._progress, self._normalizer
+        obs, earlier_returns = progress.obs, normalizer and normalizer.gamma * normalizer.returns
+        choice = self._play.act(Exploring(stamp["epsilon"], 1))
+        next_obs, rewards, dones, infos = self._play.source.step(choice.actions)
+        about = {ACTOR_KEY: stamp | {"step": progress.steps // self.env.num_envs}}
+        # A vector env may write its next step into the same arrays, and a batch keeps many steps.
+        outcome = Outcome(deepcopy(next_obs), rewards.copy(), dones.copy(), [info | about for info in infos])
+        progress.steps += self.env.num_envs
+        transition = self._play.observe(choice.buffer_actions, outcome)
+        values = self._player.last_values
+        if values is None and needs_values:
+            values = self._player.legal_values(obs, transition.masks)
+        unnormalized: Any = normalizer and (normalizer.get_original_obs(), earlier_returns + transition.rewards)
+        games = self._games.copy()
+        self._games.clear()
+        return Played(obs, values, outcome, transition, progress.raw_obs, unnormalized, games)
+
+    def _take_steps(self, returns: Returns | None) -> bytes:
+        steps, self._steps = self._steps, []
+        if returns is not None:
+            rows = [
+                (np.mean(values, axis=1), step.actions, outcome.rewards, outcome.dones, step.timeouts)  # type: ignore
+                for _, values, outcome, step, *_ in steps
+            ]
+            errors = first_errors(returns, *map(np.stack, zip(*rows, strict=True)))
+            for index, row in enumerate(errors / as_network(self._network).units.deviation):  # in the learner's units
+                steps[index] = steps[index]._replace(transition=steps[index].transition._replace(errors=row))
+        return zstandard.compress(cloudpickle.dumps(steps), level=1)
+
+
+def tensors_of(network: nn.Module) -> list[np.ndarray]:
+    """List a network's weights and statistics. On a CPU, the arrays share their memory with it."""
+    return [each.numpy(force=True) for each in (*network.parameters(), *network.buffers())]
+
+
+def _make_player(blueprint: Blueprint, env: VecEnv, actions: Actions) -> Actor:
+    """Bonuses are left to the learner, which counts the visits of all actors."""
+    network, kernels = blueprint.network, Evaluator()
+    holder: Any = BaseModel(env.observation_space, actions.flat)
+    holder.q_net = network
+    acting = ActingNetwork(holder, blueprint.downscale)
+
+    def values(obs: Observation, rng: np.random.Generator) -> np.ndarray:
+        quick = kernels.for_batch(network, acting.shrunk(obs)) if blueprint.may_use_kernels else None
+        return acting.values(obs, rng) if quick is None else quick[:, None]
+
+    heads = as_network(network).heads
+    guides: list[Guide] = [Bootstrap(heads, mask_probability=1)] if heads > 1 else []
+    exploring = actions, env.num_envs, blueprint.exploration_repeat, guides
+    width = state_width(network)
+    return RecurrentActor(acting.step, width, *exploring) if width else Actor(values, *exploring)
