@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ruamel.yaml import YAML, MappingNode, SafeConstructor, ScalarNode, SequenceNode, Tag, VersionedResolver, YAMLError
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, ScalarNode, Tag, VersionedResolver, YAMLError
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.reader import ReaderError
 
@@ -15,9 +15,11 @@ _HABITS = {
     "tag:yaml.org,2002:bool": "yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
     "!tuple": r"\(.*\)",
 }
-# Each pattern is tried on the text where an unquoted value begins.
+_TWO_NUMBERS = "has {}, which may be one number or two. Drop the comma, or put a space after it"
+# Each pattern is tried where an unquoted value begins.
 _SLIPS = {
     r"-?\d{1,3},0\d+": "has {}, which YAML reads as two numbers. Write thousands as 5_000, and fractions as 0.05",
+    r"(?<=, )\d{1,3},\d{3}\b|\d{1,3},\d{3}(?=, )": _TWO_NUMBERS,  # as in [500, 1,500], but not in [64,128]
     r"[\u2018-\u201f\xa0]": "has {!a}, a curly quote or no-break space. Type a plain one",
 }
 
@@ -82,20 +84,14 @@ class _Composer(Composer):
 
     def compose_scalar_node(self, anchor: Any) -> ScalarNode:
         node = super().compose_scalar_node(anchor)
-        text = "" if node.style else node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer + 10]
-        if text.startswith(f"{node.value},") and node.value.count("(") > node.value.count(")"):
+        if node.style:  # it has quotes
+            return node
+        text = node.start_mark.buffer
+        if text[node.end_mark.pointer] == "," and node.value.count("(") > node.value.count(")"):
             _refuse(node, "has a comma that ends the value. Write a list as [16, 16], and put Python in quotes")
         for pattern, problem in _SLIPS.items():
-            if found := re.match(pattern, text):
+            if found := re.compile(pattern).match(text, node.start_mark.pointer):
                 _refuse(node, problem.format(found[0]))
-        return node
-
-    def compose_sequence_node(self, anchor: Any) -> SequenceNode:
-        node = super().compose_sequence_node(anchor)
-        text = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer]
-        # `[64,128]` is two numbers. In `[500, 1,500]` the spaces suggest otherwise, but cannot prove it.
-        if re.fullmatch(r"\[[^[(]*, [^[(]*", text) and (found := re.search(r"(?<![\w.])\d{1,3},\d{3}\b", text)):
-            _refuse(node, f"has {found[0]}, which may be one number or two. Drop the comma, or put a space after it")
         return node
 
     def compose_mapping_node(self, anchor: Any) -> MappingNode:

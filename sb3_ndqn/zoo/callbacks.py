@@ -91,10 +91,10 @@ class StopAtSignal(callbacks.BaseCallback):
     model: NDQN
 
     def _init_callback(self) -> None:
-        parts, self._request = self.model.training_run, StopRequest()
-        parts.until_learn_ends.enter_context(self._request.listening())
-        parts.while_waiting.append(self._on_rollout_start)
-        parts.until_learn_ends.callback(parts.while_waiting.remove, self._on_rollout_start)
+        run, self._request = self.model.training_run, StopRequest()
+        run.until_learn_ends.enter_context(self._request.listening())
+        run.while_waiting.append(self._on_rollout_start)
+        run.until_learn_ends.callback(run.while_waiting.remove, self._on_rollout_start)
 
     def _on_rollout_start(self) -> None:
         if self._request.signal is not None:

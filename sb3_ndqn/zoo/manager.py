@@ -22,6 +22,7 @@ from sb3_ndqn.envs.recipes.recipe import restore_statistics
 from sb3_ndqn.envs.vec_source import came_from_env
 from sb3_ndqn.overrides import replaced
 from sb3_ndqn.persistence.atomic import remove_partial_files
+from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
 from sb3_ndqn.zoo import envs, trials
 from sb3_ndqn.zoo.callbacks import CallbackList, StopAtSignal, callbacks_for
 from sb3_ndqn.zoo.config_file import find_config, read_entry
@@ -29,7 +30,7 @@ from sb3_ndqn.zoo.entry import Entry, OwnKeys, clean, refuse_replaced_decay
 from sb3_ndqn.zoo.normalizer_file import read_normalizer, save_normalizer
 from sb3_ndqn.zoo.overlay import overlay, overlay_trial, with_auto_settings
 from sb3_ndqn.zoo.python_values import with_code_as_text, with_objects
-from sb3_ndqn.zoo.run_folder import RunFolder, claim_folder, for_shell
+from sb3_ndqn.zoo.resuming import FINISHED, SNAPSHOTS, STARTING_MODEL, for_shell, record_launch
 
 
 class NDQNManager(ExperimentManager):
@@ -45,12 +46,13 @@ class NDQNManager(ExperimentManager):
         self._snapshots: SnapshotCallback | None = None
         self._held = ExitStack()  # the folder's lock, from before the envs are built until the model is saved
 
-    def reopen(self, run: RunFolder, entry: Entry) -> None:
+    def reopen(self, folder: Path, entry: Entry) -> None:
         """Go on in an earlier run's folder, with the entry that it started with."""
         self._entry, self._is_resumed = entry, True
-        self._use_folder(run.path)
-        if run.starting_model.exists() and (run.has_snapshots or not self.continue_training):
-            self.trained_agent, self.continue_training = str(run.starting_model), True  # the original may have changed
+        self._use_folder(folder)
+        model, has_snapshots = folder / STARTING_MODEL, SnapshotFolder(folder / SNAPSHOTS).files()
+        if model.exists() and (has_snapshots or not self.continue_training):
+            self.trained_agent, self.continue_training = str(model), True  # the original may have changed
 
     def resolve_entry(self) -> Entry:
         """Return the checked entry for this env, under the trial's settings and the command line's."""
@@ -106,9 +108,14 @@ class NDQNManager(ExperimentManager):
         return arguments | held_back, *wrappers_and_callbacks
 
     def create_log_folder(self) -> None:
-        if self.claims_folder and not self._is_resumed:
-            self._use_folder(claim_folder(Path(self.save_path)))
-            self._made_folder = True
+        Path(self.log_path).mkdir(parents=True, exist_ok=True)
+        while self.claims_folder and not (self._is_resumed or self._made_folder):
+            try:
+                Path(self.save_path).mkdir()
+                self._made_folder = True
+            except FileExistsError:  # another run has started at the same moment
+                name, _, number = self.save_path.rpartition("_")
+                self._use_folder(Path(f"{name}_{int(number) + 1}"))
         super().create_log_folder()
 
     def _use_folder(self, folder: Path) -> None:
@@ -118,20 +125,19 @@ class NDQNManager(ExperimentManager):
         if self.optimize_hyperparameters:  # each trial makes its own
             return
         if self._keys.snapshots is not False:
-            self._open_snapshots(RunFolder(self.save_path))
+            self._open_snapshots(Path(self.save_path))
         with replaced(self, "eval_freq", 0):
             super().create_callbacks()
         self.callbacks = [self._snapshots or StopAtSignal(), *self.callbacks, *callbacks_for(self, self._keys)]
 
-    def _open_snapshots(self, run: RunFolder) -> None:
-        self._snapshots = SnapshotCallback(run.snapshots, **self._keys.snapshots, resume=True, handle_signals=True)
+    def _open_snapshots(self, folder: Path) -> None:
+        self._snapshots = SnapshotCallback(folder / SNAPSHOTS, **self._keys.snapshots, resume=True, handle_signals=True)
         self._held.enter_context(self._snapshots.folder.locked())
-        for folder in (run.path, Path(self.params_path)):
-            remove_partial_files(folder)
+        remove_partial_files(folder)
+        remove_partial_files(Path(self.params_path))
         self._snapshots.read()  # before the envs are built, which empties their Monitor files
         if not self._is_resumed:
-            subclass = None if type(self) is NDQNManager else type(self)
-            run.record_start(self._arguments, self._entry, subclass, self.continue_training)
+            record_launch(folder, self._arguments, self._entry, None if type(self) is NDQNManager else type(self))
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         return envs.create_envs(self, self._keys, self._recipe, n_envs, eval_env, no_log)
@@ -171,7 +177,7 @@ class NDQNManager(ExperimentManager):
         return model
 
     def _save_config(self, saved_hyperparams: Entry) -> None:
-        if not RunFolder(self.save_path).has_snapshots:  # a resumed run has these files already
+        if self._snapshots is None or not self._snapshots.has_earlier_run:  # a resumed run has these files already
             with replaced(self, "args", Namespace(**with_code_as_text(vars(self.args)))):
                 super()._save_config(OrderedDict(with_code_as_text(saved_hyperparams)))
 
@@ -226,7 +232,7 @@ class NDQNManager(ExperimentManager):
                 self._tell_how_to_resume(model)
                 raise
             if self._snapshots is not None:
-                RunFolder(self.save_path).finished.touch()
+                Path(self.save_path, FINISHED).touch()
         if stop.signal is not None:
             raise TrainingInterrupted(128 + stop.signal)
 

@@ -51,10 +51,10 @@ def _as_pairs(given: object) -> list[tuple[object, object]]:
 _Class = Annotated[Callable, _may_be_text("a class, as in nn.ReLU or my_module.MyClass")]
 _Arguments = Annotated[Settings | None, _may_be_text("a mapping, as in {name: value}, with a space after a colon")]
 _Bound = Annotated[float, Range(0, may_be_infinite=True)]
-_ClassList = Annotated[
+ClassList = Annotated[
     list[tuple[StrictStr | Callable | InstanceOf[BaseCallback], Settings]],
     BeforeValidator(_as_pairs),
-    MustBe("import paths, each alone or with a colon and its arguments indented further below it"),
+    MustBe("paths like module.Name, each alone or with a colon and its arguments, in braces or indented further"),
 ]
 
 
@@ -118,7 +118,7 @@ def with_objects(entry: Settings) -> Settings:
 
 def classes_in(entry: Settings, key: str) -> list[tuple[Any, Settings]]:
     """Import the wrappers or the callbacks that an entry lists under `key`, and return each with its arguments."""
-    return [(imported(key, path), arguments) for path, arguments in check(_ClassList, key, entry.get(key, []))]
+    return [(imported(key, path), arguments) for path, arguments in check(ClassList, key, entry.get(key, []))]
 
 
 def check_imports(entry: Settings) -> None:

@@ -1,6 +1,5 @@
 """Training and scoring one Optuna trial."""
 
-import inspect
 import math
 import os
 import threading
@@ -14,14 +13,13 @@ from rl_zoo3.utils import ALGOS, get_callback_list
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.callbacks.evaluation import Evaluation
+from sb3_ndqn.config.options import DEFAULT
 from sb3_ndqn.learning.metrics import DivergenceError
-from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.run import auto
 from sb3_ndqn.zoo.entry import Entry
 from sb3_ndqn.zoo.overlay import overlay_trial
 
 _EVALUATION_EPSILON = 0.005  # for Atari. At each trial's own, the lowest would simply win.
-_DEFAULT_WARM_UP = inspect.signature(NDQN).parameters["learning_starts"].default
 # A new model seeds the global generators, then draws its weights and its own generators' seeds from them.
 _GLOBAL_GENERATORS = threading.Lock()
 _THREADS_WARNING = (
@@ -51,7 +49,7 @@ def short_warm_up(entry: Entry, pinned: Entry) -> dict[str, int]:
     is_auto = entry["policy"] == auto.NAME or entry.get("auto_settings")
     if "learning_starts" in pinned or (is_auto and "learning_starts" not in entry):
         return {}
-    return {"learning_starts": min(entry.get("learning_starts", _DEFAULT_WARM_UP), entry["n_timesteps"] // 10)}
+    return {"learning_starts": min(entry.get("learning_starts", DEFAULT.learning_starts), entry["n_timesteps"] // 10)}
 
 
 def read_trial(manager: ExperimentManager) -> Entry:
