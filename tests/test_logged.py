@@ -270,7 +270,7 @@ def test_a_log_is_stored_in_blocks_just_as_add_would_store_its_steps(space, n_en
         return model.replay_buffer
 
     stepwise = filled(replay_buffer_class=AddsOneByOne)
-    monkeypatch.setattr("sb3_ndqn.replay.buffer.in_space", None)  # with which `add` checks a single step
+    monkeypatch.setattr("sb3_ndqn.replay.buffer.checked_step", None)  # with which `add` checks a single step
     assert stepwise.calls == 75 // n_envs
     np.testing.assert_equal(filled().state_dict(), stepwise.state_dict())
 

@@ -19,6 +19,7 @@ _MOVED = {
     "sb3_ndqn.common.layout:Field": "sb3_ndqn.spaces.layout:Leaf",
     "sb3_ndqn.replay.samplers:UniformSampler": "sb3_ndqn.replay.samplers:Sampler",
     "sb3_ndqn.replay.samplers.UniformSampler": "sb3_ndqn.replay.samplers.Sampler",
+    "sb3_ndqn.replay.rewards": "sb3_ndqn.replay.returns",
     "sb3_ndqn.auto": "sb3_ndqn.run.auto",
     "sb3_ndqn.envs.adapting": "sb3_ndqn.envs.adapters.adapting",
     "sb3_ndqn.envs.gym_vector": "sb3_ndqn.envs.adapters.gym_vector",

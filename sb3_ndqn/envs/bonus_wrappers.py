@@ -11,7 +11,7 @@ from sb3_ndqn.config.extensions import Kind, settings_of
 from sb3_ndqn.config.options import checked
 from sb3_ndqn.envs.steps import final_observations, warn_without_monitor
 from sb3_ndqn.envs.vec_envs import layers_of
-from sb3_ndqn.replay.rewards import RewardShaping
+from sb3_ndqn.replay.returns import RewardShaping
 from sb3_ndqn.transition import Transition
 
 

@@ -42,6 +42,8 @@ class LogReader:
                 steps = steps._replace(next_masks=next_masks)
             rows += len(steps.dones)
             yield steps
+        if rows == 0:
+            raise ValueError("The log has no rows.")
         if gaps > max(_FEW_GAPS, rows * _MAX_SHARE_OF_GAPS):
             raise ValueError(
                 f"The log breaks off after {gaps:,} of its {rows:,} rows, in mid-episode. The action masks that "
@@ -72,8 +74,8 @@ class LogReader:
         choices = taken - [part.start for part in self._actions.parts]
         actions = np.ravel_multi_index(choices.T.astype(int), self._actions.sizes)
         rewards = in_space("rewards", fields["rewards"], REWARD, rows)
-        terminated = in_space("terminations", fields["terminations"], FLAG, rows).astype(bool)
-        dones = terminated | in_space("truncations", fields["truncations"], FLAG, rows).astype(bool)
+        terminated = in_space("terminations", fields["terminations"], FLAG, rows)
+        dones = terminated | in_space("truncations", fields["truncations"], FLAG, rows)
         masks, next_masks = self._legal(MASKS[0], fields, obs, rows), self._legal(MASKS[1], fields, next_obs, rows)
         if masks is not None:
             advice = "which its action mask forbids. A mask is true for the legal actions."

@@ -19,6 +19,7 @@ from sb3_ndqn.persistence.archive import read_archive, reporting_damage, require
 from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
 from sb3_ndqn.persistence.migrations import VERSION
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.making import probe_sampler
 from sb3_ndqn.replay.samplers import Sampler
 from sb3_ndqn.spaces.observations import by_key, describe, from_keys
 
@@ -27,6 +28,19 @@ _SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 
 def write_replay(file: IO[bytes], buffer: CompressedReplayBuffer) -> None:
     write_archive(file, "replay", VERSION, replay_content(buffer))
+
+
+def check_sampler(spare: Any) -> None:
+    """Try out a user's sampler, and refuse one whose state would fail at the first snapshot."""
+    probe_sampler(spare)
+    try:
+        write_archive(file := io.BytesIO(), "replay", VERSION, {"state": spare.state_dict()})
+        read_archive(file, "It", "replay", VERSION)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The state of sampler cannot be saved ({error}). Keep it in numbers, text, arrays, lists and plain dicts, "
+            "or give the class a state_dict and a load_state_dict that convert it."
+        ) from error
 
 
 def file_of_pickled(buffer: object, gate: Gate) -> io.BytesIO | None:

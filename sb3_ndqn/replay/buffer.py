@@ -12,12 +12,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.values import Flag, check
 from sb3_ndqn.devices import upload
-from sb3_ndqn.replay.checks import FLAG, REWARD, in_space
+from sb3_ndqn.replay.checks import checked_step
 from sb3_ndqn.replay.observations import StoredObservations
-from sb3_ndqn.replay.rewards import RewardShaping
+from sb3_ndqn.replay.returns import RewardShaping, Windows, discounted_returns, find_windows
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler, checked_cells
 from sb3_ndqn.replay.table import Columns, Table
-from sb3_ndqn.replay.windows import Windows, discounted_returns, find_windows
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.masks import Masks, require_legal_action
 from sb3_ndqn.spaces.observations import Observation
@@ -31,11 +30,6 @@ _COLUMNS: Columns = {
     "timeouts": ((), np.float32),
     "ends": ((), bool),  # whether the env's next row belongs to another episode
 }
-
-
-def mask_notes(actions: Actions) -> Columns:
-    """Describe the notes that have a bit for each illegal action, before and after a step."""
-    return dict.fromkeys(("illegal", "next_illegal"), (((actions.count + 7) // 8,), np.uint8))
 
 
 def _column(name: str) -> Any:
@@ -74,7 +68,6 @@ class CompressedReplayBuffer(ReplayBuffer):
         downscale: int = 1,
         keep_decoded: bool = False,
         sampler: Sampler | None = None,
-        shaping: RewardShaping | None = None,
         notes: Columns | None = None,
         rng: np.random.Generator | None = None,
         assume_legal: bool = False,
@@ -83,7 +76,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma, self.shaping = n_steps, gamma, shaping or RewardShaping()
+        self.n_steps, self.gamma, self.shaping = n_steps, gamma, RewardShaping()
         self.downscale = downscale
         self._keep_decoded = check(Flag, "keep_decoded", keep_decoded)
         self.assume_legal = check(Flag, "assume_legal", assume_legal)
@@ -118,22 +111,8 @@ class CompressedReplayBuffer(ReplayBuffer):
             not in its observations. Nothing is stored then.
         """
         n_envs, masks = self.n_envs, self.masks
-        if isinstance(infos, dict) or len(infos) not in (1, n_envs):
-            raise ValueError(f"The replay takes infos as a list, with a dict for each of its {n_envs} envs.")
-
-        def per_env(name: str, given: Any, space: spaces.Space) -> np.ndarray:
-            return in_space(name, np.repeat(given, n_envs) if np.size(given) == 1 else given, space, n_envs)
-
-        # Code that copies from one of SB3's buffers gives each flag as an array.
-        timeouts = per_env("infos", [np.any(info.get("TimeLimit.truncated")) for info in infos], FLAG)
-        step = Transition(
-            in_space("obs", obs, self.observation_space, n_envs),
-            self._actions.to_index(per_env("action", action, self.action_space)),
-            per_env("reward", reward, REWARD),
-            in_space("next_obs", next_obs, self.observation_space, n_envs),
-            per_env("done", done, FLAG).astype(bool),
-            [{"TimeLimit.truncated": each} for each in timeouts],
-        )
+        given = Transition(obs, action, reward, next_obs, done, infos)
+        step = checked_step(given, self.observation_space, self._actions, n_envs)
         if masks.has_key and not masks.has_method:
             next_masks = masks.in_observations(step.next_obs, n_envs)
             require_legal_action(next_masks | step.dones[:, None])
@@ -146,21 +125,21 @@ class CompressedReplayBuffer(ReplayBuffer):
         """Tell whether a user has replaced this method, in a subclass or on the object."""
         return getattr(getattr(self, method), "__func__", None) is not _STOCK_METHODS[method]
 
+    @property
+    def is_resampled(self) -> bool:
+        """Whether a user's own code chooses or changes the transitions of a sample."""
+        return self.overrides("sample") or self.overrides("gather")
+
     def store(self, steps: Transition) -> None:
         """Store steps that have been checked. Their rows must fit between `pos` and the end of the ring."""
         row, n_envs, table = self.pos, self.n_envs, self.table
         count = len(steps.dones) // n_envs
         jumps = self.stored_observations.add(row, count, steps.obs, steps.next_obs)
-        table.write(
-            row,
-            count,
-            actions=self._actions.from_index(steps.actions).reshape(-1, 1),
-            rewards=steps.rewards,
-            dones=steps.dones,
-            timeouts=self.handle_timeout_termination and steps.timeouts,
-            ends=steps.dones,
-            **dict.fromkeys(self.notes, 0),
-        )
+        actions, dones = self._actions.from_index(steps.actions).reshape(-1, 1), steps.dones
+        timeouts = self.handle_timeout_termination and steps.timeouts
+        table.write(row, count, actions=actions, rewards=steps.rewards, dones=dones, timeouts=timeouts, ends=dones)
+        if self.notes:
+            table.write(row, count, **dict.fromkeys(self.notes, 0))
         for cell in jumps:  # a jump in the observations is an episode's end, even if no one reported it
             if self.size() or cell >= n_envs:
                 table["ends"][row - 1 + cell // n_envs, cell % n_envs] = True
@@ -320,7 +299,8 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def _keep_masks(self) -> None:
         if "illegal" not in self.notes:
-            self.notes = self.notes | mask_notes(self._actions)
+            bits = ((self._actions.count + 7) // 8,), np.uint8
+            self.notes = self.notes | {"illegal": bits, "next_illegal": bits}
             self.table.add_columns(self.notes)
 
 

@@ -8,33 +8,57 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.spaces.actions import choice_counts
-from sb3_ndqn.spaces.checks import LARGEST
+from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.checks import LARGEST, is_in_range
+from sb3_ndqn.spaces.fitting import bounds_of
 from sb3_ndqn.spaces.observations import describe
+from sb3_ndqn.transition import Transition
 
 REWARD = spaces.Box(-np.inf, np.inf, (), np.float32)
-FLAG = spaces.Discrete(2)
+FLAG = spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
+
+
+def checked_step(given: Transition, space: spaces.Space, actions: Actions, n_envs: int) -> Transition:
+    """Check the arguments of SB3's `add`, in which a single number stands for all the envs."""
+    if isinstance(given.infos, dict) or len(given.infos) not in (1, n_envs):
+        raise ValueError(f"The replay takes infos as a list, with a dict for each of its {n_envs} envs.")
+
+    def per_env(name: str, values: Any, space: spaces.Space) -> np.ndarray:
+        values = np.asarray(values)
+        return in_space(name, values.repeat(n_envs) if values.size == 1 else values, space, n_envs)
+
+    return Transition(
+        in_space("obs", given.obs, space, n_envs),
+        actions.to_index(per_env("action", given.actions, actions.space)),
+        per_env("reward", given.rewards, REWARD),
+        in_space("next_obs", given.next_obs, space, n_envs),
+        per_env("done", given.dones, FLAG),
+        # Code that copies from one of SB3's buffers gives each flag as an array.
+        [{"TimeLimit.truncated": bool(info.get("TimeLimit.truncated"))} for info in given.infos],
+    )
 
 
 def in_space(name: str, given: Any, space: Any, rows: int) -> Any:
     """Return the rows in the space's shape and type. A Box's bounds are not held, as envs often stray outside."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if space.shape is None:
         parts = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
         columns = _split(name, given, list(parts))
         return {key: in_space(f"{name}/{key}", columns[key], part, rows) for key, part in parts.items()}
-    values = _shaped(name, _numbers(name, given), space, rows)
-    with np.errstate(over="ignore", invalid="ignore"):
-        stored = values.astype(space.dtype, copy=False)
+    stored = values = _shaped(name, _numbers(name, given), space, rows)
+    if values.dtype != space.dtype:
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = values.astype(space.dtype)
     if stored.dtype.kind == "f":
-        is_usable = np.abs(stored) <= np.float32(LARGEST)
-        require(is_usable, name, values, f"which is NaN or infinite in {stored.dtype}, or beyond {LARGEST:g}.")
+        if not is_in_range(stored):
+            advice = f"which is NaN or infinite in {stored.dtype}, or beyond {LARGEST:g}."
+            require(np.abs(stored.astype(float)) <= LARGEST, name, values, advice)
     elif not isinstance(space, spaces.Box):
-        counts = 2 if isinstance(space, spaces.MultiBinary) else np.reshape(choice_counts(space), space.shape)
-        first = getattr(space, "start", 0)
-        is_inside = (stored == values) & (values >= first) & (values <= first + (counts - 1))
-        require(is_inside, name, values, "but flags are true or false." if space is FLAG else f"outside {space}.")
+        low, high = bounds_of(space)
+        if not (is_inside := (stored == values) & (values >= low) & (values <= high)).all():
+            require(is_inside, name, values, f"outside {space}.")
     elif stored is not values:
-        require(stored == values, name, values, f"but the model takes the whole numbers of {describe(space)} unscaled.")
+        wanted = "true or false" if space is FLAG else f"the whole numbers of {describe(space)}, unscaled"
+        require(stored == values, name, values, f"but the model takes {wanted}.")
     return stored
 
 

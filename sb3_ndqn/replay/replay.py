@@ -1,6 +1,6 @@
 """The Replay part: what the rest of a run calls to store transitions and to draw samples."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -9,8 +9,9 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
+from sb3_ndqn.config.options import Config
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.replay.rewards import RewardShaping
+from sb3_ndqn.replay.returns import RewardShaping
 from sb3_ndqn.replay.samplers import Sampler
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.transition import Cells, Sample, Transition
@@ -19,22 +20,16 @@ _ONE_IN = 4  # rows of a batch is a demonstration
 _NO_CELL = -1
 
 
-class Returns(NamedTuple):
-    """How stored rewards become a sample's: the model's attributes of the same names."""
-
-    n_steps: int
-    gamma: float
-    reward_scale: float
-    reward_clip: float | None
-
-
 class Replay:
-    """Works any buffer through SB3's interface, such as HER's. It has no state but the buffer's."""
+    """Uses any buffer, such as HER's, through SB3's interface. All state is the buffer's, so none can go stale."""
 
-    def __init__(self, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> None:
+    def __init__(self, buffer: ReplayBuffer, config: Config, actions: Actions, normalizer: VecNormalize | None) -> None:
         self.buffer: Any = buffer
-        self._actions, self._normalizer = actions, normalizer
-        self._gamma = 1.0
+        self.config, self.actions, self.normalizer = config, actions, normalizer
+
+    @property
+    def has_data(self) -> bool:
+        return self.buffer.size() > 0 or bool((shown := getattr(self.buffer, "demonstrations", None)) and shown.size())
 
     @property
     def draws_alike(self) -> bool:
@@ -42,38 +37,41 @@ class Replay:
         return False
 
     def add(self, step: Transition) -> None:
-        actions = self._actions.from_index(step.actions)
+        actions = self.actions.from_index(step.actions)
         self.buffer.add(step.obs, step.next_obs, actions, step.rewards, step.dones, step.infos)
 
     def end_episodes(self) -> None:
         """Note that the envs were reset, so that no return runs from the newest transition into the next."""
 
-    def keep_masks(self) -> None:
+    def require_masks(self) -> None:
         """Raise unless the replay can give action masks with every sample."""
-        refuse_foreign(type(self.buffer), "action masks")
+        raise ValueError(f"{type(self.buffer).__name__} cannot apply action masks. Drop replay_buffer_class.")
 
-    def follow(self, returns: Returns, progress: float) -> None:
-        """Take the present settings, for the draws that follow."""
-        self._gamma = returns.gamma
+    def prepare(self, progress: float) -> None:
+        """Get ready for a round of draws. `progress` is the share of the run that is done."""
 
     def draw(self, count: int, planar: bool = False) -> Sample:
         """Draw a batch. Images are [B, C, H, W], with their channels interleaved in memory unless `planar`."""
-        return self._as_sample(self.buffer.sample(count, env=self._normalizer))
+        return self._as_sample(self.buffer.sample(count, env=self.normalizer))
 
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
         """Tell the sampler of a sample's errors."""
 
     def _as_sample(self, fields: ReplayBufferSamples) -> Sample:
         discounts = getattr(fields, "discounts", None)
-        discounts = th.full_like(fields.dones, self._gamma, dtype=th.float32) if discounts is None else discounts
-        taken = fields.actions.long() - self._actions.first
+        discounts = th.full_like(fields.dones, self.config.gamma, dtype=th.float32) if discounts is None else discounts
+        taken = fields.actions.long() - self.actions.first
         return Sample(fields.observations, taken, fields.next_observations, fields.dones, fields.rewards, discounts)
 
 
 class OwnReplay(Replay):
-    """Works our own buffer, which also keeps masks, notes, priorities and demonstrations."""
+    """Uses our own buffer, which also keeps masks, notes, priorities and demonstrations."""
 
     buffer: CompressedReplayBuffer
+
+    def __init__(self, buffer: ReplayBuffer, config: Config, actions: Actions, normalizer: VecNormalize | None) -> None:
+        super().__init__(buffer, config, actions, normalizer)
+        self.buffer.set_returns(config.n_steps, config.gamma, RewardShaping(config.reward_scale, config.reward_clip))
 
     @property
     def draws_alike(self) -> bool:
@@ -83,15 +81,11 @@ class OwnReplay(Replay):
     def is_plain(self) -> bool:
         """Whether a sample needs no more than the stored steps and the sampler's weights."""
         buffer = self.buffer
-        return not (self._normalizer or buffer.notes or buffer.demonstrations or self._is_resampled)
+        return not (self.normalizer or buffer.notes or buffer.demonstrations or buffer.is_resampled)
 
     @property
     def first_action(self) -> int:
-        return self._actions.first
-
-    @property
-    def _is_resampled(self) -> bool:
-        return self.buffer.overrides("sample") or self.buffer.overrides("gather")
+        return self.actions.first
 
     def add(self, step: Transition) -> None:
         buffer, written = self.buffer, self.buffer.written
@@ -116,14 +110,12 @@ class OwnReplay(Replay):
     def end_episodes(self) -> None:
         self.buffer.end_episodes()
 
-    def keep_masks(self) -> None:
+    def require_masks(self) -> None:
         self.buffer.require_masks()
 
-    def follow(self, returns: Returns, progress: float) -> None:
-        super().follow(returns, progress)
+    def prepare(self, progress: float) -> None:
         if self.buffer.masks.apply:
             self.buffer.require_masks()
-        self.buffer.set_returns(returns.n_steps, returns.gamma, RewardShaping(*returns[2:]))
         self.buffer.sampler.anneal(progress)
 
     def draw(self, count: int, planar: bool = False) -> Sample:
@@ -140,9 +132,7 @@ class OwnReplay(Replay):
     def sample_at(self, cells: np.ndarray, planar: bool = False, part: CompressedReplayBuffer | None = None) -> Sample:
         """Return the sample of these cells of the buffer, or of its `part` that holds the demonstrations."""
         buffer = part or self.buffer
-        return self._with_notes(
-            buffer.gather(*np.divmod(cells, buffer.n_envs), self._normalizer, planar), cells, buffer
-        )
+        return self._with_notes(buffer.gather(*np.divmod(cells, buffer.n_envs), self.normalizer, planar), cells, buffer)
 
     def place_of(self, cells: np.ndarray) -> Cells | None:
         """Return None if the sampler has no use for the cells' errors."""
@@ -158,12 +148,12 @@ class OwnReplay(Replay):
 
     def _draw_own(self, count: int, planar: bool) -> Sample:
         buffer = self.buffer
-        if not self._is_resampled:
+        if not buffer.is_resampled:
             return self.sample_at(buffer.choose(count), planar)
         # Under a user's override, the weights and masks are those of the cells that it gathered.
         gathered = buffer.gathered = list[np.ndarray]()
         try:
-            fields = buffer.sample(count, env=self._normalizer)
+            fields = buffer.sample(count, env=self.normalizer)
         finally:
             buffer.gathered = None
         for cells in [*reversed(gathered), np.concatenate(gathered)] if gathered else ():
@@ -184,17 +174,9 @@ class OwnReplay(Replay):
             notes["weights"] = ~table.at("left_out", rows, envs) * notes.get("weights", np.float32(1))
         if "illegal" in buffer.notes:
             for name, its_rows in {"illegal": rows, "next_illegal": buffer.windows(rows, envs).last_rows}.items():
-                notes[name] = np.unpackbits(table.at(name, its_rows, envs), 1, self._actions.count).view(bool)
+                notes[name] = np.unpackbits(table.at(name, its_rows, envs), 1, self.actions.count).view(bool)
         place = self.place_of(cells) if buffer is self.buffer else None
         return self._as_sample(fields)._replace(cells=place, **buffer.to_device(notes))
-
-
-def as_replay(buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
-    return (OwnReplay if isinstance(buffer, CompressedReplayBuffer) else Replay)(buffer, actions, normalizer)
-
-
-def refuse_foreign(buffer_class: type, what: str) -> NoReturn:
-    raise ValueError(f"{buffer_class.__name__} cannot apply {what}. Drop replay_buffer_class, or train without them.")
 
 
 def _mixed(own: Sample, shown: Any, is_shown: np.ndarray) -> Sample:

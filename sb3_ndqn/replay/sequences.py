@@ -6,13 +6,17 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ndqn.config.kinds import Recurrent
-from sb3_ndqn.replay.replay import OwnReplay, Replay
+from sb3_ndqn.config.options import Config
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from sb3_ndqn.replay.replay import OwnReplay
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.observations import by_key
 from sb3_ndqn.transition import Cells, Sample, Sequences
 
-STATE_NOTE = "states"
+_NEEDS_STEPS = (
+    "recurrent draws sequences from NDQN's own replay, and so works neither with demonstrations nor with a buffer that "
+    "has its own sample. Drop one of them."
+)
 _SHARE_OF_LARGEST = 0.9  # of a sequence's errors, in its priority. The rest is their mean.
 
 
@@ -29,7 +33,7 @@ class Runs(NamedTuple):
 
 
 def cut_into_runs(ends: np.ndarray, learnt: slice, n_steps: int) -> Runs:
-    """`ends` is [stretches, steps]. The steps before `learnt` only warm up the state, and those after give targets."""
+    """Cut at `ends` [stretches, steps]. Steps before `learnt` only warm up the state, and later ones give targets."""
     ends, is_learnt = ends.copy(), np.zeros(ends.shape, bool)
     ends[:, -1], is_learnt[:, learnt] = True, True
     last = np.flatnonzero(ends)
@@ -50,13 +54,16 @@ class SequenceReplay(OwnReplay):
 
     draws_alike = is_plain = False
 
-    def __init__(self, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None, settings: Recurrent):
-        super().__init__(buffer, actions, normalizer)
-        self._length, self._burn_in = settings["length"], settings["burn_in"]
+    def __init__(self, buffer: ReplayBuffer, config: Config, actions: Actions, normalizer: VecNormalize | None) -> None:
+        if not isinstance(buffer, CompressedReplayBuffer) or not _gives_steps(buffer):
+            raise ValueError(_NEEDS_STEPS)
+        super().__init__(buffer, config, actions, normalizer)
+        self._length, self._burn_in = config.recurrent["length"], config.recurrent["burn_in"]  # type: ignore[index]
 
     def draw(self, count: int, planar: bool = False) -> Sample:
         buffer, learnt = self.buffer, slice(self._burn_in, self._burn_in + self._length)
-        _require_steps(self)
+        if not _gives_steps(buffer):
+            raise ValueError(_NEEDS_STEPS)
         starts = buffer.choose(-(-count // self._length))
         start_rows, envs = np.divmod(starts[:, None], buffer.n_envs)
         rows = (start_rows + np.arange(-self._burn_in, self._length + buffer.n_steps - 1)) % buffer.size()
@@ -77,22 +84,13 @@ class SequenceReplay(OwnReplay):
     def _sequences(self, cells: np.ndarray, runs: Runs) -> Sequences:
         buffer = self.buffer
         rows, envs = np.divmod(cells[runs.steps], buffer.n_envs)
-        obs, next_obs = buffer.read(rows, rows, envs, planar=False, env=self._normalizer)
+        obs, next_obs = buffer.read(rows, rows, envs, planar=False, env=self.normalizer)
         for key, part in by_key(obs).items():
             part[runs.is_next] = by_key(next_obs)[key][runs.is_next]
-        states = buffer.table.at(STATE_NOTE, *np.divmod(cells[runs.first], buffer.n_envs)).astype(np.float32)
+        states = buffer.table.at("states", *np.divmod(cells[runs.first], buffer.n_envs)).astype(np.float32)
         arrays = map(buffer.to_device, (states, runs.places, runs.now, runs.after))
         return Sequences(buffer.to_device(obs), runs.longest, *arrays)
 
 
-def in_sequences(steps: Replay, settings: Recurrent) -> SequenceReplay:
-    _require_steps(steps)
-    return SequenceReplay(steps.buffer, steps._actions, steps._normalizer, settings)
-
-
-def _require_steps(replay: Replay) -> None:
-    if not isinstance(replay, OwnReplay) or replay.buffer.demonstrations or replay._is_resampled:
-        raise ValueError(
-            "recurrent draws sequences from NDQN's own replay, and so works neither with demonstrations nor with a "
-            "buffer that has its own sample. Drop one of them."
-        )
+def _gives_steps(buffer: CompressedReplayBuffer) -> bool:
+    return buffer.demonstrations is None and not buffer.is_resampled

@@ -1,15 +1,10 @@
 """The wiring: from checked options and spaces to the parts of a model."""
 
-import inspect
-import io
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -37,13 +32,9 @@ from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
 from sb3_ndqn.networks.torch_private import q_net_of
-from sb3_ndqn.persistence.archive import read_archive, write_archive
-from sb3_ndqn.replay.buffer import CompressedReplayBuffer, mask_notes
-from sb3_ndqn.replay.own_sampler import own_sampler, probe_sampler
-from sb3_ndqn.replay.replay import Replay, as_replay, refuse_foreign
-from sb3_ndqn.replay.rewards import RewardShaping
-from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler
-from sb3_ndqn.replay.sequences import STATE_NOTE, in_sequences
+from sb3_ndqn.persistence.replay_file import check_sampler
+from sb3_ndqn.replay import making
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.images import shrunk_space
 from sb3_ndqn.spaces.masks import Masks
@@ -147,66 +138,14 @@ def make_guides(config: Config, space: spaces.Space, actions: int) -> list[Guide
 
 
 def make_buffer(config: Config, site: Site, actions: Actions, masks: Masks, guides: list[Guide]) -> ReplayBuffer:
-    buffer_class = config.replay_buffer_class or CompressedReplayBuffer
-    kwargs = dict(config.replay_buffer_kwargs)
-    returns = {"n_steps": config.n_steps, "gamma": config.gamma}
+    if config.sampler is not None:
+        check_sampler(making.make_sampler(config))
     notes = {name: column for guide in guides for name, column in guide.columns().items()}
-    notes |= mask_notes(actions) if masks.apply else {}
-    if recurrent := config.recurrent:
-        notes[STATE_NOTE] = (2 * recurrent["size"],), np.float16
-    shaping, sampler = RewardShaping(config.reward_scale, config.reward_clip), _make_sampler(config)
-    if issubclass(buffer_class, CompressedReplayBuffer):
-        if sampler is not None and "sampler" in kwargs:
-            raise ValueError(
-                "replay_buffer_kwargs has a sampler, which prioritized or sampler would replace. Drop one."
-            )
-        kwargs |= returns | {"downscale": config.downscale, "notes": notes, "shaping": shaping}
-        kwargs |= {} if sampler is None else {"sampler": sampler}
-    elif sampler is not None:
-        raise ValueError(
-            f"{buffer_class.__name__} keeps no priorities, and takes no sampler. Drop replay_buffer_class, or "
-            f"{'prioritized' if config.prioritized else 'sampler'}."
-        )
-    elif notes or shaping != RewardShaping():
-        refuse_foreign(buffer_class, "bonus, reward_scale, reward_clip, recurrent, action masks or an ensemble's masks")
-    elif any(returns.keys() <= inspect.signature(base).parameters.keys() for base in buffer_class.__mro__[:-1]):
-        kwargs = returns | kwargs
-    elif config.n_steps > 1:
-        warnings.warn(
-            f"{buffer_class.__name__} cannot build n-step returns, so n_steps={config.n_steps} is ignored and one "
-            "step is used. Pass n_steps=1 to silence this.",
-            stacklevel=2,
-        )
-    if issubclass(buffer_class, HerReplayBuffer):
-        assert site.env is not None, "You must pass an environment when using `HerReplayBuffer`"
-        kwargs["env"] = site.env
-    buffer = buffer_class(
-        config.buffer_size,
-        site.observation_space,
-        actions.flat,
-        device=site.device,
-        n_envs=site.n_envs,
-        optimize_memory_usage=config.optimize_memory_usage,
-        **kwargs,
-    )
+    both = site.observation_space, actions.flat
+    buffer = making.make_buffer(config, notes, both, site.device, site.n_envs, site.env)
     if isinstance(buffer, CompressedReplayBuffer):
         buffer.masks = masks
-        if sampler is not None and buffer.sampler is not sampler:
-            raise ValueError(
-                f"{buffer_class.__name__} sets a sampler of its own, so prioritized or sampler would have no effect. "
-                "Drop one."
-            )
     return buffer
-
-
-def make_replay(config: Config, buffer: ReplayBuffer, actions: Actions, normalizer: VecNormalize | None) -> Replay:
-    steps = as_replay(buffer, actions, normalizer)
-    return in_sequences(steps, config.recurrent) if config.recurrent else steps
-
-
-def holder_of_data(buffer: ReplayBuffer) -> ReplayBuffer | None:
-    """The buffer itself, or while that is empty its demonstrations."""
-    return buffer if buffer.size() else getattr(buffer, "demonstrations", None)
 
 
 def check_cell_codes(config: Config, normalizer: VecNormalize | None) -> None:
@@ -217,20 +156,3 @@ def check_cell_codes(config: Config, normalizer: VecNormalize | None) -> None:
                 "VecNormalize would turn a grid's codes into fractions. Drop it or cell_codes, or leave the grid "
                 "out of norm_obs_keys."
             )
-
-
-def _make_sampler(config: Config) -> Sampler | None:
-    if config.prioritized:
-        return PrioritizedSampler(**config.prioritized)
-    if config.sampler is None:
-        return None
-    probe_sampler(spare := own_sampler(config.sampler))
-    try:
-        write_archive(file := io.BytesIO(), "replay", 1, {"state": spare.state_dict()})
-        read_archive(file, "It", "replay", 1)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"The state of sampler cannot be saved ({error}). Keep it in numbers, text, arrays, lists and plain dicts, "
-            "or give the class a state_dict and a load_state_dict that convert it."
-        ) from error
-    return own_sampler(config.sampler)

@@ -7,7 +7,7 @@ import torch as th
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.values import Flag, check
-from sb3_ndqn.logged.adding import LogAdder
+from sb3_ndqn.logged.adding import add_log
 from sb3_ndqn.logged.formats import LogSource
 from sb3_ndqn.networks.torch_private import player_of
 from sb3_ndqn.persistence import model_file, replay_file
@@ -25,10 +25,9 @@ def add_data(run: Run, source: LogSource, demonstrations: bool) -> None:
         raise ValueError("recurrent takes no demonstrations. Add them as plain data, and set conservative.")
     if run.normalizer is None:
         run.record.require_no_normalization("add_data")
-    adder = LogAdder(run.replay_buffer, run.actions, run.masks, run.actor.guides, run.normalizer, run.record.layout)
+    demonstrations = check(Flag, "demonstrations", demonstrations)
     with undisturbed(run):
-        run.progress.logged_rows += adder.add(source, check(Flag, "demonstrations", demonstrations))
-        run.use(run.env, run.replay_buffer)
+        run.progress.logged_rows += add_log(source, run.replay, run.actor.guides, run.record.layout, demonstrations)
 
 
 def checked_parameters(

@@ -124,7 +124,7 @@ def largest_return(buffer: ReplayBuffer, config: Config, normalizer: VecNormaliz
     """The size of the return if every step paid the largest reward in the replay, as the learner gets it."""
     reward, bonus, pull = _largest(buffer.rewards[: buffer.size()]), 0.0, config.conservative
     if isinstance(buffer, CompressedReplayBuffer):
-        bonus = _largest(buffer.state_dict()["table"].get("bonuses", np.zeros(0)))
+        bonus = _largest(buffer.table["bonuses"]) if "bonuses" in buffer.notes else 0.0
         if buffer.demonstrations is not None:
             reward, pull = max(reward, _largest(buffer.demonstrations.rewards)), pull + config.imitation
     if normalizer is not None and normalizer.norm_reward:

@@ -29,7 +29,9 @@ from sb3_ndqn.networks.torch_private import q_net_of
 from sb3_ndqn.persistence.saved_code import Withheld
 from sb3_ndqn.policies import make_policy
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.replay.replay import Replay, Returns
+from sb3_ndqn.replay.making import make_replay
+from sb3_ndqn.replay.replay import Replay
+from sb3_ndqn.replay.returns import Returns
 from sb3_ndqn.run import build
 from sb3_ndqn.run.choices import Choices
 from sb3_ndqn.run.health import Health, largest_return
@@ -109,6 +111,8 @@ class Run:
         self.use(
             site.env, build.make_buffer(config, site, self.actions, self.masks, guides) if buffer is None else buffer
         )
+        if buffer is None and self.masks.apply:
+            self.replay.require_masks()
         seed = np.random.randint(2**31)
         spaces, rates = (site.observation_space, self.actions.flat), self.schedules.by_name["lr_schedule"]
         self.policy = make_policy(site.policy_class, config.policy_kwargs, vars(config), *spaces, rates).to(site.device)
@@ -196,9 +200,12 @@ class Run:
             self.policy.set_training_mode(True)
             set_rate(self.policy.optimizer)
 
-        replay.follow(self.returns, 1 - progress.call.remaining)
+        replay.prepare(1 - progress.call.remaining)
         if not self._background_checked:
-            fit_background(self.policy, build.holder_of_data(replay.buffer) or replay.buffer)
+            fit_background(
+                self.policy,
+                replay.buffer if replay.buffer.size() or not replay.has_data else replay.buffer.demonstrations,
+            )
             self._background_checked = True
         last = progress.updates + count
         while (count := last - progress.updates) > 0:
@@ -314,8 +321,7 @@ class Run:
         changed = {name for name, value in vars(config).items() if value != getattr(self.config, name)}
         self.config = config
         self.schedules.derive(config, changed.union(assigned))
-        if "recurrent" in changed:
-            self.replay = self._replay_of(self.replay_buffer)
+        self.replay = self._replay_of(self.replay_buffer)
 
     def use(self, env: VecEnv | None, buffer: ReplayBuffer) -> None:
         self.env = env
@@ -332,8 +338,7 @@ class Run:
 
     @property
     def has_data(self) -> bool:
-        holder = build.holder_of_data(self.replay_buffer)
-        return holder is not None and holder.size() > 0
+        return self.replay.has_data
 
     @property
     def play(self) -> Play:
@@ -349,7 +354,7 @@ class Run:
                 source = self.crew.source(self, VecEnvSource(env, self.actions, self.masks))
             self._play = Play(source, self.actor, self.actions, self.progress)
             if self.masks.apply:
-                self.replay.keep_masks()
+                self.replay.require_masks()
         return self._play
 
     def disconnect(self) -> None:
@@ -360,10 +365,10 @@ class Run:
         """Note that masks will come beside the observations, though no env offers them."""
         if not self.masks.has_method:
             self.masks.expect("method")
-            self.replay.keep_masks()
+            self.replay.require_masks()
 
     def _replay_of(self, buffer: ReplayBuffer) -> Replay:
-        return build.make_replay(self.config, buffer, self.actions, self.normalizer)
+        return make_replay(buffer, self.config, self.actions, self.normalizer)
 
     # State
 

@@ -30,7 +30,7 @@ def require_usable_space(space: spaces.Space) -> None:
 def check_observation(observation: Any, space: spaces.Space, is_normalized: bool = False) -> None:
     """Refuse what the network would misread. SB3 itself refuses a tuple, a misplaced dict and a vector's shape."""
     is_own_type = type(space) is spaces.Box and type(observation) is np.ndarray and observation.dtype == space.dtype
-    if is_own_type and observation.dtype.kind == "f" and _is_in_range(observation):
+    if is_own_type and observation.dtype.kind == "f" and is_in_range(observation):
         return  # the usual case, in which the rest would find nothing
     if isinstance(observation, tuple) or isinstance(observation, dict) != isinstance(space, spaces.Dict):
         return
@@ -43,7 +43,7 @@ def check_observation(observation: Any, space: spaces.Space, is_normalized: bool
             raise ValueError(f"The model takes {describe(part)}{where}, but {problem}")
 
 
-def _is_in_range(values: np.ndarray) -> bool:
+def is_in_range(values: np.ndarray) -> bool:
     """Tell whether no number is too large for a network, or NaN."""
     if values.size <= FEW and sum(map(abs, values.ravel().tolist())) <= LARGEST:
         return True
@@ -55,7 +55,7 @@ def _problem(values: np.ndarray, space: Any, is_normalized: bool) -> str | None:
         return f"got values of type {values.dtype}. Pass an array of numbers."
     if not all_finite(values):
         return "the observation holds NaN or infinity."
-    if values.dtype.kind == "f" and not _is_in_range(values):
+    if values.dtype.kind == "f" and not is_in_range(values):
         return f"got a number of size {np.abs(values).max():g}, which would overflow it. Keep within {LARGEST:g}."
     if len(space.shape) == 3 and is_image_space(space):
         return _image_problem(values, space.shape)

@@ -14,7 +14,6 @@ from sb3_ndqn.learning.precision import Bf16Copy, uses_bf16
 from sb3_ndqn.learning.targets import greedy_backup
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.q_network import QNetwork
-from sb3_ndqn.replay.replay import as_replay
 from sb3_ndqn.run.build import make_rule
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
 
@@ -226,7 +225,7 @@ def test_batches_prepared_together_teach_what_they_would_apart(options):
 
 def test_iqn_without_double_chooses_by_other_fractions_than_it_values_by():
     model, rng = small_model(head="iqn", double=False).learn(20), np.random.default_rng(0)
-    samples = as_replay(model.replay_buffer, model.training_run.actions, None).draw(4)
+    samples = model.training_run.replay.draw(4)
     batch = model.training_run.trainer.learner._torch.prepare(
         samples, make_rule(model.training_run.config, model.policy), rng
     )

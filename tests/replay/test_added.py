@@ -102,7 +102,7 @@ def test_training_skips_the_checks_but_calls_an_override_of_add(monkeypatch):
             super().add(*arguments)
 
     overridden = small_model(replay_buffer_class=Counting).learn(16)
-    monkeypatch.setattr("sb3_ndqn.replay.buffer.in_space", None)
+    monkeypatch.setattr("sb3_ndqn.replay.buffer.checked_step", None)
     stock = small_model().learn(16)
     assert overridden.replay_buffer.calls == 16
     assert th.equal(weights(overridden), weights(stock))

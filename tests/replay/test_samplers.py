@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_ndqn.replay.replay import as_replay
 from sb3_ndqn.replay.samplers import PrioritizedSampler
 from sb3_ndqn.replay.sum_tree import SumTree
 from tests.helpers import ScriptedEnv, small_model
@@ -30,7 +29,7 @@ def test_chances_and_weights(priorities, alpha):
 
 def test_a_new_row_has_the_highest_priority_whatever_is_reported_for_the_row_it_replaced():
     model = small_model(prioritized={"alpha": 1, "epsilon": 1e-12}, buffer_size=2, train_freq=1).learn(2)
-    replay, sampler = as_replay(model.replay_buffer, model.training_run.actions, None), model.replay_buffer.sampler
+    replay, sampler = model.training_run.replay, model.replay_buffer.sampler
     cells = replay.draw(2).cells
     replay.reprioritise(cells, np.array([1.0, 3]))
     model.learn(1, reset_num_timesteps=False)

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from sb3_ndqn.replay.replay import Returns
-from sb3_ndqn.replay.rewards import RewardShaping
-from sb3_ndqn.replay.windows import discounted_returns, find_windows
+from sb3_ndqn.replay.returns import Returns, RewardShaping, discounted_returns, find_windows
 
 
 def first_errors(

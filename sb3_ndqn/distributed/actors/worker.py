@@ -28,7 +28,7 @@ from sb3_ndqn.learning.acting_network import ActingNetwork
 from sb3_ndqn.native.evaluator import Evaluator
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
-from sb3_ndqn.replay.replay import Returns
+from sb3_ndqn.replay.returns import Returns
 from sb3_ndqn.run.play import Play
 from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.spaces.actions import Actions

@@ -1,4 +1,4 @@
-"""n-step returns, as replay/windows.py builds them."""
+"""n-step returns, as replay/returns.py builds them."""
 
 import numpy as np
 

@@ -1,8 +1,28 @@
-"""n-step windows over a ring of transitions."""
+"""From the stored rewards of single steps to the n-step returns that are learnt from."""
 
 from typing import NamedTuple
 
 import numpy as np
+
+
+class Returns(NamedTuple):
+    """The options that say how stored rewards become a sample's."""
+
+    n_steps: int
+    gamma: float
+    reward_scale: float
+    reward_clip: float | None
+
+
+class RewardShaping(NamedTuple):
+    """Scales and then clips rewards, which already hold any bonus."""
+
+    scale: float = 1.0
+    clip: float | None = None
+
+    def __call__(self, rewards: np.ndarray) -> np.ndarray:
+        scaled = rewards if self.scale == 1 else rewards * self.scale
+        return scaled if self.clip is None else scaled.clip(-self.clip, self.clip)
 
 
 class Windows(NamedTuple):
@@ -15,7 +35,7 @@ class Windows(NamedTuple):
 
 
 def find_windows(first_rows: np.ndarray, envs: np.ndarray, ends: np.ndarray, newest: int, n_steps: int) -> Windows:
-    """Up to `n_steps` rows from each first row, stopping at the newest row or one marked in `ends` [row, env]."""
+    """Take up to `n_steps` rows from each first row, until the newest or one marked in `ends` [row, env]."""
     rows = (first_rows[:, None] + np.arange(n_steps)) % len(ends)
     stops = ends[rows, envs[:, None]] | (rows == newest)
     stops[:, -1] = True
@@ -23,7 +43,7 @@ def find_windows(first_rows: np.ndarray, envs: np.ndarray, ends: np.ndarray, new
 
 
 def discounted_returns(rewards: np.ndarray, lengths: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each window's return, and the discount of what follows it. [B, n], [B] -> [B], [B]."""
+    """Compute each window's return, and the discount of what follows it. [B, n], [B] -> [B], [B]."""
     steps = np.arange(rewards.shape[1])
     returns = np.where(steps < lengths[:, None], rewards * gamma**steps, 0.0).sum(axis=1)
     return returns, gamma**lengths
