@@ -26,11 +26,10 @@ from sb3_ndqn.config.arguments import documenting_options, noting_given
 from sb3_ndqn.config.options import DEFAULT, DEFAULTS, OPTIONS
 from sb3_ndqn.distributed.actors.crew import RayCrew, require_fit_for_actors
 from sb3_ndqn.envs.adapters.adapting import AnyEnv, adapted, policy_for_layout
-from sb3_ndqn.envs.atari.whole_games import attach_real_resets
-from sb3_ndqn.envs.masks import offer_masks
+from sb3_ndqn.envs.adapters.playing import prepare_if_it_has_lives, prepare_unless_training
+from sb3_ndqn.envs.adapters.spaces_only import SpacesOnly
 from sb3_ndqn.envs.recipes.recipe import VecEnvClass
 from sb3_ndqn.envs.source import Outcome
-from sb3_ndqn.envs.spaces_only import SpacesOnly
 from sb3_ndqn.learning.averaging import passing_changes_on
 from sb3_ndqn.learning.objective import ExtraLoss
 from sb3_ndqn.learning.torch_learner import running_stats
@@ -209,13 +208,13 @@ class NDQN(OffPolicyAlgorithm):
     @staticmethod
     def _wrap_env(env: AnyEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         wrapped = OffPolicyAlgorithm._wrap_env(adapted(env), verbose, monitor_wrapper)
-        attach_real_resets(wrapped)
+        prepare_if_it_has_lives(wrapped)
         return wrapped
 
     def get_env(self) -> VecEnv | None:
         """The training env. Outside `learn`, its observations bring their action masks to `predict`."""
-        if self.env is not None and self.training_run.masks.has_method:
-            offer_masks(self.env)
+        if self.env is not None and self.training_run.masks.source is not None:
+            prepare_unless_training(self.env)
         return self.env
 
     def set_random_seed(self, seed: int | None = None) -> None:

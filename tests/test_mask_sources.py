@@ -88,8 +88,7 @@ def test_a_mask_is_obeyed_wherever_the_env_offers_it(source):
 @pytest.mark.parametrize("source", list(SOURCES)[:4])
 def test_the_check_reads_the_masks_that_training_does(source, monkeypatch):
     monkeypatch.setitem(gym.registry, "Placed-v0", gym.envs.registration.EnvSpec("Placed-v0", SOURCES[source]))
-    place = "['action_masks']" if "plural" in source else "['player']['action_mask']"
-    assert f"{place}." in ndqn("check", "Placed-v0", "--steps", 30)
+    assert f"read from the env's {source.split()[-1]}." in ndqn("check", "Placed-v0", "--steps", 30)
 
 
 @pytest.mark.filterwarnings("ignore:Evaluation environment")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sb3_ndqn.aliases import Info, StateDict
-from sb3_ndqn.envs.steps import warn_without_monitor
+from sb3_ndqn.envs.vec_envs import warn_without_monitor
 from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.episode_file import EpisodeFile

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 
 from sb3_ndqn.envs.adapters.adapting import AnyEnv, as_vec_env
-from sb3_ndqn.envs.masks import attach_masks
+from sb3_ndqn.envs.adapters.playing import prepare_to_play
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.callback_state import write_evaluations
 from sb3_ndqn.use.scoring import Game, acting_for, play_games
@@ -46,7 +46,7 @@ class Evaluation(EvalCallback):
 
         with ExitStack() as stack:
             if isinstance(self.model, NDQN):
-                stack.callback(attach_masks(env))
+                stack.callback(prepare_to_play(env))
             return list(play_games(env, act_and_show if self.render else act, count))
 
     def record(self, games: list[Game]) -> bool:

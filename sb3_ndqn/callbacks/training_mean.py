@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.values import Range, check_each
-from sb3_ndqn.envs.steps import warn_without_monitor
+from sb3_ndqn.envs.vec_envs import warn_without_monitor
 from sb3_ndqn.transition import is_exploring_actors
 
 

@@ -1,16 +1,16 @@
-"""Envs and wrappers."""
+"""The envs and wrappers for users. The rest of this package is how NDQN reads, saves and rebuilds their envs."""
 
-from sb3_ndqn.envs import sparse  # noqa: F401 (they register their envs)
 from sb3_ndqn.envs.adapters.adapting import as_vec_env
+from sb3_ndqn.envs.adapters.episode_cap import EpisodeCap
 from sb3_ndqn.envs.adapters.last_step import ReportFinalMask
 from sb3_ndqn.envs.adapters.plain_spaces import PlainSpaces
-from sb3_ndqn.envs.atari import rom  # noqa: F401 (they register their envs)
+from sb3_ndqn.envs.adapters.playing import pass_masks
+from sb3_ndqn.envs.atari import rom  # noqa: F401 (it registers its env)
 from sb3_ndqn.envs.atari.vec_env import NativeAtariVecEnv
-from sb3_ndqn.envs.bonus_wrappers import VecCountBonus, VecEValueBonus
-from sb3_ndqn.envs.episode_cap import EpisodeCap
+from sb3_ndqn.envs.exploration import sparse  # noqa: F401 (it registers its envs)
+from sb3_ndqn.envs.exploration.bonus_wrappers import VecCountBonus, VecEValueBonus
 from sb3_ndqn.envs.games.padding import pad_seats
 from sb3_ndqn.envs.games.self_play import SelfPlayEnv
-from sb3_ndqn.envs.masks import pass_masks
 from sb3_ndqn.envs.state.resumable import ResumableEnv
 
 __all__ = [

@@ -1,29 +1,23 @@
-"""Fetching the masks that a vector env offers beside its observations, and passing them on to `predict`."""
+"""Fetching the masks that a vector env offers beside its observations."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_ndqn.aliases import Info
-from sb3_ndqn.envs.adapters.adapting import AnyEnv, as_vec_env
 from sb3_ndqn.envs.adapters.gym_vector import GymVecEnv
-from sb3_ndqn.envs.atari.whole_games import real_reset
 from sb3_ndqn.envs.vec_envs import layers_of, members_have, members_of
-from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, Flags, Masks, flag_rows, mask_in, mask_keys, with_masks
+from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, Flags, Masks, flag_rows, mask_in, mask_keys
 from sb3_ndqn.spaces.observations import by_key
 
 SOME_INFOS_LACK_MASKS = (
     f"Some of the env's infos have an {KEY!r}, and some have none. Give it in the info of every `reset` and every "
     f"`step`, all true where every action is legal. Or give it in the observation, or from a method {METHOD}()."
 )
-_IN_TRAINING: WeakSet[VecEnv] = WeakSet()
 
 
 def mask_source(env: VecEnv) -> str | None:
@@ -31,10 +25,6 @@ def mask_source(env: VecEnv) -> str | None:
     if _vector_method(env) is not None or _members_have_method(env):
         return "method"
     return "info" if not mask_keys(env.observation_space) and _infos_have_masks(env) else None
-
-
-def has_mask_method(env: VecEnv) -> bool:
-    return mask_source(env) == "method"
 
 
 def _vector_method(env: VecEnv) -> Callable[[], Any] | None:
@@ -110,7 +100,7 @@ def find_masks(masks: Masks, env: VecEnv, was_reset: bool = True) -> None:
     source = mask_source(env)
     masks.is_settled = was_reset
     if was_reset or source == "method":
-        masks.has_method, masks.in_info = source is not None, source == "info"
+        masks.source = source
     if was_reset and not masks.apply:
         _refuse_unread_masks(env)
     unstacked = layers_of(env)[-1].observation_space
@@ -129,70 +119,3 @@ def _refuse_unread_masks(env: VecEnv) -> None:
                     f"An env has an attribute {name}, but NDQN reads only a method {METHOD}() that every env has. "
                     "Give it to all of them in that form, or rename the attribute if it is no mask."
                 )
-
-
-def pass_masks(env: AnyEnv) -> VecEnv:
-    """Return the env as a `VecEnv` whose observations bring their action masks to `predict`.
-
-    Use it for loops that pass no masks, as in `evaluate_policy(model, pass_masks(env))`. Apply it after all wrappers.
-
-    :param env: A single env, or a vector env. One of SB3's is changed in place.
-    """
-    vector = as_vec_env(env)
-    attach_masks(vector)
-    return vector
-
-
-def attach_masks(env: VecEnv) -> Callable[[], None]:
-    """Make observations carry the env's masks to `predict`, and resets start whole games. Returns the undoing.
-
-    The env is changed in place, as SB3 pairs an evaluation env's wrappers one by one with the training env's. What it
-    gets holds no state, as a VecNormalize is saved with it.
-    """
-    own_reset = vars(env).get("reset")
-    if own_reset is not None and getattr(own_reset, "func", None) is not real_reset:  # which `_reset` calls too
-        return lambda: None
-    vars(env)["reset"] = partial(_reset, env)
-    if has_mask_method(env):
-        vars(env)["step_wait"] = partial(_step_wait, env)
-    return partial(_detach_masks, env, own_reset)
-
-
-def offer_masks(env: VecEnv) -> None:
-    """Attach the masks of a training env, unless it is training, which has no use for them."""
-    if env not in _IN_TRAINING:
-        attach_masks(env)
-
-
-@contextmanager
-def in_training(env: VecEnv) -> Iterator[None]:
-    """Keep the env's observations plain for the length of the block."""
-    with ExitStack() as afterwards:
-        if getattr(env.step_wait, "func", None) is _step_wait:
-            _detach_masks(env, partial(real_reset, env))
-            afterwards.callback(attach_masks, env)
-        _IN_TRAINING.add(env)
-        afterwards.callback(_IN_TRAINING.discard, env)
-        yield
-
-
-def _detach_masks(env: VecEnv, earlier_reset: object) -> None:
-    for name in ("reset", "step_wait"):
-        if getattr(vars(env).get(name), "func", None) in (_reset, _step_wait):
-            delattr(env, name)
-    if earlier_reset is not None:
-        vars(env)["reset"] = earlier_reset
-
-
-def _reset(env: VecEnv) -> object:
-    obs = real_reset(env)
-    if (source := mask_source(env)) is None:
-        return obs
-    vars(env)["step_wait"] = partial(_step_wait, env, source == "info")
-    return with_masks(obs, MaskReader(env, source).read())
-
-
-def _step_wait(env: VecEnv, in_info: bool = False) -> object:
-    reader = MaskReader(env, "info" if in_info else "method")
-    obs, rewards, dones, infos = reader.step(partial(type(env).step_wait, env))
-    return with_masks(obs, reader.read()), rewards, dones, infos

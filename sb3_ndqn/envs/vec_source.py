@@ -16,7 +16,7 @@ from sb3_ndqn.envs.adapters.last_step import stepper_for
 from sb3_ndqn.envs.masks import SOME_INFOS_LACK_MASKS, MaskReader, find_masks
 from sb3_ndqn.envs.source import EnvFailedError, Outcome
 from sb3_ndqn.envs.state.vec_state import dump_statistics, load_statistics
-from sb3_ndqn.envs.steps import final_observations
+from sb3_ndqn.envs.vec_envs import final_observations
 from sb3_ndqn.spaces.actions import Actions, choice_counts
 from sb3_ndqn.spaces.masks import FINAL_KEY, Masks, mask_in, mask_keys, require_legal_action
 from sb3_ndqn.spaces.observations import Observation, all_finite, by_key
@@ -39,7 +39,7 @@ class VecEnvSource:
         self._masks = masks
         find_masks(masks, env)
         self._reader = MaskReader(env, masks.source)
-        self._step = stepper_for(env, masks.has_method)
+        self._step = stepper_for(env, masks.source is not None)
         self._normalizer: Any = unwrap_vec_normalize(env)
         is_normalized = self._normalizer is not None and self._normalizer.norm_obs
         if is_normalized and (keys := set(self._normalizer.norm_obs_keys or ()) & {*mask_keys(env.observation_space)}):
@@ -75,7 +75,7 @@ class VecEnvSource:
                 for index in self._awaiting_reset:  # the last observation may allow nothing, and the action is ignored
                     legal[index] = True
                 self._acted_under = require_legal_action(legal)
-                if self._masks.in_info and not self._awaiting_reset:
+                if self._masks.source == "info" and not self._awaiting_reset:
                     self._masks.remember(obs, legal)
         except Exception as error:
             vars(error)[_FROM_ENV] = True
@@ -86,7 +86,9 @@ class VecEnvSource:
         if self._normalizer is not None:
             self._statistics_before = dump_statistics(self._normalizer)
         try:
-            return self._reader.step(partial(self._step, actions)) if self._masks.in_info else self._step(actions)
+            return (
+                self._reader.step(partial(self._step, actions)) if self._masks.source == "info" else self._step(actions)
+            )
         except Exception as error:
             vars(error)[_FROM_ENV] = True
             raise
@@ -138,13 +140,13 @@ class VecEnvSource:
                     )
 
     def _legal(self, obs: Observation) -> np.ndarray:
-        if self._masks.has_method:
+        if self._masks.source is not None:
             return self._actions.masks(self._reader.read(), self.env.num_envs)
         return self._masks.in_observations(obs, self.env.num_envs)
 
     def _legal_after(self, next_obs: Observation, infos: list[Info]) -> np.ndarray:
         legal = self._legal(next_obs)
-        for index, info in enumerate(infos if self._masks.has_method else ()):
+        for index, info in enumerate(infos if self._masks.source is not None else ()):
             if info.get("TimeLimit.truncated") or FINAL_KEY in info:  # the reader speaks of the next episode by now
                 mask = self._reader.final_mask(index, info)
                 legal[index] = False if mask is None else self._masks.legal(mask, 1)[0]

@@ -75,7 +75,7 @@ def _taught(pieces: Iterable[Transition], masks: Masks, normalizer: VecNormalize
     """Pass the pieces on, and let the masks and the normaliser learn from them as from an env's steps."""
     running = 0.0
     for steps in pieces:
-        if masks.in_info and steps.masks is not None:
+        if masks.source == "info" and steps.masks is not None:
             masks.remember(steps.obs, steps.masks)
         if normalizer is not None and normalizer.training:
             for key, statistics in by_key(normalizer.obs_rms).items() if normalizer.norm_obs else ():

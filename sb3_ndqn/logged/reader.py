@@ -95,7 +95,7 @@ class LogReader:
         if name in fields:
             given = _with_tuples(fields[name])
             return self._masks.legal(np.column_stack(given) if isinstance(given, tuple) else given, rows)
-        is_in_obs = self._masks.has_key and not (self._masks.has_method and MASKS[0] in fields)
+        is_in_obs = self._masks.has_key and not (self._masks.source is not None and MASKS[0] in fields)
         return self._masks.in_observations(obs, rows) if is_in_obs else None
 
 

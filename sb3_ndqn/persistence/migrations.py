@@ -32,12 +32,7 @@ _FLAT_PARTS: dict[str, dict[str, tuple[str, object]]] = {
         "rewards_seen": ("_rewards_seen", 0),
         "waited": ("_steps_waited", 0),
     },
-    "masks": {
-        "has_method": ("_has_mask_method", False),
-        "in_info": ("_has_info_masks", False),
-        "by_state": ("_masks_by_state", None),
-        "width": ("_mask_width", 0),
-    },
+    "masks": {"by_state": ("_masks_by_state", None), "width": ("_mask_width", 0)},
     "metrics": {"last": ("_last_metrics", {})},
     "record": {
         "recipe": ("_env_recipe", None),
@@ -71,6 +66,8 @@ def model(attributes: StateDict) -> StateDict:
         part: {name: rest.pop(key, copy(default)) for name, (key, default) in places.items()}
         for part, places in _FLAT_PARTS.items()
     }
+    source = "info" if rest.pop("_has_info_masks", False) else "method"
+    parts["masks"]["source"] = source if rest.pop("_has_mask_method", False) else None
     parts["choices"]["is_auto"] = bool(parts["choices"]["chosen"])
     parts["metrics"] |= {"totals": [0.0, 0.0, 0.0], "updates": 0}
     return rest | {"_parts": parts, MODEL_VERSION_KEY: VERSION}

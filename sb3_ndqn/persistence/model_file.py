@@ -116,8 +116,7 @@ def saved_mask_source(file: IO[bytes], name: object) -> str | None:
     with open_zip(file, name, "data") as archive:
         if "data" not in archive.namelist() or MODEL_VERSION_KEY not in json.loads(archive.read("data")):
             return None
-    masks = ModelFile(file, name).attributes()["_parts"]["masks"]
-    return ("info" if masks["in_info"] else "method") if masks["has_method"] else None
+    return ModelFile(file, name).attributes()["_parts"]["masks"]["source"]
 
 
 def _dqn_settings(data: Settings, name: object) -> Settings:

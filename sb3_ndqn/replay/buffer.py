@@ -113,7 +113,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         n_envs, masks = self.n_envs, self.masks
         given = Transition(obs, action, reward, next_obs, done, infos)
         step = checked_step(given, self.observation_space, self._actions, n_envs)
-        if masks.has_key and not masks.has_method:
+        if masks.has_key and masks.source is None:
             next_masks = masks.in_observations(step.next_obs, n_envs)
             require_legal_action(next_masks | step.dones[:, None])
             step = step._replace(masks=masks.in_observations(step.obs, n_envs), next_masks=next_masks)

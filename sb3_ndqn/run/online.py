@@ -9,9 +9,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.config.values import StepBudget, check
-from sb3_ndqn.envs.atari.whole_games import attach_real_resets
+from sb3_ndqn.envs.adapters.playing import in_training, prepare_to_play
 from sb3_ndqn.envs.games.self_play import require_league, self_play_envs
-from sb3_ndqn.envs.masks import attach_masks, in_training
 from sb3_ndqn.envs.vec_source import require_finite
 from sb3_ndqn.persistence.hooks import announce_run, callbacks_in
 from sb3_ndqn.run import auto
@@ -61,8 +60,7 @@ def prepare_evaluations(run: Run, callback: BaseCallback) -> None:
     """Make each EvalCallback's env pass on its masks, and play whole games."""
     for each in callbacks_in(callback):
         if isinstance(each, EvalCallback):
-            run.until_learn_ends.callback(attach_masks(each.eval_env))
-            run.until_learn_ends.callback(attach_real_resets(each.eval_env))
+            run.until_learn_ends.callback(prepare_to_play(each.eval_env))
 
 
 def warn_of_odd_syncs(run: Run) -> None:

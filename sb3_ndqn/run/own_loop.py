@@ -14,8 +14,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.config.values import StepBudget, Whole, check
+from sb3_ndqn.envs.adapters.spaces_only import SpacesOnly, is_spaces_only
 from sb3_ndqn.envs.source import Outcome
-from sb3_ndqn.envs.spaces_only import SpacesOnly, is_spaces_only
 from sb3_ndqn.persistence.hooks import hooks_in
 from sb3_ndqn.run.attributes import Model
 from sb3_ndqn.run.online import SetUp
@@ -106,7 +106,7 @@ class OwnLoop:
         obs = source.read_obs(observation, "obs")
         if (legal := source.read_mask(obs, action_masks)) is not None:
             require_legal_action(legal)
-        elif run.masks.has_method:
+        elif run.masks.source is not None:
             raise run.masks.none_given()
         with self.busy():
             if action_masks is not None:
@@ -149,7 +149,7 @@ class OwnLoop:
         if legal is not None and not (is_terminal or is_cut):
             require_legal_action(legal)
         choice = self._choice if action is None else source.read_action(action)
-        lacks_mask = run.masks.has_method and action_masks is None
+        lacks_mask = run.masks.source is not None and action_masks is None
         if lacks_mask and legal is None:
             legal = self._unknown_mask(is_cut and not is_terminal)
         with self.busy():

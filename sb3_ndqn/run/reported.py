@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.envs.source import Outcome
-from sb3_ndqn.envs.steps import final_observations
+from sb3_ndqn.envs.vec_envs import final_observations
 from sb3_ndqn.run.play import Choice
 from sb3_ndqn.run.run import Run
 from sb3_ndqn.spaces.fitting import checked_copy, fields_of, parts_of

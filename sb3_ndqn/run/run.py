@@ -363,7 +363,7 @@ class Run:
 
     def expect_masks(self) -> None:
         """Note that masks will come beside the observations, though no env offers them."""
-        if not self.masks.has_method:
+        if self.masks.source is None:
             self.masks.expect("method")
             self.replay.require_masks()
 

@@ -11,23 +11,25 @@ from sb3_ndqn.spaces.observations import all_finite
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-class Field(NamedTuple):
+class NamedArray(NamedTuple):
+    """One numeric part of a value, with its space."""
+
     name: str  # as the user would write it, such as obs['stock']
     space: Any
     values: np.ndarray
 
 
-def fields_of(space: spaces.Space, value: Any, name: str) -> Iterator[Field]:
-    """The numeric fields of `value`, not copied. Raises a ValueError for a missing key, a wrong shape or no numbers."""
+def fields_of(space: spaces.Space, value: Any, name: str) -> Iterator[NamedArray]:
+    """Yield the value's numeric parts, not copied. A missing key, a wrong shape or no numbers raise a ValueError."""
     if isinstance(space, NUMERIC):
-        yield Field(name, space, _array(space, value, name))
+        yield NamedArray(name, space, _array(space, value, name))
     elif isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part, each in parts_of(space, value, name):
             yield from fields_of(part, each, f"{name}[{key!r}]")
 
 
 def parts_of(space: spaces.Dict | spaces.Tuple, value: Any, name: str) -> list[tuple[Any, spaces.Space, Any]]:
-    """The key or index of each part, its space and its value."""
+    """List the key or index of each part, with its space and its value."""
     if isinstance(space, spaces.Tuple):
         if not (isinstance(value, tuple | list) or np.ndim(value)) or len(value) != len(space):
             raise ValueError(f"{name} must be a tuple of {len(space)} parts. Got {value!r:.100}.")
@@ -39,7 +41,7 @@ def parts_of(space: spaces.Dict | spaces.Tuple, value: Any, name: str) -> list[t
 
 
 def bounds_of(space: Any) -> tuple[Any, Any]:
-    """The lowest and highest values of a numeric space."""
+    """Return the lowest and highest values of a numeric space."""
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):
@@ -47,7 +49,7 @@ def bounds_of(space: Any) -> tuple[Any, Any]:
     return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
 
 
-def checked_copy(field: Field) -> np.ndarray:
+def checked_copy(field: NamedArray) -> np.ndarray:
     """Copy a field into its space's own type. As in `learn`, the bounds of a Box are not enforced."""
     name, space, values = field
     if not all_finite(values):

@@ -139,9 +139,8 @@ class Masks:
     def __init__(self, actions: Actions, space: spaces.Space) -> None:
         self._keys = mask_keys(space)
         self.has_key = bool(self._keys)
-        self.has_method = False  # whether masks come beside the observations: from the method, or from infos
-        self.in_info = False
-        self.is_settled = False  # whether an env that is being trained on has shown those two
+        self.source: str | None = None  # "method" or "info", if masks come beside the observations
+        self.is_settled = False  # whether an env that is being trained on has shown the source
         self.width = 0  # of the key's flags in one frame, or 0 for all of them
         self.by_state: np.ndarray | None = None  # [states, A]. A row is all false until its state has been seen.
         self._actions = actions
@@ -150,33 +149,26 @@ class Masks:
 
     @property
     def apply(self) -> bool:
-        return self.has_method or self.has_key
+        """Whether the env has masks, in any place."""
+        return self.source is not None or self.has_key
 
     @property
     def key(self) -> str:
         """The key under which the observations hold their mask, if `has_key`."""
         return _only_key(self._keys)
 
-    @property
-    def source(self) -> str | None:
-        """Where masks come from if they come beside the observations: "method" or "info"."""
-        return ("info" if self.in_info else "method") if self.has_method else None
-
     def expect(self, source: str | None) -> None:
         """Note that the model's new weights or data had masks from that `source`, if any."""
-        if source is not None and not self.has_method:
-            self.has_method, self.in_info = True, source == "info"
+        self.source = self.source or source
 
     def legal(self, masks: Any, rows: int) -> np.ndarray:
         """Return the legal actions, [rows, A], under masks in any form that an env or a user may give."""
         return self._actions.masks(flag_rows(masks, rows), rows)
 
-    def flags_in_observations(self, obs: Observation, rows: int) -> np.ndarray:
-        flags = np.asarray(by_key(obs)[self.key]).reshape(rows, -1)
-        return flags[:, -self.width :]  # a frame stack stacks the masks too
-
     def in_observations(self, obs: Observation, rows: int) -> np.ndarray:
-        return self.legal(self.flags_in_observations(obs, rows), rows)
+        """Return the legal actions under the masks that the observations hold."""
+        flags = np.asarray(by_key(obs)[self.key]).reshape(rows, -1)
+        return self.legal(flags[:, -self.width :], rows)  # a frame stack stacks the masks too
 
     def remember(self, obs: Any, legal: np.ndarray) -> None:
         """Keep the mask of each Discrete state, for loops that drop infos, as `evaluate_policy` on a bare env does."""
@@ -200,9 +192,9 @@ class Masks:
             return require_legal_action(self.legal(given, rows))
         if self.has_key:
             return require_legal_action(self.in_observations(obs, rows))
-        if not self.has_method:
+        if self.source is None:
             return None
-        if self.in_info and self.by_state is not None and len(self.by_state):
+        if self.source == "info" and self.by_state is not None and len(self.by_state):
             known = self.by_state[np.ravel(obs).astype(int)]
             if known.any(axis=1).all():
                 return known
@@ -210,7 +202,7 @@ class Masks:
 
     def none_given(self) -> ValueError:
         """Return the error for a model that needs masks beside its observations, and got none."""
-        source = f"info[{KEY!r}]" if self.in_info else f"env.{METHOD}()"
+        source = f"info[{KEY!r}]" if self.source == "info" else f"env.{METHOD}()"
         return ValueError(
             f"This model was trained with action masks, and got none. Pass action_masks={source}, or all true to "
             "allow every action. For a loop that passes none, such as evaluate_policy, use the env "
@@ -218,7 +210,7 @@ class Masks:
         )
 
     def state_dict(self) -> StateDict:
-        return {"has_method": self.has_method, "in_info": self.in_info, "by_state": self.by_state, "width": self.width}
+        return {"source": self.source, "by_state": self.by_state, "width": self.width}
 
     def load_state_dict(self, state: StateDict) -> None:
         """Restore the remembered masks, and also where masks come from unless a live env has shown that."""

@@ -88,7 +88,7 @@ class _Graph(nn.Module):
         self.observed = {key: _Input(model, key, space) for key, space in by_key(model.observation_space).items()}
         self.state_width = state_width(self.network)
         self.mask_key = masks.key if masks.has_key else None
-        self.takes_mask = masks.has_method and not masks.has_key
+        self.takes_mask = masks.source is not None and not masks.has_key
         self.mask_width = (masks.has_key and masks.width) or actions.count
         self.mask_columns = th.from_numpy(actions.mask_columns(self.mask_width))
         numbers = actions.as_numbers().astype(np.int64)

@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ndqn.acting.epsilon import epsilon_greedy
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.aliases import Settings
-from sb3_ndqn.envs.atari.whole_games import abandon_games
-from sb3_ndqn.envs.steps import has_monitor
+from sb3_ndqn.envs.adapters.playing import abandon_games
+from sb3_ndqn.envs.vec_envs import has_monitor
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.overrides import replaced
 from sb3_ndqn.spaces.masks import METHOD

@@ -12,7 +12,7 @@ from sb3_ndqn.callbacks.stop_when_solved import StopRule
 from sb3_ndqn.callbacks.training_mean import MeanRule
 from sb3_ndqn.config.options import checked
 from sb3_ndqn.config.values import OR_OFF, Flag, Group, Handler, MustBe, Range, StepBudget, Whole, check, reject_unknown
-from sb3_ndqn.envs.episode_cap import Cap
+from sb3_ndqn.envs.adapters.episode_cap import Cap
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.zoo.python_values import CLASS_LISTS, Normalization, check_imports, classes_in, with_objects
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from sb3_ndqn.envs.adapters.plain_spaces import plain
-from sb3_ndqn.envs.bonus_wrappers import switch_bonuses_off
-from sb3_ndqn.envs.masks import attach_masks, has_mask_method
+from sb3_ndqn.envs.adapters.playing import prepare_to_play
+from sb3_ndqn.envs.exploration.bonus_wrappers import switch_bonuses_off
+from sb3_ndqn.envs.masks import mask_source
 from sb3_ndqn.ndqn import NDQN
 
 ALGO = "ndqn"
@@ -46,8 +47,8 @@ def _for_watching(create_test_env: Any) -> Any:
             last = {f"{plain.__module__}.{plain.__name__}": {"before_vector_wrapper": "vec_env_wrapper" in entry}}
             entry["env_wrapper"] = [*(own if isinstance(own, list) else [own]), last]  # the Zoo takes it out again
         env = switch_bonuses_off(create_test_env(*args, **kwargs))
-        if is_ours or has_mask_method(env):
-            attach_masks(env)
+        if is_ours or mask_source(env) is not None:
+            prepare_to_play(env)
         return env
 
     return create

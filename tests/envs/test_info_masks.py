@@ -172,7 +172,7 @@ def test_taxi_takes_no_illegal_action_even_where_predict_gets_no_mask(tmp_path):
 
 def test_masks_are_not_remembered_if_the_state_does_not_settle_them():
     masks = Masks(Actions(gym.spaces.Discrete(2)), gym.spaces.Discrete(3))
-    masks.has_method = masks.in_info = True
+    masks.expect("info")
     masks.remember(np.array([2]), np.array([[True, False]]))
     assert masks.to_obey(np.array([2]), None, 1).tolist() == [[True, False]]
     for mask in ([False, True], [True, False]):

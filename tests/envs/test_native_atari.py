@@ -12,8 +12,8 @@ from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
 from sb3_ndqn.envs import NativeAtariVecEnv
+from sb3_ndqn.envs.adapters.episode_cap import cap_inside
 from sb3_ndqn.envs.atari import emulator, screens
-from sb3_ndqn.envs.episode_cap import cap_inside
 from sb3_ndqn.envs.state.vec_state import capture_vec_env, restore_vec_env
 from sb3_ndqn.persistence.archive import read_archive, write_archive
 from tests.helpers import PONG

@@ -54,7 +54,7 @@ class ActorSource:
     def turn(self) -> Turn:
         self._played, is_after_gap = next(self._steps)
         obs, values, _, transition, *_ = self._played
-        if self._run.masks.in_info and transition.masks is not None:
+        if self._run.masks.source == "info" and transition.masks is not None:
             self._run.masks.remember(obs, transition.masks)
         return Turn(obs, transition.obs, transition.actions, values, is_after_gap)
 

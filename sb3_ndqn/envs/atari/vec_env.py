@@ -14,9 +14,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from sb3_ndqn.aliases import Info, Settings, StateDict
 from sb3_ndqn.config.values import Count, Fraction, Group, Range, Whole, check
+from sb3_ndqn.envs.adapters.episode_cap import Cap
 from sb3_ndqn.envs.atari.game import AtariGame
 from sb3_ndqn.envs.atari.rules import GameRules, frame_limit, game_settings
-from sb3_ndqn.envs.episode_cap import Cap
 
 
 class NativeAtariVecEnv(VecEnv):

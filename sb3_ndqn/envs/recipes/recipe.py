@@ -16,11 +16,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 
 from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.extensions import path_of
+from sb3_ndqn.envs.adapters.episode_cap import cap_inside
 from sb3_ndqn.envs.adapters.plain_spaces import plain, plain_vector
-from sb3_ndqn.envs.atari.whole_games import attach_real_resets
-from sb3_ndqn.envs.bonus_wrappers import switch_bonuses_off
-from sb3_ndqn.envs.episode_cap import cap_inside
-from sb3_ndqn.envs.masks import attach_masks
+from sb3_ndqn.envs.adapters.playing import prepare_to_play
+from sb3_ndqn.envs.exploration.bonus_wrappers import switch_bonuses_off
 from sb3_ndqn.envs.vec_envs import layers_of
 from sb3_ndqn.spaces.observations import by_key, describe, from_keys
 
@@ -113,8 +112,7 @@ def build_env(recipe: Recipe, normalization: StateDict | None, cap: Settings | N
     if wrap_vector is not None:
         env = switch_bonuses_off(wrap_vector(env))  # type: ignore[arg-type]
     env = plain_vector(normalized_and_stacked(env, normalization, recipe.get("frame_stack")))
-    attach_masks(env)
-    attach_real_resets(env)
+    prepare_to_play(env)
     return env
 
 

@@ -15,7 +15,7 @@ from sb3_ndqn.envs.adapters.plain_spaces import layout_of, plain
 from sb3_ndqn.envs.recipes import recipe as recipes
 from sb3_ndqn.envs.recipes.origin import command_flags, origin_of, storable, with_packages_of
 from sb3_ndqn.envs.vec_envs import members_of
-from sb3_ndqn.spaces.layout import Layout, Node
+from sb3_ndqn.spaces.layout import Layout
 from sb3_ndqn.spaces.observations import by_key, describe
 
 _ID_KEYS = ("env_id", "gym_packages")
@@ -67,14 +67,6 @@ class EnvRecord:
     def replace_recipe(self, recipe: recipes.Recipe) -> None:
         """Take a recipe whose wrappers and arguments are the user's own, or have been admitted."""
         self.recipe, self._is_from_file = recipe, False
-
-    @property
-    def layout_data(self) -> Node | None:
-        return None if self.layout is None else self.layout.data
-
-    @layout_data.setter
-    def layout_data(self, data: Node | None) -> None:
-        self.layout = None if data is None else Layout(data)
 
     def as_the_model_takes(self, obs: Any) -> Any:
         """Convert an observation, or a batch, from the form in which the env gives it."""

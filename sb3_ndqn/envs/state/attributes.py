@@ -15,7 +15,7 @@ from sb3_ndqn.encoding.references import MovedUnpickler
 _NOT_STATE = {
     *("env", "venv", "envs", "ale", "class_attributes", "results_writer", "t_start"),
     *("observation_space", "_observation_space", "spec", "_cached_spec", "_saved_kwargs", "ndqn_layout"),
-    *("reset", "step_wait"),  # as `attach_masks` sets them
+    *("reset", "step_wait"),  # as `prepare_to_play` sets them
 }
 _GYMNASIUM_DISPLAY = {"screen", "clock", "surf", "window", "window_surface"}
 _VALUES = int, float, str, bytes, tuple, type(None)

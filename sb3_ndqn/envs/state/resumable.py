@@ -21,7 +21,7 @@ from sb3_ndqn.envs.state.edits import Build, EditKeeper
 from sb3_ndqn.envs.vec_envs import layers_of
 
 # These keep their whole state in attributes. Another env's attributes may only point into a simulator.
-_PLAIN_ENVS = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "sb3_ndqn.envs.sparse")
+_PLAIN_ENVS = ("gymnasium.envs.classic_control.", "gymnasium.envs.toy_text.", "sb3_ndqn.envs.exploration.sparse")
 
 
 class ResumableEnv(gym.Wrapper):

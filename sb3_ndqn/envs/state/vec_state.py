@@ -9,8 +9,8 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.envs.adapters.playing import abandon_games
 from sb3_ndqn.envs.atari.vec_env import NativeAtariVecEnv
-from sb3_ndqn.envs.atari.whole_games import abandon_games
 from sb3_ndqn.envs.masks import MaskReader, mask_source
 from sb3_ndqn.envs.state.edits import Build
 from sb3_ndqn.envs.state.monitor_files import dump_monitors, forgive_writers, load_monitors, reread_monitors

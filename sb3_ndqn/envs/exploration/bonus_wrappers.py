@@ -9,8 +9,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_ndqn.acting.guides import Bonus, CountBonus, EValueBonus
 from sb3_ndqn.config.extensions import Kind, settings_of
 from sb3_ndqn.config.options import checked
-from sb3_ndqn.envs.steps import final_observations, warn_without_monitor
-from sb3_ndqn.envs.vec_envs import layers_of
+from sb3_ndqn.envs.vec_envs import final_observations, layers_of, warn_without_monitor
 from sb3_ndqn.replay.returns import RewardShaping
 from sb3_ndqn.transition import Transition
 

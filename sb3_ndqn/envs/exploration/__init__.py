@@ -1,0 +1,1 @@
+"""Tasks on which exploring is hard, and wrappers that reward it."""
