@@ -1,18 +1,18 @@
 import os
 import runpy
 import signal
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 import torch as th
 
-from sb3_ndqn.callbacks.signals import STOP_SIGNALS
-from tests.startup import warm_python
-
-LONGEST_FILES = ("cluster/test_on_ray.py", "zoo/test_resuming.py", "zoo/test_manager.py", "zoo/test_registration.py")
+LONGEST_FILES = (
+    "distributed/test_on_ray.py",
+    "zoo/test_resuming.py",
+    "zoo/test_manager.py",
+    "zoo/test_registration.py",
+)
 
 
 def pytest_configure():
@@ -35,29 +35,6 @@ def pytest_collection_modifyitems(items):
     items[:] = ordered + rest
 
 
-@pytest.fixture(scope="session")
-def warm_server():
-    with tempfile.TemporaryDirectory() as folder:  # pytest's folders can be too long for a socket's address
-        address = os.path.join(folder, "socket")
-        with warm_python.listen(address) as listener:
-            server = subprocess.Popen(
-                [sys.executable, "-m", "warm_python", str(listener.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[listener.fileno()],
-                env=os.environ | {"MPLBACKEND": "Agg"},  # which is read on import
-            )
-        with server:
-            yield address
-            server.kill()  # it ends when its input closes, but a test's forked workers may hold that open
-
-
-@pytest.fixture
-def warm_commands(warm_server, monkeypatch):
-    """`ndqn` and the Zoo's commands still get a process each, but one that has done its imports."""
-    monkeypatch.setenv(warm_python.VARIABLE, warm_server)
-
-
 @pytest.fixture(autouse=True)
 def one_thread():
     """Tiny networks run faster on one thread."""
@@ -67,7 +44,7 @@ def one_thread():
 @pytest.fixture(autouse=True)
 def usual_signals():
     """A test may leave a loop of `act` and `observe` open, whose snapshots listen for signals."""
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)

@@ -91,9 +91,9 @@ def _short_training(steps_per_env):
 def _run_command(command, shows_output):
     match shlex.split(command, comments=True):
         case ["python", "-m", "rl_zoo3.train", *words]:
-            _run_module("rl_zoo3.train", _short_zoo_run(words, shows_output))
+            run_module("rl_zoo3.train", _short_zoo_run(words, shows_output))
         case ["python", "-m", "rl_zoo3.enjoy" | "rl_zoo3.record_video" as module, *words]:
-            _run_module(module, [*words, "-n", "3"])
+            run_module(module, [*words, "-n", "3"])
         case ["ndqn", "sweep" | "tune" as name, *words]:
             with patch("sb3_ndqn.cli.cluster.connected", side_effect=RayWouldStart), suppress(RayWouldStart):
                 main([name, *words], "ndqn", standalone_mode=False)
@@ -101,7 +101,7 @@ def _run_command(command, shows_output):
             short = {"eval": ["--episodes", "2", "--max-frames", "7"], "play": ["--max-frames", "8", "--delay", "20"]}
             main([name, *words, *short.get(name, [])], "ndqn", standalone_mode=False)
         case ["mkdocs", *words]:
-            _run_module("mkdocs", [*words, "--config-file", ROOT / "mkdocs.yml", "--site-dir", Path.cwd() / "site"])
+            run_module("mkdocs", [*words, "--config-file", ROOT / "mkdocs.yml", "--site-dir", Path.cwd() / "site"])
         case ["echo", *_]:
             subprocess.run(command, shell=True, check=True)
         case _:
@@ -124,7 +124,7 @@ def _with_value(words, flag, value):
     return [*words, flag, value] if after is None else [*words[:after], value, *words[after:]]
 
 
-def _run_module(module, words):
+def run_module(module, words):
     with patch.object(sys, "argv", [module, *map(str, words)]):
         try:
             runpy.run_module(module, run_name="__main__")

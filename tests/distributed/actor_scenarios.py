@@ -16,9 +16,9 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.distributed.ray_private import kept_private
-from tests.distributed.scenarios import assert_only_loopback, finish, start, wait_for, write
+from tests.distributed.scenarios import assert_only_loopback, wait_for, write
 from tests.distributed.stamps import Witness, assert_each_step_is_stored_once
-from tests.startup import warm_python
+from tests.helpers import ndqn
 
 OWN_ENV = """
 import os
@@ -45,7 +45,6 @@ def is_running(pid):
 
 def killed_learner():
     """On a private Ray."""
-    warm_python.fork_server("warm.socket")
     entry = {"policy": "MlpPolicy", "n_timesteps": 400, "actors": 2, "snapshots": {"steps": 100}}
     write("mine.yml", {"default": entry | {"callback": "gate.Gate"}})
     Path("gate.py").write_text(GATE)
@@ -62,7 +61,7 @@ def killed_learner():
         with suppress(psutil.NoSuchProcess):
             agent.kill()
 
-    output = finish(start("resume", "logs/ndqn/CartPole-v1_1", "--actors", 1))
+    output = ndqn("resume", "logs/ndqn/CartPole-v1_1", "--actors", 1)
     model = NDQN.load("logs/ndqn/CartPole-v1_1/CartPole-v1")
     assert "Resuming at step 100" in output and (model.num_timesteps, model.actors) == (400, 1), output
 

@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import optuna
 import psutil
@@ -16,21 +18,15 @@ from stable_baselines3.common.monitor import load_results
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.distributed.ray_private import kept_private
-from tests.helpers import weights
-from tests.startup import warm_python
+from tests.helpers import ndqn, weights
 
 ENTRY = {"policy": "MlpPolicy", "n_timesteps": 400, "learning_starts": 20, "policy_kwargs": {"net_arch": [8]}}
 
 
-def start(*arguments, env=None):
+def start(*arguments):
+    """Run the `ndqn` command in a process of its own, so that it can be killed."""
     command = [Path(sys.executable).with_name("ndqn"), *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env)
-
-
-def finish(process, code=0):
-    output = process.communicate(timeout=300)[0]
-    assert process.returncode == code, output
-    return output
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def wait_for(condition, *processes):
@@ -56,15 +52,25 @@ def assert_only_loopback(processes):
     assert not any(word.endswith("dashboard.py") for word in commands)
 
 
-def local_sweep():
+def on_a_private_ray():
+    _local_sweep()
+    _local_study()
+
+
+def _local_sweep():
+    def check_once_a_job_runs():
+        wait_for(lambda: [*Path("out").rglob("output.log")])
+        driver = psutil.Process()
+        assert_only_loopback([driver, *driver.children(recursive=True)])  # with its Ray and the jobs
+
     write("mine.yml", {"default": ENTRY})
     vary = ("--vary", "policy=MlpPolicy,CnnPolicy")  # the second fails only once the env is built
     command = ("sweep", "--env", "CartPole-v1", "--seeds", 1, "--first-seed", 4, "--algo", "ndqn", "dqn", *vary)
     command += ("--workers", 2, "-f", "out", "--", "-n", 300, "-conf", "mine.yml")
-    driver = start(*command)
-    wait_for(lambda: [*Path("out").rglob("output.log")], driver)
-    assert_only_loopback(psutil.Process().children(recursive=True))  # the driver, its Ray and the jobs
-    assert "1 of 3 jobs failed" in finish(driver, 1)
+    with ThreadPoolExecutor() as thread:
+        check = thread.submit(check_once_a_job_runs)
+        assert "1 of 3 jobs failed" in ndqn(*command, fails=True)
+    check.result()
 
     results = sorted(Path("out").rglob("result.json"))
     assert [path.parent.as_posix() for path in results] == [
@@ -74,24 +80,25 @@ def local_sweep():
     assert all(len(json.loads(path.read_text())["scores"]) == 20 for path in results)
 
 
-def local_study():
+def _local_study():
     Path("gate.py").write_text(GATE)
     Path("limit").write_text("250")  # the trial waits for its verdict after the second of its four evaluations
     write("mine.yml", {"default": ENTRY | {"callback": "gate.Gate"}})
     write("space.yml", {"learning_rate": {"low": 1e-4, "high": 1e-2}, "gamma": [0.9, 0.8]})
-    command = ("tune", "--env", "CartPole-v1", "--space", "space.yml", "--workers", 2, "-f", "out", "--evaluations", 4)
+    command = ("tune", "--env", "CartPole-v1", "--space", "space.yml", "--workers", 2, "-f", "own", "--evaluations", 4)
     zoo = ("--", "-conf", "mine.yml", "-params", "n_steps:2")
 
     # Five trials that no other can keep up with, and one that is invalid.
-    Path("out").mkdir()
-    study = optuna.create_study(storage="sqlite:///out/study.db", study_name="ndqn", direction="maximize")
+    Path("own").mkdir()
+    study = optuna.create_study(storage="sqlite:///own/study.db", study_name="ndqn", direction="maximize")
+    entry = {"entry": "CartPole-v1: {}"}
     for _ in range(5):
-        study.add_trial(optuna.create_trial(value=-1, intermediate_values={2: 999}))
+        study.add_trial(optuna.create_trial(value=-1, intermediate_values={2: 999}, user_attrs=entry))
     study.enqueue_trial({"learning_rate": -1.0})
-    finish(start(*command, "--n-trials", 7, "--confirm-seeds", 0, *zoo), 1)
+    ndqn(*command, "--n-trials", 7, "--confirm-seeds", 0, *zoo)
     invalid, pruned = study.trials[5:]
     assert (invalid.state.name, pruned.state.name) == ("FAIL", "PRUNED"), study.trials
-    assert "learning_rate must be" in invalid.user_attrs["error"] and not [*Path("out").rglob("result.json")]
+    assert "learning_rate must be" in invalid.user_attrs["error"] and not [*Path("own").rglob("result.json")]
 
 
 def losses_on_two_nodes():
@@ -124,7 +131,8 @@ def losses_on_two_nodes():
 def _refuses_nodes_that_lack_the_env(cluster):
     Path("own_envs.py").write_text(ONLY_ON_THE_DRIVER)
     command = ("tune", "--env", "Own-v0", "--n-trials", 1, "--address", cluster.address, "-f", "refused")
-    output = finish(start(*command, "--", "--gym-packages", "own_envs", env=os.environ | {"IS_DRIVER": "1"}), 1)
+    with patch.dict(os.environ, IS_DRIVER="1"):
+        output = ndqn(*command, "--", "--gym-packages", "own_envs", fails=True)
     assert "2 of 2 nodes cannot start" in output and "No module named 'simulator'" in output, output
     assert not Path("refused/trials").exists()
 
@@ -138,21 +146,17 @@ def _survive(cluster):
         finally:
             del os.environ["TMPDIR"]
 
-    def drivers():
-        common, zoo = ("--env", "CartPole-v1", "--address", cluster.address), ("--", "-conf", "mine.yml")
-        study = ("--n-trials", 2, "--space", "space.yml", "--confirm-seeds", 0)
-        return start("sweep", *common, "--seeds", 2, "-f", "sweep", *zoo), start(
-            "tune", *common, *study, "-f", "study", *zoo
-        )
-
     def reached(step):
         return lambda: sum(1 for name in ("sweep", "study") for _ in Path(name).rglob(f"*-step-{step}.snapshot")) == 4
 
     cluster.add_node(num_cpus=2, include_dashboard=False, object_store_memory=10**8)
     doomed = add_node("first")
     _refuses_nodes_that_lack_the_env(cluster)
+    common, zoo = ("--env", "CartPole-v1", "--address", cluster.address), ("--", "-conf", "mine.yml")
+    sweep = ("sweep", *common, "--seeds", 2, "-f", "sweep", *zoo)
+    study = ("tune", *common, "--n-trials", 2, "--space", "space.yml", "--confirm-seeds", 0, "-f", "study", *zoo)
     Path("limit").write_text("150")
-    running = drivers()
+    running = start(*sweep), start(*study)
     wait_for(reached(100), *running)
     cluster.remove_node(doomed, allow_graceful=False)
     add_node("second")
@@ -170,8 +174,9 @@ def _survive(cluster):
         )
     )
     Path("limit").write_text("999")
-    for driver in drivers():
-        finish(driver)
+    with patch("sb3_ndqn.distributed.jobs.cluster.require_fit"):  # the first drivers have checked the nodes
+        ndqn(*sweep)
+        ndqn(*study)
     logs = "".join(path.read_text() for name in ("sweep", "study") for path in Path(name).rglob("output.log"))
     assert (logs.count("Resuming at step 100"), logs.count("Resuming at step 200")) == (2, 4), logs
 
@@ -220,6 +225,5 @@ class Gate(BaseCallback):
 
 if __name__ == "__main__":
     os.chdir(sys.argv[2])
-    warm_python.fork_server("warm.socket")  # relative, as a socket's address must be short
     sys.path.append(os.getcwd())
     globals()[sys.argv[1]]()

@@ -14,7 +14,7 @@ from uv import find_uv_bin
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 UV_RUN = [find_uv_bin(), "run", "--no-sync", "--offline", "--python", sys.executable]
-SCENARIOS = dict.fromkeys(["local_sweep", "local_study", "losses_on_two_nodes"], "tests.distributed.scenarios")
+SCENARIOS = dict.fromkeys(["on_a_private_ray", "losses_on_two_nodes"], "tests.distributed.scenarios")
 SCENARIOS |= dict.fromkeys(["killed_learner", "losses_on_a_cluster"], "tests.distributed.actor_scenarios")
 SCENARIOS["commands_of_the_manual"] = "tests.distributed.manual_scenario"
 

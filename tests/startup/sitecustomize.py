@@ -1,15 +1,9 @@
-"""Runs in each process that a test starts, as starting and ending them takes most of the suite's time."""
+"""Runs in each process that a test starts, to shorten the time that importing torch and exiting take."""
 
 import atexit
 import gc
 import multiprocessing
-import os
 import sys
-
-if "WARM_PYTHON_ADDRESS" in os.environ:
-    import warm_python
-
-    warm_python.hand_over()
 
 
 @atexit.register

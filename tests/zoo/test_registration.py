@@ -4,11 +4,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import matplotlib
 import pytest
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_ndqn.zoo.manager import NDQNManager
-from tests.helpers import PONG, python
+from tests.helpers import PONG, enjoy, python
+from tests.manual import run_module
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -73,15 +75,17 @@ def test_a_wheel_trains_from_any_folder(wheel_python, tmp_path):
     assert (tmp_path / "logs/ndqn/CartPole-v1_1/CartPole-v1.zip").is_file()
 
 
-@pytest.mark.usefixtures("warm_commands")
-def test_the_zoos_other_tools_open_a_tracked_pong_run(tmp_path):
+def test_the_zoos_other_tools_open_a_tracked_pong_run(tmp_path, monkeypatch, capsys):
     run, short = ["--algo", "ndqn", "--env", PONG, "-f", "logs"], ["--env-kwargs", "max_num_frames_per_episode:200"]
     params = ["-params", "learning_starts:100", "n_envs:2"]
     python("-m", "rl_zoo3.train", *run, *short, "-n", 200, "--track", "--eval-episodes", 1, *params, cwd=tmp_path)
     assert list(tmp_path.glob("wandb/offline-run-*"))
-    watched = python("-m", "rl_zoo3.enjoy", *run, "--no-render", "--load-best", "-n", 60, cwd=tmp_path)
-    assert "Atari Episode Score" in watched.stdout
-    python("-m", "rl_zoo3.record_video", *run, "-n", 10, "-o", "videos", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    assert "Atari Episode Score" in enjoy(*run, "--load-best", "-n", 60)
+    run_module("rl_zoo3.record_video", [*run, "-n", 10, "-o", "videos"])
     assert next(tmp_path.glob("videos/*.mp4")).stat().st_size > 1000
-    plots = ["-m", "rl_zoo3.cli", "all_plots", "-a", "ndqn", "-e", "Pong", "-f", "logs", "--no-display"]
-    assert "NDQN" in python(*plots, cwd=tmp_path).stdout
+    capsys.readouterr()
+    with matplotlib.rc_context():  # the Zoo's plots change the style
+        run_module("rl_zoo3.cli", ["all_plots", "-a", "ndqn", "-e", "Pong", "-f", "logs", "--no-display"])
+    assert "NDQN" in capsys.readouterr().out

@@ -1,22 +1,28 @@
+import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
+import warnings
+from contextlib import chdir, redirect_stdout
+from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch as th
 from click.testing import CliRunner
+from rl_zoo3.train import train
 from stable_baselines3.common.monitor import get_monitor_files
+from stable_baselines3.common.utils import set_random_seed
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_ndqn import NDQN, resume
 from sb3_ndqn.cli import main
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
-from tests.helpers import PONG, python, weights
-from tests.startup import warm_python
+from tests.helpers import PONG, ndqn, python, weights
 
 SIGNALLER = """\
 import os
@@ -25,7 +31,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 class Signaller(BaseCallback):
     def _on_step(self):
         if "SIGNAL" in os.environ and self.num_timesteps == 150:
-            os.killpg(0, int(os.environ["SIGNAL"]))  # env workers too, as a terminal or a scheduler does
+            os.kill(int(os.environ["SIGNAL_TARGET"]), int(os.environ["SIGNAL"]))  # 0 is the whole process group
         return True
 """
 ENTRIES = """\
@@ -69,19 +75,56 @@ def record(logs, env):
     }
 
 
-@pytest.mark.usefixtures("warm_commands")
+SHORT_GAMES = ["--env-kwargs", "max_num_frames_per_episode:350"]
+
+
+def stop_in_a_new_process(arguments, number):
+    """The signal goes to the env workers too, as from a terminal or a scheduler. Returns the status and the output."""
+    stopped = subprocess.run(
+        [sys.executable, "-m", "rl_zoo3.train", *arguments],
+        env=os.environ | {"SIGNAL": str(int(number)), "SIGNAL_TARGET": "0"},
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        timeout=200,
+    )
+    return stopped.returncode, stopped.stdout
+
+
+def stop_here(arguments, number):
+    with (
+        patch.dict(os.environ, SIGNAL=str(int(number)), SIGNAL_TARGET=str(os.getpid())),
+        patch.object(sys, "argv", ["train", *arguments]),
+        redirect_stdout(StringIO()) as output,
+        pytest.raises(SystemExit) as stop,
+    ):
+        train()
+    return stop.value.code, output.getvalue()
+
+
+def resume_in_a_new_process(run):
+    resumed = python(Path(sys.executable).with_name("ndqn"), "resume", run, cwd="/")
+    return resumed.stdout + resumed.stderr
+
+
+def resume_here(run):
+    set_random_seed(999)  # as a new process shares no generator with the stopped one
+    with chdir("/"), warnings.catch_warnings(record=True, action="always") as told:
+        return ndqn("resume", run) + " ".join(str(warning.message) for warning in told)
+
+
 @pytest.mark.parametrize(
-    ("env", "n_envs", "number", "extra"),
+    ("env", "n_envs", "extra", "number", "stop", "go_on"),
     [
-        ("CartPole-v1", 1, signal.SIGTERM, ["normalize:True"]),
-        ("CartPole-v1", 3, signal.SIGKILL, []),
-        ("CartPole-v1", 2, signal.SIGHUP, ["--vec-env", "subproc"]),
-        (PONG, 1, signal.SIGKILL, ["--env-kwargs", "max_num_frames_per_episode:350"]),
-        (PONG, 2, signal.SIGINT, ["--env-kwargs", "max_num_frames_per_episode:350"]),
+        ("CartPole-v1", 1, ["normalize:True"], signal.SIGTERM, stop_here, resume_here),
+        ("CartPole-v1", 3, [], signal.SIGKILL, stop_in_a_new_process, resume_in_a_new_process),
+        ("CartPole-v1", 2, ["--vec-env", "subproc"], signal.SIGHUP, stop_in_a_new_process, resume_here),
+        (PONG, 1, SHORT_GAMES, signal.SIGKILL, stop_in_a_new_process, resume_here),
+        (PONG, 2, SHORT_GAMES, signal.SIGINT, stop_here, resume_here),
     ],
 )
-def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(
-    zoo, env, n_envs, number, extra, tmp_path, monkeypatch
+def test_a_run_resumed_after_a_signal_equals_the_uninterrupted_one(
+    zoo, env, n_envs, extra, number, stop, go_on, tmp_path, monkeypatch
 ):
     Path("signaller.py").write_text(SIGNALLER)
     Path("own.yml").write_text(ENTRIES)
@@ -89,30 +132,19 @@ def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(
     settings = ["-conf", "own.yml", "--eval-freq", "72", "--log-interval", "1", "-params", f"n_envs:{n_envs}", *extra]
     zoo("-tb", "logs/tb", *settings, env=env)
 
-    command = [*sys.argv[1:], "-f", "cut", "-tb", "cut/tb"]
-    with monkeypatch.context() as patch:
-        patch.setenv("SIGNAL", str(int(number)))
-        stopped = subprocess.run(
-            [sys.executable, "-m", "rl_zoo3.train", *command],
-            capture_output=True,
-            text=True,
-            start_new_session=True,
-            timeout=200,
-        )
+    status, output = stop([*sys.argv[1:], "-f", "cut", "-tb", "cut/tb"], number)
     run = tmp_path / "cut/ndqn" / f"{env}_1"
     if number == signal.SIGKILL:
-        assert stopped.returncode == -number, stopped.stderr
+        assert status == -number
     else:
-        assert stopped.returncode == 128 + number, stopped.stderr
-        assert shlex.split(stopped.stdout.splitlines()[-1]) == ["ndqn", "resume", str(run)]
+        assert status == 128 + number
+        assert shlex.split(output.splitlines()[-1]) == ["ndqn", "resume", str(run)]
         assert 150 <= NDQN.load(run / env).num_timesteps <= 160
 
     Path("own.yml").unlink()  # the run has its own settings
-    if n_envs == 3:  # one case resumes in an interpreter that shares nothing with the stopped one
-        monkeypatch.delenv(warm_python.VARIABLE)
-    resumed = python(Path(sys.executable).with_name("ndqn"), "resume", run, cwd="/")
-    assert 120 <= int(re.search(r"Resuming at step (\d+)", resumed.stdout)[1]) <= 160
-    assert "not exact" not in resumed.stderr
+    output = go_on(run)
+    assert 120 <= int(re.search(r"Resuming at step (\d+)", output)[1]) <= 160
+    assert "not exact" not in output
     assert record(tmp_path / "cut", env) == record(tmp_path / "logs", env)
 
 
@@ -167,7 +199,6 @@ def test_a_continued_run_resumes_without_the_zip_that_it_began_with(zoo):
     assert th.equal(weights(NDQN.load(run / "CartPole-v1")), expected)
 
 
-@pytest.mark.usefixtures("warm_commands")
 def test_the_death_of_one_env_worker_ends_the_run_with_the_command_to_resume(tmp_path):
     kill = "import os; os.kill(self.training_env.processes[0].pid, 9); return True"
     (tmp_path / "signaller.py").write_text(SIGNALLER[: SIGNALLER.index("if ")] + kill)
