@@ -4,7 +4,7 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
-import yaml
+from ruamel.yaml import YAML
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
@@ -26,6 +26,6 @@ def native_atari(env_id: str, n_envs: int = 1) -> VecEnv:
 
 
 def pong_entry_model(**changes: Any) -> NDQN:
-    entry = yaml.safe_load((ROOT / "hyperparams/ndqn.yml").read_text())[PONG]
+    entry = YAML(typ="safe").load(ROOT / "hyperparams/ndqn.yml")[PONG]
     settings = {key: value for key, value in entry.items() if key not in _KEYS_OF_THE_ZOO}
     return NDQN(env=native_atari(PONG, entry["n_envs"]), **settings | changes)
