@@ -1,12 +1,13 @@
 """Nested plain values, arrays and bytes in a zip, streamed and without pickle. See docs/formats.md."""
 
 import json
+import os
 import pickle
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any
 
@@ -18,7 +19,6 @@ from sb3_ndqn.aliases import StateDict
 
 _MANIFEST, _BLOBS = "manifest.json", "blobs.bin"
 _CHUNK_BYTES = 2**22
-_ZIP_SIGNATURE = b"PK\x03\x04"
 # zipfile takes a corrupt header for a feature that it lacks, or for a missing member.
 _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
@@ -36,15 +36,9 @@ class DamagedFileError(ValueError):
     """The file is cut short, corrupt, or not what its name says."""
 
 
-@dataclass
-class Streamed:
-    """Bytes too many to hold in memory, given as a function that writes them. They are read back as bytes."""
-
-    write_to: Callable[[Any], None]
-
-
 @contextmanager
 def reporting_damage(name: object, also: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Turn the errors of reading a damaged file into one that names the file."""
     try:
         yield
     except _SIGNS_OF_DAMAGE + also as error:
@@ -52,29 +46,23 @@ def reporting_damage(name: object, also: tuple[type[Exception], ...] = ()) -> It
 
 
 @contextmanager
-def open_zip(file: IO[bytes], name: object, expected: str, verify: bool = False) -> Iterator[zipfile.ZipFile]:
-    """A zip that should have the member `expected`. To `verify` is to read all of it first, for its checksums."""
-    if _is_safetensors(file):
-        raise ValueError(
-            f"{name} holds weights alone. Build a model with the settings that they were trained with, and call its "
-            "load_weights."
-        )
+def open_zip(file: IO[bytes], name: object) -> Iterator[zipfile.ZipFile]:
+    """Open a zip to read, and name the cause if it is damaged or is a weights file."""
+    start = peek(file, 10)
+    if start[4:] == b'\0\0\0\0{"':  # safetensors begins with the length of its JSON, in eight bytes
+        raise ValueError(f"{name} holds weights alone. Build a model like theirs, and call its load_weights.")
     with reporting_damage(name), zipfile.ZipFile(file) as archive:
         # A zip is read from its end. Cut short, it passes for the last zip stored in it, such as one of torch's.
-        if expected not in archive.namelist() and all(member.header_offset for member in archive.infolist()):
-            file.seek(0)
-            if file.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE:
-                raise zipfile.BadZipFile("its list of members is missing")
-        if verify and (damaged := archive.testzip()) is not None:
-            raise zipfile.BadZipFile(f"wrong checksum for {damaged}")
+        if start.startswith(b"PK\x03\x04") and all(member.header_offset for member in archive.infolist()):
+            raise zipfile.BadZipFile("its list of members is missing")
         yield archive
 
 
-def _is_safetensors(file: IO[bytes]) -> bool:
-    """Such a file begins with the length of its JSON, in eight bytes."""
-    start, head = file.tell(), file.read(10)
-    file.seek(start)
-    return head[4:] == b'\0\0\0\0{"'
+def peek(file: IO[bytes], size: int) -> bytes:
+    """Read the next bytes of a file, by which its format shows, without moving on."""
+    start = file.read(size)
+    file.seek(-len(start), os.SEEK_CUR)
+    return start
 
 
 def check_version(name: object, found: int, supported: int) -> None:
@@ -85,6 +73,7 @@ def check_version(name: object, found: int, supported: int) -> None:
 
 
 def require_match(name: object, saved: StateDict, wanted: StateDict) -> None:
+    """Refuse a file that was recorded with other settings than the `wanted` ones."""
     for key, value in wanted.items():
         if saved[key] != value:
             raise ValueError(
@@ -94,6 +83,7 @@ def require_match(name: object, saved: StateDict, wanted: StateDict) -> None:
 
 
 def write_archive(file: IO[bytes], kind: str, version: int, content: StateDict) -> None:
+    """Write the content. For bytes too many to hold in memory, it may have a `partial` that writes them to a file."""
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open(_BLOBS, "w", force_zip64=True) as blobs:
             tree = _encode(content, blobs)
@@ -101,8 +91,8 @@ def write_archive(file: IO[bytes], kind: str, version: int, content: StateDict) 
 
 
 def read_archive(file: IO[bytes], name: object, kind: str, version: int) -> StateDict:
-    """The content of an archive of this `kind`, in `version` or an older one. Checksums are verified."""
-    with open_zip(file, name, _MANIFEST) as archive:
+    """Read an archive of this `kind`, in `version` or an older one, and verify its checksums."""
+    with open_zip(file, name) as archive:
         manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else {}
         if manifest.get("kind") != kind:
             raise DamagedFileError(f"{name} is not an sb3-ndqn {kind} file. Check the path.")
@@ -112,7 +102,7 @@ def read_archive(file: IO[bytes], name: object, kind: str, version: int) -> Stat
 
 
 def _encode(value: object, blobs: IO[bytes]) -> object:
-    """Plain values and lists stay as they are. Anything else becomes a dict whose one key names its type."""
+    """Turn any value but a plain one or a list into a dict whose one key names its type."""
     if isinstance(value, dict):
         return {"dict": [[key, _encode(item, blobs)] for key, item in value.items()]}
     if isinstance(value, list):
@@ -122,9 +112,9 @@ def _encode(value: object, blobs: IO[bytes]) -> object:
     if isinstance(value, bytes):
         blobs.write(value)
         return {"bytes": len(value)}
-    if isinstance(value, Streamed):
+    if isinstance(value, partial):
         sizes: list[int] = []
-        value.write_to(SimpleNamespace(write=lambda data: sizes.append(blobs.write(data))))
+        value(SimpleNamespace(write=lambda data: sizes.append(blobs.write(data))))
         return {"bytes": sum(sizes)}
     if isinstance(value, th.Tensor):
         return {"tensor": _encode(value.numpy(force=True), blobs)}

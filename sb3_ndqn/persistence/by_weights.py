@@ -23,39 +23,36 @@ _LAST_LAYERS = re.compile(r"q_net\.(advantage\.)?\d+\.bias")
 _HEAD_SIZES = 51, 200  # the defaults of c51 and qr. Other sizes fit either head.
 
 
-def options_by_weights(
-    name: str, saved: ModelFile, attributes: StateDict, given: Settings, members: StateDict
-) -> Settings:
-    """Find the options under which the weights fit, and keep those `given`. It is empty if the saved ones fit."""
-    weights = members.get("policy", {})
+def options_by_weights(saved: ModelFile, attributes: StateDict, recorded: Settings, given: Settings) -> Settings:
+    """Find options under which the weights fit, and keep those `given`. Return none if the `recorded` ones fit."""
+    weights = saved.parameters.get("policy", {})
     shapes = {key.removeprefix("q_net."): each.shape for key, each in weights.items() if key.startswith("q_net.")}
-    recorded = {key: saved.option(key) for key in NETWORK_OPTIONS if key in given}
     attributes = NETWORK_OPTIONS | attributes
-    given = {key: _as_in_version_1(key, value) for key, value in given.items()}
-    if _fits(attributes | recorded, shapes):
+    as_saved = attributes | {key: option for key, option in recorded.items() if key in given}
+    if _shapes(as_saved) == shapes:
         return {}
-    choices = _choices(attributes, shapes) | {key: [given[key]] for key in NETWORK_OPTIONS if key in given}
+    choices = _choices(attributes, shapes) | {key: [_in_version_1(key, given[key])] for key in recorded if key in given}
     for values in sorted(product(*map(enumerate, choices.values())), key=lambda row: sum(i > 0 for i, _ in row)):
         options = {key: value for key, (_, value) in zip(choices, values, strict=True)}
-        if _fits(attributes | options, shapes):
-            _tell_of_guesses(name, attributes, options)
+        if _shapes(attributes | options) == shapes:
+            _tell_of_guesses(saved.name, attributes, options)
             return options
-    if not _fits(attributes | recorded, None):
+    if _shapes(as_saved) is None:
         return {}  # the network cannot be built at all, and the first error says why
     raise ValueError(
-        f"The weights in {name} do not fit its settings, as when head, ensemble or torso was assigned after the model "
-        "had been built. Pass those that it was built with to NDQN.load, as in head={'kind': 'qr', 'quantiles': 32}."
+        f"The weights in {saved.name} do not fit its settings, as when head, ensemble or torso was assigned later. "
+        "Pass those that it was built with to NDQN.load, as in head={'kind': 'qr', 'quantiles': 32}."
     )
 
 
-def _as_in_version_1(name: str, option: object) -> object:
-    """There, a c51 head always had a fixed range."""
+def _in_version_1(name: str, option: object) -> object:
+    """Give an option the meaning that it had in version 1, where a c51 head always had a fixed range."""
     head = checked({name: option})[name] if name == "head" else {}
     return C51_ENDS | head if head.get("kind") == "c51" else option
 
 
 def _choices(attributes: StateDict, shapes: StateDict) -> dict[str, list[object]]:
-    """For each option the values to try, of which the first is the likeliest."""
+    """List the values to try for each option, the likeliest first."""
     is_on = {key: any(re.match(sign, name) for name in shapes) for key, sign in _SIGNS.items()}
     choices: dict[str, list[object]] = {key: [on and (attributes[key] or True)] for key, on in is_on.items()}
     widths = [shape[0] for name, shape in shapes.items() if _LAST_LAYERS.fullmatch(name)]
@@ -79,20 +76,20 @@ def _atoms_of(head: object) -> int:
     return settings.get("atoms") or settings.get("quantiles") or 1
 
 
-def _fits(attributes: StateDict, shapes: StateDict | None) -> bool:
-    """Whether a network with these attributes can be built, and has weights of those shapes if any are given."""
+def _shapes(attributes: StateDict) -> StateDict | None:
+    """Return the shapes of the weights of a network with these attributes, or None if it cannot be built."""
     try:
         with warnings.catch_warnings(action="ignore"):
             options = checked({key: attributes[key] for key in NETWORK_OPTIONS}) | {"average_weights": 0}
             spaces = attributes["observation_space"], Actions(attributes["action_space"]).flat
             policy = make_policy(attributes["policy_class"], attributes["policy_kwargs"], options, *spaces, float)
     except (ValueError, RuntimeError, TypeError, KeyError, AssertionError):
-        return False
-    return shapes is None or shapes == {key: each.shape for key, each in policy.q_net.state_dict().items()}
+        return None
+    return {key: each.shape for key, each in policy.q_net.state_dict().items()}
 
 
 def _tell_of_guesses(name: str, attributes: StateDict, options: Settings) -> None:
-    """Weights do not show every setting, such as the range of c51."""
+    """Warn of options whose settings the weights do not all show, such as the range of c51."""
     guessed = {key: value for key, value in options.items() if value != attributes[key] and key not in _SIGNS}
     if guessed := {key: value for key, value in guessed.items() if value not in ("scalar", 1, None, False)}:
         warnings.warn(

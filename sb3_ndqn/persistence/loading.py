@@ -14,15 +14,15 @@ from stable_baselines3.common.save_util import recursive_setattr
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
 
 from sb3_ndqn.aliases import Settings, StateDict
-from sb3_ndqn.config.options import OPTIONS
+from sb3_ndqn.config.options import NETWORK_OPTIONS, OPTIONS, checked, takes_weights_of
+from sb3_ndqn.config.values import reject_unknown
 from sb3_ndqn.encoding.gate import Gate
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
 from sb3_ndqn.persistence.by_weights import options_by_weights
 from sb3_ndqn.persistence.generators import global_generators_kept
-from sb3_ndqn.persistence.model_file import REPLAY_MEMBER, SYSTEM_MEMBER, ModelFile
-from sb3_ndqn.persistence.parameters import VARIABLES, read_members, require_known
+from sb3_ndqn.persistence.model_file import REPLAY_MEMBER, ModelFile
 from sb3_ndqn.persistence.replay_file import file_of_pickled
-from sb3_ndqn.persistence.saved_code import OPTIMIZER, admit_attributes
+from sb3_ndqn.persistence.saved_code import OPTIMIZER, admit_attributes, names_code
 from sb3_ndqn.spaces.observations import describe
 
 _SPACES = ("observation_space", "action_space")
@@ -50,6 +50,7 @@ class Builder(NamedTuple):
 
 
 def load_model(builder: Builder, path: PathOrFile, request: Request) -> Any:
+    """Open a model. One that gets neither an env nor a seed leaves the global generators as they were."""
     is_bystander = request.env is None and request.overrides.get("seed") is None
     with open_to_read(path, ".zip") as file, global_generators_kept() if is_bystander else nullcontext():
         model = _load(builder, file, Gate(path, request.trust), request)
@@ -59,82 +60,61 @@ def load_model(builder: Builder, path: PathOrFile, request: Request) -> Any:
 
 
 def _load(builder: Builder, file: IO[bytes], gate: Gate, request: Request) -> Any:
-    saved = ModelFile(file, gate.name)
+    saved = ModelFile(file, gate, request.device)
     if request.print_system_info:
-        _print_systems(file)
-    model_class = builder.model_class
-    known = {*OPTIONS, *inspect.signature(model_class).parameters}
-    given = saved.replacements(request.overrides, request.custom_objects, known)
-    # Of policy_kwargs as a keyword, SB3 only checks that they are the saved ones.
-    to_compare = {"policy_kwargs": given.pop("policy_kwargs")} if "policy_kwargs" in request.overrides else {}
-    members = read_members(file, gate, request.device)
-
-    decoded = saved.attributes(skipped=[*given, *["env"] * (request.env is not None)])
-    if (pickled_replay := file_of_pickled(decoded.get("replay_buffer"), gate)) is not None:
-        del decoded["replay_buffer"]
-    attributes, withheld = admit_attributes(decoded, gate, model_class, members.get(OPTIMIZER), request.env is not None)
+        print("== CURRENT SYSTEM INFO ==", get_system_info(print_info=False)[1], sep="\n")
+        print("== SAVED MODEL SYSTEM INFO ==", saved.system_info, sep="\n")
+    decoded = saved.attributes()
+    recorded = {key: decoded.get(key, default) for key, default in NETWORK_OPTIONS.items()}
+    given = _replacements(request, {*OPTIONS, *decoded}, builder.model_class)
+    kept = {key: value for key, value in decoded.items() if key not in given}
+    if request.env is not None:
+        kept.pop("env", None)
+    if (old_replay := file_of_pickled(kept.get("replay_buffer"), gate)) is not None:
+        del kept["replay_buffer"]
+    attributes, withheld = admit_attributes(kept, gate, builder.model_class, request.env is not None)
     attributes |= _spaces_like_gyms(saved, attributes, request.env) | given
-    attributes["policy_kwargs"] = _policy_kwargs(attributes.get("policy_kwargs", {}), **to_compare)
-    if "policy_kwargs" in withheld:
-        withheld["policy_kwargs"] = withheld["policy_kwargs"]._replace(idle=attributes["policy_kwargs"])
-        members.pop(OPTIMIZER, None)
-
+    attributes["policy_kwargs"] = _policy_kwargs(attributes, request.overrides.get("policy_kwargs"))
+    if "policy_kwargs" in withheld:  # the optimiser's state is for a class that was not let in
+        withheld["policy_kwargs"].optimizer_state = saved.parameters.pop(OPTIMIZER, None)
     try:
-        if (misfit := saved.misfit(given)) is not None:
-            raise ValueError(misfit)
-        model = _model_with(builder, attributes, members, request, gate, "policy_kwargs" in withheld)
+        _require_same_network(saved.name, recorded, given)
+        model = _build(builder, attributes, saved, request, "policy_kwargs" in withheld)
     except (ValueError, RuntimeError):
         # Version 1 recorded options that were assigned after the network had been built.
-        if saved.version != 1 or not (actual := options_by_weights(gate.name, saved, attributes, given, members)):
+        if saved.version != 1 or not (actual := options_by_weights(saved, attributes, recorded, given)):
             raise
-        model = _model_with(builder, attributes | actual, members, request, gate, "policy_kwargs" in withheld)
+        model = _build(builder, attributes | actual, saved, request, "policy_kwargs" in withheld)
     model.training_run.withheld = withheld
     model.training_run.choices.given |= given.keys() & OPTIONS.keys()
     model.training_run.record.came_from(gate)
-    _load_included_replay(model, file, pickled_replay)
+    with zipfile.ZipFile(file) as archive:
+        if replay := archive.open(REPLAY_MEMBER) if REPLAY_MEMBER in archive.namelist() else old_replay:
+            model.load_replay_buffer(replay, truncate_last_traj=False)
     return model
 
 
-def _model_with(
-    builder: Builder, attributes: StateDict, members: StateDict, request: Request, gate: Gate, skips_optimizer: bool
-) -> Any:
-    if missing := [key for key in ("policy_class", *_SPACES) if key not in attributes]:
-        raise ValueError(f"{gate.name} was saved without its {missing[0]}, so no model can be built from it.")
-    attributes = dict(attributes)
-    env = attributes.pop("env", None)
-    if request.env is not None:
-        env = builder.wrap_env(request.env, attributes.get("verbose", 0))
-        check_for_correct_spaces(env, *(attributes[key] for key in _SPACES))
-        attributes |= {"n_envs": env.num_envs} | ({"_last_obs": None} if request.force_reset else {})
-    model = builder.model_class(
-        policy=attributes["policy_class"], env=env, device=request.device, _init_setup_model=False
-    )
-    vars(model).update(attributes)
-    builder.set_up(model)
+def _replacements(request: Request, known: set[str], model_class: type) -> Settings:
+    """Return what the user gives in place of saved attributes. As in SB3, an unknown custom object is skipped."""
+    reject_unknown(request.overrides, {*known, *inspect.signature(model_class).parameters}, "NDQN.load")
+    objects = {key: value for key, value in request.custom_objects.items() if key in known}
+    return objects | {key: value for key, value in request.overrides.items() if key != "policy_kwargs"}
 
-    with_state, variable_names = builder.torch_names(model)
-    parameters = {name: state for name, state in members.items() if name != VARIABLES}
-    variables = members.get(VARIABLES) or {}
-    require_known(gate.name, parameters, with_state)
-    require_known(gate.name, variables, variable_names)
-    if skips_optimizer:
-        parameters[OPTIMIZER] = model.policy.optimizer.state_dict()
-    had_target = _drop_target_from_optimizer(parameters, model.policy.optimizer)
-    model.set_parameters(parameters, exact_match=True, device=request.device)
-    if had_target:
-        warnings.warn(
-            "This zip is from SB3 before 2.4, so we truncated the optimizer state to the online network. "
-            "Nothing is lost.",
-            stacklevel=2,
+
+def _policy_kwargs(attributes: StateDict, expected: Settings | None) -> Settings:
+    """Return the policy's arguments. Those that `load` got as a keyword are only compared with them, as in SB3."""
+    stored = dict(attributes.get("policy_kwargs") or {})
+    stored.pop("device", None)  # which early versions of SB3 recorded
+    if expected is not None and expected != stored:
+        raise ValueError(
+            f"The specified policy kwargs do not equal the stored policy kwargs. Stored kwargs: {stored}, "
+            f"specified kwargs: {expected}. To replace them, put them in custom_objects."
         )
-    for name, variable in variables.items():
-        if variable is not None:
-            recursive_setattr(model, f"{name}.data", variable.data)
-    return model
+    return stored
 
 
 def _spaces_like_gyms(saved: ModelFile, attributes: StateDict, env: object) -> StateDict:
-    """Gymnasium has changed the bounds of some of Gym's envs, CartPole among them, so the env's own spaces stand in."""
+    """Take the env's spaces for those of OpenAI Gym, as Gymnasium has changed the bounds of CartPole and others."""
     present = {key: getattr(env, key, None) for key in _SPACES if key in attributes and saved.is_from_gym(key)}
     return {
         key: space
@@ -143,42 +123,42 @@ def _spaces_like_gyms(saved: ModelFile, attributes: StateDict, env: object) -> S
     }
 
 
-def _policy_kwargs(saved: Settings, policy_kwargs: Settings | None = None) -> Settings:
-    kept = {key: value for key, value in saved.items() if key != "device"}  # which early versions of SB3 recorded
-    if policy_kwargs is not None and policy_kwargs != kept:
-        raise ValueError(
-            f"The specified policy kwargs do not equal the stored policy kwargs. Stored kwargs: {kept}, "
-            f"specified kwargs: {policy_kwargs}. To replace them, put them in custom_objects."
-        )
-    return kept
+def _require_same_network(name: str, recorded: Settings, given: Settings) -> None:
+    for key, value in checked({key: given[key] for key in recorded.keys() & given.keys()}).items():
+        # A user's class may have moved, so one can stand in for another. Its weights must still fit.
+        if not takes_weights_of(key, value, recorded[key]) and not (names_code(value) and names_code(recorded[key])):
+            raise ValueError(
+                f"{name} has the weights of a network with {key}={recorded[key]!r}, so it cannot be loaded with "
+                f"{key}={value!r}. Leave {key} out, or train a new model."
+            )
 
 
-def _drop_target_from_optimizer(parameters: StateDict, optimizer: th.optim.Optimizer) -> bool:
-    """Before 2.4, SB3 gave the optimiser the target network's weights too, after the online network's."""
-    groups = parameters.get(OPTIMIZER, {}).get("param_groups", [])
-    count = len(optimizer.param_groups[0]["params"])
-    if len(groups) != 1 or len(groups[0]["params"]) != 2 * count:
-        return False
-    parameters[OPTIMIZER] = parameters[OPTIMIZER] | {
-        "param_groups": [groups[0] | {"params": groups[0]["params"][:count]}]
-    }
-    return True
+def _build(builder: Builder, attributes: StateDict, saved: ModelFile, request: Request, new_optimizer: bool) -> Any:
+    """Make an empty model, give it the attributes, set it up and load its tensors."""
+    if missing := [key for key in ("policy_class", *_SPACES) if key not in attributes]:
+        raise ValueError(f"{saved.name} was saved without its {missing[0]}, so no model can be built from it.")
+    attributes = dict(attributes)
+    env = attributes.pop("env", None)
+    if request.env is not None:
+        env = builder.wrap_env(request.env, attributes.get("verbose", 0))
+        check_for_correct_spaces(env, *(attributes[key] for key in _SPACES))
+        attributes |= {"n_envs": env.num_envs} | ({"_last_obs": None} if request.force_reset else {})
+    policy = attributes["policy_class"]
+    model = builder.model_class(policy=policy, env=env, device=request.device, _init_setup_model=False)
+    vars(model).update(attributes)
+    builder.set_up(model)
 
-
-def _load_included_replay(model: Any, file: IO[bytes], pickled: IO[bytes] | None) -> None:
-    if pickled is not None:
-        model.load_replay_buffer(pickled, truncate_last_traj=False)
-    with zipfile.ZipFile(file) as archive:
-        if REPLAY_MEMBER in archive.namelist():
-            with archive.open(REPLAY_MEMBER) as member:
-                model.load_replay_buffer(member, truncate_last_traj=False)
-
-
-def _print_systems(file: IO[bytes]) -> None:
-    print("== CURRENT SYSTEM INFO ==")
-    get_system_info()
-    with zipfile.ZipFile(file) as archive:
-        is_known = SYSTEM_MEMBER in archive.namelist()  # since SB3 1.3
-        print(
-            "== SAVED MODEL SYSTEM INFO ==", archive.read(SYSTEM_MEMBER).decode() if is_known else "Unknown", sep="\n"
-        )
+    saved.require_known(*builder.torch_names(model))
+    fresh = model.policy.optimizer.state_dict()
+    parameters = saved.parameters | ({OPTIMIZER: fresh} if new_optimizer else {})
+    groups, count = parameters.get(OPTIMIZER, {}).get("param_groups", []), len(fresh["param_groups"][0]["params"])
+    if has_target := len(groups) == 1 and len(groups[0]["params"]) == 2 * count:  # before 2.4, SB3 listed its weights
+        online = groups[0] | {"params": groups[0]["params"][:count]}
+        parameters[OPTIMIZER] = parameters[OPTIMIZER] | {"param_groups": [online]}
+    model.set_parameters(parameters, exact_match=True, device=request.device)
+    if has_target:
+        warnings.warn("This zip is from SB3 before 2.4, so we truncated the optimizer state to q_net.", stacklevel=2)
+    for name, variable in saved.variables.items():
+        if variable is not None:
+            recursive_setattr(model, f"{name}.data", variable.data)
+    return model

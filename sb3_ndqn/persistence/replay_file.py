@@ -15,7 +15,7 @@ from sb3_ndqn.encoding.gate import Gate, RefusedError
 from sb3_ndqn.encoding.pickles import read_large_pickle
 from sb3_ndqn.encoding.references import Reference, unpickle
 from sb3_ndqn.persistence import migrations
-from sb3_ndqn.persistence.archive import read_archive, reporting_damage, require_match, write_archive
+from sb3_ndqn.persistence.archive import peek, read_archive, reporting_damage, require_match, write_archive
 from sb3_ndqn.persistence.atomic import PathOrFile, atomic_write, open_to_read
 from sb3_ndqn.persistence.migrations import VERSION
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
@@ -73,7 +73,7 @@ def save_replay(path: PathOrFile, buffer: ReplayBuffer | None) -> None:
 def read_replay(path: PathOrFile, buffer: CompressedReplayBuffer, trust: bool) -> None:
     """Replace what `buffer` holds. As in SB3, it takes the capacity of the file, so no transition is dropped."""
     with open_to_read(path, ".pkl") as file:
-        if _is_pickle(file):
+        if peek(file, 1) == pickle.PROTO:
             _import_sb3_replay(_unpickled_buffer(file, Gate(path, trust)), path, buffer)
         else:
             restore_replay(read_archive(file, path, "replay", VERSION), path, buffer)
@@ -84,7 +84,7 @@ def read_replay(path: PathOrFile, buffer: CompressedReplayBuffer, trust: bool) -
 def read_foreign_replay(path: PathOrFile, env: VecEnv | None, ends_episodes: bool, trust: bool) -> ReplayBuffer:
     """Read the pickle of a user's `replay_buffer_class`, and make it ready as SB3 does."""
     with open_to_read(path, ".pkl") as file:
-        if not _is_pickle(file):
+        if peek(file, 1) != pickle.PROTO:
             raise ValueError(f"{path} is no replay of a replay_buffer_class. Load it into a model that has none.")
         buffer = _unpickled_buffer(file, Gate(path, trust))
     if isinstance(buffer, HerReplayBuffer):
@@ -108,18 +108,13 @@ def _unpickled_buffer(file: IO[bytes], gate: Gate) -> ReplayBuffer:
     return buffer
 
 
-def _is_pickle(file: IO[bytes]) -> bool:
-    start = file.tell()
-    first = file.read(1)
-    file.seek(start)
-    return first == pickle.PROTO
-
-
 def replay_content(buffer: CompressedReplayBuffer) -> StateDict:
+    """Return what a replay file or a snapshot keeps of our buffer."""
     return {"layout": _layout(buffer) | {"downscale": buffer.downscale}, "state": buffer.state_dict()}
 
 
 def restore_replay(content: StateDict, name: object, buffer: CompressedReplayBuffer) -> None:
+    """Undo `replay_content`, or refuse a replay of other spaces."""
     require_match(name, content["layout"], _layout(buffer) | {"downscale": buffer.downscale})
     buffer.load_state_dict(migrations.replay(content)["state"])
 

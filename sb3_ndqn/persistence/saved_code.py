@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
 
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -25,38 +27,46 @@ _OPTIMIZER_KEYS = ("optimizer_class", "optimizer_kwargs")
 OPTIMIZER = "policy.optimizer"
 
 
-class Withheld(NamedTuple):
+@dataclass
+class Withheld:
     """A saved setting that was not let in. The model cannot train until it is replaced, and saves it as it came."""
 
     saved: Any
-    idle: Any  # what the attribute holds in its place
     message: str
     optimizer_state: StateDict | None = None
 
 
 def admit_attributes(
-    saved: StateDict, gate: Gate, model_class: type, optimizer_state: StateDict | None, has_env: bool
+    saved: StateDict, gate: Gate, model_class: type, has_env: bool
 ) -> tuple[StateDict, dict[str, Withheld]]:
-    """Turn the references among a model's attributes into classes and objects. Also returns what it withheld."""
-    attributes, withheld = {}, {}
+    """Turn the references among a model's attributes into classes and objects, and also return what was withheld."""
+    attributes: StateDict = {}
+    reasons: dict[str, object] = {}
     for key, value in saved.items():
         try:
             _require_own_place(key, value, gate, model_class)
             attributes[key] = _admitted(key, value, gate)
         except RefusedError as error:
             remedy = f"Pass your own to NDQN.load, as custom_objects={{{key!r}: ...}}."
+            reasons[key] = refusal = gate.explained(error, f"its {key}", remedy)
             try:
-                idle = _idle_value(key, value, gate)
+                attributes[key] = _idle_value(key, value, gate)
             except (KeyError, RefusedError):
-                raise gate.explained(error, f"its {key}", remedy) from error
-            message = f"This model can predict, but not train: {gate.explained(error, f'its {key}', remedy)}"
-            withheld[key] = Withheld(value, idle, message, optimizer_state if key == "policy_kwargs" else None)
-    withheld |= _withheld_buffer(saved, attributes, withheld, has_env)
-    return attributes | {key: each.idle for key, each in withheld.items()}, withheld
+                raise refusal from error
+    buffer_class = attributes.get("replay_buffer_class")
+    if not has_env and isinstance(buffer_class, type) and issubclass(buffer_class, HerReplayBuffer):
+        reasons["replay_buffer_class"] = "its HerReplayBuffer needs an env. Load it with env=."
+    if reason := reasons.get("replay_buffer_class") or reasons.get("replay_buffer_kwargs"):  # they only work together
+        for key in _IDLE_BUFFER.keys() & saved.keys():
+            attributes[key] = _idle_value(key, saved[key], gate)
+            reasons[key] = reason
+    return attributes, {
+        key: Withheld(saved[key], f"This model can predict, but not train: {reason}") for key, reason in reasons.items()
+    }
 
 
 def _require_own_place(key: str, value: object, gate: Gate, model_class: type) -> None:
-    """An attribute must not hide a method, and an env's id makes Gymnasium import the module that it names."""
+    """Refuse an attribute that would hide a method, and an env's id, whose module Gymnasium would import."""
     is_method = inspect.isroutine(getattr(model_class, key, None))
     if not gate.trust and (is_method or (key == "env" and isinstance(value, str))):
         raise RefusedError(f"{value!r:.100}, which could run code")
@@ -87,25 +97,13 @@ def _admitted_part(name: str, state: StateDict, gate: Gate) -> StateDict:
 
 
 def _idle_value(key: str, saved: Any, gate: Gate) -> Any:
-    """Raises a KeyError or a RefusedError if the model needs the saved value to predict."""
+    """Return what stands in for a setting. Raise a KeyError or a RefusedError if `predict` needs the saved one."""
     if key == "policy_kwargs" and isinstance(saved, dict):
         return _admitted(key, {name: item for name, item in saved.items() if name not in _OPTIMIZER_KEYS}, gate)
-    return (_IDLE | _IDLE_BUFFER)[key]
-
-
-def _withheld_buffer(
-    saved: StateDict, attributes: StateDict, withheld: dict[str, Withheld], has_env: bool
-) -> dict[str, Withheld]:
-    """A buffer's class and its arguments only work together, and HER's only with an env."""
-    messages = [withheld[key].message for key in _IDLE_BUFFER if key in withheld]
-    buffer_class = attributes.get("replay_buffer_class")
-    if not has_env and isinstance(buffer_class, type) and issubclass(buffer_class, HerReplayBuffer):
-        messages.append("This model can predict, but not train: its HerReplayBuffer needs an env. Load it with env=.")
-    keys = [key for key in _IDLE_BUFFER if key in saved and messages]
-    return {key: Withheld(saved[key], {} if key.endswith("kwargs") else None, messages[0]) for key in keys}
+    return copy((_IDLE | _IDLE_BUFFER)[key])
 
 
 def names_code(option: object) -> bool:
-    """Whether an option, as it was saved or as it is given, is a class or a function of the user's."""
+    """Say whether an option, as it was saved or as it is given, is a class or a function of the user's."""
     kind = option.get("kind") if isinstance(option, Mapping) else option
     return is_own(kind) or isinstance(kind, Reference)

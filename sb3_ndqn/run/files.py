@@ -1,18 +1,20 @@
 """Giving a Run weights and data from elsewhere."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch as th
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.values import Flag, check
+from sb3_ndqn.encoding.gate import Gate
 from sb3_ndqn.logged.adding import add_log
 from sb3_ndqn.logged.formats import LogSource
 from sb3_ndqn.networks.torch_private import player_of
-from sb3_ndqn.persistence import model_file, replay_file
+from sb3_ndqn.persistence import replay_file
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
-from sb3_ndqn.persistence.parameters import check_parameters, read_parameters
+from sb3_ndqn.persistence.model_file import ModelFile
+from sb3_ndqn.persistence.parameters import check_parameters
 from sb3_ndqn.persistence.weights_file import read_weights, weights_layout, write_weights
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.run import build
@@ -38,8 +40,9 @@ def checked_parameters(
     parameters, mask_source = source, None
     if not isinstance(source, dict):
         with open_to_read(source, ".zip") as file:
-            parameters = read_parameters(file, source, device, names)
-            mask_source = model_file.saved_mask_source(file, source)
+            saved = ModelFile(file, Gate(source, trust=False), device)
+        saved.require_known(names)
+        parameters, mask_source = saved.parameters, saved.mask_source()
     aliases = {"q_net": run.policy.q_net, "q_net_target": run.policy.q_net_target}
     check_parameters(parameters, dict(run.policy.named_modules(prefix="policy")) | aliases, exact_match)
     run.wait()
@@ -67,14 +70,12 @@ def read_replay(run: Run, site: build.Site, path: PathOrFile, truncate: bool, tr
     """Return a new buffer with the file's content, as a bad file must leave the present one whole."""
     keep_resumed_run(run, "load_replay_buffer")
     if issubclass(run.config.replay_buffer_class or CompressedReplayBuffer, CompressedReplayBuffer):
-        own = cast(
-            CompressedReplayBuffer, build.make_buffer(run.config, site, run.actions, run.masks, run.actor.guides)
-        )
-        replay_file.read_replay(path, own, trust)
+        buffer: Any = build.make_buffer(run.config, site, run.actions, run.masks, run.actor.guides)
+        replay_file.read_replay(path, buffer, trust)
         if truncate:
-            own.end_episodes()
-        return own
-    buffer = replay_file.read_foreign_replay(path, run.env, truncate, trust)
+            buffer.end_episodes()
+    else:
+        buffer = replay_file.read_foreign_replay(path, run.env, truncate, trust)
     buffer.device = site.device
     return buffer
 

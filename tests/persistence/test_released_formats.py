@@ -126,7 +126,7 @@ def test_a_model_opens_whole(released, tmp_path):
     model.save(tmp_path / "again.zip")
     data, old_weights, _ = load_from_zip_file(files / "model.zip", device="cpu")  # as SB3 unpickles it
     with (tmp_path / "again.zip").open("rb") as file:
-        saved = Gate("again", trust=True).admit(ModelFile(file, "again").attributes())
+        saved = (gate := Gate("again", trust=True)).admit(ModelFile(file, gate, "cpu").attributes())
     new = saved, load_from_zip_file(tmp_path / "again.zip", load_data=False, device="cpu")[1]
     old = migrations.model(data), old_weights
     of_running_episodes, rebuilt = ("followed", "waiting"), ("lr_schedule", "exploration_schedule", "_ndqn_format")
