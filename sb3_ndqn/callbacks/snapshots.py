@@ -23,7 +23,7 @@ from sb3_ndqn.config.values import (
     Range,
     check_each,
 )
-from sb3_ndqn.envs.state.vec_state import capture_failed_vec_env, capture_vec_env, note_settings
+from sb3_ndqn.envs.state.vec_state import EnvState
 from sb3_ndqn.envs.vec_source import came_from_env
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.callback_state import CallbackStates
@@ -89,7 +89,7 @@ class SnapshotCallback(RunHooks):
         self._found: tuple[Path, StateDict] | None = None
         self._callback_states = CallbackStates([], skip=self)
         self._restore_callbacks: Callable[[], None] | None = None
-        self._sound_env: tuple[StateDict, float] | None = None  # its newest state from between rollouts, and when
+        self._env: EnvState | None = None  # None offline
 
     @property
     def has_earlier_run(self) -> bool:
@@ -99,8 +99,7 @@ class SnapshotCallback(RunHooks):
     def on_run_planned(self, callbacks: list[BaseCallback], env: VecEnv | None) -> None:
         """Note how the callbacks and the env were built, so that a resume can tell their settings from their state."""
         self._callback_states = CallbackStates(callbacks, skip=self)
-        if env is not None:
-            note_settings(env)
+        self._env = None if env is None else EnvState(env)
 
     def read(self) -> None:
         """Read the snapshot to resume from, if that has not been done. `learn` does it otherwise."""
@@ -151,7 +150,7 @@ class SnapshotCallback(RunHooks):
         model = self.model
         run_state.require_same_call(model.training_run, content, path)
         self._settings.require_no_undone_edit(content["settings"], path)
-        restarted_as = run_state.restore_run(model, content, path)
+        restarted_as = run_state.restore_run(model, content, path, self._env)
         self._settings.load_state_dict(content["settings"])
         self._curves.load_state_dict(content["log"])
         if restarted_as is None:
@@ -235,28 +234,25 @@ class SnapshotCallback(RunHooks):
             handler(number, None)
 
     def _on_exit(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
-        if error is None or not came_from_env(error) or self._sound_env is None:
+        if error is None or not came_from_env(error) or self._env is None or self._env.latest is None:
             return
         if self.model.num_timesteps != self.folder.newest_step():
             try:
-                self._write_after_failure(error, *self._sound_env)
+                self._write_after_failure(error, self._env)
             except Exception as second:  # it must not hide the first
                 warnings.warn(f"No snapshot was written after the env failed ({second}).", stacklevel=1)
         if (step := self.folder.newest_step()) is not None:
             error.add_note(f"A resume from {self.folder.path} starts at step {step}.")
         self._interrupt()  # Ctrl-C also reaches the env's workers, whose end is then no fault of theirs
 
-    def _write_after_failure(self, error: BaseException, sound_env: StateDict, taken_at: float) -> None:
+    def _write_after_failure(self, error: BaseException, env: EnvState) -> None:
         if (games := self.model.ep_info_buffer) is not None:
             self.model.ep_info_buffer = deque((game for game in games if math.isfinite(game["r"])), games.maxlen)
         reason = f"the env failed ({type(error).__name__}) at step {self.model.num_timesteps}"
-        self._write(capture_failed_vec_env(self.training_env, sound_env, time.monotonic() - taken_at, reason))
+        self._write(env.state_after_failure(reason))
 
     def _capture_env(self) -> StateDict | None:
-        if self.model.training_run.progress.call.is_offline:
-            return None
-        self._sound_env = capture_vec_env(self.training_env), time.monotonic()
-        return self._sound_env[0]
+        return None if self._env is None else self._env.state_dict()
 
     def _platform(self, env: StateDict | None) -> dict[str, str]:
         return describe_platform(self.model.device, self.model.backend_in_use, env)

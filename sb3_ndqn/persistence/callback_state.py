@@ -5,6 +5,7 @@ import inspect
 import zipfile
 from collections import Counter, deque
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import cloudpickle
@@ -14,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.encoding.references import unpickle
-from sb3_ndqn.envs.state.vec_state import capture_vec_env, restore_vec_env
+from sb3_ndqn.envs.state.vec_state import EnvState
 from sb3_ndqn.log_failures import only_warning
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.persistence.hooks import RunHooks
@@ -36,6 +37,7 @@ class CallbackState:
         # A subclass that only inherits the methods may have added attributes, of which they know nothing.
         self._states_all = self._has_methods and "state_dict" in vars(type(callback))
         self._as_built = self._as_started = self._digests()
+        self._state_of = cache(EnvState)
 
     def note_start(self) -> None:
         """Note the attributes once the callback has started, and so has derived its other settings."""
@@ -48,7 +50,9 @@ class CallbackState:
             "values": cloudpickle.dumps({name: attributes[name] for name in digests}),
             "as_built": self._as_built,
             "changed": [name for name in digests if digests[name] != self._as_started.get(name)],
-            "envs": {name: capture_vec_env(env) for name, env in attributes.items() if isinstance(env, VecEnv)},
+            "envs": {
+                name: self._state_of(env).state_dict() for name, env in attributes.items() if isinstance(env, VecEnv)
+            },
         }
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -59,7 +63,7 @@ class CallbackState:
             self._callback.load_state_dict(unpickle(state["own"]))
         for name, env_state in state["envs"].items():
             if isinstance(env := getattr(self._callback, name, None), VecEnv):
-                restore_vec_env(env, env_state)  # if it cannot be done, an evaluation starts with a reset anyway
+                self._state_of(env).load_state_dict(env_state)  # if it fails, an evaluation starts with a reset anyway
 
     def _restore(self, values: StateDict, state: StateDict) -> None:
         kind = type(self._callback)

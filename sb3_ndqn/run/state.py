@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.envs.state.vec_state import restore_vec_env
+from sb3_ndqn.envs.state.vec_state import EnvState
 from sb3_ndqn.envs.vec_envs import seed_if_able
 from sb3_ndqn.learning.metrics import require_finite_weights
 from sb3_ndqn.persistence.foreign_replay import capture_foreign, restore_foreign
@@ -55,7 +55,7 @@ def require_same_call(run: Run, state: StateDict, name: object) -> None:
         )
 
 
-def restore_run(model: Any, state: StateDict, name: object) -> str | None:
+def restore_run(model: Any, state: StateDict, name: object, env: EnvState | None) -> str | None:
     """Put a model that is about to learn back into `state`. If its episodes must restart, return why."""
     run: Run = model.training_run
     is_offline = run.progress.call.is_offline
@@ -71,7 +71,7 @@ def restore_run(model: Any, state: StateDict, name: object) -> str | None:
     run.use(run.env, run.replay_buffer)
     model.set_parameters(state["parameters"])
     run.load_state_dict(state)
-    obstacle = None if is_offline else _restore_env(run, model.env, state["env"])
+    obstacle = None if env is None else _restore_env(run, env, state["env"])
     restore_random(model, state["random"])
     configure(model, run.choices.for_resumed_run(run.config, state["head_start"]))
     if obstacle is not None:
@@ -79,13 +79,13 @@ def restore_run(model: Any, state: StateDict, name: object) -> str | None:
     return obstacle
 
 
-def _restore_env(run: Run, env: Any, state: StateDict) -> str | None:
+def _restore_env(run: Run, env: EnvState, state: StateDict) -> str | None:
     progress, (length, unit) = run.progress, run.config.train_freq
     if state["restart"] and unit is TrainFrequencyUnit.STEP:
         # The run may have stopped within a rollout, and must still end on its budget.
         steps = (progress.steps - progress.call.first) // run.n_envs % length
         progress.unfinished_rollout = (steps, 0) if steps else None
-    obstacle = restore_vec_env(env, state)
+    obstacle = env.load_state_dict(state)
     return _ACTORS_RESTART if run.crew.is_at_work else obstacle
 
 

@@ -21,8 +21,8 @@ from sb3_ndqn.callbacks.signals import STOP_SIGNALS
 from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
 from sb3_ndqn.envs.adapters.episode_cap import cap_inside
 from sb3_ndqn.envs.adapters.plain_spaces import plain
-from sb3_ndqn.envs.copying import FACTORY
 from sb3_ndqn.envs.recipes.recipe import Recipe, warn_of_lost_statistics
+from sb3_ndqn.envs.state.copying import FACTORY
 from sb3_ndqn.zoo.entry import Entry, OwnKeys
 from sb3_ndqn.zoo.python_values import classes_in
 

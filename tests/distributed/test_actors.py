@@ -24,7 +24,7 @@ from sb3_ndqn.distributed import ray_nodes
 from sb3_ndqn.distributed.actors import env_calls, fleet, shell, source, worker
 from sb3_ndqn.distributed.actors.priorities import first_errors
 from sb3_ndqn.envs import NativeAtariVecEnv, SelfPlayEnv, VecCountBonus
-from sb3_ndqn.envs.copying import copy_of
+from sb3_ndqn.envs.state.copying import copy_of
 from sb3_ndqn.replay.returns import Returns
 from tests.distributed.hosts_in_process import Hosts
 from tests.distributed.stamps import StampEnv, Witness, assert_each_step_is_stored_once

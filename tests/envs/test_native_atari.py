@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 from sb3_ndqn.envs import NativeAtariVecEnv
 from sb3_ndqn.envs.adapters.episode_cap import cap_inside
 from sb3_ndqn.envs.atari import emulator, screens
-from sb3_ndqn.envs.state.vec_state import capture_vec_env, restore_vec_env
+from sb3_ndqn.envs.state.vec_state import EnvState
 from sb3_ndqn.persistence.archive import read_archive, write_archive
 from tests.helpers import PONG
 
@@ -86,16 +86,16 @@ def test_a_restored_env_goes_on_exactly(env_id, settings, tmp_path):
     first.reset()
     for steps in (45, 7, 0):
         play(first, steps)
-        write_archive(file := io.BytesIO(), "env", 1, capture_vec_env(first))
-        assert restore_vec_env(second, read_archive(file, "env", "env", 1)) is None
+        write_archive(file := io.BytesIO(), "env", 1, EnvState(first).state_dict())
+        assert EnvState(second).load_state_dict(read_archive(file, "env", "env", 1)) is None
         np.testing.assert_equal(play(second, 35), play(first, 35))
     assert games(tmp_path / "0") == games(tmp_path / "1") != []
 
 
 @pytest.mark.filterwarnings("ignore:The program has changed")
 def test_the_state_of_another_game_is_refused():
-    state = capture_vec_env(NativeAtariVecEnv(PONG))
-    assert "its game was 'pong' and is now 'breakout'" in restore_vec_env(NativeAtariVecEnv(BREAKOUT), state)
+    state = EnvState(NativeAtariVecEnv(PONG)).state_dict()
+    assert "its game was 'pong' and is now 'breakout'" in EnvState(NativeAtariVecEnv(BREAKOUT)).load_state_dict(state)
 
 
 def test_each_rom_is_loaded_once_and_a_reset_starts_whole_games(monkeypatch):

@@ -10,10 +10,10 @@ from sb3_ndqn.distributed.actors.source import ActorSource
 from sb3_ndqn.distributed.ray_nodes import require_ray
 from sb3_ndqn.envs.adapters.gym_vector import GymVecEnv
 from sb3_ndqn.envs.adapters.spaces_only import is_spaces_only
-from sb3_ndqn.envs.copying import copy_of
 from sb3_ndqn.envs.exploration.bonus_wrappers import VecBonus
 from sb3_ndqn.envs.games.self_play import self_play_envs
 from sb3_ndqn.envs.source import Source
+from sb3_ndqn.envs.state.copying import copy_of
 from sb3_ndqn.envs.vec_source import VecEnvSource
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.run.run import Run

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ndqn.envs.copying import RECORDED_METHODS
+from sb3_ndqn.envs.state.copying import RECORDED_METHODS
 from sb3_ndqn.spaces import masks
 
 Calls = list[tuple[str, bytes]]  # the name and the pickle of each

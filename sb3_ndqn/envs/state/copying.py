@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from sb3_ndqn.aliases import StateDict
 
 FACTORY = "ndqn_factory"  # a vector env's attribute: a function that builds it anew, without log files
-RECORDED_METHODS = ("set_attr", "env_method")  # an env's stand-ins for these stay behind
+RECORDED_METHODS = ("set_attr", "env_method")  # replaced on the learner's env, so that its copies repeat their calls
 
 
 class Copy(NamedTuple):
