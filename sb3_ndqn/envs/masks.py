@@ -65,12 +65,12 @@ class MaskReader:
     def info_masks(self, masks: list[Any]) -> None:
         self._base.reset_infos = [info | {KEY: mask} for info, mask in zip(self._base.reset_infos, masks, strict=True)]
 
-    def step(self, take_step: Callable[[], Any]) -> Any:
-        """Take a step of the env, and follow any masks in its infos."""
+    def step(self, take_step: Callable[[Any], Any], argument: object) -> Any:
+        """Call `take_step(argument)`, which steps the env, and follow any masks in its infos."""
         if self.source != "info":
-            return take_step()
+            return take_step(argument)
         self.info_masks = [None] * self._env.num_envs  # an env that keeps no infos of its resets must leave no old mask
-        _, _, dones, infos = outcome = take_step()
+        _, _, dones, infos = outcome = take_step(argument)
         after_reset = self.info_masks
         self.info_masks = [after_reset[index] if dones[index] else mask_in(info) for index, info in enumerate(infos)]
         return outcome

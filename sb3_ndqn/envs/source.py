@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """Where a step that has been played already began, and what was chosen."""
+    """A step that another process has played: the observation at its start, and the actions that were chosen."""
 
     obs: Observation
     stored_obs: Observation
@@ -30,11 +30,11 @@ class Turn(NamedTuple):
 
 
 class EnvFailedError(RuntimeError):
-    """The env keeps failing in other processes."""
+    """The copies of the env in other processes keep failing."""
 
 
 class Source(Protocol):
-    """Plays steps. Stepping and collecting are apart, as SB3's callbacks see each outcome first and may change it."""
+    """Plays steps. `step` and `collect` are apart, as SB3's callbacks see each outcome first and may change it."""
 
     env: VecEnv
 
@@ -49,7 +49,7 @@ class Source(Protocol):
         """Return the legal actions where the envs stand, [envs, A], if they have masks."""
 
     def step(self, actions: np.ndarray) -> Outcome:
-        """Take the env's own actions."""
+        """Step the envs with actions in the form of their own action space."""
 
     def collect(
         self, obs: Observation, actions: np.ndarray, outcome: Outcome, step: int

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.envs.adapters.gym_vector import PHASE, TERMINATED, TRUNCATED
 from sb3_ndqn.envs.adapters.last_step import stepper_for
 from sb3_ndqn.envs.masks import SOME_INFOS_LACK_MASKS, MaskReader, find_masks
-from sb3_ndqn.envs.source import EnvFailedError, Outcome
+from sb3_ndqn.envs.source import EnvFailedError, Outcome, Source
 from sb3_ndqn.envs.state.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.envs.vec_envs import final_observations
 from sb3_ndqn.spaces.actions import Actions, choice_counts
@@ -30,7 +29,7 @@ def came_from_env(error: BaseException | None) -> bool:
     return isinstance(error, EnvFailedError) or hasattr(error, _FROM_ENV)
 
 
-class VecEnvSource:
+class VecEnvSource(Source):
     """Steps a vector env that has been reset already, as only then do masks in its infos show."""
 
     def __init__(self, env: VecEnv, actions: Actions, masks: Masks) -> None:
@@ -39,15 +38,14 @@ class VecEnvSource:
         self._masks = masks
         find_masks(masks, env)
         self._reader = MaskReader(env, masks.source)
-        self._step = stepper_for(env, masks.source is not None)
+        step = stepper_for(env, masks.source is not None)
+        self._step: Any = partial(self._reader.step, step) if masks.source == "info" else step
         self._normalizer: Any = unwrap_vec_normalize(env)
-        is_normalized = self._normalizer is not None and self._normalizer.norm_obs
-        if is_normalized and (keys := set(self._normalizer.norm_obs_keys or ()) & {*mask_keys(env.observation_space)}):
-            raise ValueError(
-                f"VecNormalize would turn {min(keys)} into nonsense. List the other keys in norm_obs_keys."
-            )
+        normalized = self._normalizer.norm_obs_keys if self._normalizer and self._normalizer.norm_obs else None
+        for key in set(normalized or ()).intersection(mask_keys(env.observation_space)):
+            raise ValueError(f"VecNormalize would turn {key} into nonsense. List the other keys in norm_obs_keys.")
         # The replay normalises when it samples, unless a later wrapper, such as a frame stack, has reshaped them.
-        self._can_store_raw = bool(self._normalizer) and self._normalizer.observation_space == env.observation_space
+        self._can_store_raw = getattr(self._normalizer, "observation_space", None) == env.observation_space
         self._statistics_before: StateDict = {}
         self._is_first_step = True
         self._acted_under: np.ndarray | None = None
@@ -61,9 +59,6 @@ class VecEnvSource:
     @property
     def stores_raw(self) -> bool:
         return self._can_store_raw and self._normalizer.norm_obs
-
-    def turn(self) -> None:
-        return None
 
     def masks(self, obs: Observation) -> np.ndarray | None:
         try:
@@ -86,9 +81,7 @@ class VecEnvSource:
         if self._normalizer is not None:
             self._statistics_before = dump_statistics(self._normalizer)
         try:
-            return (
-                self._reader.step(partial(self._step, actions)) if self._masks.source == "info" else self._step(actions)
-            )
+            return self._step(actions)
         except Exception as error:
             vars(error)[_FROM_ENV] = True
             raise
@@ -120,9 +113,6 @@ class VecEnvSource:
             vars(error)[_FROM_ENV] = True
             raise
 
-    def log(self, logger: Logger) -> None:
-        pass
-
     def _require_sound(self, obs: Observation, rewards: np.ndarray, step: int) -> None:
         require_finite("observation", obs, step)
         require_finite("reward", rewards, step)
@@ -147,7 +137,7 @@ class VecEnvSource:
     def _legal_after(self, next_obs: Observation, infos: list[Info]) -> np.ndarray:
         legal = self._legal(next_obs)
         for index, info in enumerate(infos if self._masks.source is not None else ()):
-            if info.get("TimeLimit.truncated") or FINAL_KEY in info:  # the reader speaks of the next episode by now
+            if info.get("TimeLimit.truncated") or FINAL_KEY in info:  # the env's present mask is the next episode's
                 mask = self._reader.final_mask(index, info)
                 legal[index] = False if mask is None else self._masks.legal(mask, 1)[0]
                 if mask is None:

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.aliases import Info, StateDict
-from sb3_ndqn.envs.source import Outcome
+from sb3_ndqn.envs.source import Outcome, Source
 from sb3_ndqn.envs.vec_envs import final_observations
 from sb3_ndqn.run.play import Choice
 from sb3_ndqn.run.run import Run
@@ -24,7 +23,7 @@ _REWARD = spaces.Box(-np.inf, np.inf, (), np.float32)
 _FLAG = spaces.Discrete(2)
 
 
-class ReportedSource:
+class ReportedSource(Source):
     """Checks what the user reports, and gives it the form of a vector env's step. The `read` methods change nothing."""
 
     stores_raw = False
@@ -88,9 +87,6 @@ class ReportedSource:
             self.end_episode()
         return Outcome(obs, np.array([reward], np.float32), np.array([terminated or truncated]), [info])
 
-    def turn(self) -> None:
-        return None
-
     def masks(self, obs: Observation) -> np.ndarray | None:
         return self.legal
 
@@ -104,9 +100,6 @@ class ReportedSource:
         masks = () if self.legal is None else (self.legal, self.next_legal)
         next_obs = final_observations(arrived, dones, infos)
         return Transition(obs, actions, rewards, next_obs, dones, infos, *masks), arrived
-
-    def log(self, logger: Logger) -> None:
-        pass
 
     def state_dict(self) -> StateDict:
         return {"obs": self._obs, "score": self._score, "length": self._length}

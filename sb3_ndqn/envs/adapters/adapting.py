@@ -1,4 +1,4 @@
-"""From an env as it comes to one that SB3 can hold."""
+"""Choosing the adapter that makes a user's env one that SB3 can hold."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def adapted(env: Any) -> Any:
 
 
 def policy_for_layout(policy: Any, env: gym.Env | VecEnv) -> Any:
-    """Let any of SB3's policy names do for converted observations, as users need not know that those are a Dict."""
+    """Choose MultiInputPolicy for converted observations, as users need not know that those are a Dict."""
     return "MultiInputPolicy" if policy in ("MlpPolicy", "CnnPolicy") and layout_of(env) is not None else policy
 
 

@@ -1,4 +1,4 @@
-"""One of Gymnasium's vector envs, as one of SB3's."""
+"""The adapter from Gymnasium's vector envs to SB3's."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ class GymVecEnv(VecEnv):
         self.ndqn_layout, space = Layout.of(env.single_observation_space)
         super().__init__(env.num_envs, space, env.single_action_space)
         methods = (getattr(layer, METHOD, None) for layer in layers_of(env))
-        self._own_mask_method = next(filter(callable, methods), None)  # which gives a mask for each env
+        self._own_mask_method: Any = next(filter(callable, methods), None)  # which gives a mask for each env
         self._has_mask_method = self._own_mask_method is not None or self.has_attr(METHOD)
         self._first_mask: object = None  # from the infos of the last reset
         self._started = time.time()
@@ -64,8 +64,8 @@ class GymVecEnv(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         space: Any = self.action_space
-        is_nested = space.shape is None
-        self._actions = concatenate(space, actions, create_empty_array(space, self.num_envs)) if is_nested else actions
+        columns: Any = create_empty_array(space, self.num_envs) if space.shape is None else None
+        self._actions = actions if columns is None else concatenate(space, actions, columns)
 
     def step_wait(self) -> Any:
         batch, rewards, terminated, truncated, batched_infos = self.vector_env.step(self._actions)
@@ -132,7 +132,7 @@ class GymVecEnv(VecEnv):
         return dones
 
     def _masks_while_waiting(self, info: Info) -> Info:
-        """Give the last state's mask, all false if unknown, and one for the action that the reset will ignore."""
+        """Return the last state's mask, all false if unknown, and any valid one for the action that a reset ignores."""
         final = info.get(FINAL_KEY, mask_in(info))
         if self._has_mask_method or self._first_mask is None:
             return {FINAL_KEY: final} if FINAL_KEY in info else {}

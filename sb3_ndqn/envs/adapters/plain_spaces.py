@@ -58,7 +58,7 @@ class VecPlainSpaces(VecEnvWrapper):
 
 
 def plain(env: gym.Env, before_vector_wrapper: bool = False) -> gym.Env:
-    """Wrap the env in `PlainSpaces` if it needs that. A user's vector wrapper gets all that SB3 can pass on to it."""
+    """Wrap the env in `PlainSpaces` if it needs that. A user's vector wrapper gets any space that SB3 can hold."""
     space = env.observation_space
     parts = space.spaces if isinstance(space, spaces.Tuple) else by_key(space).values()
     if before_vector_wrapper and all(part.shape is not None for part in parts):

@@ -100,5 +100,5 @@ def _reset(env: VecEnv) -> object:
 
 def _step_wait(env: VecEnv, in_info: bool = False) -> object:
     reader = MaskReader(env, "info" if in_info else "method")
-    obs, *outcome = reader.step(partial(type(env).step_wait, env))
+    obs, *outcome = reader.step(type(env).step_wait, env)
     return with_masks(obs, reader.read()), *outcome

@@ -47,7 +47,7 @@ def with_wrappers(recipe: Recipe, wrappers: Sequence[str | Settings]) -> Recipe:
 
 
 def on_other_env(recipe: Recipe, env_id: str) -> Recipe:
-    """Change the id. `ALE/*-v5` ids skip 4 frames themselves, which is switched off under AtariWrapper."""
+    """Change the recipe's id. `ALE/*-v5` ids skip 4 frames themselves, which is switched off under AtariWrapper."""
     wrappers = repr(recipe.get("env_wrapper"))
     wrapper_skips = AtariWrapper.__name__ in wrappers and "'frame_skip': 1" not in wrappers
     skip = {"frameskip": 1} if wrapper_skips and is_atari(env_id) else {}
@@ -55,7 +55,7 @@ def on_other_env(recipe: Recipe, env_id: str) -> Recipe:
 
 
 def usual_recipe(env_id: str, space: spaces.Space) -> Recipe:
-    """Guess for a model that records no recipe: SB3's wrappers for Atari pixels, and otherwise the env as it is."""
+    """Guess the recipe of a model that records none: SB3's wrappers for Atari pixels, and otherwise the bare env."""
     if is_atari(env_id) and is_image_space(space):
         frames, side, _ = space.shape or ()
         wrapper = {path_of(AtariWrapper): {"screen_size": side}}
@@ -93,7 +93,7 @@ def normalizers_in(env: gym.Env) -> list[NormalizeObservation]:
 
 
 def build_env(recipe: Recipe, normalization: StateDict | None, cap: Settings | None, **arguments: Any) -> VecEnv:
-    """Put the layers on in the Zoo's order. The `arguments` are those of SB3's `make_vec_env`."""
+    """Build the env, with its wrappers in the Zoo's order. The `arguments` are those of SB3's `make_vec_env`."""
     import_packages(recipe)
     warn_of_lost_statistics(recipe)
     from rl_zoo3.utils import get_wrapper_class

@@ -160,7 +160,7 @@ class EnvRecord:
 
 
 def _admit(value: Any, gate: Gate, kinds: Kinds) -> Any:
-    """Let a recipe's value in. With `kinds` it holds wrappers: paths or classes, alone or as keys to arguments."""
+    """Pass a recipe's value through the gate. With `kinds` it holds wrappers, alone or as keys to their arguments."""
     if kinds and isinstance(value, list):
         return [_admit(item, gate, kinds) for item in value]
     if kinds and isinstance(value, dict):

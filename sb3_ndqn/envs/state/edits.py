@@ -6,7 +6,7 @@ that the resuming program builds otherwise are in docs/resuming.md, under "Editi
 
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypedDict
 
@@ -86,7 +86,7 @@ class EditKeeper:
             found |= {f"{path}.{name}=": Attribute(layer, name, value) for name, value in _made_with(layer).items()}
         return found
 
-    def _walk(self, path: str, owner: object, attributes: StateDict) -> Iterator[tuple[str, Attribute]]:
+    def _walk(self, path: str, owner: object, attributes: Mapping[str, Any]) -> Iterator[tuple[str, Attribute]]:
         for name, value in attributes.items():
             if name.startswith("_np_random"):  # which Gymnasium fills at the first draw
                 continue
