@@ -35,8 +35,6 @@ class EpisodeLog(RunHooks):
         self._tallies = state["tallies"]
 
     def _on_training_start(self) -> None:
-        if not isinstance(self.model, NDQN):
-            raise TypeError(f"EpisodeLog works with NDQN, not with {type(self.model).__name__}.")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         warn_without_monitor(self.training_env, "EpisodeLog sees no games")
         # Of an earlier log, the rows that led up to this model stay.

@@ -5,21 +5,22 @@ from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.callbacks.self_play_pool import FrozenPlayer, Member, current_weights, most_crowded
 from sb3_ndqn.config.values import Count, Fraction, Range, check
 from sb3_ndqn.envs.adapters.plain_spaces import PlainSpaces
 from sb3_ndqn.envs.games.self_play import League, Match, SelfPlayEnv, self_play_envs
+from sb3_ndqn.envs.vec_envs import layers_of
 from sb3_ndqn.ndqn import NDQN
+from sb3_ndqn.persistence.hooks import RunHooks
 
 _POINTS_AT_STAKE = 8  # Elo's K
 _RECENT_GAMES = 100
 
 
-class SelfPlay(BaseCallback):
+class SelfPlay(RunHooks):
     """Gives each `SelfPlayEnv` of the model opponents from a pool of its past weights, and logs its Elo `rating`.
 
     :param steps: The env steps between two copies of the weights
@@ -66,10 +67,6 @@ class SelfPlay(BaseCallback):
         self._outcomes = deque(state["outcomes"], _RECENT_GAMES)
 
     def _init_callback(self) -> None:
-        if not isinstance(self.model, NDQN):
-            raise TypeError(f"SelfPlay works with NDQN, not with {type(self.model).__name__}.")
-        if self.parent is not None:
-            raise ValueError("Give SelfPlay to `learn` itself. Inside an event callback its pool would never grow.")
         envs = _envs_to_serve(self.training_env)
         self._players = {}
         if not self._pool:
@@ -138,20 +135,14 @@ def _envs_to_serve(env: VecEnv) -> list[SelfPlayEnv]:
             "SelfPlay needs the model's env to be a SelfPlayEnv that has no opponent of its own. "
             "Train on sb3_ndqn.envs.SelfPlayEnv(aec_env), or leave out the callback."
         )
-    layers = [layer for member in base.envs if member.unwrapped in envs for layer in _wrappers_of(member)]
-    for layer in (*layers, *_wrappers_of(env)):
+    layers = [layer for member in base.envs if member.unwrapped in envs for layer in layers_of(member)]
+    for layer in (*layers, *layers_of(env)):
         if _changes_play(layer):
             raise ValueError(
                 f"{type(layer).__name__} changes the model's observations or actions, and would not change those of "
                 "its copies in the other seat. Drop it, or make that change in the PettingZoo game, for both players."
             )
     return envs
-
-
-def _wrappers_of(env: gym.Env | VecEnv) -> list[Any]:
-    if isinstance(env, gym.Wrapper):
-        return [env, *_wrappers_of(env.env)]
-    return [env, *_wrappers_of(env.venv)] if isinstance(env, VecEnvWrapper) else []
 
 
 def _changes_play(layer: Any) -> bool:

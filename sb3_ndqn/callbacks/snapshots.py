@@ -1,14 +1,11 @@
 """Snapshots during training, and resuming from them."""
 
 import math
-import signal
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import TracebackType
 from typing import Annotated
 from weakref import WeakValueDictionary
 
@@ -18,22 +15,15 @@ from typing_extensions import TypedDict
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.callbacks.signals import StopRequest
-from sb3_ndqn.config.values import (
-    Count,
-    Range,
-    check_each,
-)
+from sb3_ndqn.config.values import Count, Range, check_each
 from sb3_ndqn.envs.state.vec_state import EnvState
 from sb3_ndqn.envs.vec_source import came_from_env
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.persistence.callback_state import CallbackStates
-from sb3_ndqn.persistence.curves import Curves
+from sb3_ndqn.persistence.callback_state import callback_states
 from sb3_ndqn.persistence.hooks import RunHooks
-from sb3_ndqn.persistence.platform import describe_platform, platform_change
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
-from sb3_ndqn.run import state as run_state
 from sb3_ndqn.run.own_loop import OwnLoop
-from sb3_ndqn.run.settings import RunSettings
+from sb3_ndqn.run.state import RunState
 
 _TRAINING_PER_WRITING = 100  # on a timer, snapshots take a hundredth of the time at most
 _Interval = Annotated[float, Range(0, above_low=True, may_be_infinite=True)]
@@ -45,10 +35,6 @@ class SnapshotRule(TypedDict, total=False):
     seconds: _Interval
     steps: _Interval
     keep: Count
-
-
-class TrainingInterrupted(SystemExit):
-    """A signal stopped training, after a snapshot. Uncaught, it ends the program with that signal's usual status."""
 
 
 class SnapshotCallback(RunHooks):
@@ -82,14 +68,11 @@ class SnapshotCallback(RunHooks):
         super().__init__(verbose)
         self.folder = SnapshotFolder(folder)
         self._seconds, self._steps, self._keep = check_each(SnapshotRule, seconds=seconds, steps=steps, keep=keep)
-        self._resume, self._handle_signals = resume, handle_signals
+        self._resume = resume
+        self._handle_signals = handle_signals
         self._stop = StopRequest()
         self.has_resumed = self._has_read = self._has_served = False
-        self._own_loop: OwnLoop | None = None
         self._found: tuple[Path, StateDict] | None = None
-        self._callback_states = CallbackStates([], skip=self)
-        self._restore_callbacks: Callable[[], None] | None = None
-        self._env: EnvState | None = None  # None offline
 
     @property
     def has_earlier_run(self) -> bool:
@@ -98,7 +81,7 @@ class SnapshotCallback(RunHooks):
 
     def on_run_planned(self, callbacks: list[BaseCallback], env: VecEnv | None) -> None:
         """Note how the callbacks and the env were built, so that a resume can tell their settings from their state."""
-        self._callback_states = CallbackStates(callbacks, skip=self)
+        self._callbacks = callback_states([callback for callback in callbacks if callback is not self])
         self._env = None if env is None else EnvState(env)
 
     def read(self) -> None:
@@ -108,26 +91,29 @@ class SnapshotCallback(RunHooks):
                 raise FileExistsError(f"{self.folder.path} has snapshots. Pass resume=True, or choose another folder.")
             self._found, self._has_read = self.folder.read_newest(), True
 
+    def on_run_resumed(self) -> None:
+        """Restore the other callbacks, which have started by now."""
+        self._state.start()
+
     def _init_callback(self) -> None:
-        if not isinstance(self.model, NDQN):
-            raise TypeError(f"SnapshotCallback works with NDQN, not with {type(self.model).__name__}.")
-        if self.parent is not None:
-            raise ValueError("Give SnapshotCallback to `learn` itself. Inside an event callback it would never run.")
         if self._has_served:
             raise ValueError("A SnapshotCallback serves one call of `learn`. Give each call its own folder.")
         run = self.model.training_run
         self._own_loop = None if run.progress.call.is_offline else run.own_loop
         self._take_folder()
         self._has_served = True
-        self._settings, self._curves = RunSettings(self.model), Curves(self.model)
+        self._state = RunState(self.model, self._env, self._callbacks)
         self.read()
-        if self._found is not None:
-            # Here, and not later, because a progress bar reads the step count as training starts.
+        if self._found is not None:  # here, and not later, because a progress bar reads the steps as training starts
             (path, content), self._found = self._found, None
-            self._restore(path, content)
+            self._state.load_state_dict(content, path)
             self.has_resumed = True
+            if self.verbose >= 1:
+                print(f"Resuming at step {self.model.num_timesteps} from {path}")
+        if self._own_loop is not None:
+            self._stop.on_request = partial(self._own_loop.when_idle, self._stop_between_calls)
         if self._handle_signals is not False:
-            self._listen()
+            self._stop.listen_during(run, self._stop_between_calls)
         run.until_learn_ends.push(self._on_exit)
 
     def _take_folder(self) -> None:
@@ -138,64 +124,66 @@ class SnapshotCallback(RunHooks):
         if self._own_loop is not None:
             _OWN_LOOPS[self.folder.path] = self._own_loop
 
-    def _listen(self) -> None:
-        run = self.model.training_run
-        if self._own_loop is not None:
-            self._stop.on_request = partial(self._own_loop.when_idle, self._stop_between_calls)
-        run.until_learn_ends.enter_context(self._stop.listening())
-        run.while_waiting.append(self._stop_between_calls)
-        run.until_learn_ends.callback(run.while_waiting.remove, self._stop_between_calls)
-
-    def _restore(self, path: Path, content: StateDict) -> None:
-        model = self.model
-        run_state.require_same_call(model.training_run, content, path)
-        self._settings.require_no_undone_edit(content["settings"], path)
-        restarted_as = run_state.restore_run(model, content, path, self._env)
-        self._settings.load_state_dict(content["settings"])
-        self._curves.load_state_dict(content["log"])
-        if restarted_as is None:
-            obstacle = platform_change(content["platform"], self._platform(content["env"]))
-        else:
-            obstacle = f"{restarted_as}, so the episodes restart"
-        if obstacle is not None:
-            warnings.warn(f"This resume is not exact: {obstacle}.", stacklevel=2)
-        if self.verbose >= 1:
-            print(f"Resuming at step {model.num_timesteps} from {path}")
-        callbacks, random = content["callbacks"], run_state.capture_random(model)
-
-        def restore_callbacks_once_started() -> None:
-            self._callback_states.restore(self._root, callbacks, obstacle is None, restarted_as is not None)
-            self._restore_callbacks = None
-            self._capture_env()
-            run_state.restore_random(model, random)
-
-        self._restore_callbacks = restore_callbacks_once_started
-
-    def on_run_resumed(self) -> None:
-        """Restore the other callbacks. That waits until they have started, which sets their attributes afresh."""
-        self._callback_states.note_start()
-        if self._restore_callbacks is not None:
-            self._restore_callbacks()
-
     def _on_training_start(self) -> None:
-        self._root = self.locals["callback"]
-        self._due_at = time.monotonic() + (self._seconds if self.folder.files() else 0)  # the first is taken at once
+        self._due_at = time.monotonic() + (self._seconds if self.has_earlier_run else 0)  # the first is taken at once
         self._last_step = self.model.num_timesteps
 
     def _on_rollout_start(self) -> None:
         # Between rollouts, every step is stored and every update is done.
-        self.on_run_resumed()
+        self._state.start()
         if self._stop.signal is not None:
-            self._write(self._capture_env())
-            self._interrupt()
+            self._write(self._env_state())
+            self._obey_signal()
         if time.monotonic() >= self._due_at or self.model.num_timesteps - self._last_step >= self._steps:
             self._write_on_schedule()
 
+    def _on_training_end(self) -> None:
+        self._state.start()  # the snapshot may have been of the last step
+        # An own loop may be started again, as a service is. A signal ends the program before it can save the model.
+        if self._own_loop is not None or self._stop.signal is not None:
+            self._write_on_schedule()
+        self._obey_signal()
+
+    def _stop_between_calls(self) -> None:
+        """Act on a signal within a rollout, as an own loop or a learner with actors may wait long for a step."""
+        if self._stop.signal is None:
+            return
+        self._state.start()
+        env = self._env_state()
+        if self._own_loop is not None and self._own_loop.is_between_steps:
+            self._write(env, self._own_loop.rollout_so_far)
+        else:
+            self._write(env and env | {"restart": "a signal stopped the run within a step"})
+        self._obey_signal()
+
+    def _on_exit(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Write a last snapshot if the env has ended the run."""
+        if error is None or not came_from_env(error) or self._env is None or self._env.latest is None:
+            return
+        if self.model.num_timesteps != self.folder.newest_step():
+            progress = self.model.training_run.progress
+            reason = f"the env failed ({type(error).__name__}) at step {progress.steps}"
+            try:
+                finite = [game for game in progress.games if math.isfinite(game["r"])]
+                progress.games = deque(finite, progress.games.maxlen)
+                self._write(self._env.state_after_failure(reason))
+            except Exception as second:  # it must not hide the first
+                warnings.warn(f"No snapshot was written after the env failed ({second}).", stacklevel=1)
+        if (step := self.folder.newest_step()) is not None:
+            error.add_note(f"A resume from {self.folder.path} starts at step {step}.")
+        self._obey_signal()  # Ctrl-C also reaches the env's workers, whose end is then no fault of theirs
+
+    def _obey_signal(self) -> None:
+        self._stop.obey(asks_earlier_handler=not self._handle_signals)
+
+    def _env_state(self) -> StateDict | None:
+        return None if self._env is None else self._env.state_dict()
+
     def _write_on_schedule(self) -> None:
-        """A full disk may pass, so a run that has a snapshot goes on. Any other failure would only repeat."""
+        """Write a snapshot and plan the next. A full disk may pass, so it does not end a run that has a snapshot."""
         started = time.monotonic()
         try:
-            self._write(self._capture_env())
+            self._write(self._env_state())
         except (OSError, MemoryError) as error:
             if not self.has_earlier_run:
                 raise
@@ -204,66 +192,8 @@ class SnapshotCallback(RunHooks):
         self._due_at = now + max(self._seconds, _TRAINING_PER_WRITING * (now - started))
         self._last_step = self.model.num_timesteps
 
-    def _on_training_end(self) -> None:
-        self.on_run_resumed()  # the snapshot may have been of the last step
-        # An own loop may be started again, as a service is. A signal ends the program before it can save the model.
-        if self._own_loop is not None or self._stop.signal is not None:
-            self._write_on_schedule()
-        self._interrupt()  # a signal during the last rollout must still end the program
-
-    def _stop_between_calls(self) -> None:
-        """An own loop, or a learner with actors, may wait long for a step. A signal cannot wait for the rollout."""
-        if self._stop.signal is None:
-            return
-        self.on_run_resumed()
-        env = self._capture_env()
-        if self._own_loop is not None and self._own_loop.is_between_steps:
-            self._write(env, self._own_loop.rollout_so_far)
-        else:
-            self._write(env and env | {"restart": "a signal stopped the run within a step"})
-        self._interrupt()
-
-    def _interrupt(self) -> None:
-        number, self._stop.signal = self._stop.signal, None
-        if number is None:
-            return
-        handler = self._stop.earlier_handlers[number]
-        if self._handle_signals or handler in (signal.SIG_DFL, None):
-            raise TrainingInterrupted(128 + number)
-        if callable(handler):
-            handler(number, None)
-
-    def _on_exit(self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None) -> None:
-        if error is None or not came_from_env(error) or self._env is None or self._env.latest is None:
-            return
-        if self.model.num_timesteps != self.folder.newest_step():
-            try:
-                self._write_after_failure(error, self._env)
-            except Exception as second:  # it must not hide the first
-                warnings.warn(f"No snapshot was written after the env failed ({second}).", stacklevel=1)
-        if (step := self.folder.newest_step()) is not None:
-            error.add_note(f"A resume from {self.folder.path} starts at step {step}.")
-        self._interrupt()  # Ctrl-C also reaches the env's workers, whose end is then no fault of theirs
-
-    def _write_after_failure(self, error: BaseException, env: EnvState) -> None:
-        if (games := self.model.ep_info_buffer) is not None:
-            self.model.ep_info_buffer = deque((game for game in games if math.isfinite(game["r"])), games.maxlen)
-        reason = f"the env failed ({type(error).__name__}) at step {self.model.num_timesteps}"
-        self._write(env.state_after_failure(reason))
-
-    def _capture_env(self) -> StateDict | None:
-        return None if self._env is None else self._env.state_dict()
-
-    def _platform(self, env: StateDict | None) -> dict[str, str]:
-        return describe_platform(self.model.device, self.model.backend_in_use, env)
-
     def _write(self, env: StateDict | None, rollout: tuple[int, int] | None = None) -> None:
-        content = run_state.capture_run(self.model, env, rollout) | {
-            "settings": self._settings.state_dict(),
-            "platform": self._platform(env),
-            "log": self._curves.state_dict(),
-            "callbacks": self._callback_states.capture(self._root),
-        }
+        content = self._state.state_dict(env, rollout)
         try:
             self.folder.write(self.model.num_timesteps, content, self._keep)
         except TypeError as error:

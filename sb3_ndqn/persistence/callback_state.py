@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import zipfile
-from collections import Counter, deque
+from collections import deque
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -50,9 +50,7 @@ class CallbackState:
             "values": cloudpickle.dumps({name: attributes[name] for name in digests}),
             "as_built": self._as_built,
             "changed": [name for name in digests if digests[name] != self._as_started.get(name)],
-            "envs": {
-                name: self._state_of(env).state_dict() for name, env in attributes.items() if isinstance(env, VecEnv)
-            },
+            "envs": {name: env.state_dict() for name, env in self._envs().items()},
         }
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -61,9 +59,16 @@ class CallbackState:
         self._restore({name: values[name] for name in _COUNTERS} if has_own and self._states_all else values, state)
         if has_own:
             self._callback.load_state_dict(unpickle(state["own"]))
-        for name, env_state in state["envs"].items():
-            if isinstance(env := getattr(self._callback, name, None), VecEnv):
-                self._state_of(env).load_state_dict(env_state)  # if it fails, an evaluation starts with a reset anyway
+        for name, env in self._envs().items():
+            if name in state["envs"]:
+                env.load_state_dict(state["envs"][name])  # if that fails, an evaluation starts with a reset anyway
+
+    def note_resume(self, is_exact: bool, episodes_restarted: bool) -> None:
+        """Fit what the callback keeps outside its state to the restored run."""
+        if episodes_restarted and isinstance(self._callback, RunHooks):
+            self._callback.on_episodes_restarted()
+        if isinstance(self._callback, EvalCallback) and self._callback.log_path is not None:
+            _rewind_evaluations(self._callback, is_exact)
 
     def _restore(self, values: StateDict, state: StateDict) -> None:
         kind = type(self._callback)
@@ -71,7 +76,7 @@ class CallbackState:
         edited_arguments = {name for name in edited if name.lstrip("_") in inspect.signature(kind).parameters}
         for name, value in values.items():
             if name in edited_arguments and name in state["changed"] and isinstance(value, int | float | str):
-                raise edit_error(self._callback, name.lstrip("_"), value)
+                raise _edit_error(self._callback, name.lstrip("_"), value)
             # Any other setting of the callback may be derived from an edited argument.
             if name in state["changed"] or not (name in edited or edited_arguments):
                 self._put_back(name, value)
@@ -84,6 +89,9 @@ class CallbackState:
         elif saved is not None or _is_plain(present):  # what the callback has opened since stays open
             vars(self._callback)[name] = saved
 
+    def _envs(self) -> dict[str, EnvState]:
+        return {name: self._state_of(env) for name, env in vars(self._callback).items() if isinstance(env, VecEnv)}
+
     def _digests(self) -> dict[str, str]:
         """Give a digest of each attribute that the snapshot keeps."""
         digests = {}
@@ -95,57 +103,34 @@ class CallbackState:
         return digests
 
 
-def edit_error(callback: BaseCallback, argument: str, saved: object) -> ValueError:
-    """Word the refusal of an edited argument, with which the saved state does not fit."""
+def callback_states(callbacks: list[BaseCallback]) -> dict[str, CallbackState]:
+    """Give each callback a state, under a name such as "EvalCallback 1", which stays when others are added."""
+    states = {}
+    for place, callback in enumerate(callbacks, 1):
+        kinds = [type(each).__name__ for each in callbacks[:place]]
+        states[f"{kinds[-1]} {kinds.count(kinds[-1])}"] = CallbackState(callback)
+    return states
+
+
+def _edit_error(callback: BaseCallback, argument: str, saved: object) -> ValueError:
     return ValueError(
         f"The program gives {type(callback).__name__} another {argument} than at the run's start, and the run "
         f"cannot go on from {saved!r} with that. Put it back, or choose another folder."
     )
 
 
-class CallbackStates:
-    """The states of a run's callbacks, under names such as "EvalCallback 1"."""
-
-    def __init__(self, callbacks: list[BaseCallback], skip: BaseCallback) -> None:
-        self._callbacks = [callback for callback in callbacks if callback is not skip]
-        self._states = {}
-        self._has_started = False
-        counts: Counter[str] = Counter()
-        for callback in self._callbacks:
-            kind = type(callback).__name__
-            counts[kind] += 1
-            self._states[f"{kind} {counts[kind]}"] = CallbackState(callback)
-
-    def note_start(self) -> None:
-        for state in () if self._has_started else self._states.values():
-            state.note_start()
-        self._has_started = True
-
-    def capture(self, root: BaseCallback) -> StateDict:
-        return {name: state.state_dict() for name, state in self._states.items()}
-
-    def restore(self, root: BaseCallback, states: StateDict, exact: bool, episodes_restarted: bool) -> None:
-        for name, state in self._states.items():
-            if name in states:
-                state.load_state_dict(states[name])
-        for callback in self._callbacks:
-            if episodes_restarted and isinstance(callback, RunHooks):
-                callback.on_episodes_restarted()
-            if isinstance(callback, EvalCallback) and callback.log_path is not None:
-                _rewind_evaluations(callback, f"{callback.log_path}.npz", exact)
-
-
-def _rewind_evaluations(callback: EvalCallback, path: str, exact: bool) -> None:
+def _rewind_evaluations(callback: EvalCallback, is_exact: bool) -> None:
     if callback.evaluations_results and (games := len(callback.evaluations_results[-1])) != callback.n_eval_episodes:
-        raise edit_error(callback, "n_eval_episodes", games)  # the rows of the log must be alike
-    if not exact:
+        raise _edit_error(callback, "n_eval_episodes", games)  # the rows of the log must be alike
+    if not is_exact:
         # The best model on disk may be from after the snapshot, and this time the run may not equal it.
-        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as later:
+        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(f"{callback.log_path}.npz") as later:
             callback.best_mean_reward = max([callback.best_mean_reward, *later["results"].mean(axis=1).tolist()])
     write_evaluations(callback)
 
 
 def write_evaluations(callback: EvalCallback) -> None:
+    """Write SB3's evaluations.npz, whole or not at all. A failure is only a warning."""
     if callback.evaluations_timesteps:
         columns: StateDict = {
             "timesteps": callback.evaluations_timesteps,

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 
 class RunHooks(BaseCallback):
-    """A callback that takes part in resuming. A driver calls each hook on all of `hooks_in(callback)`."""
+    """A callback that works with NDQN's run alone. A driver calls each hook on all of `hooks_in(callback)`."""
 
     serves_offline = False  # whether `learn_offline` takes it, and calls `on_rollout_start` between groups of updates
 
@@ -15,6 +16,14 @@ class RunHooks(BaseCallback):
     def has_earlier_run(self) -> bool:
         """Whether initialising this callback will restore a run."""
         return False
+
+    def init_callback(self, model: BaseAlgorithm) -> None:
+        name = type(self).__name__
+        if not hasattr(model, "training_run"):
+            raise TypeError(f"{name} works with NDQN, not with {type(model).__name__}.")
+        if self.parent is not None:
+            raise ValueError(f"Give {name} to `learn` itself. Inside an event callback it would never run on time.")
+        super().init_callback(model)
 
     def on_run_planned(self, callbacks: list[BaseCallback], env: VecEnv | None) -> None:
         """See the run's callbacks before any is initialised, and its env before the reset. Offline there is no env."""

@@ -21,7 +21,7 @@ _OF_THE_POLICY = ("optimizer_class", "optimizer_kwargs", "activation_fn", "norma
 
 
 class RunSettings:
-    """Make it as the run begins, before any callback has changed a setting."""
+    """Tells a callback's changes from the program's edits. Make it before any callback has changed a setting."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -48,7 +48,7 @@ class RunSettings:
                 )
 
     def load_state_dict(self, state: StateDict) -> None:
-        """Call it once the rest is restored, as "auto" may have chosen again."""
+        """Repeat the changes of callbacks. The rest must be restored by now, as "auto" may have chosen again."""
         began_with, self._at_start = state["began_with"], self._options()
         self._fixed |= {key: began_with[key] for key in began_with.keys() & {_LOGGED_ROWS}}
         known = began_with.keys() & self._at_start.keys()

@@ -1,6 +1,9 @@
-"""All that the rest of a run depends on, as one state for each part. This is the model's share of a snapshot."""
+"""All that the rest of a run depends on, as one state for each part. This is the content of a snapshot."""
 
 import random
+import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,42 +14,121 @@ from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.envs.state.vec_state import EnvState
 from sb3_ndqn.envs.vec_envs import seed_if_able
 from sb3_ndqn.learning.metrics import require_finite_weights
+from sb3_ndqn.persistence.callback_state import CallbackState
+from sb3_ndqn.persistence.curves import Curves
 from sb3_ndqn.persistence.foreign_replay import capture_foreign, restore_foreign
+from sb3_ndqn.persistence.platform import describe_platform, platform_change
 from sb3_ndqn.persistence.replay_file import replay_content, restore_replay
 from sb3_ndqn.persistence.weights_file import require_same_shapes
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.run.attributes import configure
 from sb3_ndqn.run.run import Run
+from sb3_ndqn.run.settings import RunSettings
 
 _ACTORS_RESTART = "the envs of actors are not saved"
 
 
-def capture_run(model: Any, env: StateDict | None, rollout: tuple[int, int] | None) -> StateDict:
-    """Return the state by reference. Raises DivergenceError rather than keep a ruined model.
+class RunState:
+    """Gathers the states of a run's parts, and puts them back. Make it before any callback has changed a setting.
 
-    :param env: The env's state, which the caller brings, as an env that has failed cannot be asked. Offline it is None.
-    :param rollout: The steps and episodes of a rollout that is under way, and that a resume is to finish
+    :param env: The state of the training env, or None offline
+    :param callbacks: The states of the run's callbacks, by their names
     """
-    run: Run = model.training_run
-    buffer, state = run.replay_buffer, run.state_dict()
-    run.metrics.require_finite()  # without taking the means, or the log would depend on when snapshots fall
-    require_finite_weights(run.policy)
-    state["progress"]["unfinished_rollout"] = rollout
-    return state | {
-        "parameters": model.get_parameters(),
-        "replay": replay_content(buffer) if isinstance(buffer, CompressedReplayBuffer) else capture_foreign(buffer),
-        "has_masks": run.masks.apply,
-        "env": env | {"restart": _ACTORS_RESTART} if env and run.crew.is_at_work else env,
-        "own_loop": run.own_loop and run.own_loop.source.state_dict(),
-        "random": capture_random(model),
-        "head_start": run.choices.head_start,
-    }
+
+    def __init__(self, model: Any, env: EnvState | None, callbacks: dict[str, CallbackState]) -> None:
+        self._model = model
+        self._run: Run = model.training_run
+        self._env = env
+        self._callbacks = callbacks
+        self._settings = RunSettings(model)
+        self._curves = Curves(model)
+        self._has_started = False
+        self._finish_restoring: Callable[[], None] | None = None
+
+    def state_dict(self, env: StateDict | None, rollout: tuple[int, int] | None = None) -> StateDict:
+        """Return the state by reference. Raise DivergenceError rather than keep a ruined model.
+
+        :param env: The env's state, which the caller brings, as an env that has failed cannot be asked
+        :param rollout: The steps and episodes of a rollout that is under way, and that a resume is to finish
+        """
+        run, buffer = self._run, self._run.replay_buffer
+        state = run.state_dict()
+        run.metrics.require_finite()  # without taking the means, or the log would depend on when snapshots fall
+        require_finite_weights(run.policy)
+        state["progress"]["unfinished_rollout"] = rollout
+        return state | {
+            "parameters": self._model.get_parameters(),
+            "replay": replay_content(buffer) if isinstance(buffer, CompressedReplayBuffer) else capture_foreign(buffer),
+            "has_masks": run.masks.apply,
+            "env": env | {"restart": _ACTORS_RESTART} if env and run.crew.is_at_work else env,
+            "own_loop": run.own_loop and run.own_loop.source.state_dict(),
+            "random": _generator_states(self._model),
+            "head_start": run.choices.head_start,
+            "settings": self._settings.state_dict(),
+            "platform": describe_platform(self._model.device, run.backend, env),
+            "log": self._curves.state_dict(),
+            "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
+        }
+
+    def load_state_dict(self, state: StateDict, name: object) -> None:
+        """Put a model that is about to learn back into the state of the file `name`. Callbacks follow at `start`."""
+        model, run = self._model, self._run
+        _require_same_call(run, state["progress"], name)
+        self._settings.require_no_undone_edit(state["settings"], name)
+        require_same_shapes(name, state["parameters"]["policy"], run.policy)
+        self._restore_parts(state, name)
+        restart = None if self._env is None else _restore_env(run, self._env, state["env"])
+        _restore_generators(model, state["random"])
+        configure(model, run.choices.for_resumed_run(run.config, state["head_start"]))
+        if restart is not None:
+            _restart_episodes(run, model.env)
+        self._settings.load_state_dict(state["settings"])
+        self._curves.load_state_dict(state["log"])
+        change = platform_change(state["platform"], describe_platform(model.device, run.backend, state["env"]))
+        obstacle = change if restart is None else f"{restart}, so the episodes restart"
+        if obstacle is not None:
+            warnings.warn(f"This resume is not exact: {obstacle}.", stacklevel=2)
+        rest = state["callbacks"], _generator_states(model), obstacle is None, restart is not None
+        self._finish_restoring = partial(self._restore_callbacks, *rest)
+
+    def start(self) -> None:
+        """Finish a resume once the callbacks have started, which sets their attributes afresh. This acts only once."""
+        if self._has_started:
+            return
+        self._has_started = True
+        for callback in self._callbacks.values():
+            callback.note_start()
+        if self._finish_restoring is not None:
+            self._finish_restoring()
+
+    def _restore_parts(self, state: StateDict, name: object) -> None:
+        run = self._run
+        if run.own_loop is not None and state["own_loop"] is not None and self._env is not None:
+            run.own_loop.source.load_state_dict(state["own_loop"])
+            if state["has_masks"] and not run.masks.apply:
+                run.expect_masks()
+        if isinstance(state["replay"], dict):
+            restore_replay(state["replay"], name, self._model.replay_buffer)
+        else:
+            restore_foreign(state["replay"], run.replay_buffer)
+        run.use(run.env, run.replay_buffer)
+        self._model.set_parameters(state["parameters"])
+        run.load_state_dict(state)
+
+    def _restore_callbacks(self, states: StateDict, generators: StateDict, is_exact: bool, restarted: bool) -> None:
+        for name, callback in self._callbacks.items():
+            if name in states:
+                callback.load_state_dict(states[name])
+        for callback in self._callbacks.values():
+            callback.note_resume(is_exact, restarted)
+        if self._env is not None:
+            self._env.state_dict()  # for a snapshot after the env's failure, which starts from its latest state
+        _restore_generators(self._model, generators)
 
 
-def require_same_call(run: Run, state: StateDict, name: object) -> None:
-    """Refuse the state of another call of `learn` or `learn_offline`, before anything is changed."""
+def _require_same_call(run: Run, progress: StateDict, name: object) -> None:
     calls = {True: "learn_offline", False: "learn"}
-    then = calls[state["progress"]["is_offline"]], state["progress"]["first"]
+    then = calls[progress["is_offline"]], progress["first"]
     now = calls[run.progress.call.is_offline], run.progress.position
     if then != now:
         raise ValueError(
@@ -55,31 +137,8 @@ def require_same_call(run: Run, state: StateDict, name: object) -> None:
         )
 
 
-def restore_run(model: Any, state: StateDict, name: object, env: EnvState | None) -> str | None:
-    """Put a model that is about to learn back into `state`. If its episodes must restart, return why."""
-    run: Run = model.training_run
-    is_offline = run.progress.call.is_offline
-    require_same_shapes(name, state["parameters"]["policy"], run.policy)
-    if run.own_loop is not None and state["own_loop"] is not None and not is_offline:
-        run.own_loop.source.load_state_dict(state["own_loop"])
-        if state["has_masks"] and not run.masks.apply:
-            run.expect_masks()
-    if isinstance(state["replay"], dict):
-        restore_replay(state["replay"], name, model.replay_buffer)
-    else:
-        restore_foreign(state["replay"], run.replay_buffer)
-    run.use(run.env, run.replay_buffer)
-    model.set_parameters(state["parameters"])
-    run.load_state_dict(state)
-    obstacle = None if env is None else _restore_env(run, env, state["env"])
-    restore_random(model, state["random"])
-    configure(model, run.choices.for_resumed_run(run.config, state["head_start"]))
-    if obstacle is not None:
-        _restart_episodes(run, model.env)
-    return obstacle
-
-
 def _restore_env(run: Run, env: EnvState, state: StateDict) -> str | None:
+    """Put the env back, and return why its episodes must restart, if they must."""
     progress, (length, unit) = run.progress, run.config.train_freq
     if state["restart"] and unit is TrainFrequencyUnit.STEP:
         # The run may have stopped within a rollout, and must still end on its budget.
@@ -101,7 +160,7 @@ def _restart_episodes(run: Run, env: Any) -> None:
     run.restart_episodes()
 
 
-def capture_random(model: Any) -> StateDict:
+def _generator_states(model: Any) -> StateDict:
     """Return the state of the generators that are not a part's own."""
     return {
         "python": random.getstate(),
@@ -112,7 +171,7 @@ def capture_random(model: Any) -> StateDict:
     }
 
 
-def restore_random(model: Any, state: StateDict) -> None:
+def _restore_generators(model: Any, state: StateDict) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     th.set_rng_state(state["torch"])

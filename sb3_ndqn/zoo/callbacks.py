@@ -11,7 +11,7 @@ from rl_zoo3 import callbacks as zoo_callbacks
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common import callbacks
 
-from sb3_ndqn.callbacks import ControlFile, EpisodeLog, StopAtMean, StopWhenSolved, TrainingInterrupted
+from sb3_ndqn.callbacks import ControlFile, EpisodeLog, StopAtMean, StopWhenSolved
 from sb3_ndqn.callbacks.signals import StopRequest
 from sb3_ndqn.envs.state.vec_state import forgive_monitors
 from sb3_ndqn.log_failures import forgive
@@ -91,14 +91,11 @@ class StopAtSignal(callbacks.BaseCallback):
     model: NDQN
 
     def _init_callback(self) -> None:
-        run, self._request = self.model.training_run, StopRequest()
-        run.until_learn_ends.enter_context(self._request.listening())
-        run.while_waiting.append(self._on_rollout_start)
-        run.until_learn_ends.callback(run.while_waiting.remove, self._on_rollout_start)
+        self._request = StopRequest()
+        self._request.listen_during(self.model.training_run, self._request.obey)
 
     def _on_rollout_start(self) -> None:
-        if self._request.signal is not None:
-            raise TrainingInterrupted(128 + self._request.signal)
+        self._request.obey()
 
     _on_training_end = _on_rollout_start
 

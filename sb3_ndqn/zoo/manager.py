@@ -233,8 +233,7 @@ class NDQNManager(ExperimentManager):
                 raise
             if self._snapshots is not None:
                 Path(self.save_path, FINISHED).touch()
-        if stop.signal is not None:
-            raise TrainingInterrupted(128 + stop.signal)
+        stop.obey()
 
     def _save(self, model: Any, with_replay: bool) -> None:
         _tell(f"Saving to {self.save_path}")
