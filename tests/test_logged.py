@@ -4,6 +4,7 @@ import zipfile
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -110,7 +111,7 @@ def test_dict_observations_with_an_image_as_the_env_gives_it(form, tmp_path):
 def test_actions_are_the_envs_own(space, actions, indices, outside):
     model = tiny(env=NoiseEnv(action_space=space)).add_data(counting_log(2) | {"actions": actions})
     assert model.training_run.actions.to_index(model.replay_buffer.actions).ravel().tolist() == indices
-    with pytest.raises(ValueError, match=r"row 1: actions\S* holds .*outside"):
+    with pytest.raises(ValueError, match=r"row 1: actions\S* must lie in"):
         model.add_data(counting_log(2) | {"actions": [actions[0], outside]})
 
 
@@ -133,17 +134,17 @@ ALL_LEGAL = counting_log() | {"action_masks": np.ones((12, 3)), "next_action_mas
 SHUFFLED = {key: column[::-1] for key, column in counting_log(40).items()} | {"action_masks": np.ones((40, 3))}
 RENAMED = {{"terminations": "dones", "rewards": "Reward"}.get(key, key): value for key, value in counting_log().items()}
 BAD_LOGS = {
-    "row 11: rewards holds nan": with_value("rewards", 11, np.nan),
+    "row 11: rewards holds NaN": with_value("rewards", 11, np.nan),
     r"row 6: rewards holds \[None": with_value("rewards", 6, None),
     r"row 7: rewards holds \['n/a'": with_value("rewards", 7, "n/a"),
-    r"row 8: next_observations holds 1e\+300": with_value("next_observations", 8, [0, 1e300, 0]),
+    r"row 8: next_observations runs from 0 to 1e\+300": with_value("next_observations", 8, [0, 1e300, 0]),
     r"row 5: observations has the shape \(1, 2\)": with_value("observations", 5, [0, 1]),
     r"row 0: observations has the shape \(1, 4\)": counting_log() | {"observations": np.zeros((12, 4))},
-    "row 9: actions holds 1.5": with_value("actions", 9, 1.5),
-    "row 10: actions holds 3": with_value("actions", 10, 3),
-    "row 7: truncations holds 2": with_value("truncations", 7, 2),
-    r"row 7: actions holds \[1\], which its action mask forbids": with_value("action_masks", 7, [1, 0, 1], ALL_LEGAL),
-    "row 6: .* no action is legal": with_value("next_action_masks", 6, [0, 0, 0], ALL_LEGAL),
+    "row 9: actions runs from 1.5": with_value("actions", 9, 1.5),
+    r"row 10: actions must lie in .*Got \[3": with_value("actions", 10, 3),
+    "row 7: truncations runs from 2": with_value("truncations", 7, 2),
+    "row 7: it has an action that its mask forbids": with_value("action_masks", 7, [1, 0, 1], ALL_LEGAL),
+    "row 6: no action is legal": with_value("next_action_masks", 6, [0, 0, 0], ALL_LEGAL),
     "has next_action_masks but no action_masks": counting_log() | {"next_action_masks": np.ones((12, 3))},
     "breaks off after 40 of its 40 rows.*Add next_action_masks": SHUFFLED,
     "action masks in 'infos/action_mask'": counting_log() | {"infos/action_mask": np.ones((12, 3))},
@@ -173,8 +174,8 @@ def test_bad_data_is_refused_whole_with_its_row():
 @pytest.mark.parametrize(
     ("space", "good", "bad", "message"),
     [
-        (IMAGE, np.ones(IMAGE.shape), np.full(IMAGE.shape, 0.5), "unscaled"),
-        (spaces.MultiDiscrete([2, 4]), [1, 3], [2, 3], "outside"),
+        (IMAGE, np.ones(IMAGE.shape), np.full(IMAGE.shape, 0.5), "uint8 cannot hold"),
+        (spaces.MultiDiscrete([2, 4]), [1, 3], [2, 3], "must lie in"),
     ],
 )
 def test_observations_that_the_space_cannot_hold_are_refused(space, good, bad, message):
@@ -221,6 +222,12 @@ def test_a_file_is_never_in_memory_whole(tmp_path):
     finally:
         tracemalloc.stop()
     assert model.replay_buffer.size() == 400 and peak < frames.nbytes / 2
+
+
+def test_columns_of_pandas_are_read_by_position_and_other_columns_are_ignored():
+    table = pd.DataFrame({key: list(column) for key, column in counting_log().items()}, index=range(12, 0, -1))
+    model = tiny().add_data(dict(table.assign(illegal_action=False, next_actions=0)))
+    assert model.replay_buffer.observations[:, 0, 0].tolist() == list(range(12))
 
 
 def test_a_log_that_displaces_older_transitions_says_so():

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ndqn.logged.columns import MASKS, Piece
-from sb3_ndqn.replay.checks import FLAG, REWARD, in_space, require
+from sb3_ndqn.replay.checks import FLAG, REWARD, in_space
 from sb3_ndqn.replay.observations import bytes_of
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.layout import Layout
@@ -77,14 +77,12 @@ class LogReader:
         terminated = in_space("terminations", fields["terminations"], FLAG, rows)
         dones = terminated | in_space("truncations", fields["truncations"], FLAG, rows)
         masks, next_masks = self._legal(MASKS[0], fields, obs, rows), self._legal(MASKS[1], fields, next_obs, rows)
-        if masks is not None:
-            advice = "which its action mask forbids. A mask is true for the legal actions."
-            require(masks[np.arange(rows), actions], "actions", taken, advice)
-        if next_masks is not None:
-            advice = "so no action is legal, yet the episode has not ended."
-            require(next_masks.any(axis=1) | dones, "the next action mask", next_masks, advice)
-            if masks is None:
-                raise ValueError("it has next_action_masks but no action_masks. Add those too.")
+        if masks is not None and not masks[np.arange(rows), actions].all():
+            raise ValueError("it has an action that its mask forbids. A mask is true for the legal actions.")
+        if next_masks is not None and masks is None:
+            raise ValueError("it has next_action_masks but no action_masks. Add those too.")
+        if next_masks is not None and not (next_masks.any(axis=1) | dones).all():
+            raise ValueError("no action is legal after it, yet the episode has not ended.")
         infos: Any = np.where(dones & ~terminated, {"TimeLimit.truncated": True}, {})  # type: ignore[call-overload]
         return Transition(obs, actions, rewards, next_obs, dones, infos, masks, next_masks)
 

@@ -10,8 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.checks import LARGEST, is_in_range
-from sb3_ndqn.spaces.fitting import bounds_of
-from sb3_ndqn.spaces.observations import describe
+from sb3_ndqn.spaces.fitting import NamedArray, checked_copy
 from sb3_ndqn.transition import Transition
 
 REWARD = spaces.Box(-np.inf, np.inf, (), np.float32)
@@ -44,28 +43,10 @@ def in_space(name: str, given: Any, space: Any, rows: int) -> Any:
         parts = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
         columns = _split(name, given, list(parts))
         return {key: in_space(f"{name}/{key}", columns[key], part, rows) for key, part in parts.items()}
-    stored = values = _shaped(name, _numbers(name, given), space, rows)
-    if values.dtype != space.dtype:
-        with np.errstate(over="ignore", invalid="ignore"):
-            stored = values.astype(space.dtype)
-    if stored.dtype.kind == "f":
-        if not is_in_range(stored):
-            advice = f"which is NaN or infinite in {stored.dtype}, or beyond {LARGEST:g}."
-            require(np.abs(stored.astype(float)) <= LARGEST, name, values, advice)
-    elif not isinstance(space, spaces.Box):
-        low, high = bounds_of(space)
-        if not (is_inside := (stored == values) & (values >= low) & (values <= high)).all():
-            require(is_inside, name, values, f"outside {space}.")
-    elif stored is not values:
-        wanted = "true or false" if space is FLAG else f"the whole numbers of {describe(space)}, unscaled"
-        require(stored == values, name, values, f"but the model takes {wanted}.")
-    return stored
-
-
-def require(is_good: np.ndarray, name: str, values: np.ndarray, complaint: str) -> None:
-    """Raise with the first value whose flag in `is_good` is false."""
-    if not is_good.all():
-        raise ValueError(f"{name} holds {values[~is_good][0].tolist()!r}, {complaint}")
+    values = checked_copy(NamedArray(name, space, _shaped(name, _numbers(name, given), space, rows)))
+    if values.dtype.kind == "f" and not is_in_range(values):
+        raise ValueError(f"{name} holds a number beyond {LARGEST:g}, which would overflow the network.")
+    return values
 
 
 def _split(name: str, given: Any, keys: list[Any]) -> dict[Any, Any]:

@@ -16,7 +16,7 @@ from sb3_ndqn.replay.samplers import Sampler
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.transition import Cells, Sample, Transition
 
-_ONE_IN = 4  # rows of a batch is a demonstration
+_ONE_IN = 4  # of every so many rows of a batch, one is a demonstration
 _NO_CELL = -1
 
 
@@ -140,9 +140,8 @@ class OwnReplay(Replay):
 
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
         buffer, indices = self.buffer, cells.indices
-        is_overwritten = (indices - cells.written) % (
-            buffer.buffer_size * buffer.n_envs
-        ) < buffer.written - cells.written
+        capacity = buffer.buffer_size * buffer.n_envs
+        is_overwritten = (indices - cells.written) % capacity < buffer.written - cells.written
         counts = (indices != _NO_CELL) & ~is_overwritten & np.isfinite(errors)  # divergence is reported with the loss
         buffer.sampler.reprioritise(indices[counts], errors[counts])
 
@@ -183,16 +182,16 @@ def _mixed(own: Sample, shown: Any, is_shown: np.ndarray) -> Sample:
     """Return a sample with the rows of `shown` where the flags are set, and those of `own` between them."""
     if own.weights is not None:
         shown = shown._replace(weights=own.weights.new_ones(len(shown.actions), own.weights.shape[1]))
-    cells = own.cells and own.cells._replace(indices=np.full(len(is_shown), _NO_CELL))
-    if cells and own.cells:
-        cells.indices[~is_shown] = own.cells.indices
+    if own.cells is not None:
+        shown = shown._replace(cells=Cells(np.full(len(is_shown), _NO_CELL), own.cells.written))
+        shown.cells.indices[~is_shown] = own.cells.indices
     names = Sample._fields[: Sample._fields.index("cells")]
     merged = {name: _merged(getattr(own, name), getattr(shown, name), shown.demonstrated) for name in names}
-    return shown._replace(**merged, cells=cells)
+    return shown._replace(**merged)
 
 
 def _merged(own: Any, shown: Any, flags: Tensor) -> Any:
-    """Where only one side has masks, the other's actions are all legal."""
+    """Merge one field of two samples. Where only one has masks, the other's actions are all legal."""
     if isinstance(own, dict):
         return {key: _merged(own[key], shown[key], flags) for key in own}
     if (like := shown if own is None else own) is None:

@@ -5,7 +5,8 @@ import inspect
 import numpy as np
 
 from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.replay.sum_tree import SumTree
+
+_FAN_OUT = 32  # a wide tree needs few NumPy calls: four levels span a million leaves
 
 
 class Sampler:
@@ -24,18 +25,18 @@ class Sampler:
         """Called before updates, with the share of the run that is done, from 0 to 1."""
 
     def draw(self, rng: np.random.Generator, filled: int, count: int) -> np.ndarray:
-        """`count` cells below `filled`. Draw with `rng` alone, so that a seed repeats and a resume is exact."""
+        """Return `count` cells below `filled`. Draw with `rng` alone, so that a seed repeats and a resume is exact."""
         return rng.integers(filled, size=count)
 
     def weights(self, cells: np.ndarray) -> np.ndarray | None:
-        """What to multiply the loss of each drawn cell by, if anything."""
+        """Return a factor for the loss of each drawn cell, or None to weigh them all alike."""
         return None
 
     def reprioritise(self, cells: np.ndarray, errors: np.ndarray) -> None:
         """Called after an update, with each cell's absolute TD error, or its loss under a distributional head."""
 
     def state_dict(self) -> StateDict | None:
-        """What replay files and snapshots keep: numbers, text and arrays, also in lists and dicts.
+        """Return what replay files and snapshots keep: numbers, text and arrays, also in lists and dicts.
 
         By default that is every attribute, except those named after an argument of the class. Those are settings, so
         a model that loads the file keeps its own.
@@ -70,11 +71,11 @@ class PrioritizedSampler(Sampler):
         self.beta = self._first_beta + min(progress, 1.0) * (self._final_beta - self._first_beta)
 
     def draw(self, rng: np.random.Generator, filled: int, count: int) -> np.ndarray:
-        """One cell from each of `count` equal parts of the total priority."""
+        """Draw one cell from each of `count` equal parts of the total priority."""
         return self._tree.find((np.arange(count) + rng.random(count)) / count)
 
     def weights(self, cells: np.ndarray) -> np.ndarray:
-        """The batch's largest is 1."""
+        """Return the importance weights, scaled so that the largest of the batch is 1."""
         chances = self._tree.weights[cells]
         return (chances.min() / chances) ** self.beta
 
@@ -89,6 +90,41 @@ class PrioritizedSampler(Sampler):
     def load_state_dict(self, state: StateDict) -> None:
         if state["alpha"] == self._alpha:
             self._tree, self._highest = SumTree(state["weights"]), state["highest"]
+
+
+class SumTree:
+    """Finds indices in proportion to their weights. Sums are always taken afresh, so rounding does not build up."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self._levels: list[np.ndarray] = []  # each is [node, child], from the leaves up
+        while not self._levels or len(weights) > 1:
+            padded = np.zeros(max(-(-len(weights) // _FAN_OUT), 1) * _FAN_OUT)
+            padded[: len(weights)] = weights
+            self._levels.append(padded.reshape(-1, _FAN_OUT))
+            weights = self._levels[-1].sum(axis=1)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The leaves, with zeros for padding."""
+        return self._levels[0].reshape(-1)
+
+    def set(self, indices: np.ndarray, weights: np.ndarray | float) -> None:
+        for level in self._levels:
+            indices, children = np.divmod(indices, _FAN_OUT)
+            level[indices, children] = weights
+            weights = level[indices].sum(axis=1)
+
+    def find(self, shares: np.ndarray) -> np.ndarray:
+        """Return the leaves at these shares of the running total. A leaf of weight 0 is never one of them."""
+        mass = shares * self._levels[-1].sum()
+        rows, indices = np.arange(len(shares)), np.zeros(len(shares), np.int64)
+        for level in reversed(self._levels):
+            totals = level[indices].cumsum(axis=1)
+            mass = np.minimum(mass, np.nextafter(totals[:, -1], 0))  # rounding could run past the last weight
+            children = (totals > mass[:, None]).argmax(axis=1)
+            mass = mass - np.where(children > 0, totals[rows, children - 1], 0)
+            indices = indices * _FAN_OUT + children
+        return indices
 
 
 def checked_cells(drawn: object, filled: int, count: int) -> np.ndarray:

@@ -13,10 +13,6 @@ from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.observations import by_key
 from sb3_ndqn.transition import Cells, Sample, Sequences
 
-_NEEDS_STEPS = (
-    "recurrent draws sequences from NDQN's own replay, and so works neither with demonstrations nor with a buffer that "
-    "has its own sample. Drop one of them."
-)
 _SHARE_OF_LARGEST = 0.9  # of a sequence's errors, in its priority. The rest is their mean.
 
 
@@ -55,15 +51,13 @@ class SequenceReplay(OwnReplay):
     draws_alike = is_plain = False
 
     def __init__(self, buffer: ReplayBuffer, config: Config, actions: Actions, normalizer: VecNormalize | None) -> None:
-        if not isinstance(buffer, CompressedReplayBuffer) or not _gives_steps(buffer):
-            raise ValueError(_NEEDS_STEPS)
+        _require_steps(buffer)
         super().__init__(buffer, config, actions, normalizer)
         self._length, self._burn_in = config.recurrent["length"], config.recurrent["burn_in"]  # type: ignore[index]
 
     def draw(self, count: int, planar: bool = False) -> Sample:
         buffer, learnt = self.buffer, slice(self._burn_in, self._burn_in + self._length)
-        if not _gives_steps(buffer):
-            raise ValueError(_NEEDS_STEPS)
+        _require_steps(buffer)
         starts = buffer.choose(-(-count // self._length))
         start_rows, envs = np.divmod(starts[:, None], buffer.n_envs)
         rows = (start_rows + np.arange(-self._burn_in, self._length + buffer.n_steps - 1)) % buffer.size()
@@ -92,5 +86,9 @@ class SequenceReplay(OwnReplay):
         return Sequences(buffer.to_device(obs), runs.longest, *arrays)
 
 
-def _gives_steps(buffer: CompressedReplayBuffer) -> bool:
-    return buffer.demonstrations is None and not buffer.is_resampled
+def _require_steps(buffer: ReplayBuffer) -> None:
+    if not isinstance(buffer, CompressedReplayBuffer) or buffer.demonstrations is not None or buffer.is_resampled:
+        raise ValueError(
+            "recurrent draws sequences from NDQN's own replay, and so works neither with demonstrations nor with a "
+            "buffer that has its own sample. Drop one of them."
+        )

@@ -19,18 +19,19 @@ STEP = {"obs": ZEROS, "next_obs": ZEROS, "action": np.array([1]), "reward": np.o
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("reward", np.array([np.nan]), "NaN or infinite"),
-        ("reward", np.array([1e39]), "NaN or infinite"),
+        ("reward", np.array([np.nan]), "reward holds NaN"),
+        ("reward", np.array([1e39]), "float32 cannot hold"),
         ("reward", np.ones(2), r"reward has the shape \(2,\).*takes \(1,\)"),
-        ("action", np.array([7]), r"holds 7, outside Discrete\(2\)"),
-        ("action", np.array([-1]), "holds -1, outside"),
-        ("action", np.array([0.5]), "holds 0.5, outside"),
+        ("action", np.array([7]), r"must lie in Discrete\(2\). Got \[7"),
+        ("action", np.array([-1]), "must lie in.*-1"),
+        ("action", np.array([0.5]), "0.5, which int64 cannot hold"),
         ("action", np.array([[0, 1]]), r"action has the shape \(1, 2\)"),
-        ("obs", ZEROS + np.nan, "^obs holds nan"),
-        ("next_obs", ZEROS + np.inf, "next_obs holds inf"),
+        ("obs", ZEROS + np.nan, "^obs holds NaN"),
+        ("obs", ZEROS + 1e30, "would overflow"),
+        ("next_obs", ZEROS + np.inf, "next_obs holds NaN or inf"),
         ("next_obs", np.zeros((1, 4)), r"next_obs has the shape \(1, 4\).*takes \(1, 3\)"),
         ("obs", {"vector": ZEROS}, "takes one array"),
-        ("done", np.array([np.nan]), "true or false"),
+        ("done", np.array([np.nan]), "done holds NaN"),
         ("infos", {}, "infos as a list"),
         ("infos", [], "a dict for each of its 1 envs"),
     ],
@@ -45,7 +46,7 @@ def test_a_bad_transition_is_refused_and_leaves_the_replay_as_it_was(name, value
 
 @pytest.mark.parametrize(
     ("image", "message"),
-    [(np.zeros((1, 8, 3, 8), np.uint8), "has the shape"), (np.full((1, 3, 8, 8), 0.5), "unscaled")],
+    [(np.zeros((1, 8, 3, 8), np.uint8), "has the shape"), (np.full((1, 3, 8, 8), 0.5), "uint8 cannot hold")],
 )
 def test_an_image_that_would_be_stored_wrongly_is_refused(image, message):
     buffer = CompressedReplayBuffer(4, spaces.Box(0, 255, (3, 8, 8), np.uint8), spaces.Discrete(2))
@@ -63,7 +64,7 @@ def test_an_image_with_its_channels_last_is_stored_with_them_first():
 def test_actions_are_checked_from_the_spaces_start():
     buffer = CompressedReplayBuffer(4, VECTOR, spaces.Discrete(2, start=-2))
     buffer.add(**STEP | {"action": np.array([-2])})
-    with pytest.raises(ValueError, match=r"outside.*start=-2"):
+    with pytest.raises(ValueError, match=r"must lie in.*start=-2"):
         buffer.add(**STEP | {"action": np.array([0])})
 
 

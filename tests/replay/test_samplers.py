@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_ndqn.replay.samplers import PrioritizedSampler
-from sb3_ndqn.replay.sum_tree import SumTree
+from sb3_ndqn.replay.samplers import PrioritizedSampler, SumTree
 from tests.helpers import ScriptedEnv, small_model
 from tests.learning.test_learner import constant_q
 
