@@ -57,11 +57,11 @@ class Replay:
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
         """Tell the sampler of a sample's errors."""
 
-    def _as_sample(self, fields: ReplayBufferSamples) -> Sample:
-        discounts = getattr(fields, "discounts", None)
-        discounts = th.full_like(fields.dones, self.config.gamma, dtype=th.float32) if discounts is None else discounts
+    def _as_sample(self, fields: ReplayBufferSamples, **more: Any) -> Sample:
+        dones, discounts = fields.dones, getattr(fields, "discounts", None)
+        discounts = th.full_like(dones, self.config.gamma, dtype=th.float32) if discounts is None else discounts
         taken = fields.actions.long() - self.actions.first
-        return Sample(fields.observations, taken, fields.next_observations, fields.dones, fields.rewards, discounts)
+        return Sample(fields.observations, taken, fields.next_observations, dones, fields.rewards, discounts, **more)
 
 
 class OwnReplay(Replay):
@@ -175,7 +175,7 @@ class OwnReplay(Replay):
             for name, its_rows in {"illegal": rows, "next_illegal": buffer.windows(rows, envs).last_rows}.items():
                 notes[name] = np.unpackbits(table.at(name, its_rows, envs), 1, self.actions.count).view(bool)
         place = self.place_of(cells) if buffer is self.buffer else None
-        return self._as_sample(fields)._replace(cells=place, **buffer.to_device(notes))
+        return self._as_sample(fields, cells=place, **buffer.to_device(notes))
 
 
 def _mixed(own: Sample, shown: Any, is_shown: np.ndarray) -> Sample:
