@@ -37,7 +37,8 @@ def parse_yaml(content: bytes | str, source: object) -> Any:
     except ReaderError as error:
         raise ValueError(f"{source} is not UTF-8 text, from position {error.position}. Save it as UTF-8.") from error
     except YAMLError as error:
-        raise ValueError(f"{source} is not valid YAML: {error}") from error
+        hint = " Its no-break spaces may be the cause. Type plain ones." * ("\xa0" in yaml.reader.buffer)
+        raise ValueError(f"{source} is not valid YAML: {error}{hint}") from error
 
 
 def dump_yaml(value: object) -> str:

@@ -28,13 +28,14 @@ def find_config(name: str | None) -> str:
 def read_entry(source: str, env_id: str, is_atari: bool) -> Entry:
     """Return the entry that the Zoo would choose. An error in a Python file is passed on as it is."""
     entries = _read_entries(source)
-    name = env_id if env_id in entries else "atari" if is_atari else "default"
+    fallback = "atari" if is_atari else "default"
+    name = env_id if env_id in entries else fallback
     if name != env_id:
         _refuse_near_miss(source, map(str, entries), env_id)
     if not isinstance(entries.get(name), Mapping):
         raise ValueError(
-            f"{source} has no usable entry for {env_id}. It needs the key {name}, with the settings indented below it. "
-            f"Its keys are: {', '.join(map(str, entries)) or 'none'}."
+            f"{source} has no usable entry for {env_id}. It needs the env's id, or {fallback}, as a key with the "
+            f"settings indented below it. Its keys are: {', '.join(map(str, entries)) or 'none'}."
         )
     print(f"Loading hyperparameters from: {source}, entry {name!r}")
     return dict(entries[name])

@@ -3,7 +3,7 @@
 import inspect
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, Field, WrapValidator
+from pydantic import BaseModel, BeforeValidator, WrapValidator
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 
 from sb3_ndqn.aliases import Settings
@@ -41,7 +41,7 @@ class OwnKeys(BaseModel, defer_build=True):
     eval_freq: Annotated[int, Range(-1)] | None = None
     episode_log: Annotated[Flag, WrapValidator(_file_name_or_flag)] = True
     control_file: Annotated[Flag, WrapValidator(_file_name_or_flag)] = True
-    snapshots: Annotated[SnapshotRule, Group(switch=True)] = Field({})
+    snapshots: Annotated[SnapshotRule, Group(switch=True)] = SnapshotRule()
 
 
 class _InheritedKeys(BaseModel, defer_build=True):
@@ -70,23 +70,19 @@ def clean(given: Entry) -> Entry:
             raise ValueError(f"The hyperparameters lack {key}. Give it a value in the entry for this env.")
     entry |= {key: check(kind, key, entry[key]) for key, kind in _TYPES.items() if key in entry}
     check_imports(entry)
-    if head := with_objects(entry).get("head"):  # which may come from the policy's n_quantiles
-        entry["head"] = head
-    entry |= _numbers_among_options(entry)
+    options = with_objects(entry)
+    if "head" in options:  # it may come from the policy's n_quantiles
+        entry["head"] = options["head"]
+    if str(options.get("learning_rate")).startswith("lin_"):  # the Zoo's way to write a linear schedule
+        checked({"learning_rate": options.pop("learning_rate").removeprefix("lin_")})
+    # The Zoo reads some options itself, and takes no quoted number.
+    entry |= {key: value for key, value in checked(options).items() if type(value) in (int, float)}
     if entry.get("native_atari") and [wrapper for wrapper, _ in classes_in(entry, "env_wrapper")] != [AtariWrapper]:
         raise ValueError(
             "native_atari stands in for SB3's AtariWrapper, which must be the only env_wrapper. "
             "To use other wrappers, set native_atari to false."
         )
     return entry
-
-
-def _numbers_among_options(entry: Entry) -> Entry:
-    """Check NDQN's options, and return those that are numbers. The Zoo reads some, and takes no quoted number."""
-    options = dict(entry)
-    if str(options.get("learning_rate")).startswith("lin_"):  # the Zoo's way to write a linear schedule
-        checked({"learning_rate": options.pop("learning_rate").removeprefix("lin_")})
-    return {key: value for key, value in checked(options).items() if type(value) in (int, float)}
 
 
 def reject_unknown_keys(entry: Entry) -> None:

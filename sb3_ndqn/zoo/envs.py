@@ -41,7 +41,7 @@ def recipe_for(env_id: str, entry: Entry, env_kwargs: Settings, packages: list[s
     kwargs = {key: value for key, value in env_kwargs.items() if key != "render_mode"}
     if isinstance(kwargs.get("rom"), str):
         kwargs["rom"] = os.path.abspath(os.path.expanduser(kwargs["rom"]))
-    layers = {key: entry[key] for key in ("env_wrapper", "vec_env_wrapper", "frame_stack") if key in entry}
+    layers: Recipe = {key: entry[key] for key in ("env_wrapper", "vec_env_wrapper", "frame_stack") if key in entry}
     warn_of_lost_statistics(layers)
     return {"env_id": str(env_id), "env_kwargs": kwargs, "gym_packages": packages} | copy.deepcopy(layers)
 
@@ -50,10 +50,11 @@ def create_envs(manager: Any, keys: OwnKeys, recipe: Recipe, n_envs: int, eval_e
     """Have the Zoo build its vector env, with this package's wrappers around the entry's, or on native Atari."""
     builder = copy.copy(manager)  # trials may call this from several threads
     env_kwargs = manager.eval_env_kwargs if eval_env else manager.env_kwargs
+    cap: Any = keys.episode_cap
     in_workers = manager.vec_env_class is SubprocVecEnv and not keys.native_atari
     outlives_signals = in_workers and not manager.optimize_hyperparameters
     builder.env_wrapper = _in_order(
-        partial(cap_inside, cap=keys.episode_cap),
+        partial(cap_inside, cap=cap),
         manager.env_wrapper,
         partial(plain, before_vector_wrapper=manager.vec_env_wrapper is not None),
         in_workers and ReportFinalMask,
@@ -70,7 +71,7 @@ def create_envs(manager: Any, keys: OwnKeys, recipe: Recipe, n_envs: int, eval_e
             monitor_dir=None if eval_env or no_log else manager.save_path,
             frame_stack=manager.frame_stack if stacks_itself else None,
             env_kwargs=env_kwargs,
-            episode_cap=keys.episode_cap,
+            episode_cap=cap,
             **_atari_wrapper_kwargs(recipe) or {},
         )
     env = ExperimentManager.create_envs(builder, n_envs, eval_env, no_log)

@@ -83,7 +83,7 @@ def _draw_loss(trial: Trial, settings: Entry, pinned: Entry) -> None:
 
 
 def convert(params: Entry) -> Entry:
-    """A trial's parameters as arguments of NDQN. Those that the Zoo's DQN has too keep its names."""
+    """Turn a trial's parameters, which are named as in the Zoo's search for DQN, into arguments of NDQN."""
     settings = dict(params)
     if "one_minus_gamma" in settings:
         settings["gamma"] = 1 - settings.pop("one_minus_gamma")

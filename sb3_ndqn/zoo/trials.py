@@ -5,6 +5,7 @@ import os
 import threading
 import warnings
 from contextlib import closing
+from typing import Any
 
 import optuna
 from rl_zoo3.exp_manager import ExperimentManager
@@ -19,7 +20,7 @@ from sb3_ndqn.run import auto
 from sb3_ndqn.zoo.entry import Entry
 from sb3_ndqn.zoo.overlay import overlay_trial
 
-_EVALUATION_EPSILON = 0.005  # for Atari. At each trial's own, the lowest would simply win.
+_EVALUATION_EPSILON = 0.005  # for Atari. If each trial played at its own, the lowest would simply win.
 # A new model seeds the global generators, then draws its weights and its own generators' seeds from them.
 _GLOBAL_GENERATORS = threading.Lock()
 _THREADS_WARNING = (
@@ -30,7 +31,7 @@ _THREADS_WARNING = (
 
 
 class _TrialEvaluation(Evaluation):
-    """Reports each evaluation to the trial, and stops training if that is to be pruned."""
+    """Reports each evaluation to the trial, and stops training if the trial is to be pruned."""
 
     def __init__(self, trial: optuna.Trial, eval_env: VecEnv, epsilon: float, **kwargs: object) -> None:
         super().__init__(eval_env, epsilon, verbose=0, **kwargs)
@@ -45,7 +46,7 @@ class _TrialEvaluation(Evaluation):
 
 
 def short_warm_up(entry: Entry, pinned: Entry) -> dict[str, int]:
-    """Atari's usual warm-up is longer than a whole short trial, so it gets a tenth of the steps at most."""
+    """Cut the warm-up to a tenth of the trial, as Atari's usual one is longer than a whole short trial."""
     is_auto = entry["policy"] == auto.NAME or entry.get("auto_settings")
     if "learning_starts" in pinned or (is_auto and "learning_starts" not in entry):
         return {}
@@ -80,7 +81,7 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
         closing(manager.create_envs(manager.n_eval_envs, eval_env=True)) as eval_env,
     ):
         with _GLOBAL_GENERATORS:
-            model = ALGOS[manager.algo](
+            model: Any = ALGOS[manager.algo](
                 env=env,
                 seed=seed,
                 verbose=manager.verbose if manager.verbose >= 2 else 0,

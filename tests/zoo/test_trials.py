@@ -36,7 +36,7 @@ def test_draws_are_valid_cover_our_options_and_convert_back(policy):
     entry, heads, switched_on = {"policy": policy, "loss": "mse"}, set(), set()
     for drawn in draws(entry):
         checked = settings.checked(entry | drawn)
-        assert checked.keys() == drawn.keys() - {"policy_kwargs"}
+        assert checked.keys() == drawn.keys()
         assert ("huber_delta" in drawn) == (drawn["loss"] == "huber" and checked["head"]["kind"] != "c51")
         heads.add(checked["head"]["kind"])
         switched_on |= {name for name, value in drawn.items() if value}

@@ -31,6 +31,8 @@ def test_values_are_read_as_they_are_meant(text, value):
         ("{1000: 1, 1e3: 2}", "duplicate key"),
         ("mode: \u201chard\u201d", "curly quote"),
         ("a:\n  b: 1\n\xa0\xa0c: 2", "Line 3 .* no-break space"),
+        ("a:\n  b:\xa01\n  c: 2", "no-break spaces"),
+        ("rates: [1,500, 64]", "1,500, which may be one number or two"),
         ("a:\n\tb: 1", r"'\\t'"),
         ("rates: [0,05, 1]", "0,05, which YAML reads as two numbers"),
         ("!!python/object/apply:os.getcwd []", "python/object/apply"),
