@@ -5,15 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Returns(NamedTuple):
-    """The options that say how stored rewards become a sample's."""
-
-    n_steps: int
-    gamma: float
-    reward_scale: float
-    reward_clip: float | None
-
-
 class RewardShaping(NamedTuple):
     """Scales and then clips rewards, which already hold any bonus."""
 

@@ -31,7 +31,6 @@ from sb3_ndqn.policies import make_policy
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.making import make_replay
 from sb3_ndqn.replay.replay import Replay
-from sb3_ndqn.replay.returns import Returns
 from sb3_ndqn.run import build
 from sb3_ndqn.run.choices import Choices
 from sb3_ndqn.run.health import Health, largest_return
@@ -248,10 +247,6 @@ class Run:
     def until_learn_ends(self) -> ExitStack:
         """Takes what must be undone at the end of the present call, even after an error."""
         return self.progress.call.cleanup
-
-    @property
-    def returns(self) -> Returns:
-        return Returns(self.config.n_steps, self.config.gamma, self.config.reward_scale, self.config.reward_clip)
 
     @property
     def backend(self) -> str:

@@ -5,6 +5,7 @@ import signal
 import threading
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import cloudpickle
 import gymnasium as gym
@@ -20,12 +21,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMoni
 from sb3_ndqn import NDQN
 from sb3_ndqn.acting.ladder import rung
 from sb3_ndqn.callbacks import EpisodeLog, SnapshotCallback, StopAtMean, TrainingInterrupted
+from sb3_ndqn.config.options import DEFAULT
 from sb3_ndqn.distributed import ray_nodes
 from sb3_ndqn.distributed.actors import env_calls, fleet, shell, source, worker
 from sb3_ndqn.distributed.actors.priorities import first_errors
 from sb3_ndqn.envs import NativeAtariVecEnv, SelfPlayEnv, VecCountBonus
 from sb3_ndqn.envs.state.copying import copy_of
-from sb3_ndqn.replay.returns import Returns
 from tests.distributed.hosts_in_process import Hosts
 from tests.distributed.stamps import StampEnv, Witness, assert_each_step_is_stored_once
 from tests.games import Nim
@@ -266,7 +267,12 @@ def test_first_errors_by_hand():
     q_values = np.array([[1, 0], [2, 4], [3, -np.inf], [5, 6], [7, 1], [0, 9], [2, 8]])[:, None]
     actions, rewards = np.array([0, 0, 0, 1, 0, 1, 0])[:, None], np.array([1, 2, 3, 1, 9, 1, 9.0])[:, None]
     dones, timeouts = (np.isin(np.arange(7), steps)[:, None] for steps in ([2, 4], [4]))
-    errors = first_errors(Returns(2, 0.5, 2.0, 5.0), q_values, actions, rewards, dones, timeouts)
+    rows = zip(actions, rewards, dones, timeouts, strict=True)
+    rows = [SimpleNamespace(actions=a, rewards=r, dones=d, timeouts=t) for a, r, d, t in rows]
+    steps = [
+        SimpleNamespace(values=q[:, None], transition=row, outcome=row) for q, row in zip(q_values, rows, strict=True)
+    ]
+    errors = first_errors(steps, DEFAULT.changed(n_steps=2, gamma=0.5, reward_scale=2, reward_clip=5))
     targets = [2 + 4 / 2 + 3 / 4, 4 + 5 / 2, 5, 2 + 7 / 2, np.nan, 2 + 2 / 2, np.nan]
     np.testing.assert_allclose(errors[:, 0], np.abs(np.subtract(targets, [1, 2, 3, 6, 7, 9, 2])))
 

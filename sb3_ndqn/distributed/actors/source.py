@@ -19,6 +19,7 @@ from sb3_ndqn.distributed.actors.env_calls import EnvCalls
 from sb3_ndqn.distributed.actors.fleet import Fleet, seconds_to_start
 from sb3_ndqn.distributed.actors.hosts import on_ray
 from sb3_ndqn.distributed.actors.monitors import monitors_of, write_games
+from sb3_ndqn.distributed.actors.priorities import first_errors
 from sb3_ndqn.distributed.actors.worker import Blueprint, Order, Played, Weights, tensors_of
 from sb3_ndqn.envs.source import Outcome, Turn
 from sb3_ndqn.envs.state.vec_state import dump_statistics
@@ -53,10 +54,10 @@ class ActorSource:
 
     def turn(self) -> Turn:
         self._played, is_after_gap = next(self._steps)
-        obs, values, _, transition, *_ = self._played
+        obs, transition = self._played.obs, self._played.transition
         if self._run.masks.source == "info" and transition.masks is not None:
             self._run.masks.remember(obs, transition.masks)
-        return Turn(obs, transition.obs, transition.actions, values, is_after_gap)
+        return Turn(obs, transition.obs, transition.actions, self._played.values, is_after_gap)
 
     def masks(self, obs: Observation) -> np.ndarray | None:
         return self._played.transition.masks
@@ -90,7 +91,7 @@ class ActorSource:
         fleet = self._fleet = Fleet(hosts, calls, run.actor.rng, run.while_waiting)
         run.until_learn_ends.callback(fleet.close)
         # The priorities of a distributional head are its losses, which acting does not give.
-        wants_errors = config.prioritized and type(as_network(network).head) is Head
+        wants_errors = bool(config.prioritized) and type(as_network(network).head) is Head
         previous, told = None, set[str]()
         for number in count():
             actors, progress = self._actors(), run.progress
@@ -99,13 +100,17 @@ class ActorSource:
                 weights = hosts.share(Weights(tensors, dump_statistics(run.normalizer), progress.updates))
             epsilon = 1.0 if progress.steps < run.warm_up else progress.epsilon
             seconds = min(actors["timeout"] / 2, _SECONDS_PER_ORDER)
-            order = Order(actors["steps"], seconds, epsilon, run.returns if wants_errors else None)
+            order = Order(actors["steps"], seconds, epsilon, wants_errors)
             member, parcel = fleet.next_parcel(actors, order, weights)
             began, age = time.perf_counter(), progress.updates - parcel.updates
             for message in parcel.warnings - told:
                 warnings.warn(f"In an actor: {message}", stacklevel=1)
             told |= parcel.warnings
             steps = cloudpickle.loads(zstandard.decompress(parcel.content))
+            if wants_errors:
+                errors = first_errors(steps, run.config) / as_network(player_of(run.policy)).units.deviation
+                for played, row in zip(steps, errors, strict=True):
+                    played.transition = played.transition._replace(errors=row)
             for played in steps:
                 yield played, member is not previous
                 previous = member

@@ -3,6 +3,7 @@
 import time
 import warnings
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,7 +21,6 @@ from sb3_ndqn.acting.recurrent import RecurrentActor
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.distributed.actors.env_calls import Calls, repeat_calls
 from sb3_ndqn.distributed.actors.monitors import GameRow, catch_games
-from sb3_ndqn.distributed.actors.priorities import first_errors
 from sb3_ndqn.envs.source import Outcome
 from sb3_ndqn.envs.state.vec_state import load_statistics
 from sb3_ndqn.envs.vec_source import VecEnvSource, require_finite
@@ -28,7 +28,6 @@ from sb3_ndqn.learning.acting_network import ActingNetwork
 from sb3_ndqn.native.evaluator import Evaluator
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
-from sb3_ndqn.replay.returns import Returns
 from sb3_ndqn.run.play import Play
 from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.spaces.actions import Actions
@@ -59,10 +58,11 @@ class Order(NamedTuple):
     steps: int  # of a whole batch
     seconds: float  # it answers after its first step past these, with or without a batch
     epsilon: float  # of the schedule
-    returns: Returns | None  # by which to estimate first priorities, if those are wanted
+    needs_values: bool  # of random actions too, for first priorities
 
 
-class Played(NamedTuple):
+@dataclass
+class Played:
     """One step of an actor's envs. The pickle holds the arrays that its fields share only once."""
 
     obs: Observation  # as the network saw it
@@ -74,13 +74,14 @@ class Played(NamedTuple):
     games: list[GameRow]
 
 
-class Parcel(NamedTuple):
+@dataclass
+class Parcel:
     """A batch of steps on its way to the learner."""
 
-    content: bytes  # a compressed pickle of the list of Played
-    seconds: float  # that it took to play
     updates: int  # of the oldest weights that played it
     warnings: set[str]
+    seconds: float = 0.0  # that it took to play
+    content: bytes = b""  # a compressed pickle of the list of Played
 
 
 class Worker:
@@ -113,15 +114,18 @@ class Worker:
         if weights is not None:
             self._load(weights)
         if not self._steps:
-            self._parcel = Parcel(b"", 0.0, self._progress.updates, set())
+            self._parcel = Parcel(self._progress.updates, set())
         with warnings.catch_warnings(record=True) as raised:
             repeat_calls(self.env, env_calls)
             while len(self._steps) < order.steps and time.monotonic() < began + order.seconds:
-                self._steps.append(self._step(stamp, needs_values=order.returns is not None))
+                self._steps.append(self._step(stamp, order.needs_values))
         self._parcel.warnings.update(str(each.message) for each in raised)
-        content = self._take_steps(order.returns) if len(self._steps) >= order.steps else b""
-        self._parcel = self._parcel._replace(content=content, seconds=self._parcel.seconds + time.monotonic() - began)
-        return self._parcel if content else None
+        self._parcel.seconds += time.monotonic() - began
+        if len(self._steps) < order.steps:
+            return None
+        self._parcel.content = zstandard.compress(cloudpickle.dumps(self._steps), level=1)
+        self._steps = []
+        return self._parcel
 
     def _load(self, weights: Weights) -> None:
         for tensor, values in zip(tensors_of(self._network), weights.tensors, strict=True):
@@ -146,18 +150,6 @@ class Worker:
         games = self._games.copy()
         self._games.clear()
         return Played(obs, values, outcome, transition, progress.raw_obs, unnormalized, games)
-
-    def _take_steps(self, returns: Returns | None) -> bytes:
-        steps, self._steps = self._steps, []
-        if returns is not None:
-            rows = [
-                (np.mean(values, axis=1), step.actions, outcome.rewards, outcome.dones, step.timeouts)  # type: ignore
-                for _, values, outcome, step, *_ in steps
-            ]
-            errors = first_errors(returns, *map(np.stack, zip(*rows, strict=True)))
-            for index, row in enumerate(errors / as_network(self._network).units.deviation):  # in the learner's units
-                steps[index] = steps[index]._replace(transition=steps[index].transition._replace(errors=row))
-        return zstandard.compress(cloudpickle.dumps(steps), level=1)
 
 
 def tensors_of(network: nn.Module) -> list[np.ndarray]:
