@@ -70,7 +70,7 @@ def _take_cluster_and_zoo(options: dict[str, Any]) -> tuple[Cluster, ZooArgument
     require_ray()
     cluster = Cluster(*map(options.pop, Cluster._fields))
     zoo = ZooArguments.parse(options.pop("zoo_arguments"))
-    if zoo.asks_for_gpu() and not cluster.gpus:
+    if zoo.device.startswith("cuda") and not cluster.gpus:
         raise click.UsageError("A job sees no GPU without a share of one. Add --gpus, as in --gpus 0.25.")
     return cluster, zoo
 

@@ -57,10 +57,7 @@ def _phases(details: pd.DataFrame) -> pd.Series:
 
 
 def _shares(totals: dict[str, pd.Series]) -> pd.DataFrame | None:
-    """Turn totals into shares, with a row for each run that has any. The rarest columns are summed as one."""
+    """Turn totals into shares, with a row for each run that has any. Only the largest columns are kept."""
     rows = {name: own / own.sum() for name, own in totals.items() if own.sum() > 0}
-    if not rows:
-        return None
     table = pd.DataFrame.from_dict(rows, orient="index").fillna(0)
-    rare = table.sum().nsmallest(max(table.shape[1] - _MAX_ACTIONS_SHOWN, 0)).index
-    return table.drop(columns=rare).assign(others=table[rare].sum(axis=1)) if len(rare) else table
+    return table.drop(columns=table.sum().sort_values().index[:-_MAX_ACTIONS_SHOWN]) if rows else None

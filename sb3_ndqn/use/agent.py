@@ -1,6 +1,5 @@
 """A model with its preprocessing, for a loop that has no wrappers."""
 
-from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,12 +11,8 @@ from stable_baselines3.common.atari_wrappers import FireResetEnv, MaxAndSkipEnv
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
-from sb3_ndqn.config.values import (
-    OR_OFF,
-    Count,
-    Fraction,
-    check,
-)
+from sb3_ndqn.config.values import OR_OFF, Count, Fraction, check
+from sb3_ndqn.envs.vec_envs import layers_of, members_of
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.spaces.checks import check_observation
 from sb3_ndqn.spaces.masks import METHOD
@@ -53,18 +48,21 @@ class Agent:
         trust: bool = False,
     ) -> None:
         self.model = model if isinstance(model, NDQN) else open_model(model, trust=trust)
-        self._player = GreedyPolicy(self.model, check(Annotated[Fraction, OR_OFF], "epsilon", epsilon), seed)
-        self._ask_for_masks: Callable[[], ArrayLike] | None = None
+        self._policy = GreedyPolicy(self.model, check(Annotated[Fraction, OR_OFF], "epsilon", epsilon), seed)
+        self._env = env
         if env is None:
             with closing(self.model.make_env()) as rebuilt:
-                self._read_vector_layers(rebuilt)
-                member = rebuilt.unwrapped.envs[0]  # type: ignore[attr-defined]
-                self._read_layers(member, member.unwrapped)
+                self._read_layers(rebuilt, stepped=members_of(rebuilt)[0].unwrapped)
+        elif isinstance(env, gym.Env):
+            self.model.training_run.record.update(self.model.env)
+            self._read_layers(self.model.training_run.record.around(env), stepped=env)
         else:
-            self._read_users_env(env)
-        trained_skip = self._skip
-        self._skip: int = check(Annotated[Count, OR_OFF], "frame_skip", frame_skip) or trained_skip
-        self._pools = trained_skip > 1 and self._skip > 1
+            raise ValueError(
+                f"An Agent acts in one Gymnasium env, and env is a {type(env).__name__}. Pass gym.make(...) with your "
+                "wrappers, or for a vector env use model.predict."
+            )
+        self._skip: int = check(Annotated[Count, OR_OFF], "frame_skip", frame_skip) or self._trained_skip
+        self._pools = self._trained_skip > 1 and self._skip > 1
         self.reset()
 
     def reset(self) -> None:
@@ -95,9 +93,9 @@ class Agent:
             obs = self._normalizer.normalize_obs(obs)
         if self._stack is not None:
             obs = self._stack.reset(obs) if self._is_first else self._stack.update(obs, np.zeros(1, bool), [{}])[0]
-        if action_masks is None and self._ask_for_masks is not None:
-            action_masks = self._ask_for_masks()
-        action = self._player.act(obs, np.array([self._is_first]), action_masks)[0]
+        if action_masks is None and self._env is not None and self._env.has_wrapper_attr(METHOD):
+            action_masks = self._env.get_wrapper_attr(METHOD)()
+        action = self._policy.act(obs, np.array([self._is_first]), action_masks)[0]
         self._is_first = False
         action = action.item() if isinstance(action, np.generic) else action
         for translator in reversed(self._translators):
@@ -115,50 +113,27 @@ class Agent:
             return np.asarray(observation, space.dtype)
         return observation
 
-    def _read_users_env(self, env: gym.Env) -> None:
-        if not isinstance(env, gym.Env):
-            raise ValueError(
-                f"An Agent acts in one Gymnasium env, and env is a {type(env).__name__}. Pass gym.make(...) with your "
-                "wrappers, or for a vector env use model.predict."
-            )
-        self.model.training_run.record.update(self.model.env)
-        vector: Any = self.model.training_run.record.around(env)
-        self._read_vector_layers(vector)
-        self._read_layers(vector.unwrapped.envs[0], env)
-        if env.has_wrapper_attr(METHOD):
-            self._ask_for_masks = env.get_wrapper_attr(METHOD)
-
-    def _read_vector_layers(self, env: VecEnv) -> None:
+    def _read_layers(self, env: VecEnv, stepped: gym.Env) -> None:
+        """Take over the work of the wrappers between `env` and the env inside it that the user steps."""
+        self._raw_space = stepped.observation_space
         self._stack: StackedObservations | None = None
         self._normalizer: VecNormalize | None = None
-        layer: Any = env
-        while layer is not env.unwrapped:
+        for layer in layers_of(env)[:-1]:
             if isinstance(layer, VecFrameStack) and self._stack is None and self._normalizer is None:
                 self._stack = layer.stacked_obs
             elif isinstance(layer, VecNormalize):
                 self._normalizer = layer
             else:
                 _require_same_spaces(layer, layer.venv)
-            layer = layer.venv
-
-    def _read_layers(self, env: gym.Env, stepped: gym.Env) -> None:
-        """The agent does the work of the wrappers between the env that the user steps and `env`."""
-        self._raw_space = stepped.observation_space
-        wrappers = list(_innermost_first(env, stepped))
+        layers = layers_of(members_of(env)[0])
+        wrappers = layers[: layers.index(stepped)][::-1]  # innermost first
         self._observers = [wrapper for wrapper in wrappers if isinstance(wrapper, gym.ObservationWrapper)]
         self._translators = [wrapper for wrapper in wrappers if isinstance(wrapper, gym.ActionWrapper)]
         self._presses_fire = any(isinstance(wrapper, FireResetEnv) for wrapper in wrappers)
-        self._skip = next((wrapper._skip for wrapper in wrappers if isinstance(wrapper, MaxAndSkipEnv)), 1)
+        self._trained_skip = next((wrapper._skip for wrapper in wrappers if isinstance(wrapper, MaxAndSkipEnv)), 1)
         for wrapper in wrappers:
-            keeps_count = type(wrapper).step is not gym.ObservationWrapper.step
-            if not isinstance(wrapper, gym.ActionWrapper) and (keeps_count or wrapper not in self._observers):
+            if wrapper not in self._translators and type(wrapper).step is not gym.ObservationWrapper.step:
                 _require_same_spaces(wrapper, wrapper.env)
-
-
-def _innermost_first(env: gym.Env, down_to: gym.Env) -> Iterator[gym.Wrapper]:
-    if env is not down_to and isinstance(env, gym.Wrapper):
-        yield from _innermost_first(env.env, down_to)
-        yield env
 
 
 def _require_same_spaces(outer: gym.Env | VecEnv, inner: gym.Env | VecEnv) -> None:

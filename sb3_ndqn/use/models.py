@@ -6,14 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from sb3_ndqn.aliases import Settings
-from sb3_ndqn.envs.recipes.recipe import (
-    Recipe,
-    import_packages,
-    on_other_env,
-    usual_recipe,
-    with_wrappers,
-    wrapper_name,
-)
+from sb3_ndqn.envs.recipes import recipe as recipes
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.use.run_arguments import evaluation_kwargs
 
@@ -41,11 +34,11 @@ def open_model(
         return model
     recipe = record.recipe and record.admitted(record.recipe)
     if env_id is not None:
-        import_packages({"env_id": env_id})
-        recipe = _stand_in(model, env_id, wrappers) if recipe is None else on_other_env(recipe, env_id)
+        recipes.import_packages({"env_id": env_id})
+        recipe = _stand_in(model, env_id, wrappers) if recipe is None else recipes.on_other_env(recipe, env_id)
     assert recipe is not None
     packages = [*recipe.get("gym_packages", ()), *gym_packages]
-    record.replace_recipe(with_wrappers(recipe, wrappers) | {"gym_packages": packages})
+    record.replace_recipe(recipes.with_wrappers(recipe, wrappers) | {"gym_packages": packages})
     return model
 
 
@@ -54,18 +47,22 @@ def use_evaluation_env(model: NDQN, path: Path, trust: bool) -> None:
     record = model.training_run.record
     if record.recipe is not None and (kwargs := evaluation_kwargs(path, str(record.recipe["env_id"]), trust)):
         recipe = record.admitted(record.recipe)
-        import_packages(recipe)
+        recipes.import_packages(recipe)
         kwargs = {key: value for key, value in kwargs.items() if key != "render_mode"}
-        record.replace_recipe(on_other_env(recipe | {"env_kwargs": kwargs}, recipe["env_id"]))
+        record.replace_recipe(recipes.on_other_env(recipe | {"env_kwargs": kwargs}, recipe["env_id"]))
 
 
-def _stand_in(model: NDQN, env_id: str, wrappers: Sequence[str | Settings]) -> Recipe:
-    """For a model that has no recipe, from what it does know of its env."""
-    record, recipe = model.training_run.record, usual_recipe(env_id, model.observation_space)
-    if "env_wrapper" in recipe and with_wrappers(recipe, wrappers) is recipe:  # an Atari game, wrapped as SB3 does
+def _stand_in(model: NDQN, env_id: str, wrappers: Sequence[str | Settings]) -> recipes.Recipe:
+    """Make a recipe for a model that has none, from what it does know of its env."""
+    record, recipe = model.training_run.record, recipes.usual_recipe(env_id, model.observation_space)
+    if (
+        "env_wrapper" in recipe and recipes.with_wrappers(recipe, wrappers) is recipe
+    ):  # an Atari game, wrapped as SB3 does
         return recipe
     origin = record.admitted(record.origin or {})
-    needed = [name for name in map(wrapper_name, origin.get("wrappers", ())) if not _CHANGES_NO_PLAY.search(name)]
+    needed = [
+        name for name in map(recipes.wrapper_name, origin.get("wrappers", ())) if not _CHANGES_NO_PLAY.search(name)
+    ]
     if len(wrappers) < len(needed):
         raise ValueError(
             f"The model was trained under the wrappers {', '.join(needed)}, and its scores would be wrong without. "
@@ -77,7 +74,7 @@ def _stand_in(model: NDQN, env_id: str, wrappers: Sequence[str | Settings]) -> R
 
 
 def find_zip(path: Path) -> Path:
-    """In a run's folder, the final model. If the run has not ended, the best so far."""
+    """Return a zip's own path, or a run's final model, or its best so far if it has not ended."""
     if not path.is_dir():
         return path
     finals = [config.parent.with_name(f"{config.parent.name}.zip") for config in path.glob("*/config.yml")]

@@ -152,7 +152,7 @@ def test_a_setup_may_change_only_until_a_trial_has_worked(tmp_path):
         ("n_envs: {low: 0, high: 4}", "n_envs=0"),
         ("n_timesteps: [many]", "n_timesteps must be"),
         ("policy_kwargs: [[64, 64], [256]]", "policy_kwargs must be a mapping"),
-        ("policy_kwargs: {net_arch: [[64, 64], [256]]}\ngamma: [0.9]", "net_arch must be a list of layer widths"),
+        ("policy_kwargs: {net_arch: [[64, 64], [256]]}\ngamma: [0.9]", "net_arch of policy_kwargs must be a"),
         ("head: [scalar, c51]", "head='c51': loss='mse' does not apply"),  # the loss is that of CartPole's entry
         ("n_steps: [1, 2]", "-params pins all that the space searches"),
     ],

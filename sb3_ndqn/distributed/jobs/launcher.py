@@ -91,7 +91,7 @@ def _score(job: Job) -> dict[str, object]:
     else:
         model = utils.ALGOS[job.algo].load(f"{settings}.zip", custom_objects={"buffer_size": 1})
         entry, _ = utils.get_saved_hyperparams(settings, test_mode=True)
-        env_kwargs = entry.get("env_kwargs") or zoo.env_kwargs()
+        env_kwargs = entry.get("env_kwargs") or zoo.env_kwargs
         env = utils.create_test_env(job.env, n_envs, settings, seed, None, False, entry, env_kwargs, DummyVecEnv)
     set_random_seed(0)
     act = acting_for(model, ATARI_EPSILON * exp_manager.ExperimentManager.is_atari(job.env), 0)

@@ -24,13 +24,7 @@ _BOUNDS = ("low", "high", "step", "log")
 
 class _Choices(BaseModel):
     name: str
-    landmarks: list[Any]
-
-    @model_validator(mode="after")
-    def _require_one(self) -> Self:
-        if not self.landmarks:
-            raise ValueError(f"The list of choices for {self.name} is empty.")
-        return self
+    landmarks: list[Any]  # the values that are tried before a search: here all
 
     def draw(self, trial: Trial) -> object:
         stored = [json.dumps(each) if isinstance(each, dict | list | tuple) else each for each in self.landmarks]
@@ -82,8 +76,10 @@ class Space:
         self._searched: dict[str, _Choices | _Range] = {}
         for name, value in self.settings.items():
             match value:
+                case []:
+                    raise ValueError(f"The list of choices for {name} is empty.")
                 case list():
-                    self._searched[name] = check(_Choices, name, {"name": name, "landmarks": value})
+                    self._searched[name] = _Choices(name=name, landmarks=value)
                 case {"min": _} | {"max": _} if not name.endswith("_kwargs"):
                     raise ValueError(f"The range of {name} takes low and high, not min and max. Got {value}.")
                 case dict() if value.keys() & _BOUNDS:

@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import optuna
-import yaml
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_ndqn.config.yaml_text import dump_yaml
@@ -50,7 +49,7 @@ class Search:
         self._setup = setup
         self._pinned = setup.zoo.pinned()
         self.base = self._as_trial(setup.zoo.entry("ndqn", setup.env, for_trials=True), {})
-        as_yaml(setup.env, self.base)  # which refuses what no trial could be given
+        dump_yaml(self.base)  # which refuses what no trial could be given
         if setup.space is not None:
             setup.space.check(self._entry_with, self._pinned)
             refuse_replaced_decay(self.base, setup.space.settings)
@@ -96,7 +95,7 @@ class Search:
             trial = self.study.ask() if begun is None else optuna.Trial(self.study, begun._trial_id)
             try:
                 entry = self._entry_with(self._draw(trial))
-                trial.set_user_attr("entry", as_yaml(self._setup.env, entry))
+                trial.set_user_attr("entry", dump_yaml({self._setup.env: entry}))
             except (ValueError, TypeError) as error:  # left running, it would stop each later command too
                 return self._fail(trial, str(error))
         first_seed = self._setup.first_seed + trial.number * self._setup.seeds
@@ -159,7 +158,7 @@ class Search:
         # The stop rule evaluates, as the Zoo would judge each Atari trial at its own epsilon.
         entry = {"stop_when_solved": {"score": _OUT_OF_REACH, "every": self._period(entry)}} | entry
         words = (*setup.zoo.without_settings()._replace(steps=-1).words(), "--eval-freq", "-1")  # the entry has the -n
-        file = (".yml", as_yaml(setup.env, entry).encode())
+        file = (".yml", dump_yaml({setup.env: entry}).encode())
         return [Job(root, "ndqn", setup.env, first_seed + index, words, file, setup.episodes) for index in range(count)]
 
     def _require_same_setup(self) -> None:
@@ -175,10 +174,3 @@ class Search:
                 "Repeat its command, with the same files and version of sb3-ndqn, or choose another folder with -f."
             )
         self.study.set_user_attr("setup", record)
-
-
-def as_yaml(env: str, entry: Entry) -> str:
-    try:
-        return dump_yaml({env: entry})
-    except yaml.YAMLError as error:
-        raise ValueError(f"A search writes YAML, which cannot hold {error.args[-1]}. Name it as text.") from error

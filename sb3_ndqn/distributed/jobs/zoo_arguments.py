@@ -34,6 +34,8 @@ class ZooArguments(NamedTuple):
     steps: int
     packages: list[str]
     others: list[str]
+    device: str  # this and the next are among the others too
+    env_kwargs: Settings
 
     @classmethod
     def parse(cls, words: Sequence[str]) -> Self:
@@ -43,8 +45,13 @@ class ZooArguments(NamedTuple):
             for flag, advice in _SET_BY_US.items():
                 if word.startswith("-") and flag.startswith(word) and word != "-":  # the Zoo takes abbreviations
                     raise ValueError(f"A job takes no argument {word}. {advice}")
-        planned, others = _parsed(_PLANNED, words)
-        return cls(**vars(planned), others=others)
+        try:
+            planned, others = _PLANNED.parse_known_args(words)
+            read, _ = _READ_AND_PASSED_ON.parse_known_args(others)
+        except ArgumentError as error:
+            raise ValueError(f"In the Zoo's arguments: {error}") from error
+        env_kwargs = _evaluated("--env-kwargs", read.env_kwargs)
+        return cls(**vars(planned), others=others, device=read.device, env_kwargs=env_kwargs)
 
     def with_settings(self, settings: Settings) -> Self:
         return self._replace(params=[*self.params, *(f"{key}:{value!r}" for key, value in settings.items())])
@@ -67,12 +74,6 @@ class ZooArguments(NamedTuple):
     def pinned(self) -> Settings:
         return _evaluated("-params", self.params)
 
-    def env_kwargs(self) -> Settings:
-        return _evaluated("--env-kwargs", _parsed(_READ_AND_PASSED_ON, self.others)[0].env_kwargs)
-
-    def asks_for_gpu(self) -> bool:
-        return _parsed(_READ_AND_PASSED_ON, self.others)[0].device.startswith("cuda")
-
     def entry(self, algo: str, env_id: str, for_trials: bool = False) -> Settings:
         """Return the settings that the Zoo would train with. Raises ValueError if it could not start."""
         register()
@@ -86,15 +87,7 @@ class ZooArguments(NamedTuple):
         manager: Any = ExperimentManager(Namespace(), algo, env_id, "", **settings)
         with redirect_stdout(io.StringIO()):
             entry = manager.resolve_entry() if algo == "ndqn" else manager.read_hyperparameters()[0]
-        given = self.env_kwargs()
-        return entry | {"env_kwargs": entry.get("env_kwargs", {}) | given} if given else entry
-
-
-def _parsed(parser: ArgumentParser, words: Sequence[str]) -> tuple[Namespace, list[str]]:
-    try:
-        return parser.parse_known_args(words)
-    except ArgumentError as error:
-        raise ValueError(f"In the Zoo's arguments: {error}") from error
+        return entry | {"env_kwargs": entry.get("env_kwargs", {}) | self.env_kwargs} if self.env_kwargs else entry
 
 
 def _evaluated(flag: str, pairs: list[str]) -> Settings:
