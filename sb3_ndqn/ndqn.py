@@ -16,11 +16,12 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, Schedule, TrainFreq
-from stable_baselines3.common.utils import configure_logger
+from stable_baselines3.common.utils import configure_logger, get_parameters_by_name
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.acting.predictor import State
+from sb3_ndqn.acting.weights import passing_changes_on
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.arguments import documenting_options, noting_given
 from sb3_ndqn.config.options import DEFAULT, DEFAULTS, OPTIONS
@@ -30,15 +31,13 @@ from sb3_ndqn.envs.adapters.playing import prepare_if_it_has_lives, prepare_unle
 from sb3_ndqn.envs.adapters.spaces_only import SpacesOnly
 from sb3_ndqn.envs.recipes.recipe import VecEnvClass
 from sb3_ndqn.envs.source import Outcome
-from sb3_ndqn.learning.averaging import passing_changes_on
 from sb3_ndqn.learning.objective import ExtraLoss
-from sb3_ndqn.learning.torch_learner import running_stats
 from sb3_ndqn.logged.formats import LogSource
 from sb3_ndqn.networks.losses import LossFunction
 from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.persistence import loading, model_file, replay_file
 from sb3_ndqn.persistence.atomic import PathOrFile
-from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, chooses_own_actions, predicts_as_stock
+from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, chooses_own_actions
 from sb3_ndqn.run import attributes, auto, files, offline, online, own_loop
 from sb3_ndqn.run.attributes import view
 from sb3_ndqn.run.build import Site
@@ -193,7 +192,8 @@ class NDQN(OffPolicyAlgorithm):
         self.replay_buffer = run.replay_buffer
         self.policy = run.policy
         self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
-        self.batch_norm_stats, self.batch_norm_stats_target = running_stats(self.policy)
+        self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
+        self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
         self._setup_lr_schedule()
         online.warn_of_odd_syncs(run)
 
@@ -268,7 +268,7 @@ class NDQN(OffPolicyAlgorithm):
                     break
                 run.update_if_due(rollout.episode_timesteps, self.train)
             callback.on_training_end()
-        run.record_metrics()
+        run.learner.log_metrics()
         return self
 
     def _setup_learn(
@@ -464,9 +464,9 @@ class NDQN(OffPolicyAlgorithm):
         """
         observation = self.training_run.ready_to_predict(observation)
         epsilon = None if deterministic else self.exploration_rate
-        is_quick = predicts_as_stock(self.policy)
+        is_overridden = chooses_own_actions(self.policy)
         return self.training_run.predictor.predict(
-            self.policy, observation, state, episode_start, action_masks, epsilon, is_quick
+            observation, state, episode_start, action_masks, epsilon, is_overridden
         )
 
     def q_values(
@@ -477,7 +477,7 @@ class NDQN(OffPolicyAlgorithm):
         For a `recurrent` model, pass the `state` and `episode_start` that `predict` gets with this observation.
         """
         observation = self.training_run.ready_to_predict(observation)
-        return self.training_run.predictor.q_values(self.policy, observation, state, episode_start)
+        return self.training_run.predictor.q_values(observation, state, episode_start)
 
     def value_and_advantages(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean of the Q-values, and how far each lies above it: a dueling network's two streams."""

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from copy import copy
 from operator import attrgetter
-from typing import Any, Literal, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch as th
@@ -18,22 +18,20 @@ from stable_baselines3.dqn import policies as dqn
 from torch import nn
 
 from sb3_ndqn.acting.predictor import values_by_head
+from sb3_ndqn.acting.weights import PlayingWeights, resting_copy
 from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.extensions import Kind, class_of, is_own, require_callable, settings_of
-from sb3_ndqn.config.kinds import Ensemble, Noisy, Recurrent
 from sb3_ndqn.config.options import NETWORK_OPTIONS
 from sb3_ndqn.encoding.gate import LAYERS, Gate, RefusedError
 from sb3_ndqn.encoding.torch_file import read_torch_file
-from sb3_ndqn.learning.averaging import resting_copy
 from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.inputs import blank_batch, extractor_space
 from sb3_ndqn.networks.network import has_stock_forward
-from sb3_ndqn.networks.q_network import QNetwork
+from sb3_ndqn.networks.q_network import QNetwork, take_network_options
 from sb3_ndqn.networks.torch_private import player_of, q_net_of
 from sb3_ndqn.networks.torsos import TORSOS
 from sb3_ndqn.networks.watch import LayerWatch
-from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.spaces.observations import Observation, by_key
 
 NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
@@ -59,31 +57,21 @@ class NDQNPolicy(dqn.DQNPolicy):
         action_space: spaces.Discrete,
         lr_schedule: Schedule,
         *,
-        dueling: bool = False,
-        downscale: int = 1,
-        center_frames: bool = False,
         torso: Kind | None = None,
-        head: Kind | None = None,
-        noisy: Noisy | Literal[False] = False,
-        ensemble: Ensemble | Literal[1] = 1,
-        cell_codes: bool = False,
-        autoscale: bool = False,
-        recurrent: Recurrent | Literal[False] = False,
         keeps_average: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._extras: Settings = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
-        self._extras |= {"head": head, "noisy": noisy, "ensemble": ensemble}
-        self._extras |= {"cell_codes": cell_codes, "autoscale": autoscale, "recurrent": recurrent}
-        is_plain = not dueling and not noisy and ensemble == 1 and head in (None, NETWORK_OPTIONS["head"])
+        self._extras = extras = take_network_options(kwargs)
+        space = extractor_space(observation_space, extras)
+        is_plain = all(extras[name] == NETWORK_OPTIONS[name] for name in ("dueling", "noisy", "ensemble", "head"))
         if torso is None and not is_plain and self.default_extractor is NatureCNN and not NETWORK_KEYS & kwargs.keys():
             # As in the papers, the layer of 512 belongs to each stream, where SB3 has it in the extractor.
             torso = {"kind": "nature"}
         if torso is not None:
-            kwargs = _with_torso(kwargs, torso, extractor_space(observation_space, downscale, cell_codes), recurrent)
+            kwargs = _with_torso(kwargs, torso, space, extras["recurrent"])
         kwargs.setdefault("features_extractor_class", self.default_extractor)
         if kwargs["features_extractor_class"] in (NatureCNN, CombinedExtractor):
-            _require_pictures(extractor_space(observation_space, downscale, cell_codes))
+            _require_pictures(space)
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         if keeps_average:
             self.q_net_average = resting_copy(self.q_net)
@@ -101,7 +89,7 @@ class NDQNPolicy(dqn.DQNPolicy):
         return policy.to(get_device(device))
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        space = extractor_space(self.observation_space, self._extras["downscale"], self._extras["cell_codes"])
+        space = extractor_space(self.observation_space, self._extras)
         return self.features_extractor_class(space, **self.features_extractor_kwargs)
 
     def make_q_net(self) -> QNetwork:
@@ -115,11 +103,12 @@ class NDQNPolicy(dqn.DQNPolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As SB3's, but a recurrent network takes and returns its state."""
+        """Choose actions as SB3 does, but a recurrent network takes and returns its state."""
         if not self._extras["recurrent"]:
             return super().predict(observation, state, episode_start, deterministic)
-        q_values, is_batch, state = values_by_head(self, observation, state, episode_start, deterministic)
-        actions = q_values[:, 0].argmax(dim=1).numpy() + cast(spaces.Discrete, self.action_space).start
+        weights = PlayingWeights(self, may_use_kernels=False)
+        q_values, is_batch, state = values_by_head(weights, observation, state, episode_start, deterministic)
+        actions = q_values[:, 0].argmax(axis=1) + cast(spaces.Discrete, self.action_space).start
         return actions if is_batch else actions.squeeze(0), state
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
@@ -127,14 +116,14 @@ class NDQNPolicy(dqn.DQNPolicy):
         return cast(QNetwork, self.q_net if is_replaced else player_of(self))._predict(obs, deterministic)
 
     def train(self, mode: bool = True) -> Self:
-        """Torch's switch of modes, which leaves out the average."""
+        """Switch modes as torch does, but keep the averaged network in evaluation mode."""
         super().train(mode)
         if mode and self._keeps_average:
             player_of(self).eval()
         return self
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        """Weights fit with or without an average. One that they lack starts from their online network."""
+        """Load weights with or without an average. A missing average starts as a copy of their online network."""
         return super().load_state_dict(_with_average(state_dict, self._keeps_average), strict, assign)
 
     @property
@@ -148,7 +137,7 @@ class NDQNPolicy(dqn.DQNPolicy):
             super().set_training_mode(mode)
 
     def _take_in_new_layers(self) -> None:
-        """A layer that a user has put in is in training mode, whatever that of its network."""
+        """Put all networks into evaluation mode. A layer that a user has added is in training mode until then."""
         self._layers = LayerWatch(self)
         super().set_training_mode(False)
         self.q_net_target.eval()
@@ -158,11 +147,8 @@ class NDQNPolicy(dqn.DQNPolicy):
                 network.choose_memory_format()
 
     def _get_constructor_parameters(self) -> Settings:
-        return (
-            super()._get_constructor_parameters()
-            | self._extras
-            | ({"keeps_average": True} if self._keeps_average else {})
-        )
+        average = {"keeps_average": True} if self._keeps_average else {}
+        return super()._get_constructor_parameters() | self._extras | average
 
 
 def admit_policy_argument(name: str, saved: object, gate: Gate) -> object:
@@ -199,7 +185,7 @@ def _require_pictures(space: spaces.Space) -> None:
             )
 
 
-def _with_torso(policy_kwargs: Kind, torso: Kind, space: spaces.Space, recurrent: Recurrent | Literal[False]) -> Kind:
+def _with_torso(policy_kwargs: Kind, torso: Kind, space: spaces.Space, recurrent: Any) -> Kind:
     extractor, settings = class_of("torso", torso, BaseFeaturesExtractor, TORSOS), settings_of(torso)
     if is_own(torso["kind"]):
         _probe_torso(extractor, settings, space)
@@ -293,19 +279,13 @@ _STOCK_CHOOSERS = {
     QNetwork._predict,
     dqn.QNetwork._predict,
 }
-_STOCK_READER = {"obs_to_tensor": dqn.DQNPolicy.obs_to_tensor}
 _function_of = attrgetter("__func__")
 
 
 def chooses_own_actions(policy: dqn.DQNPolicy) -> bool:
-    """Whether the user has overridden one of the methods on the way from `predict` to the network."""
+    """Say whether the user has overridden one of the methods on the way from `predict` to the network."""
     q_net = q_net_of(policy)
     try:
         return not _STOCK_CHOOSERS.issuperset(map(_function_of, (policy.predict, policy._predict, q_net._predict)))
     except AttributeError:  # it is no method
         return True
-
-
-def predicts_as_stock(policy: dqn.DQNPolicy) -> bool:
-    """Whether nothing of the user's lies between an observation and the network, or the network and an action."""
-    return not chooses_own_actions(policy) and is_stock(policy, _STOCK_READER)

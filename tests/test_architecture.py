@@ -14,7 +14,7 @@ PACKAGE = Path(sb3_ndqn.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Each may import those after it.
 ORDER = """cli distributed.jobs __init__ zoo report callbacks use ndqn distributed run persistence policies logged envs
-    native learning acting replay networks encoding config transition spaces devices log_failures overrides
+    learning acting native replay networks encoding config transition spaces devices log_failures overrides
     aliases""".split()  # noqa: SIM905
 
 
@@ -82,8 +82,7 @@ def test_other_libraries_insides_are_used_in_one_place_each():
 
 def test_torchs_private_names_still_do_what_we_need():
     first, second = th.zeros(2), th.tensor([6.0, 8])
-    before = torch_private.version(first)
     torch_private.lerp_each([first], [second], 0.5)
     torch_private.copy_each([second], [first])
-    assert (torch_private.norm_of_each([second])[0], torch_private.version(first) > before) == (5, True)
-    assert isinstance(th.nn.Dropout2d(), torch_private.DROPOUT) and torch_private.cpu_has_bf16() in (True, False)
+    assert torch_private.norm_of_each([second])[0] == 5
+    assert isinstance(th.nn.Dropout2d(), torch_private.DROPOUT)

@@ -99,7 +99,6 @@ def test_what_the_built_model_cannot_follow_is_refused_and_its_zip_still_opens(t
         ({}, "augment", True, "augment shifts images"),
         ({}, "extra_loss", lambda batch: 0, "extra_loss is called as"),
         ({"head": "c51"}, "loss", "mse", "has a loss of its own"),
-        ({"backend": "native"}, "loss", lambda q, target: (q - target) ** 2, "backend='native' cannot be used"),
         ({"epsilon": 0.1}, "exploration_final_eps", 0.5, "epsilon replaces it"),
         ({"replay_buffer_class": ReplayBuffer, "n_steps": 1}, "reward_scale", 2, "cannot be changed"),
         ({"env": make_vec_env(NoiseEnv, 2)}, "train_freq", (1, "episode"), "needs one env"),

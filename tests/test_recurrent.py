@@ -44,9 +44,11 @@ def test_an_update_has_the_errors_of_playing_each_step_from_the_stored_state(n_e
     env = make_vec_env(MethodMaskEnv, n_envs)
     options = {"buffer_size": buffer_size, "n_steps": n_steps, "double": double, "prioritized": True, "gamma": 0.5}
     model = recurrent(env=env, target_update_interval=1000, **options).learn(60)
-    buffer, rule, learner = model.replay_buffer, model.training_run.current_rule(), model.training_run.trainer.learner
-    sample = model.training_run.replay.draw(40)
-    _, _, errors, _ = learner._eager_loss(learner.prepare(sample, rule, np.random.default_rng(0)), rule)
+    run, buffer = model.training_run, model.replay_buffer
+    sample, updates = run.replay.draw(40), run.learner._updates
+    (job,) = updates.jobs_for(updates.torch, sample, 1, np.random.default_rng(0))
+    engine, objective, _, inputs, lesson = job.args
+    errors = updates._eager_losses(engine, objective, inputs, lesson).errors
 
     size, newest, wanted = buffer.size(), (buffer.pos - 1) % buffer.buffer_size, []
     observations, following = buffer.observations, buffer.next_observations

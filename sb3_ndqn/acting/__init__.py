@@ -1,1 +1,1 @@
-"""How actions are chosen: in training by the Actor, and for users by the Predictor."""
+"""How actions are chosen: in training by the Player, and for users by the Predictor."""

@@ -16,13 +16,13 @@ _SIDE = 42
 
 
 def pseudo_count(log_before: float, log_after: float) -> float:
-    """p (1 - p') / (p' - p), from the logs of a state's probability before and after the model learnt it."""
+    """Return p (1 - p') / (p' - p), from the logs of a state's probability before and after the model learnt it."""
     gain = log_after - log_before
     return math.expm1(log_after) * math.exp(-gain) / math.expm1(-gain) if gain > 0 else math.inf
 
 
 class PseudoCounts:
-    """For images."""
+    """Counts images by how much a density model learns from each."""
 
     def __init__(self, space: spaces.Space) -> None:
         self._space = space

@@ -13,7 +13,7 @@ from sb3_ndqn.spaces.observations import Observation
 class EValues:
     """A sigmoid head on tile-coded observations, whose zero weights make every E-value start at 0.5.
 
-    It learns once per visit and on fixed features. On the Q-network's, it would count replays and forget.
+    It learns once per visit, on fixed features. On the Q-network's features it would count replays, and forget.
     """
 
     def __init__(self, space: spaces.Space, actions: int, gamma: float, learning_rate: float, bins: int) -> None:
@@ -25,7 +25,7 @@ class EValues:
         self._waiting: dict[int, np.ndarray] = {}  # each env's last pair, until its next action is known
 
     def counts(self, obs: Observation) -> np.ndarray:
-        """-ln E, which grows with visits. -> [B, actions]."""
+        """Return -ln E, which grows with visits. -> [B, actions]."""
         return np.logaddexp(0, -self._weights[self._tilings.slots(obs, self._actions)].sum(axis=2))
 
     def visit(self, obs: Observation, actions: np.ndarray, dones: np.ndarray, timeouts: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ def epsilon_greedy(
     rng: Random,
     masks: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """An action for each of `count` envs, each with its own coin, and which of them are random.
+    """Return an action for each of `count` envs, each with its own coin, and which of the actions are random.
 
     `greedy` runs only if some env needs it. `rng` is a NumPy generator, or the `numpy.random` module.
     """

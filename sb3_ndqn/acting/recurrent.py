@@ -1,61 +1,12 @@
-"""Acting with a recurrent network, whose state must see every observation."""
-
-from collections.abc import Callable
+"""A recurrent network's state, between the form that `predict` shares with RecurrentPPO and our own."""
 
 import numpy as np
 
-from sb3_ndqn.acting.actor import Actor, Exploring
-from sb3_ndqn.acting.guides import Guide
-from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.spaces.actions import Actions
-from sb3_ndqn.spaces.observations import Observation, all_finite
-from sb3_ndqn.transition import Transition
-
-# From observations and states, [envs, width], to the Q-values, [envs, 1, A], and the next states.
-Step = Callable[[Observation, np.ndarray, np.random.Generator], tuple[np.ndarray, np.ndarray]]
-
-
-class RecurrentActor(Actor):
-    """The state moves on when a step is observed, so asking twice for an action does no harm."""
-
-    def __init__(
-        self, step: Step, width: int, actions: Actions, n_envs: int, max_repeat: int, guides: list[Guide]
-    ) -> None:
-        super().__init__(self._values_seen, actions, n_envs, max_repeat, guides)
-        self._step = step
-        self._states = self._next_states = np.zeros((n_envs, width), np.float32)
-
-    @property
-    def steers(self) -> bool:
-        return True
-
-    def restart(self) -> None:
-        super().restart()
-        self._states = np.zeros_like(self._states)
-
-    def act(self, obs: Observation, stored_obs: Observation, masks: np.ndarray | None, now: Exploring) -> np.ndarray:
-        self._present_values, self._next_states = self._step(obs, self._states, self.rng)
-        return super().act(obs, stored_obs, masks, now)
-
-    def _values_seen(self, obs: Observation, rng: np.random.Generator) -> np.ndarray:
-        return self._present_values
-
-    def observe(self, transition: Transition) -> Transition:
-        if transition.states is None:  # or it was played by another process, which has its own
-            transition = transition._replace(states=self._states)
-            self._states = self._next_states * ~transition.dones[:, None].astype(bool)
-        return super().observe(transition)
-
-    def state_dict(self) -> StateDict:
-        return super().state_dict() | {"states": self._states}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        super().load_state_dict(state)
-        self._states = state["states"]
+from sb3_ndqn.spaces.observations import all_finite
 
 
 def joined(state: tuple[np.ndarray, ...] | None, starts: np.ndarray | None, rows: int, width: int) -> np.ndarray:
-    """From RecurrentPPO's form, which is two arrays of [1, rows, size], to ours. An episode starts from zeros."""
+    """Join two arrays of [1, rows, size] into one of [rows, width]. An episode starts from zeros."""
     if starts is not None and np.size(starts) not in (1, rows):
         raise ValueError(f"episode_start needs a flag for each of {rows} observations. Got {np.size(starts)}.")
     if state is None:

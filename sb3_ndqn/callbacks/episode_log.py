@@ -54,7 +54,7 @@ class EpisodeLog(RunHooks):
             self._tallies[actor["number"]] = no_actions, np.zeros(model.n_envs), np.zeros(model.n_envs)
         counts, q_sums, q_steps = self._tallies[actor["number"]]
         counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.training_run.actions.first] += 1
-        if (max_q := model.training_run.actor.max_q) is not None:
+        if (max_q := model.training_run.player.max_q) is not None:
             q_sums += max_q
             q_steps += 1
         if rows := [self._finish(actor["number"], env, info) for env, info in enumerate(infos) if "episode" in info]:

@@ -7,7 +7,6 @@ import numpy as np
 import torch as th
 
 from sb3_ndqn.acting.predictor import Predictor, State
-from sb3_ndqn.native.evaluator import Evaluator
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.torch_private import player_of
 
@@ -40,13 +39,12 @@ class FrozenPlayer:
 
     def __init__(self, model: NDQN, weights: Weights) -> None:
         policy, parts = model.policy, model.training_run
-        parts.trainer.runner.wait()
-        self._policy = deepcopy(policy, {id(policy.optimizer): None, id(policy.q_net_target): None})
-        player_of(self._policy).load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
-        quick_values = Evaluator().for_user if model.backend_in_use == "native" else lambda *_: None
+        parts.learner.wait()
+        policy = deepcopy(policy, {id(policy.optimizer): None, id(policy.q_net_target): None})
+        player_of(policy).load_state_dict({name: th.from_numpy(array) for name, array in weights.items()})
         self._convert = parts.record.as_the_model_takes
-        self._predictor = Predictor(parts.actions, parts.masks, quick_values)
+        self._predictor = Predictor(policy, parts.actions, parts.masks, model.backend_in_use == "native")
 
     def move(self, observation: Any, mask: np.ndarray | None, memory: State) -> tuple[np.ndarray, State]:
         observation, start = self._convert(observation), np.array([memory is None])
-        return self._predictor.predict(self._policy, observation, memory, start, mask, epsilon=None, is_stock=True)
+        return self._predictor.predict(observation, memory, start, mask, epsilon=None)

@@ -25,7 +25,7 @@ class Turn(NamedTuple):
     obs: Observation
     stored_obs: Observation
     actions: np.ndarray  # counted from 0
-    values: np.ndarray | None  # as in `Actor.last_values`
+    values: np.ndarray | None  # as in `Player.last_values`
     is_after_gap: bool  # whether the step before was of other episodes
 
 

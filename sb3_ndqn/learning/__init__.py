@@ -1,1 +1,1 @@
-"""Targets, losses and the update step."""
+"""From the replay to the weights: the Learner, its Objective and its engines."""

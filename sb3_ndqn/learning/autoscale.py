@@ -8,7 +8,9 @@ from gymnasium.spaces import flatdim
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_ndqn.config.options import Config
 from sb3_ndqn.learning.targets import only_legal, pick
+from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.q_network import QNetwork
 from sb3_ndqn.networks.scales import ValueScale
 from sb3_ndqn.networks.torch_private import player_of, q_net_of
@@ -19,7 +21,7 @@ from sb3_ndqn.spaces.observations import by_key
 from sb3_ndqn.transition import Sample
 
 UPDATES_PER_FIT = 200
-_FIRST_ROWS, _ROWS = 2048, 512
+_FIRST_ROWS, _ROWS, _BACKGROUND_ROWS = 2048, 512, 1024
 _NUMBERS_PER_DRAW, _FEWEST_ROWS_PER_DRAW = 2**23, 64
 _LONE_FACTOR = 10_000  # times every other reward in the replay
 _STALE_FACTOR = 4  # times the largest sum of rewards that the replay can still give
@@ -44,26 +46,22 @@ class _StoredRewards(NamedTuple):
 
 def has_scales(policy: DQNPolicy) -> bool:
     network = q_net_of(policy)
-    return isinstance(network, QNetwork) and network.has_scales
+    return isinstance(network, QNetwork) and bool(network.value_scale or network.inputs.scale)
 
 
-def is_fit_due(updates: int) -> bool:
-    """Fits come before update 0, and then at even intervals."""
-    return updates % UPDATES_PER_FIT == 0
-
-
-def updates_to_next_fit(updates: int) -> int:
-    return UPDATES_PER_FIT - updates % UPDATES_PER_FIT
+def fit_background(policy: DQNPolicy, replay: Replay) -> None:
+    """Give each input layer that centres its images, and has no background yet, the mean of a sample of the replay."""
+    layers = [layer for layer in policy.modules() if isinstance(layer, InputLayer)]
+    unfitted = {layer: layer.centering for layer in layers if layer.centering and not layer.centering.fitted}
+    if unfitted:
+        images = replay.draw(_BACKGROUND_ROWS).observations
+        for layer, centering in unfitted.items():
+            centering.fit(layer.pixels(cast(th.Tensor, images)))
 
 
 @th.no_grad()
-def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False, alters_rewards: bool = False) -> None:
-    """Fit the units to a sample of the replay. No update may be running.
-
-    `holds_deviation` is for CQL, whose penalty lifts the best action by a share of the deviation. That spreads the
-    targets, so if the deviation followed them, each would raise the other without end.
-    `alters_rewards` says that a bonus or a normaliser comes between the stored rewards and a sample's.
-    """
+def fit_scales(policy: DQNPolicy, replay: Replay, config: Config) -> None:
+    """Fit the units to a sample of the replay. No update may be running."""
     online, target = cast(QNetwork, policy.q_net), cast(QNetwork, policy.q_net_target)
     followers = {target, cast(QNetwork, player_of(policy))} - {online}
     scale = online.value_scale
@@ -74,12 +72,13 @@ def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False,
         pieces = [_steps(sample, target)]
         pieces += [_steps(replay.draw(rows_per_draw), target) for _ in range(rows // rows_per_draw - 1)]
         steps = _Steps._make(map(np.concatenate, zip(*pieces, strict=True)))
-        stored = None if alters_rewards else _stored_rewards(replay.buffer)
+        stored = None if config.bonus or replay.normalizer else _stored_rewards(replay.buffer)
         if stored is not None:
             _forget_rewards_that_left(scale, stored)
             steps = _without_lone_reward(steps, scale, stored)
         before, was_fitted = scale.units, scale.is_fitted
-        _fit_values(scale, steps, stored, holds_deviation)
+        # CQL lifts the best action by a share of the deviation, so a deviation that followed it would grow for ever.
+        _fit_values(scale, steps, stored, holds_deviation=bool(config.conservative))
         for network in (online, *followers) if was_fitted and scale.units != before else ():
             network.convert_outputs(before, scale.units)
         for network in followers:
@@ -92,7 +91,11 @@ def fit_scales(policy: DQNPolicy, replay: Replay, holds_deviation: bool = False,
 
 
 def _steps(sample: Sample, target: QNetwork) -> _Steps:
-    outputs = target.next_outputs(sample)
+    if (sequences := sample.sequences) is None:
+        outputs = target.outputs(target.inputs(sample.next_observations))
+    else:
+        features = target.remembering(target.inputs(sequences.observations), sequences)
+        outputs = target.from_features(features[sequences.after])
     values, best = only_legal(target.mean_of_heads(target.q_values_of(outputs)), sample.next_illegal).max(dim=1)
     if isinstance(target.value_scale, ValueRange):
         values = pick(target.mean_of_heads(target.head.for_backup(outputs)), best[:, None])
@@ -101,7 +104,7 @@ def _steps(sample: Sample, target: QNetwork) -> _Steps:
 
 
 def _stored_rewards(buffer: ReplayBuffer) -> _StoredRewards | None:
-    """None for a user's buffer, which may give other rewards than it stores."""
+    """Return None for a user's buffer, which may give other rewards than it stores."""
     if type(buffer) is not CompressedReplayBuffer:
         return None
     rewards = buffer.rewards[: buffer.size()].ravel()
@@ -125,7 +128,7 @@ def _forget_rewards_that_left(scale: ValueScale, stored: _StoredRewards) -> None
 
 
 def _without_lone_reward(steps: _Steps, scale: ValueScale, stored: _StoredRewards) -> _Steps:
-    """A huge reward sets the units only once it has recurred. Until then, `max_grad_norm` bounds its pull."""
+    """Leave out a huge reward until it has recurred. Until then, `max_grad_norm` bounds its pull."""
     is_lone = stored.largest_sum > _LONE_FACTOR * stored.usual_sum > 0
     if not is_lone or scale.reward_deviation > stored.usual_sum:
         return steps

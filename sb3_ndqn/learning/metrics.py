@@ -32,11 +32,11 @@ class Metrics:
         self._pending.append((loss, q_values, errors))
 
     def add_totals(self, totals: list[float], updates: int) -> None:
-        """For updates whose means are on the CPU already, and have been added up."""
+        """Count updates whose means have already been added up on the CPU."""
         self._totals, self._updates = list(map(add, self._totals, totals)), self._updates + updates
 
     def take(self, units: Units = RAW) -> dict[str, float]:
-        """The means since the last call, by their names in the log. This waits for the device.
+        """Return the means since the last call, by their names in the log. This waits for the device.
 
         `units` are those of the updates. The loss stays in them.
         After a divergence, it raises at every call until `clear`.
@@ -62,7 +62,7 @@ class Metrics:
             self.take()
 
     def state_dict(self) -> StateDict:
-        """Pending updates are added up in a copy, so that when a snapshot is taken changes nothing in the log."""
+        """Add up pending updates in a copy, so that the log does not depend on when snapshots are taken."""
         summed = copy(self)
         if self._pending:
             summed._add_up_pending()

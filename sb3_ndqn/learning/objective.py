@@ -1,106 +1,119 @@
-"""The Objective part: from the networks' outputs to a loss for each row."""
+"""The Objective: which passes of the networks an update needs, and the loss that it makes of them.
+
+B is the batch, with a row for each transition and each head of an ensemble. A is the actions.
+"""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.config.kinds import Munchausen
-from sb3_ndqn.learning.targets import (
-    conservative_penalty,
-    greedy_backup,
-    margin_penalty,
-    munchausen_bonus,
-    only_legal,
-    pick,
-    soft_backup,
-)
-from sb3_ndqn.networks.heads import Head, Target
+from sb3_ndqn.config.extensions import imported, is_own
+from sb3_ndqn.config.options import TargetOptions
+from sb3_ndqn.learning import targets
+from sb3_ndqn.learning.targets import only_legal, pick
+from sb3_ndqn.networks.heads import Target
 from sb3_ndqn.networks.losses import TDLoss
-from sb3_ndqn.networks.scales import RAW, Units
+from sb3_ndqn.networks.network import Draws
+from sb3_ndqn.networks.q_network import QNetwork
+from sb3_ndqn.networks.scales import RAW
 from sb3_ndqn.transition import Sample
 
 ExtraLoss = Callable[[Sample, Tensor], Tensor]
 
 
-class Lesson(NamedTuple):
-    """What a sample teaches, as far as the online weights play no part. An ensemble has a row per sample and head."""
+class Passes(NamedTuple):
+    """Functions that return one network's outputs for the two ends of a sample's transitions."""
 
+    now: Callable[[Draws], Tensor]  # only this one has gradients
+    after: Callable[[Draws], Tensor]
+
+
+class Lesson(NamedTuple):
+    """All that a sample teaches that does not depend on the online weights, its random numbers included."""
+
+    sample: Sample
     actions: Tensor  # [B, 1]
-    rewards: Tensor  # [B]
+    rewards: Tensor  # [B], in the units of the outputs
     discounts: Tensor  # [B], 0 after a terminal state
-    target_next: Tensor  # the target network's outputs
-    fractions: Tensor | None  # [B, N], at which IQN's online outputs are asked for
     weights: Tensor | None  # [B]
     next_illegal: Tensor | None  # [B, A]
-    sample: Sample | None  # for `extra_loss`
-    illegal: Tensor | None = None  # [B, A]
-    demonstrated: Tensor | None = None  # [B]
+    target_next: Tensor  # the target network's outputs
+    target_chooser: Tensor  # those that choose the next action, unless `double`
+    draws: Draws
+    next_draws: Draws
 
 
-class Objective(NamedTuple):
-    head: Head
-    heads: int = 1  # K, of an ensemble
-    double: bool = True
-    td_loss: TDLoss = TDLoss()
-    munchausen: Munchausen | Literal[False] = False
-    extra_loss: ExtraLoss | None = None
-    conservative: float = 0.0
-    imitation: float = 0.0
-    units: Units = RAW  # of the outputs, in which all losses are
+class Losses(NamedTuple):
+    mean: Tensor
+    q_values: Tensor  # [B, A]
+    errors: Tensor  # [B]
+    priorities: Tensor  # [B]
 
-    def lesson(
-        self, sample: Sample, target_next: Tensor, target_now: Tensor | None, fractions: Tensor | None
-    ) -> Lesson:
-        """From the target network's outputs for the next observations, and with `munchausen` for the present ones."""
-        if self.units != RAW:
-            sample = sample._replace(rewards=self.units.rewards(sample.rewards, (1 - sample.dones) * sample.discounts))
-        actions, rewards = self._per_head(sample.actions), self._per_head(sample.rewards.flatten())
-        illegal, next_illegal, demonstrated, fractions = (
-            None if rows is None else self._per_head(rows)
-            for rows in (sample.illegal, sample.next_illegal, sample.demonstrated, fractions)
-        )
-        if self.munchausen and target_now is not None:
-            q_values = only_legal(self.head.q_values(target_now), illegal)
-            rewards = rewards + munchausen_bonus(q_values, actions, **self.munchausen)
-        discounts = self._per_head(((1 - sample.dones) * sample.discounts).flatten())
+
+class Objective:
+    """Reads its settings from the `options`, and nowhere else. It is made anew when they change."""
+
+    def __init__(self, options: TargetOptions, network: QNetwork) -> None:
+        self.options = options
+        self.head, self.heads = network.head, network.heads
+        loss = imported("loss", options.loss) if is_own(options.loss) else options.loss
+        self.td_loss = TDLoss(loss, options.huber_delta)
+        self.extra_loss: ExtraLoss | None = imported("extra_loss", options.extra_loss)
+        self._network = network
+
+    def lesson(self, sample: Sample, target: Passes, rng: np.random.Generator) -> Lesson:
+        """Do the first half of an update, which needs only the target network."""
+        draws, next_draws, target_draws = (self._network.draw(len(sample.actions), rng) for _ in range(3))
+        chooser = target_next = target.after(target_draws)
+        if target_draws.fractions is not None and not self.options.double:  # a lucky draw must not choose and value
+            chooser = target.after(Draws(target_draws.noise))
+        discounts = (1 - sample.dones) * sample.discounts
+        if (units := self._network.units) != RAW:
+            sample = sample._replace(rewards=units.rewards(sample.rewards, discounts))
+        columns = sample.actions, sample.rewards.flatten(), discounts.flatten(), sample.next_illegal
+        actions, rewards, discounts, next_illegal = map(self._per_head, columns)
+        if self.options.munchausen:
+            q_values = self._legal_q_values(target.now(target_draws), sample)
+            rewards = rewards + targets.munchausen_bonus(q_values, actions, **self.options.munchausen)
         weights = None if sample.weights is None else sample.weights.expand(-1, self.heads).flatten()
-        kept = None if self.extra_loss is None else sample
-        return Lesson(
-            actions, rewards, discounts, target_next, fractions, weights, next_illegal, kept, illegal, demonstrated
-        )
+        columns = actions, rewards, discounts, weights
+        return Lesson(sample, *columns, next_illegal, target_next, chooser, draws, next_draws)
 
-    def loss(self, lesson: Lesson, outputs: Tensor, chooser: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's weighted loss, its TD error and its priority. `chooser` is the outputs that pick next actions."""
-        target = self._target(lesson, only_legal(self.head.q_values(chooser), lesson.next_illegal))
-        losses, errors = self.head.loss(pick(outputs, lesson.actions), target, self.td_loss)
-        errors = errors.detach()
-        priorities = self.head.priorities(losses.detach(), errors)
-        if self.conservative:
-            q_values = only_legal(self.head.q_values(outputs), lesson.illegal)
-            losses = losses + self.conservative * conservative_penalty(q_values, lesson.actions)
-        if self.imitation and lesson.demonstrated is not None:
-            q_values = only_legal(self.head.q_values(outputs), lesson.illegal)
-            losses = losses + self.imitation * lesson.demonstrated * margin_penalty(q_values, lesson.actions)
-        if self.extra_loss is not None and lesson.sample is not None:
+    def losses(self, lesson: Lesson, online: Passes) -> Losses:
+        """Do the second half, as far as the loss."""
+        options, sample = self.options, lesson.sample
+        outputs = online.now(lesson.draws)
+        chooser = online.after(lesson.next_draws) if options.double else lesson.target_chooser
+        losses, errors = self.head.loss(pick(outputs, lesson.actions), self._target(lesson, chooser), self.td_loss)
+        priorities = self.head.priorities(losses.detach(), errors.detach())
+        if options.conservative:
+            penalties = targets.conservative_penalty(self._legal_q_values(outputs, sample), lesson.actions)
+            losses = losses + options.conservative * penalties
+        if options.imitation and sample.demonstrated is not None:
+            penalties = targets.margin_penalty(self._legal_q_values(outputs, sample), lesson.actions)
+            losses = losses + options.imitation * self._per_head(sample.demonstrated) * penalties
+        if self.extra_loss is not None:
             by_head = self.head.q_values(outputs).unflatten(0, (-1, self.heads)).unbind(dim=1)
-            losses = losses + th.stack([self.extra_loss(lesson.sample, own) for own in by_head], dim=1).flatten()
-        return losses if lesson.weights is None else losses * lesson.weights, errors, priorities
+            losses = losses + th.stack([self.extra_loss(sample, own) for own in by_head], dim=1).flatten()
+        if lesson.weights is not None:
+            losses = losses * lesson.weights
+        return Losses(losses.mean(), self.head.q_values(outputs.detach()), errors.detach(), priorities)
 
-    def per_sample(self, priorities: Tensor, weights: Tensor | None) -> Tensor:
-        """The mean over an ensemble's heads. Those that skip a sample do not count, as their error stays high."""
-        if self.heads == 1:
-            return priorities
-        learns = (th.ones_like(priorities) if weights is None else weights).view(-1, self.heads) > 0
-        return (priorities.view_as(learns) * learns).sum(dim=1) / learns.sum(dim=1).clamp(min=1)
+    def _target(self, lesson: Lesson, chooser: Tensor) -> Target:
+        chooser_q = only_legal(self.head.q_values(chooser), lesson.next_illegal)
+        rewards, following = lesson.rewards, self.head.for_backup(lesson.target_next)
+        if self.options.munchausen:
+            backup, entropy = targets.soft_backup(chooser_q, following, self.options.munchausen["tau"])
+            rewards = th.addcmul(rewards, lesson.discounts, entropy)
+        else:
+            backup = targets.greedy_backup(chooser_q, following)
+        return Target(rewards, lesson.discounts, backup, self._per_head(lesson.draws.fractions))
 
-    def _target(self, lesson: Lesson, chooser_q: Tensor) -> Target:
-        rewards, discounts, following = lesson.rewards, lesson.discounts, self.head.for_backup(lesson.target_next)
-        if not self.munchausen:
-            return Target(rewards, discounts, greedy_backup(chooser_q, following), lesson.fractions)
-        backup, entropy = soft_backup(chooser_q, following, self.munchausen["tau"])
-        return Target(th.addcmul(rewards, discounts, entropy), discounts, backup, lesson.fractions)
+    def _legal_q_values(self, outputs: Tensor, sample: Sample) -> Tensor:
+        return only_legal(self.head.q_values(outputs), self._per_head(sample.illegal))
 
-    def _per_head(self, rows: Tensor) -> Tensor:
-        return rows if self.heads == 1 else rows.repeat_interleave(self.heads, dim=0)
+    def _per_head(self, rows: Any) -> Any:
+        return rows if rows is None or self.heads == 1 else rows.repeat_interleave(self.heads, dim=0)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch as th
-from gymnasium import spaces
+from gymnasium.spaces import flatdim
+from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor
 
 from sb3_ndqn.config.extensions import require_callable
@@ -13,13 +14,15 @@ from sb3_ndqn.learning.targets import pick
 from sb3_ndqn.networks.heads import HEADS, Head, Target
 from sb3_ndqn.networks.inputs import blank_batch
 from sb3_ndqn.networks.losses import TDLoss
+from sb3_ndqn.spaces.images import shrunk_space
 from sb3_ndqn.transition import Sample
 
 T = TypeVar("T")
 
 
-def probe_objective(objective: Objective, space: spaces.Space, actions: int, masked: bool, device: th.device) -> None:
-    """`space` is that of the replay's observations."""
+def probe_objective(objective: Objective, policy: DQNPolicy, downscale: int, masked: bool) -> None:
+    space, device = shrunk_space(policy.observation_space, downscale), policy.device
+    actions = flatdim(policy.action_space)
     rows = next(count for count in (3, 4, 5) if count not in (actions, objective.head.size))  # so no axis passes for B
     with th.random.fork_rng(devices=[]), th.enable_grad():
         if not isinstance(function := objective.td_loss.kind, str):

@@ -3,52 +3,42 @@
 import threading
 
 import numpy as np
+import torch as th
 from torch import nn
 
-from sb3_ndqn.native import team
-from sb3_ndqn.native.inputs import as_batch, flat_rows
-from sb3_ndqn.native.network import NO_BACKGROUND, Compiled, compiled, find_background, kernels
-from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.native.network import CompiledNetwork
+from sb3_ndqn.networks.network import Random
 
 _MAX_ROWS = 256  # torch's overhead no longer matters there, and it has all the cores
 _MAX_CHANGED_IMAGES = 1.5  # the differing pixels of a batch, in whole images, up to which the kernels are faster
 
 
 class Evaluator:
-    """Each method returns None for what it leaves to torch."""
+    """Keeps the network that it was last given compiled."""
 
     def __init__(self) -> None:
-        self._compiled: Compiled | None = None
+        self._compiled: CompiledNetwork | None = None
         self._lock = threading.Lock()  # a server may predict on several threads, and there is one workspace
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Evaluator, ()  # a copy must not keep addresses
+        return Evaluator, ()
 
-    def for_batch(self, network: nn.Module, batch: Observation) -> np.ndarray | None:
-        """[B, A]."""
+    def by_head(self, network: nn.Module, batch: object, rng: Random | None = None) -> np.ndarray | None:
+        """Return what `network.by_head` would, [B, K, A], or None to leave this batch to torch."""
         with self._lock:
-            self._compiled = compiled(network, self._compiled)
-            return _q_values(self._compiled, batch)
-
-    def for_user(self, network: nn.Module, obs: Observation) -> tuple[np.ndarray, bool] | None:
-        """[B, A], and whether `obs` was a batch."""
-        with self._lock:
-            own = self._compiled = compiled(network, self._compiled)
-            if own.plan is None or (batch := as_batch(own.plan, obs)) is None:
+            if self._compiled is None or not self._compiled.watch.follows(network):
+                self._compiled = CompiledNetwork(network)
+            compiled = self._compiled
+            if compiled.lacking or (rows := compiled.rows(batch)) is None or len(rows) > _MAX_ROWS:
                 return None
-            return None if (q_values := _q_values(own, batch[0])) is None else (q_values, batch[1])
-
-
-def _q_values(network: Compiled, batch: Observation) -> np.ndarray | None:
-    if network.plan is None or (rows := flat_rows(network.plan, batch)) is None or len(rows) > _MAX_ROWS:
-        return None
-    background = NO_BACKGROUND
-    if network.plan.convs:
-        background, density = find_background(rows) if len(rows) > 1 else (rows[0], 0.0)
-        if density * len(rows) > _MAX_CHANGED_IMAGES:
-            return None
-    workspace = network.workspace(len(rows))
-    arguments = workspace.layers, workspace.convs, background, rows, workspace.scratches
-    team.run(kernels("passes").forward, network.weights * len(rows), *arguments)
-    outputs, units = workspace.q_values[: len(rows)], network.plan.value_units
-    return outputs.copy() if units is None else outputs * units[1] + units[0]
+            background, density = compiled.rows.background(rows)
+            if density * len(rows) > _MAX_CHANGED_IMAGES:
+                return None
+            results = compiled.forward(rows, background)
+        own = compiled.network
+        if compiled.is_scalar:  # the usual case needs nothing of torch's
+            units = compiled.value_units
+            return (results if units is None else results * units[1] + units[0])[:, None]
+        with th.no_grad():
+            outputs = compiled.finish(th.from_numpy(results), own.draw_for_acting(len(rows), rng))
+            return own.q_values_of(outputs).unflatten(0, (-1, own.heads)).numpy()

@@ -1,5 +1,6 @@
 """Torch's Adam as the kernels see it. Its moments and step counts stay where torch keeps them."""
 
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_not, itemgetter
@@ -8,8 +9,8 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_ndqn.native.plan import is_plain
 from sb3_ndqn.native.records import PIECE, AdamSettings
+from sb3_ndqn.native.support import is_plain
 from sb3_ndqn.native.workspace import span
 from sb3_ndqn.networks import torch_private
 
@@ -21,17 +22,16 @@ _requires_grad, _gradient, _moments_and_step = attrgetter("requires_grad"), attr
 
 
 class SharedAdam:
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self._parameters, self._ids = parameters, list(map(id, parameters))
-        # `.grad` is a view of these, so that nothing done to it can free them.
-        self.gradients = {parameter: th.zeros_like(parameter) for parameter in parameters}
+    def __init__(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        self._parameters, self._ids = list(gradients), list(map(id, gradients))
+        self._gradients = gradients  # each `.grad` is only a view of these, so that nothing done to it can free them
         self._table = np.zeros(0, PIECE)
         self._alive: list[Tensor] = []
         self._seen: list[int] | None = None
         self._hooks_made = -1  # when the parameters were last found to have none
 
     def lacking(self, optimizer: th.optim.Optimizer) -> str | None:
-        """What keeps the kernels from stepping as this optimiser would."""
+        """Name what keeps the kernels from stepping as this optimiser would."""
         groups = optimizer.param_groups
         if type(optimizer) not in (th.optim.Adam, th.optim.AdamW):
             return f"the optimiser {type(optimizer).__name__}"
@@ -50,7 +50,7 @@ class SharedAdam:
         return None
 
     def table(self, optimizer: th.optim.Optimizer) -> np.ndarray:
-        """Where the optimiser's state lies now. It is made if there is none yet, as torch makes it."""
+        """Return where the optimiser's state lies now. If there is none yet, make it as torch would."""
         if self._look(optimizer) != self._seen:
             self._bind(optimizer)
             self._seen = self._look(optimizer)
@@ -63,7 +63,7 @@ class SharedAdam:
 
     def _bind(self, optimizer: th.optim.Optimizer) -> None:
         self._alive, pieces = [], []
-        for parameter, gradient in self.gradients.items():
+        for parameter, gradient in self._gradients.items():
             parameter.grad, state = gradient.detach(), optimizer.state[parameter]
             if not state:
                 state.update(step=th.tensor(0.0), exp_avg=th.zeros_like(gradient), exp_avg_sq=th.zeros_like(gradient))

@@ -23,9 +23,7 @@ def _record(numbers: str, reals: str, spans: str) -> np.dtype:
 # For LINEAR, `other` is dy transposed.
 # For NORM, `other` keeps the normalised values, and `d_other` each row's inverse deviation.
 LAYER = _record(
-    "kind inputs outputs has_relu relative",
-    "eps",
-    "weight bias d_weight d_bias x y dx dy other d_other",
+    "kind inputs outputs has_relu relative atoms", "eps", "weight bias d_weight d_bias x y dx dy other d_other"
 )
 # A site is a place in an image or a feature map. `fan` lists the output sites and taps that each input site feeds.
 # `sites` has a row's count of sites that differ from the background, and then those sites.
@@ -59,7 +57,7 @@ class AdamSettings(NamedTuple):
     decay: float  # AdamW's
 
 
-class Batch(NamedTuple):
+class FusedBatch(NamedTuple):
     """The rows of one or more updates. Observations are flat: bytes if they are images, and otherwise floats."""
 
     obs: np.ndarray
@@ -75,13 +73,15 @@ class Batch(NamedTuple):
     totals: np.ndarray  # to be added to: each update's loss, mean max Q and mean absolute TD error
 
 
-class Rule(NamedTuple):
+class FusedRule(NamedTuple):
+    """The settings of the fused step, as plain numbers."""
+
     double: bool
     huber_delta: float  # 0 for the squared error
     max_norm: float
-    conservative: float = 0.0
-    imitation: float = 0.0
-    margin: float = 0.0
+    conservative: float
+    imitation: float
+    margin: float
     mean: float = 0.0  # with `deviation`, the units of the outputs
     deviation: float = 1.0
     tau: float = 0.0  # with `alpha` and `clip`, the settings of `munchausen`. 0 turns it off.

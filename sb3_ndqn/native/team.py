@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 import torch as th
@@ -13,6 +15,12 @@ from sb3_ndqn.native.records import COUNTERS, DONE, ISSUED, MAX_THREADS, Member
 
 _WORTH_A_THREAD = 10**6  # weights times rows. Less is done before another thread has woken.
 _ABANDONED = 2**60  # as a count of tasks, it ends every loop
+
+
+@cache
+def kernels(name: str) -> ModuleType:
+    """Import a module of kernels. Numba takes a second to import, which only those who use it should pay."""
+    return import_module(f"sb3_ndqn.native.kernels.{name}")
 
 
 def run(kernel: Callable[..., None], work: int, *arguments: object) -> None:
@@ -46,5 +54,5 @@ def _take_part(kernel: Callable[..., None], member: Member, arguments: tuple[obj
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, as threads do not survive a fork."""
+    """Make one pool for each process, as threads do not survive a fork."""
     return ThreadPoolExecutor(MAX_THREADS - 1, "ndqn-kernels")

@@ -1,176 +1,228 @@
-"""The memory for a network's passes, and the tables that show it to the kernels."""
+"""From a network's operations to the memory for its passes, and to the tables that show both to the kernels."""
 
 import math
 from collections.abc import Mapping
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from torch import Tensor, nn
 
-from sb3_ndqn.native.plan import Conv, Dense, Plan, UnsupportedError
 from sb3_ndqn.native.records import CONV, DUELING, LANES, LAYER, LINEAR, MAX_THREADS, NORM, TILE, padded
+from sb3_ndqn.native.support import UnsupportedError, require
+from sb3_ndqn.networks.inputs import InputLayer
+from sb3_ndqn.networks.operations import Operation, Operations
 
 Span = tuple[int, int]
-_NOTHING: Span = (0, 0)
+_MISFIT = "layers whose shapes do not fit together"
+# The kernels of conv and norm end in a ReLU. That of linear needs one before it, as an input of 0 gets no gradient.
+_MAY_FOLLOW = {
+    "pad": {"observation", "relu"},
+    "conv": {"observation", "relu", "pad"},
+    "relu": {"linear", "norm", "conv"},
+    "flatten": {"observation", "relu"},
+    "flatten_channels_last": {"relu"},
+    "join": {"observation", "flatten"},
+    "linear": {"relu", "join", "flatten", "flatten_channels_last"},
+    "norm": {"linear"},
+    "dueling": {"linear"},
+    "from_features": {"relu", "flatten", "flatten_channels_last"},
+}
 
 
-def span(tensor: Tensor) -> Span:
-    return tensor.data_ptr(), tensor.numel()
+def span(numbers: Tensor | np.ndarray) -> Span:
+    """Return the address and length of the memory that a tensor covers, or an array with its rows' padding."""
+    if isinstance(numbers, Tensor):
+        return numbers.data_ptr(), numbers.numel()
+    return numbers.ctypes.data, len(numbers) * padded(numbers.shape[1])
 
 
-class _Rows:
-    """A layer's outputs for all rows, and their gradient."""
+class Activations(NamedTuple):
+    """The flat result of an operation for all rows, and its gradient. Both are [1 + rows, width], in padded rows."""
 
-    def __init__(self, width: int, values: Tensor, gradient: Span) -> None:
-        self.width, self.array, self.values, self.gradient = width, values.numpy(), span(values), gradient
+    width: int
+    values: np.ndarray
+    gradient: np.ndarray  # empty where none is needed
+    is_relative: bool = False  # whether the rows are differences from row 0, which is the background's
+
+
+class _Maps(NamedTuple):
+    """Images, or the result of a convolution."""
+
+    shape: tuple[int, ...]  # channels, height, width
+    margins: tuple[int, ...] = (0, 0, 0, 0)  # the zeros to the left, to the right, above and below
 
 
 class Workspace:
-    """For passes of up to `rows` observations. With `gradients`, a tensor for each parameter, it can also go backward.
+    """Serves passes of up to `rows` observations. Given `gradients`, one for each parameter, it can also go backward.
 
-    Raises UnsupportedError unless each layer fits the one before, as the kernels check no index.
+    It raises UnsupportedError unless each operation fits those before it, as the kernels check no index.
     """
 
-    def __init__(self, plan: Plan, rows: int, gradients: Mapping[Tensor, Tensor] | None = None) -> None:
-        self.rows, self._gradients = rows, gradients
+    def __init__(
+        self, operations: Operations, inputs: InputLayer, rows: int, gradients: Mapping[Tensor, Tensor]
+    ) -> None:
+        self.rows = rows
+        self.parameters: list[Tensor] = []  # those of the compiled layers
+        self._inputs, self._gradients = inputs, gradients
         self._alive: list[Tensor] = []  # all that the tables point to
-        self._entries: list[dict[str, object]] = []
-        self.convs: np.ndarray | None = None
-        if plan.convs:
-            self.convs, features = self._add_convs(plan)
-        else:
-            features = self._new_rows(plan.inputs.flat_width, has_gradient=False)
-        first = features
-        features = self._add_chain(plan.shared, features, is_relative=bool(plan.convs))
-        outputs, *value = (self._add_chain(s, features, bool(plan.convs) and features is first) for s in plan.streams)
-        if value:
-            _require_fit(value[0].width, 1)
-            outputs = self._add_layer(DUELING, outputs, outputs.width, other=value[0].values, d_other=value[0].gradient)
-        self.layers = _table(LAYER, self._entries)
-        pixels = 0 if self.convs is None else plan.inputs.flat_width + int(self.convs["padded_size"][0])
+        self._layers: list[dict[str, Any]] = []
+        self._convs: list[dict[str, Any]] = []
+        kinds = dict.fromkeys(inputs.spaces, "observation")
+        results: dict[str, Any] = {key: _Maps(inputs.image_shape) if inputs.image_keys else key for key in kinds}
+        for operation in operations:
+            require(operation.kind in _MAY_FOLLOW, operation.text)
+            follows = {kinds.get(name) for name in operation.inputs} <= _MAY_FOLLOW[operation.kind]
+            require(follows, operation.text if operation.layer is None else f"{operation.text} in this place")
+            kinds[operation.name] = operation.kind
+            results[operation.name] = self._add(operation, *map(results.get, operation.inputs))
+        require(operation.kind in ("linear", "dueling", "from_features"), "a stream that ends in no linear layer")
+        self.outputs: Activations = results[operation.name]
+        self.layers = _table(LAYER, self._layers)
+        self.convs = _table(CONV, self._convs) if self._convs else None
+        pixels = inputs.flat_width + self._convs[0]["padded_size"] if self._convs else 0
         scratch = padded(max((TILE + 1) * (TILE + padded(rows + 2)), pixels))
         self.scratches = self._new(MAX_THREADS * scratch).numpy().reshape(MAX_THREADS, scratch)
-        self.q_values = outputs.array.reshape(1 + rows, -1)[1:, : outputs.width]
+
+    def _add(self, operation: Operation, *sources: Any) -> object:
+        """Return the operation's result. A part of the observation that is no image stands for itself, by its key."""
+        layer = operation.layer
+        match operation.kind, *sources:
+            case "pad", _Maps(shape):
+                require(len(layer.padding) == 4 and min(layer.padding) >= 0, f"the padding {layer.padding}")
+                return _Maps(shape, layer.padding)
+            case "conv", _Maps() as maps:
+                return self._add_conv(layer, maps)
+            case "flatten" | "flatten_channels_last", _Maps() as maps:
+                require(self._convs, "images without convolutions")
+                return self._add_flatten(maps, is_channels_last=operation.kind != "flatten")
+            case "join", *keys:
+                require(not self._inputs.image_keys, "images without convolutions")
+                require(keys == list(self._inputs.spaces), "a features extractor that leaves out or reorders keys")
+                return self._new_activations(self._inputs.flat_width)._replace(gradient=np.zeros((0, 0)))
+            case "linear", Activations() as x:
+                transposed = self._new_gradient(len(layer.weight) * padded(1 + self.rows))
+                return self._add_dense(LINEAR, layer, x, relative=x.is_relative, other=span(transposed))
+            case "norm", Activations() as x:
+                require(layer.weight is not None and layer.weight.ndim == 1, "this LayerNorm")
+                normalised, deviations = span(self._new(span(x.values)[1])), span(self._new(1 + self.rows))
+                return self._add_dense(NORM, layer, x, eps=layer.eps, other=normalised, d_other=deviations)
+            case "relu", Activations() as x:
+                require(self._layers[-1]["y"] == span(x.values), "a ReLU after the streams have parted")
+                self._layers[-1]["has_relu"] = True
+                return x
+            case "dueling", Activations() as advantages, Activations() as values:
+                require(advantages.width % values.width == 0, _MISFIT)
+                others = {"other": span(values.values), "d_other": span(values.gradient)}
+                return self._add_layer(DUELING, advantages, advantages.width, atoms=values.width, **others)
+            case ("relu", _Maps() as same) | ("flatten", str(same)) | ("from_features", Activations() as same):
+                return same
+        raise UnsupportedError(f"{operation.text} of other inputs than uint8 images")
 
     def _new(self, size: int, dtype: th.dtype = th.float32) -> Tensor:
-        """Zeros that start on a cache line. Pages that are never written take no memory."""
+        """Make zeros that start on a cache line. Pages that are never written take no memory."""
         raw = np.zeros(size + LANES, np.float32)
-        self._alive.append(th.from_numpy(raw[(skip := -raw.ctypes.data % 64 // 4) : skip + size]).view(dtype))
-        return self._alive[-1]
+        skip = -raw.ctypes.data % 64 // 4
+        return self._keep(th.from_numpy(raw[skip : skip + size]).view(dtype))
 
-    def _new_gradient(self, size: int) -> Span:
-        return _NOTHING if self._gradients is None else span(self._new(size))
+    def _keep(self, tensor: Tensor) -> Tensor:
+        self._alive.append(tensor)
+        return tensor
 
-    def _new_rows(self, width: int, has_gradient: bool = True) -> _Rows:
+    def _new_gradient(self, size: int) -> Tensor:
+        return self._new(size) if self._gradients else th.empty(0)
+
+    def _new_activations(self, width: int) -> Activations:
         size = (1 + self.rows) * padded(width)
-        return _Rows(width, self._new(size), self._new_gradient(size) if has_gradient else _NOTHING)
+        values, gradient = self._new(size).numpy(), self._new_gradient(size).numpy()
+        return Activations(width, *(each.reshape(-1, padded(width))[:, :width] for each in (values, gradient)))
 
-    def _weights(self, module: nn.Module) -> dict[str, Span]:
-        spans: dict[str, Span] = {}
-        for name, parameter in module.named_parameters():
-            self._alive.append(parameter.detach())
-            spans |= {name: span(parameter)}
-            spans |= {} if self._gradients is None else {f"d_{name}": span(self._gradients[parameter])}
+    def _weights(self, layer: Any, inputs: int) -> dict[str, Span]:
+        require(layer.bias is not None, "layers without a bias")
+        width = layer.weight.shape[0 if isinstance(layer, nn.LayerNorm) else 1]
+        require(width == inputs and layer.bias.shape == layer.weight.shape[:1], _MISFIT)
+        self.parameters += [layer.weight, layer.bias]
+        spans = {"weight": span(self._keep(layer.weight.detach())), "bias": span(self._keep(layer.bias.detach()))}
+        if self._gradients:
+            spans |= {"d_weight": span(self._gradients[layer.weight]), "d_bias": span(self._gradients[layer.bias])}
         return spans
 
-    def _add_layer(self, kind: int, x: _Rows, outputs: int, **fields: object) -> _Rows:
-        y = self._new_rows(outputs)
-        shapes = {"kind": kind, "inputs": x.width, "outputs": outputs}
-        self._entries.append(shapes | {"x": x.values, "dx": x.gradient, "y": y.values, "dy": y.gradient} | fields)
+    def _add_layer(self, kind: int, x: Activations, outputs: int, **fields: object) -> Activations:
+        y = self._new_activations(outputs)
+        spans = {"x": span(x.values), "dx": span(x.gradient), "y": span(y.values), "dy": span(y.gradient)}
+        self._layers.append({"kind": kind, "inputs": x.width, "outputs": outputs} | spans | fields)
         return y
 
-    def _add_chain(self, chain: list[Dense], x: _Rows, is_relative: bool) -> _Rows:
-        for module, has_relu in chain:
-            width, weights = len(module.weight), self._weights(module)
-            _require_fit((module.weight.shape[-1], module.bias.shape), (x.width, (width,)))
-            if isinstance(module, nn.LayerNorm):
-                _require_fit(module.weight.ndim, 1)
-                other, d_other = (span(self._new(size)) for size in ((1 + self.rows) * padded(width), 1 + self.rows))
-                x = self._add_layer(
-                    NORM, x, width, has_relu=True, eps=module.eps, other=other, d_other=d_other, **weights
-                )
-            else:
-                fields: dict[str, object] = {"has_relu": has_relu, "relative": is_relative}
-                fields |= {"other": self._new_gradient(width * padded(1 + self.rows))}
-                x = self._add_layer(LINEAR, x, width, **fields, **weights)
-            is_relative = False
-        return x
+    def _add_dense(self, kind: int, layer: Any, x: Activations, **fields: object) -> Activations:
+        return self._add_layer(kind, x, len(layer.weight), **self._weights(layer, x.width), **fields)
 
-    def _add_convs(self, plan: Plan) -> tuple[np.ndarray, _Rows]:
-        channels, *sides = plan.inputs.image_shape
-        centre, scale = plan.inputs.centre_and_scale()
+    def _add_conv(self, layer: Any, maps: _Maps) -> _Maps:
+        require((layer.groups, layer.dilation, layer.padding) == (1, (1, 1), (0, 0)), f"the convolution {layer}")
+        channels, out_channels, kernel = maps.shape[0], len(layer.weight), tuple(layer.weight.shape[2:])
+        fan, out_sides = _fan(maps, kernel, layer.stride)
+        taps, sites, rows = math.prod(kernel), math.prod(out_sides), 1 + self.rows
+        row, packed = sites * padded(out_channels), channels * taps * (padded(out_channels) + LANES)
+        self._convs.append(
+            {"in_channels": channels, "out_channels": out_channels, "in_sites": len(fan), "out_sites": sites}
+            | {"taps": taps, "fan": span(self._keep(th.from_numpy(fan))), "fan_pitch": fan.shape[1]}
+            | {"packed": span(self._new(packed)), "d_packed": span(self._new_gradient(packed))}
+            | {"y": span(self._new(rows * row)), "dy": span(self._new_gradient(rows * row))}
+            | {"sites": span(self._new(rows * (sites + 1), th.int32)), "background": span(self._new(row))}
+            | {"touched": span(self._new(rows * sites, th.int32)), **self._weights(layer, channels)}
+            | ({} if self._convs else self._pixel_fields(maps, kernel, layer.stride))
+        )
+        return _Maps((out_channels, *out_sides))
+
+    def _pixel_fields(self, images: _Maps, kernel: tuple[int, ...], stride: tuple[int, ...]) -> dict[str, object]:
+        """Return the fields by which the first convolution reads bytes."""
+        (channels, height, width), (left, right, top, bottom) = images
+        require(self._inputs.flat_width >= TILE, f"images of under {TILE} bytes")
+        centre, scale = self._inputs.centre_and_scale()
         if centre is not None:
-            _require_fit((centre.shape, centre.dtype, centre.is_contiguous()), ((*sides, channels), th.float32, True))
-            self._alive.append(centre)
-        entries: list[dict[str, object]] = []
-        for conv, margins in plan.convs:
-            _require_fit((conv.weight.shape[1], conv.bias.shape), (channels, conv.weight.shape[:1]))  # type: ignore[union-attr]
-            kernel = tuple(conv.weight.shape[2:])
-            fan, out_sides = _fan(tuple(sides), kernel, conv.stride, margins)
-            self._alive.append(th.from_numpy(fan))
-            out_channels, taps, sites = len(conv.weight), kernel[0] * kernel[1], out_sides[0] * out_sides[1]
-            row, packed = sites * padded(out_channels), channels * taps * (padded(out_channels) + LANES)
-            entries.append(
-                {"in_channels": channels, "out_channels": out_channels, "in_sites": len(fan), "out_sites": sites}
-                | {"taps": taps, "fan": span(self._alive[-1]), "fan_pitch": fan.shape[1], **self._weights(conv)}
-                | {"packed": span(self._new(packed)), "d_packed": self._new_gradient(packed)}
-                | {"y": span(self._new((1 + self.rows) * row)), "dy": self._new_gradient((1 + self.rows) * row)}
-                | {"sites": span(self._new((1 + self.rows) * (sites + 1), th.int32))}
-                | {"touched": span(self._new((1 + self.rows) * sites, th.int32)), "background": span(self._new(row))}
-            )
-            channels, sides = out_channels, list(out_sides)
-        flat = self._new_rows(channels * sites)
-        site_step, channel_step = (channels, 1) if plan.flattens_channels_last else (1, sites)
-        entries[0] |= {"centre": _NOTHING if centre is None else span(centre), "scale": scale}
-        entries[0] |= self._patches(plan.inputs.image_shape, plan.convs[0])
-        entries[-1] |= {"flat": flat.values, "d_flat": flat.gradient, "flat_pitch": padded(flat.width)}
-        entries[-1] |= {"site_step": site_step, "channel_step": channel_step}
-        return _table(CONV, entries), flat
-
-    def _patches(self, shape: tuple[int, ...], conv: Conv) -> dict[str, object]:
-        (top, bottom), (left, right) = conv.margins
-        whole = shape[0], top + shape[1] + bottom, left + shape[2] + right
-        start = 0 if whole == shape else math.prod(shape)
+            is_plain = centre.dtype == th.float32 and centre.is_contiguous()
+            require(is_plain and centre.shape == (height, width, channels), _MISFIT)
+        whole = channels, top + height + bottom, left + width + right
+        start = math.prod(images.shape) if any(images.margins) else 0
         places = th.arange(math.prod(whole), dtype=th.int32).view(whole)
-        (height, width), (down, across) = conv.module.weight.shape[2:], conv.module.stride
         tables = {
-            "corners": start + places[0, : whole[1] - height + 1 : down, : whole[2] - width + 1 : across],
-            "offsets": places[:, :height, :width],
-            "lines": start + places[:, top : top + shape[1], left],
+            "centre": th.empty(0) if centre is None else centre,
+            "corners": start + places[0].unfold(0, kernel[0], stride[0]).unfold(1, kernel[1], stride[1])[:, :, 0, 0],
+            "offsets": places[:, : kernel[0], : kernel[1]],
+            "lines": start + places[:, top : top + height, left],
         }
-        tables = {name: table.contiguous() for name, table in tables.items()}
-        self._alive += tables.values()
-        return {"padded_size": places.numel() if start else 0, **{name: span(each) for name, each in tables.items()}}
+        spans = {name: span(self._keep(table.contiguous())) for name, table in tables.items()}
+        return {"scale": scale, "padded_size": places.numel() if start else 0, **spans}
+
+    def _add_flatten(self, maps: _Maps, is_channels_last: bool) -> Activations:
+        flat = self._new_activations(math.prod(maps.shape))
+        site_step, channel_step = (maps.shape[0], 1) if is_channels_last else (1, math.prod(maps.shape[1:]))
+        self._convs[-1] |= {"flat": span(flat.values), "d_flat": span(flat.gradient), "flat_pitch": padded(flat.width)}
+        self._convs[-1] |= {"site_step": site_step, "channel_step": channel_step}
+        return flat._replace(is_relative=True)
 
 
 @cache
-def _fan(
-    sides: tuple[int, ...], kernel: tuple[int, ...], stride: tuple[int, ...], margins: tuple[tuple[int, ...], ...]
-) -> tuple[np.ndarray, tuple[int, ...]]:
-    """For each input site, a count and then that many pairs of output site and tap. Also the output's sides."""
-    out = tuple((sides[axis] + sum(margins[axis]) - kernel[axis]) // stride[axis] + 1 for axis in range(2))
-    _require_fit(min(out) > 0, True)
+def _fan(maps: _Maps, kernel: tuple[int, ...], stride: tuple[int, ...]) -> tuple[np.ndarray, tuple[int, int]]:
+    """Return for each input site a count, and then that many pairs of output site and tap. Also the output's sides."""
+    (_, height, width), (left, right, top, bottom) = maps
+    out = (top + height + bottom - kernel[0]) // stride[0] + 1, (left + width + right - kernel[1]) // stride[1] + 1
+    require(min(out) > 0, _MISFIT)
     out_y, out_x, tap_y, tap_x = np.indices((*out, *kernel)).reshape(4, -1)
-    y, x = out_y * stride[0] + tap_y - margins[0][0], out_x * stride[1] + tap_x - margins[1][0]
-    links = np.stack([y * sides[1] + x, out_y * out[1] + out_x, tap_y * kernel[1] + tap_x])
-    links = links[:, (y >= 0) & (y < sides[0]) & (x >= 0) & (x < sides[1])]
+    y, x = out_y * stride[0] + tap_y - top, out_x * stride[1] + tap_x - left
+    links = np.stack([y * width + x, out_y * out[1] + out_x, tap_y * kernel[1] + tap_x])
+    links = links[:, (y >= 0) & (y < height) & (x >= 0) & (x < width)]
     site, out_site, tap = links[:, links[0].argsort(kind="stable")]
-    counts = np.bincount(site, minlength=sides[0] * sides[1])
+    counts = np.bincount(site, minlength=height * width)
     rank = np.arange(len(site)) - (counts.cumsum() - counts)[site]
     fan = np.zeros((len(counts), 1 + 2 * counts.max()), np.int32)
     fan[:, 0], fan[site, 1 + 2 * rank], fan[site, 2 + 2 * rank] = counts, out_site, tap
     return fan, out
 
 
-def _table(record: np.dtype, entries: list[dict[str, object]]) -> np.ndarray:
+def _table(record: np.dtype, entries: list[dict[str, Any]]) -> np.ndarray:
     table = np.zeros(len(entries), record)
     for index, entry in enumerate(entries):
         for name, value in entry.items():
             table[name][index] = value
     return table
-
-
-def _require_fit(found: object, wanted: object) -> None:
-    if found != wanted:
-        raise UnsupportedError("layers whose shapes do not fit together")

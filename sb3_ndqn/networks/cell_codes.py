@@ -18,7 +18,7 @@ SMALLEST_PICTURE = 36  # pixels a side. The usual convolutions leave nothing of 
 
 
 def is_grid(space: Any) -> bool:
-    """Whether it has few enough codes to read one by one. MiniGrid declares 256, and so passes for a tiny image."""
+    """Say whether a space has few enough codes to read one by one. MiniGrid's declares 256, like a tiny image."""
     if not isinstance(space, spaces.Box) or len(space.shape) < 2 or np.dtype(space.dtype).kind not in "iu":
         return False
     if math.prod(space.shape) > MAX_CELLS:
@@ -54,12 +54,12 @@ class CellCodes(nn.Module):
 
 
 def grids_of(space: spaces.Space) -> dict[str, CellCodes]:
-    """By their keys, as in `by_key`."""
+    """Make a coder for each part of the space that is a grid, under its key in `by_key`."""
     return {key: CellCodes(part) for key, part in by_key(space).items() if is_grid(part)}
 
 
 def coded_space(space: spaces.Space) -> spaces.Space:
-    """The space once its grids are flags."""
+    """Return the space with each of its grids turned into flags."""
     flags = {key: spaces.Box(0, 2, (codes.width,)) for key, codes in grids_of(space).items()}
     parts = by_key(space) | flags
     return spaces.Dict(list(parts.items())) if isinstance(space, spaces.Dict) else next(iter(parts.values()))

@@ -3,13 +3,16 @@
 from copy import deepcopy
 from typing import Self
 
+import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.networks.streams import Stream
+from sb3_ndqn.spaces.observations import by_key
 
 
 class GroupedLinear(nn.Linear):
@@ -27,7 +30,7 @@ class GroupedLinear(nn.Linear):
 
 
 class ShareGradient(nn.Module):
-    """Where the heads part. What lies before gets the mean of their gradients, and not the sum."""
+    """Stands where the heads part, and gives the layers before it the mean of their gradients instead of the sum."""
 
     def __init__(self, heads: int) -> None:
         super().__init__()
@@ -45,13 +48,7 @@ class EnsembleStream(Stream):
 
 
 def make_ensemble_stream(
-    width: int,
-    hidden: list[int],
-    actions: int,
-    atoms: int | None,
-    activation: type[nn.Module],
-    heads: int,
-    shared: bool,
+    width: int, hidden: list[int], actions: int, atoms: int | None, activation: type, heads: int, shared: bool
 ) -> Stream:
     common, own = (hidden, []) if shared else ([], hidden)
     sizes = [*own, actions * (atoms or 1)]
@@ -67,12 +64,13 @@ def make_ensemble_stream(
 class Prior(nn.Module):
     """A random function that never learns: "Randomized Prior Functions for Deep Reinforcement Learning" (2018)."""
 
-    def __init__(self, extractor: nn.Module, stream: Stream, scale: float, takes_floats: bool) -> None:
+    def __init__(self, extractor: nn.Module, stream: Stream, scale: float, space: spaces.Space) -> None:
         super().__init__()
         self.layers = nn.Sequential(deepcopy(extractor), stream).requires_grad_(False)
         self.scale = scale
         initialise(self.modules(), "kaiming")  # without biases, which would give every state the same preference
-        if takes_floats:  # with no hidden ones either, scaling an observation would never change the preference
+        # With no hidden biases either, scaling an observation of floats would never change the preference.
+        if any(np.dtype(part.dtype).kind == "f" for part in by_key(space).values()):
             for layer in list(stream)[:-1]:
                 if isinstance(layer, nn.Linear):
                     nn.init.normal_(layer.bias, std=(2 / layer.in_features) ** 0.5)
@@ -86,7 +84,9 @@ class Prior(nn.Module):
 
 
 def vote(q_values: Tensor) -> Tensor:
-    """The action that most heads prefer, and of several such the best by their mean. [B, K, A] -> [B]."""
+    """Choose the action that most heads prefer, and of several such the best by their mean. [B, K, A] -> [B]."""
+    if q_values.shape[1] == 1:
+        return q_values[:, 0].argmax(dim=1)
     actions = th.arange(q_values.shape[2], device=q_values.device)
     votes = (q_values.argmax(dim=2, keepdim=True) == actions).sum(dim=1)
     return q_values.mean(dim=1).masked_fill(votes < votes.amax(dim=1, keepdim=True), -th.inf).argmax(dim=1)

@@ -48,6 +48,7 @@ class Head:
     """
 
     size: int | None = None  # N
+    outputs_are_values = True  # so that `autoscale` may scale and shift them. Each class must say so itself.
 
     def q_values(self, outputs: Tensor) -> Tensor:
         """The value of each action, by which the model acts. [B, N, A] -> [B, A]."""
@@ -67,7 +68,7 @@ class Head:
         return errors.abs()
 
     def raised(self, outputs: Tensor, amounts: Tensor) -> Tensor:
-        """Outputs whose Q-values are higher where the amounts, [B, A], are. An ensemble's prior is added so."""
+        """Return the outputs with each Q-value raised by its amount, [B, A]. This adds an ensemble's prior."""
         return outputs + (amounts if outputs.ndim == 2 else amounts[:, None])
 
     def check_range(self, mean_max_q: float) -> None:
@@ -79,8 +80,6 @@ class CategoricalHead(Head):
 
     If neither end is given, the network moves the units of the outputs so that the grid holds the returns.
     """
-
-    follows_values = False
 
     def __init__(self, atoms: int, v_min: float | None = None, v_max: float | None = None) -> None:
         self.size = self.atoms = atoms
@@ -103,7 +102,7 @@ class CategoricalHead(Head):
         return losses
 
     def raised(self, outputs: Tensor, amounts: Tensor) -> Tensor:
-        """The grid cannot move, so the logits are tilted toward its top."""
+        """Tilt the logits toward the top of the grid, since the grid itself cannot move."""
         return outputs + amounts[:, None] * th.linspace(-1, 1, self.atoms, device=outputs.device)[:, None]
 
     def check_range(self, mean_max_q: float) -> None:
@@ -128,6 +127,7 @@ class QuantileHead(Head):
     """Evenly spaced quantiles: "Distributional Reinforcement Learning with Quantile Regression" (2018)."""
 
     quantiles: int
+    outputs_are_values = True
 
     def __post_init__(self) -> None:
         self.size = self.quantiles
@@ -151,17 +151,13 @@ class ImplicitQuantileHead(QuantileHead):
 
     acting_quantiles: int
     cosines: int
+    outputs_are_values = True
 
     def __post_init__(self) -> None:
         self.size = None  # the N axis comes from the fractions, and not from the last layer
 
 
 HEADS: dict[str, type[Head]] = {"scalar": Head, "c51": CategoricalHead, "qr": QuantileHead, "iqn": ImplicitQuantileHead}
-
-
-def is_in_value_units(head: Head) -> bool:
-    """Whether its outputs are values, so that scaling and shifting them does the same to the Q-values."""
-    return type(head) in (Head, QuantileHead, ImplicitQuantileHead)
 
 
 def make_head(option: Kind) -> Head:
@@ -174,5 +170,5 @@ def make_head(option: Kind) -> Head:
 
 
 def midpoints(count: int, device: th.device) -> Tensor:
-    """The middles of `count` equal parts of [0, 1], as [1, count]."""
+    """Return the middles of `count` equal parts of [0, 1], as [1, count]."""
     return (th.arange(count, device=device)[None] + 0.5) / count

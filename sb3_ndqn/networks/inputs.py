@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.networks.cell_codes import coded_space, grids_of
 from sb3_ndqn.networks.scales import InputScale
 from sb3_ndqn.spaces.images import shrunk_space
@@ -18,7 +18,6 @@ from sb3_ndqn.spaces.masks import KEY as MASK_KEY
 from sb3_ndqn.spaces.observations import by_key, from_keys
 
 _CENTERED_SCALE = 64.0  # grey levels per unit: about the contrast of a small sprite
-_BACKGROUND_SAMPLES = 1024
 
 
 class Centering(nn.Module):
@@ -43,39 +42,30 @@ class Centering(nn.Module):
 class InputLayer(nn.Module):
     """SB3's preprocessing, with images in the layout that convolutions run fastest on."""
 
-    def __init__(
-        self,
-        space: spaces.Space,
-        normalize_images: bool,
-        downscale: int,
-        center_frames: bool,
-        cell_codes: bool = False,
-        autoscale: bool = False,
-    ) -> None:
+    def __init__(self, space: spaces.Space, normalize_images: bool, options: Settings) -> None:
         super().__init__()
         self.memory_format = th.channels_last
-        self._spaces = by_key(space)
-        self.grids = grids_of(space) if cell_codes else {}
+        self.spaces = by_key(space)
+        self.grids = grids_of(space) if options["cell_codes"] else {}
         for index, codes in enumerate(self.grids.values()):  # a key may not be a valid name
             self.add_module(f"grid_{index}", codes)
-        small = extractor_space(space, downscale, cell_codes)
+        small = extractor_space(space, options)
         self.image_keys = {key for key, part in by_key(small).items() if is_image_space(part)}
         self._normalize_images = normalize_images
-        self.downscale = downscale
+        self.downscale = options["downscale"]
         self._full_shape = space.shape
         self.image_shape, self.flat_width = small.shape or (), spaces.flatdim(small)
-        self.centering = Centering(self.image_shape) if center_frames else None
+        self.centering = Centering(self.image_shape) if options["center_frames"] else None
         rest = {key: part for key, part in by_key(small).items() if key not in self.image_keys}
-        scaled = [
-            key for key, part in rest.items() if isinstance(part, spaces.Box) and key not in {*self.grids, MASK_KEY}
-        ]
-        self.scale = InputScale(rest, scaled) if autoscale and scaled else None
+        unscaled = {*self.grids, MASK_KEY}
+        scaled = [key for key, part in rest.items() if isinstance(part, spaces.Box) and key not in unscaled]
+        self.scale = InputScale(rest, scaled) if options["autoscale"] and scaled else None
 
     def forward(self, obs: PyTorchObs) -> PyTorchObs:
         return from_keys({key: self._convert(key, part) for key, part in by_key(obs).items()})
 
     def pixels(self, images: Tensor) -> Tensor:
-        """Grey levels as floats. Images at full size are shrunk as the replay shrinks them."""
+        """Return the grey levels as floats. Images at full size are shrunk as the replay shrinks them."""
         pixels = images.contiguous(memory_format=self.memory_format).to(th.float32, copy=True)
         if self.downscale > 1 and images.shape[1:] == self._full_shape:
             return F.avg_pool2d(pixels, self.downscale).add_(0.5).floor_()
@@ -93,32 +83,19 @@ class InputLayer(nn.Module):
         if self.scale is not None and key in self.scale.places:
             return self.scale(obs, key)
         if key not in self.image_keys:
-            return preprocess_obs(obs, self._spaces[key], normalize_images=False)
+            return preprocess_obs(obs, self.spaces[key], normalize_images=False)
         pixels = self.pixels(obs)
         if self.centering is not None:
             return self.centering(pixels)
         return pixels.div_(255.0) if self._normalize_images else pixels
 
 
-def extractor_space(space: spaces.Space, downscale: int, cell_codes: bool) -> spaces.Space:
-    """The space for which a features extractor is built."""
-    return coded_space(space) if cell_codes else shrunk_space(space, downscale)
+def extractor_space(space: spaces.Space, options: Settings) -> spaces.Space:
+    """Return the space for which a features extractor is built."""
+    return coded_space(space) if options["cell_codes"] else shrunk_space(space, options["downscale"])
 
 
 def blank_batch(space: spaces.Space, rows: int, device: th.device) -> PyTorchObs:
-    """Zeros, in the shapes and types that the replay gives."""
+    """Return observations of zeros, in the shapes and types that the replay gives."""
     blanks = {key: np.zeros((rows, *(part.shape or (1,))), part.dtype) for key, part in by_key(space).items()}
     return from_keys({key: th.from_numpy(blank).to(device) for key, blank in blanks.items()})
-
-
-def fit_background(policy: nn.Module, replay: ReplayBuffer) -> None:
-    """Give each input layer that centres, and has no background yet, the mean of a sample of the replay."""
-    layers = [
-        (layer, layer.centering)
-        for layer in policy.modules()
-        if isinstance(layer, InputLayer) and layer.centering is not None and not layer.centering.fitted
-    ]
-    if layers:
-        images = replay.sample(_BACKGROUND_SAMPLES).observations
-        for layer, centering in layers:
-            centering.fit(layer.pixels(images))

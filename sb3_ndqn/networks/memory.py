@@ -7,7 +7,7 @@ from sb3_ndqn.transition import Sequences
 
 
 class Memory(nn.Module):
-    """It passes the features on beside its own outputs, so what needs no memory is learnt as quickly as without."""
+    """An LSTM that passes its inputs on beside its outputs, so that what needs no memory is learnt as quickly."""
 
     def __init__(self, features: int, size: int) -> None:
         super().__init__()
@@ -18,7 +18,7 @@ class Memory(nn.Module):
             self.lstm.get_parameter("bias_ih_l0")[: 2 * size] = th.cat([-keeping, keeping])
 
     def forward(self, features: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """One step, from the start of an episode if there is no state. -> [B, width], [B, 2 * size]."""
+        """Take one step, from the start of an episode if there is no state. -> [B, width], [B, 2 * size]."""
         state = features.new_zeros(features.shape[0], self.state_width) if state is None else state
         hidden, cell = state.chunk(2, dim=1)
         weights, own_weights, bias, own_bias = self.lstm.all_weights[0]
@@ -29,7 +29,7 @@ class Memory(nn.Module):
         return th.cat([features, hidden], dim=1), th.cat([hidden, cell], dim=1)
 
     def unroll(self, features: Tensor, sequences: Sequences) -> Tensor:
-        """For each of the sequences' observations. [N, F] -> [N, width]."""
+        """Take a step for each observation of the sequences. [N, F] -> [N, width]."""
         runs, steps = len(sequences.states), sequences.longest
         with th.autocast(features.device.type, enabled=False):
             features = features.float()

@@ -38,7 +38,7 @@ def _of_block(rows: np.ndarray) -> np.ndarray:
 
 
 def _usual_distance(offsets: np.ndarray) -> np.ndarray:
-    """How far from the median each sorted row of `offsets` usually reaches. Infinite for one with only two values.
+    """Return how far from the median each sorted row usually reaches, or infinity if it has only two values.
 
     The median itself is left out, so that a rare flag or count is judged by the times that it is set. So are the
     lowest and highest values, as a sensor's error code is one of them, however often it comes.
@@ -79,7 +79,7 @@ def faded(mean: np.ndarray, deviation: np.ndarray, new: Moments, share: float) -
 
 
 def pooled(mean: float, deviation: float, new: np.ndarray, share: float) -> tuple[float, float]:
-    """The ordinary mean and deviation, once the numbers in `new` make up that `share` of the whole."""
+    """Return the ordinary mean and deviation, once the numbers in `new` make up that `share` of the whole."""
     gap = new.mean() - mean
     variance = (1 - share) * deviation**2 + share * new.var() + share * (1 - share) * gap**2
     return mean + share * gap, np.sqrt(variance)

@@ -12,7 +12,7 @@ from sb3_ndqn.networks.network import Random
 
 
 class NoisyLinear(nn.Linear):
-    """It keeps no noise. A pass is given that of the whole network, and this layer's part begins at `noise_start`."""
+    """A layer that is handed the noise of the whole network, in which its own part begins at `noise_start`."""
 
     def __init__(self, in_features: int, out_features: int, sigma: float, noise_start: int) -> None:
         super().__init__(in_features, out_features)  # torch's uniform start is the paper's
@@ -43,6 +43,6 @@ def make_noisy(streams: Sequence[nn.Sequential], sigma: float) -> int:
 
 
 def draw_noise(rng: Random, rows: int, width: int) -> np.ndarray:
-    """The signed square roots of standard normal draws."""
+    """Return the signed square roots of standard normal draws."""
     normal = rng.standard_normal((rows, width)).astype(np.float32)
     return np.copysign(np.sqrt(np.abs(normal)), normal)

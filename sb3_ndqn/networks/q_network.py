@@ -1,142 +1,76 @@
-"""The network from observations to Q-values."""
+"""The network from observations to Q-values. B is the batch, A the actions, and K the heads of an ensemble."""
 
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn
 from torch import Tensor, nn
 
 from sb3_ndqn.aliases import Settings
-from sb3_ndqn.config.extensions import Kind
-from sb3_ndqn.config.kinds import Ensemble, Noisy, Recurrent
+from sb3_ndqn.config.options import NETWORK_OPTIONS
 from sb3_ndqn.devices import upload
 from sb3_ndqn.networks import torch_private
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
-from sb3_ndqn.networks.heads import CategoricalHead, Head, ImplicitQuantileHead, is_in_value_units, make_head, midpoints
+from sb3_ndqn.networks.heads import CategoricalHead, Head, ImplicitQuantileHead, make_head, midpoints
 from sb3_ndqn.networks.inputs import InputLayer, blank_batch
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.networks.memory import Memory
 from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random
 from sb3_ndqn.networks.noisy import draw_noise, make_noisy
+from sb3_ndqn.networks.operations import Operations
 from sb3_ndqn.networks.scales import RAW, Units, ValueScale
 from sb3_ndqn.networks.streams import DuelingStreams, FractionEmbedding, Stream, make_stream
 from sb3_ndqn.networks.torsos import Torso
 from sb3_ndqn.networks.value_range import ValueRange, regrid
 from sb3_ndqn.spaces.observations import by_key, from_keys, image_keys
-from sb3_ndqn.transition import Sample, Sequences
+from sb3_ndqn.transition import Sequences
+
+
+def take_network_options(arguments: Settings) -> Settings:
+    """Remove the options of a QNetwork from `arguments`, and return them. A missing one leaves the network as SB3's."""
+    return {name: arguments.pop(name, None) or plain for name, plain in NETWORK_OPTIONS.items() if name != "torso"}
 
 
 class QNetwork(dqn.QNetwork):
-    """With the defaults here, its weights have SB3's names and shapes."""
+    """Takes the arguments of SB3's QNetwork, and NDQN's network options. Without those, it has SB3's weights."""
 
-    def __init__(
-        self,
-        observation_space: spaces.Space,
-        action_space: spaces.Discrete,
-        features_extractor: BaseFeaturesExtractor,
-        features_dim: int,
-        net_arch: list[int] | None = None,
-        activation_fn: type[nn.Module] = nn.ReLU,
-        normalize_images: bool = True,
-        dueling: bool = False,
-        downscale: int = 1,
-        center_frames: bool = False,
-        head: Kind | None = None,
-        noisy: Noisy | Literal[False] = False,
-        ensemble: Ensemble | Literal[1] = 1,
-        cell_codes: bool = False,
-        autoscale: bool = False,
-        recurrent: Recurrent | Literal[False] = False,
-    ) -> None:
-        super().__init__(
-            observation_space, action_space, features_extractor, features_dim, net_arch, activation_fn, normalize_images
-        )
-        self.options: dict[str, object] = {"dueling": dueling, "downscale": downscale, "center_frames": center_frames}
-        self.options |= {"head": head, "noisy": noisy, "ensemble": ensemble}
-        self.options |= {"cell_codes": cell_codes, "autoscale": autoscale, "recurrent": recurrent}
-        self.inputs = InputLayer(observation_space, normalize_images, downscale, center_frames, cell_codes, autoscale)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = take_network_options(kwargs)
+        super().__init__(*args, **kwargs)
+        self.options = options
+        extractor = self.features_extractor
+        self.inputs = InputLayer(self.observation_space, self.normalize_images, options)
         if self.inputs.scale is not None:
-            self.inputs.scale.by_channel = any(isinstance(each, nn.Conv2d) for each in features_extractor.modules())
-        self.head = make_head(head or {"kind": "scalar"})
-        self.value_scale = _value_scale(self.head, autoscale)
-        self.has_scales = self.value_scale is not None or self.inputs.scale is not None
-        self.memory = Memory(features_dim, recurrent["size"]) if recurrent else None
+            self.inputs.scale.by_channel = any(isinstance(each, nn.Conv2d) for each in extractor.modules())
+        self.head = make_head(options["head"])
+        self.value_scale = _value_scale(self.head, options["autoscale"])
+        self.memory = Memory(self.features_dim, options["recurrent"]["size"]) if options["recurrent"] else None
         self.embedding: FractionEmbedding | None = None
-        self._ensemble = None if ensemble == 1 else ensemble
-        self.heads = 1 if ensemble == 1 else ensemble["heads"]
-        streams = self._make_streams(dueling)
-        self.noise_width = make_noisy(streams, **noisy) if noisy else 0
-        if isinstance(features_extractor, Torso):
-            _follow_torso(streams, features_extractor)
-        self.q_net = DuelingStreams(*streams) if dueling else streams[0]  # type: ignore[assignment]
+        self.heads = 1 if options["ensemble"] == 1 else options["ensemble"]["heads"]
+        streams = self._make_streams()
+        self.noise_width = make_noisy(streams, **options["noisy"]) if options["noisy"] else 0
+        if isinstance(extractor, Torso):
+            _follow_torso(streams, extractor)
+        self.q_net = DuelingStreams(*streams) if options["dueling"] else streams[0]  # type: ignore[assignment]
         self.prior: Prior | None = None
-        if self._ensemble and self._ensemble["prior_scale"]:
-            stream = self._make_stream(features_dim, self.net_arch, int(action_space.n), None)
-            takes_floats = any(np.dtype(part.dtype).kind == "f" for part in by_key(observation_space).values())
-            self.prior = Prior(features_extractor, stream, self._ensemble["prior_scale"], takes_floats)
+        if self.heads > 1 and (prior_scale := options["ensemble"]["prior_scale"]):
+            stream = self._make_stream(self.features_dim, self.net_arch, int(self.action_space.n), None)
+            self.prior = Prior(extractor, stream, prior_scale, self.observation_space)
         self.choose_memory_format()
 
     def forward(self, obs: PyTorchObs) -> Tensor:
-        """The Q-values, without noise. Those of an ensemble are the mean of its heads'."""
+        """Return the Q-values, without noise. Those of an ensemble are the mean of its heads'."""
         return self.mean_of_heads(self.q_values_of(self.outputs(self.inputs(obs))))
 
     stock_forward = forward  # by which `as_network` tells that a subclass has its own
 
-    @property
-    def units(self) -> Units:
-        return RAW if self.value_scale is None else self.value_scale.units
-
-    def next_outputs(self, sample: Sample) -> Tensor:
-        """The head's outputs for a sample's next observations."""
-        if (sequences := sample.sequences) is None:
-            return self.outputs(self.inputs(sample.next_observations))
-        features = self.remembering(self.inputs(sequences.observations), sequences)
-        return self.from_features(features[sequences.after])
-
-    def q_values_of(self, outputs: Tensor) -> Tensor:
-        """The Q-values that the head's outputs stand for, in the env's units."""
-        q_values = self.head.q_values(outputs)
-        return q_values if self.value_scale is None else self.value_scale(q_values)
-
-    def mean_of_heads(self, rows: Tensor) -> Tensor:
-        """[B * K, ...] -> [B, ...], for an ensemble of K."""
-        return rows if self.heads == 1 else rows.unflatten(0, (-1, self.heads)).mean(dim=1)
-
-    @th.no_grad()
-    def convert_outputs(self, old: Units, new: Units) -> None:
-        """Change the last layers so that they give the same Q-values in the new units."""
-        last: Any = self.q_net
-        layers: list[Any] = [
-            stream[-1] for stream in ((last.value, last.advantage) if isinstance(last, DuelingStreams) else [last])
-        ]
-        if isinstance(self.head, CategoricalHead):
-            regrid(layers, self.heads, self.head.atoms, old, new)
-            return
-        for layer in layers:
-            for parameter in layer.parameters():
-                parameter.mul_(old.deviation / new.deviation)
-        layers[0].bias.add_((old.mean - new.mean) / new.deviation)
-
-    def by_head(self, obs: PyTorchObs, rng: Random | None = None) -> Tensor:
-        """Each head's Q-values, [B, K, A]. Given a generator, each row has noise of its own."""
-        return self.q_values_of(self.outputs(self.inputs(obs), self._own_noise(obs, rng))).unflatten(
-            0, (-1, self.heads)
-        )
-
-    def step(self, obs: PyTorchObs, state: Tensor, rng: Random | None = None) -> tuple[Tensor, Tensor]:
-        """`by_head` for a recurrent network, with the state that follows."""
-        assert self.memory is not None
-        features, state = self.memory(self._features(self.inputs(obs)), state)
-        return self.q_values_of(self.from_features(features, self._own_noise(obs, rng)))[:, None], state
-
     def outputs(self, inputs: PyTorchObs, draws: Draws = NO_DRAWS) -> Tensor:
-        """The head's outputs for what `self.inputs` returned, so that two networks can share that work.
+        """Return the head's outputs for what `self.inputs` gave, with a row for each observation and each of K.
 
-        A recurrent network takes each as the first of an episode.
+        A recurrent network takes each observation as the first of an episode.
         """
         features = self._features(inputs)
         outputs = self.from_features(features if self.memory is None else self.memory(features, None)[0], draws)
@@ -144,10 +78,15 @@ class QNetwork(dqn.QNetwork):
             return outputs
         return self.head.raised(outputs, self.prior(_unshared(inputs, self.features_extractor)))
 
-    def remembering(self, inputs: PyTorchObs, sequences: Sequences) -> Tensor:
-        """A recurrent network's features, for the inputs that the observations of the sequences gave."""
-        assert self.memory is not None
-        return self.memory.unroll(self._features(inputs), sequences)
+    def state_operations(self, operations: Operations, source: str) -> str:
+        """State `outputs`. The kind "from_features" stands for streams that take draws or rearrange their rows."""
+        features = operations.apply(self.features_extractor, source)
+        if self.memory is not None or self.prior is not None:
+            return operations.add("other", features, text="the prior of ensemble" if self.prior else "recurrent")
+        for name, is_on in (("noisy", self.noise_width), ("ensemble", self.heads > 1), ("iqn", self.embedding)):
+            if is_on:
+                return operations.add("from_features", features, text=name)
+        return operations.apply(self.q_net, features)
 
     def from_features(self, features: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
         if self.embedding is not None:
@@ -156,69 +95,64 @@ class QNetwork(dqn.QNetwork):
             features = self.embedding(features, fractions)
         return self.q_net(features) if draws.noise is None else self.q_net(features, draws.noise)
 
+    def remembering(self, inputs: PyTorchObs, sequences: Sequences) -> Tensor:
+        """Return a recurrent network's features for each observation of the sequences."""
+        return cast(Memory, self.memory).unroll(self._features(inputs), sequences)
+
+    @property
+    def units(self) -> Units:
+        """The units of the Q-values that the head finds in `outputs`."""
+        return RAW if self.value_scale is None else self.value_scale.units
+
+    def q_values_of(self, outputs: Tensor) -> Tensor:
+        """Return the Q-values that the head's outputs stand for, in the env's units."""
+        q_values = self.head.q_values(outputs)
+        return q_values if self.value_scale is None else self.value_scale(q_values)
+
+    def mean_of_heads(self, rows: Tensor) -> Tensor:
+        """[B * K, ...] -> [B, ...]."""
+        return rows if self.heads == 1 else rows.unflatten(0, (-1, self.heads)).mean(dim=1)
+
+    def by_head(self, obs: PyTorchObs, rng: Random | None = None) -> Tensor:
+        """Return each head's Q-values, [B, K, A]. Given a generator, each row has noise of its own."""
+        draws = self.draw_for_acting(next(iter(by_key(obs).values())).shape[0], rng)
+        if self.heads == 1 and draws is NO_DRAWS:
+            return self(obs)[:, None]  # which calls the user's hooks
+        return self.q_values_of(self.outputs(self.inputs(obs), draws)).unflatten(0, (-1, self.heads))
+
+    def step(self, obs: PyTorchObs, state: Tensor, rng: Random | None = None) -> tuple[Tensor, Tensor]:
+        """Return a recurrent network's Q-values, [B, 1, A], and its next state."""
+        features, state = cast(Memory, self.memory)(self._features(self.inputs(obs)), state)
+        draws = self.draw_for_acting(state.shape[0], rng)
+        return self.q_values_of(self.from_features(features, draws))[:, None], state
+
     def draw(self, rows: int, rng: np.random.Generator) -> Draws:
-        """For a pass of an update. Its rows share their noise."""
+        """Draw the random numbers for one pass of an update. Its rows share their noise."""
         fractions = None
         if self.embedding is not None:
             shape = (rows, self.head.quantiles)  # type: ignore[attr-defined]
             fractions = upload(rng.random(shape, np.float32), self.device)
-        return Draws(self._noise(1, rng) if self.noise_width else None, fractions)
+        return Draws(self.draw_for_acting(1, rng).noise, fractions)
 
-    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
-        return features_extractor(self.inputs(obs))
-
-    def _predict(self, observation: PyTorchObs, deterministic: bool = True, rng: Random = np.random) -> Tensor:
-        if self.heads > 1:
-            actions = vote(self.by_head(observation, None if deterministic else rng))
-        elif deterministic or not self.noise_width:
-            actions = self(observation).argmax(dim=1)
-        else:
-            actions = self.by_head(observation, rng)[:, 0].argmax(dim=1)
-        return actions + int(self.action_space.start)
-
-    def _features(self, inputs: PyTorchObs) -> Tensor:
-        extractor = self.features_extractor
-        return extractor(_unshared(inputs, extractor))
-
-    def _own_noise(self, obs: PyTorchObs, rng: Random | None) -> Draws:
+    def draw_for_acting(self, rows: int, rng: Random | None) -> Draws:
         if rng is None or not self.noise_width:
             return NO_DRAWS
-        return Draws(self._noise(len(next(iter(by_key(obs).values()))), rng))
+        return Draws(upload(draw_noise(rng, rows, self.noise_width), self.device))
 
-    def _noise(self, rows: int, rng: Random) -> Tensor:
-        return upload(draw_noise(rng, rows, self.noise_width), self.device)
-
-    def _make_streams(self, dueling: bool) -> list[Stream]:
-        """The value stream if there is one, then the stream of actions."""
-        width, hidden, atoms = (
-            self.features_dim if self.memory is None else self.memory.width,
-            self.net_arch,
-            self.head.size,
-        )
-        if isinstance(self.head, ImplicitQuantileHead):
-            # Fractions multiply the input of the last hidden layer, but never a raw observation, which may be zero.
-            shared = max(len(hidden) - 1, int(isinstance(self.features_extractor, FlattenExtractor)))
-            self.embedding = FractionEmbedding(width, hidden[:shared], self.head.cosines, self.activation_fn)
-            width, hidden = self.embedding.width, hidden[shared:]
-        if atoms is None and self.embedding is None and self._ensemble is None and self.memory is None:
-            actions = Stream(*self.q_net)  # as SB3 built it, so that a seed gives DQN's weights
-        else:
-            actions = self._make_stream(width, hidden, int(self.action_space.n), atoms)
-        return [self._make_stream(width, hidden, 1, atoms), actions] if dueling else [actions]
-
-    def _make_stream(self, width: int, hidden: list[int], actions: int, atoms: int | None) -> Stream:
-        if self._ensemble is None:
-            return make_stream(width, hidden, actions, atoms, self.activation_fn)
-        shared = self._ensemble["shared"]
-        if not (shared or hidden):
-            raise ValueError("shared=False of ensemble finds no hidden layer to separate. Add a layer to net_arch.")
-        return make_ensemble_stream(width, hidden, actions, atoms, self.activation_fn, self.heads, shared)
-
-    def _get_constructor_parameters(self) -> Settings:
-        return super()._get_constructor_parameters() | self.options
+    @th.no_grad()
+    def convert_outputs(self, old: Units, new: Units) -> None:
+        """Change the last layers so that they give the same Q-values in the new units."""
+        layers: list[Any] = [stream[-1] for stream in self.q_net.modules() if isinstance(stream, Stream)]
+        if isinstance(self.head, CategoricalHead):
+            regrid(layers, self.heads, self.head.atoms, old, new)
+            return
+        for layer in layers:
+            for parameter in layer.parameters():
+                parameter.mul_(old.deviation / new.deviation)
+        layers[0].bias.add_((old.mean - new.mean) / new.deviation)
 
     def choose_memory_format(self) -> None:
-        """A user's extractor may call `view`, which fails on channels-last tensors."""
+        """Give up channels-last images if the extractor fails on them, as one does that calls `view`."""
         if not image_keys(self.observation_space):
             return
         was_training = self.training
@@ -230,15 +164,52 @@ class QNetwork(dqn.QNetwork):
             self.inputs.memory_format = th.contiguous_format
         self.train(was_training)
 
+    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
+        return features_extractor(self.inputs(obs))
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True, rng: Random = np.random) -> Tensor:
+        return vote(self.by_head(observation, None if deterministic else rng)) + int(self.action_space.start)
+
+    def _features(self, inputs: PyTorchObs) -> Tensor:
+        extractor = self.features_extractor
+        return extractor(_unshared(inputs, extractor))
+
+    def _make_streams(self) -> list[Stream]:
+        """Make the value stream if there is one, and the stream of actions, in that order."""
+        width = self.features_dim if self.memory is None else self.memory.width
+        hidden, atoms = self.net_arch, self.head.size
+        if isinstance(self.head, ImplicitQuantileHead):
+            # Fractions multiply the input of the last hidden layer, but never a raw observation, which may be zero.
+            shared = max(len(hidden) - 1, int(isinstance(self.features_extractor, FlattenExtractor)))
+            self.embedding = FractionEmbedding(width, hidden[:shared], self.head.cosines, self.activation_fn)
+            width, hidden = self.embedding.width, hidden[shared:]
+        if atoms is None and self.embedding is None and self.heads == 1 and self.memory is None:
+            actions = Stream(*self.q_net)  # as SB3 built it, so that a seed gives DQN's weights
+        else:
+            actions = self._make_stream(width, hidden, int(self.action_space.n), atoms)
+        return [self._make_stream(width, hidden, 1, atoms), actions] if self.options["dueling"] else [actions]
+
+    def _make_stream(self, width: int, hidden: list[int], actions: int, atoms: int | None) -> Stream:
+        if self.heads == 1:
+            return make_stream(width, hidden, actions, atoms, self.activation_fn)
+        shared = self.options["ensemble"]["shared"]
+        if not (shared or hidden):
+            raise ValueError("shared=False of ensemble finds no hidden layer to separate. Add a layer to net_arch.")
+        return make_ensemble_stream(width, hidden, actions, atoms, self.activation_fn, self.heads, shared)
+
+    def _get_constructor_parameters(self) -> Settings:
+        return super()._get_constructor_parameters() | self.options
+
 
 def _value_scale(head: Head, autoscale: bool) -> ValueScale | None:
-    if isinstance(head, CategoricalHead) and head.follows_values:
-        return ValueRange()
-    return ValueScale() if autoscale and is_in_value_units(head) else None
+    if isinstance(head, CategoricalHead):
+        return ValueRange() if head.follows_values else None
+    # A subclass may give its outputs another meaning, so it does not inherit the flag.
+    return ValueScale() if autoscale and vars(type(head)).get("outputs_are_values") else None
 
 
 def _unshared(inputs: PyTorchObs, extractor: nn.Module) -> PyTorchObs:
-    """A user's extractor may change its input in place."""
+    """Copy the inputs for a user's extractor, which may change them in place."""
     if type(extractor).__module__.startswith(("sb3_ndqn.", "stable_baselines3.")):
         return inputs
     return from_keys({key: part.clone() for key, part in by_key(inputs).items()})
@@ -253,6 +224,12 @@ def _follow_torso(streams: list[Stream], torso: Torso) -> None:
 
 
 def state_width(network: nn.Module) -> int:
-    """Of a recurrent network's state. Any other has 0."""
+    """Return the width of a recurrent network's state, or 0 for any other network."""
     memory = torch_private.members(network)[0].get("memory") if isinstance(network, QNetwork) else None
     return 0 if memory is None else memory.state_width
+
+
+def depends_on_mode(network: nn.Module) -> bool:
+    """Say whether a pass in training mode drops out units or changes batch statistics."""
+    has_statistics = any("running_" in name for name, _ in network.named_buffers())
+    return has_statistics or any(isinstance(module, torch_private.DROPOUT) for module in network.modules())

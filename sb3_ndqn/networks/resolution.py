@@ -11,7 +11,7 @@ _LEAST_SHARE_OF_SPREAD = 1e-4
 
 
 def spacing(values: np.ndarray | float) -> np.ndarray:
-    """The gap between each value and the next number that float32 holds."""
+    """Return the gap between each value and the next number that float32 holds."""
     return np.spacing(np.abs(values).astype(np.float32)).astype(np.float64)
 
 
@@ -37,7 +37,7 @@ def check_inputs(key: str, values: np.ndarray) -> None:
 
 
 def is_reward_gap_lost(gap: float, mean: float, deviation: float) -> bool:
-    """Whether rewards that differ by `gap` make no difference to Q-values of this mean and deviation."""
+    """Say whether rewards that differ by `gap` make no difference to Q-values of this mean and deviation."""
     return bool(gap < max(4 * float(spacing(mean)), _LEAST_SHARE_OF_SPREAD * deviation))
 
 

@@ -28,7 +28,7 @@ class Units(NamedTuple):
         return outputs if self == RAW else outputs * self.deviation + self.mean
 
     def rewards(self, rewards: _Values, discounts: _Values) -> _Values:
-        """The rewards that give the same targets between outputs as `rewards` do between values."""
+        """Return the rewards that give the same targets between outputs as `rewards` do between values."""
         return rewards if self == RAW else (rewards - (1 - discounts) * self.mean) / self.deviation
 
 
@@ -110,7 +110,7 @@ class ValueScale(nn.Module):
         return outputs * self.moments[1] + self.moments[0]
 
     def forget(self) -> None:
-        """The units stay until the next `start`."""
+        """Forget the rewards seen so far. The units stay as they are until the next `start`."""
         self.reward_moments.zero_()
         self.batches_seen.zero_()
 

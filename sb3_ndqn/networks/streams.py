@@ -7,6 +7,7 @@ from stable_baselines3.common.torch_layers import create_mlp
 from torch import Tensor, nn
 
 from sb3_ndqn.networks.noisy import NoisyLinear
+from sb3_ndqn.networks.operations import Operations
 
 
 class Stream(nn.Sequential):
@@ -24,6 +25,9 @@ class Stream(nn.Sequential):
         else:
             outputs = _through(output, features, noise)
         return self.arrange(outputs)
+
+    def state_operations(self, operations: Operations, source: str) -> str:
+        return operations.chain(self, source)
 
     def arrange(self, outputs: Tensor) -> Tensor:
         return outputs if self.atoms is None else outputs.unflatten(1, (self.atoms, -1))
@@ -52,6 +56,9 @@ class DuelingStreams(nn.Module):
 
     def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
         return dueling_q(self.value(features, noise), self.advantage(features, noise))
+
+    def state_operations(self, operations: Operations, source: str) -> str:
+        return operations.add("dueling", operations.apply(self.advantage, source), operations.apply(self.value, source))
 
 
 class FractionEmbedding(nn.Module):

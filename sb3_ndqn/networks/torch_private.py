@@ -11,7 +11,6 @@ DROPOUT = nn.modules.dropout._DropoutNd
 copy_each = th._foreach_copy_
 lerp_each = th._foreach_lerp_
 norm_of_each = th._foreach_norm
-cpu_has_bf16 = th.cpu._is_avx512_bf16_supported
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
@@ -24,7 +23,7 @@ _TENSOR_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad
 
 
 def q_net_of(policy: nn.Module) -> nn.Module:
-    """`policy.q_net`, which first fails as an ordinary attribute, and is too slow for every step."""
+    """Return `policy.q_net` without torch's lookup of attributes, which is too slow for every step."""
     return policy._modules["q_net"]  # type: ignore[return-value]
 
 
@@ -33,24 +32,24 @@ def target_of(policy: nn.Module) -> nn.Module:
 
 
 def player_of(policy: nn.Module) -> nn.Module:
-    """The network that chooses actions: the average of the online one, if the policy keeps that."""
+    """Return the network that chooses actions: the average of the online one, if the policy keeps that."""
     return policy._modules.get("q_net_average", policy._modules["q_net"])  # type: ignore[return-value]
 
 
 def uncompiled(module: object) -> object:
-    """The module that `torch.compile` has wrapped. Anything else is returned as it is."""
+    """Return the module that `torch.compile` has wrapped. Anything else is returned as it is."""
     return getattr(module, "_orig_mod", module)
 
 
 def as_if_uncompiled(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A state dict with the names that it would have if `torch.compile` had wrapped none of its modules."""
+    """Give a state dict the names that it would have if `torch.compile` had wrapped none of its modules."""
     if not any("_orig_mod." in name for name in weights):
         return weights  # with the metadata that torch hangs on it
     return {name.replace("_orig_mod.", ""): tensor for name, tensor in weights.items()}
 
 
 def hooks_made() -> int:
-    """In this process, of any kind."""
+    """Count the hooks of any kind that this process has ever registered."""
     return RemovableHandle.next_id
 
 
@@ -60,8 +59,3 @@ def optimizer_has_hooks(optimizer: th.optim.Optimizer) -> bool:
 
 def any_has_hooks(tensors: list[Tensor]) -> bool:
     return any(map(_TENSOR_HOOKS[0], tensors)) or any(map(_TENSOR_HOOKS[1], tensors))
-
-
-def version(tensor: Tensor) -> int:
-    """Rises with each write to the tensor, unless that goes through `.data` or NumPy."""
-    return tensor._version

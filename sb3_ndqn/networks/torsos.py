@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_ndqn.networks.layers import ACTIVATIONS, conv, initialise
+from sb3_ndqn.networks.operations import Operations
 from sb3_ndqn.spaces.observations import by_key
 
 Convs = Sequence[Sequence[int]]
@@ -18,7 +19,7 @@ _IMPALA_CHANNELS = (16, 32, 32)
 
 
 class Torso(BaseFeaturesExtractor):
-    """The base of the built-in torsos: convolutions, then flattening."""
+    """The base of the built-in torsos for images: convolutions, flattening, and then any dense layers."""
 
     hidden: ClassVar[list[int]] = [512]  # the layers of each stream that follows, unless `net_arch` is given
     output_gain: ClassVar[float] = 1.0
@@ -27,11 +28,12 @@ class Torso(BaseFeaturesExtractor):
     def __init__(self, space: spaces.Box, layers: list[nn.Module], features_dim: int, init: str) -> None:
         super().__init__(space, features_dim)
         self.convs = nn.Sequential(*layers)
+        self.linear = nn.Sequential()
         self.init = init
 
     def forward(self, images: Tensor) -> Tensor:
         # In this order, flattening a channels-last tensor copies nothing.
-        return self.convs(images).permute(0, 2, 3, 1).flatten(1)
+        return self.linear(self.convs(images).permute(0, 2, 3, 1).flatten(1))
 
 
 class ConvTorso(Torso):
@@ -72,7 +74,12 @@ class ConvTorso(Torso):
                     'For a grid such as MiniGrid\'s, use the policy "auto".'
                 )
         super().__init__(observation_space, layers, channels * height * width, init)
+        self.activation = ACTIVATIONS[activation]
         initialise(self.modules(), init)
+
+    def state_operations(self, operations: Operations, source: str) -> str:
+        flat = operations.add("flatten_channels_last", operations.chain(self.convs, source))
+        return operations.chain(self.linear, flat)
 
 
 class DataEfficientTorso(ConvTorso):
@@ -93,22 +100,12 @@ class CompactTorso(ConvTorso):
     hidden: ClassVar[list[int]] = []
     output_gain = 0.1  # normalised features are large, and would start the Q-values far from zero
 
-    def __init__(
-        self,
-        observation_space: spaces.Box,
-        features_dim: int = 256,
-        activation: str = "relu",
-        init: str = "kaiming",
-        **settings: Any,
-    ) -> None:
-        super().__init__(observation_space, activation=activation, **settings)
+    def __init__(self, space: spaces.Box, features_dim: int = 256, init: str = "kaiming", **settings: Any) -> None:
+        super().__init__(space, **settings)
         linear = nn.Linear(self.features_dim, features_dim)
-        self.linear = nn.Sequential(linear, nn.LayerNorm(features_dim), ACTIVATIONS[activation]())
+        self.linear = nn.Sequential(linear, nn.LayerNorm(features_dim), self.activation())
         self._features_dim, self.init = features_dim, init
         initialise(self.modules(), init)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.linear(super().forward(images))
 
 
 class PaddedTorso(ConvTorso):
@@ -122,21 +119,11 @@ class PaddedTorso(ConvTorso):
     is_padded = True
     initialises_outputs = True
 
-    def __init__(
-        self,
-        observation_space: spaces.Box,
-        features_dim: int = 512,
-        activation: str = "relu",
-        init: str = "xavier",
-        **settings: Any,
-    ) -> None:
-        super().__init__(observation_space, activation=activation, init=init, **settings)
-        self.linear = nn.Sequential(nn.Linear(self.features_dim, features_dim), ACTIVATIONS[activation]())
+    def __init__(self, space: spaces.Box, features_dim: int = 512, init: str = "xavier", **settings: Any) -> None:
+        super().__init__(space, init=init, **settings)
+        self.linear = nn.Sequential(nn.Linear(self.features_dim, features_dim), self.activation())
         self._features_dim = features_dim
         initialise(self.linear, init)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.linear(super().forward(images))
 
 
 class _Residual(nn.Sequential):
@@ -202,6 +189,9 @@ class MlpTorso(BaseFeaturesExtractor):
         parts = [by_key(observations)[key] for key in self.keys]
         return self.linear(th.cat([part.reshape(part.shape[0], -1) for part in parts], dim=1))
 
+    def state_operations(self, operations: Operations, source: str) -> str:
+        return operations.chain(self.linear, operations.add("join", *self.keys))
+
 
 TORSOS: dict[str, type[BaseFeaturesExtractor]] = {
     "mlp": MlpTorso,
@@ -214,7 +204,7 @@ TORSOS: dict[str, type[BaseFeaturesExtractor]] = {
 
 
 def _margins(side: int, kernel: int, stride: int) -> tuple[int, int]:
-    """The zeros before and after, so that a convolution leaves `side / stride`, rounded up. An odd one goes after."""
+    """Return the zeros before and after that make a convolution leave `side / stride`, rounded up."""
     total = max((math.ceil(side / stride) - 1) * stride + kernel - side, 0)
     return total // 2, total - total // 2
 

@@ -15,7 +15,7 @@ _NEW_ATOM_LOGIT = -5.0  # against that of the old end
 
 
 class ValueRange(ValueScale):
-    """The head's grid is fixed in the network's units, so to move those is to move the grid."""
+    """The units of a C51 head. Its grid is fixed in these units, so changing them moves the grid."""
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -47,7 +47,7 @@ class ValueRange(ValueScale):
         self.moments.copy_(th.tensor([(low + high) / 2, (high - low) / (2 * GRID_END)]))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Weights that were trained on the fixed default grid fit too, and the range grows from there."""
+        """Accept weights that were trained on the fixed default grid. The range then grows from there."""
         if prefix + "moments" not in state_dict:
             fixed = {"moments": th.tensor(RAW), "reward_moments": th.zeros(2), "batches_seen": th.tensor(1)}
             state_dict |= {prefix + name: tensor for name, tensor in fixed.items()}

@@ -40,7 +40,7 @@ _FLAT_PARTS: dict[str, dict[str, tuple[str, object]]] = {
         "layout_data": ("_observation_layout", None),
         "normalization": ("_normalization", None),
     },
-    "actor": {"guides": ("_saved_guides", {})},
+    "player": {"guides": ("_saved_guides", {})},
     "choices": {"given": ("_given", []), "chosen": ("_chosen", {}), "head_start": ("_head_start", [False, False])},
 }
 # The counters of a snapshot, with their keys in version 1.
@@ -203,8 +203,8 @@ def _part_states(training: StateDict) -> StateDict:
     runner = {"reports": [], "published": {}} | parts.get("trainer", {}).get("runner", {})
     scores = {"random": [], "random_steps": 0, "warm_up_steps": 0, "recent": [], "games": 0, "is_settled": False}
     return {
-        "actor": {"explorer": random["exploration"], "guides": training.get("guides", {})} | parts.get("actor", {}),
-        "trainer": {"rng": random.get("updates", random["exploration"]["rng"]), "runner": runner},
+        "player": {"explorer": random["exploration"], "guides": training.get("guides", {})} | parts.get("actor", {}),
+        "learner": {"rng": random.get("updates", random["exploration"]["rng"]), "runner": runner},
         "pacer": {name: parts.get("pacer", {}).get(name, value) for name, value in pacer.items()},
         "metrics": parts.get("metrics", {"last": {}, "totals": [0.0, 0.0, 0.0], "updates": 0}),
         "masks": parts.get("masks", {"by_state": None}),

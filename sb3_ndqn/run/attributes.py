@@ -178,7 +178,7 @@ def _assign_object(model: Model, name: str, value: object) -> None:
 
 def _assign_policy(model: Model, name: str, policy: object) -> None:
     """`torch.compile` wraps only a policy's `forward`, which no DQN calls. The option `compile` is for the update."""
-    vars(model)[name] = uncompiled(policy)
+    vars(model)[name] = model.training_run.predictor.weights.policy = uncompiled(policy)
 
 
 def _assign_seed(model: Model, name: str, seed: object) -> None:

@@ -29,7 +29,7 @@ def add_data(run: Run, source: LogSource, demonstrations: bool) -> None:
         run.record.require_no_normalization("add_data")
     demonstrations = check(Flag, "demonstrations", demonstrations)
     with undisturbed(run):
-        run.progress.logged_rows += add_log(source, run.replay, run.actor.guides, run.record.layout, demonstrations)
+        run.progress.logged_rows += add_log(source, run.replay, run.player.guides, run.record.layout, demonstrations)
 
 
 def checked_parameters(
@@ -70,7 +70,7 @@ def read_replay(run: Run, site: build.Site, path: PathOrFile, truncate: bool, tr
     """Return a new buffer with the file's content, as a bad file must leave the present one whole."""
     keep_resumed_run(run, "load_replay_buffer")
     if issubclass(run.config.replay_buffer_class or CompressedReplayBuffer, CompressedReplayBuffer):
-        buffer: Any = build.make_buffer(run.config, site, run.actions, run.masks, run.actor.guides)
+        buffer: Any = build.make_buffer(run.config, site, run.actions, run.masks, run.player.guides)
         replay_file.read_replay(path, buffer, trust)
         if truncate:
             buffer.end_episodes()

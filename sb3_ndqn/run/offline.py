@@ -50,7 +50,7 @@ def learn(
             names = {"self": model, "callback": callback, "total_timesteps": run.progress.call.end}
             callback.on_training_start(names, {})
             _take_updates(model, callback, callbacks_in(callback) if given else [], log_interval, bar)
-            run.record_metrics()
+            run.learner.log_metrics()
             callback.on_training_end()
 
 
@@ -75,7 +75,7 @@ def _take_updates(
             model.train(count, run.config.batch_size)
             progress.updates = step = step + count  # also under a subclass's `train` that does not count them
             if step % run.config.target_update_interval == 0:
-                run.trainer.sync_target(run.config.tau)
+                run.learner.sync_target()
             shown.update(count)
             if callbacks:
                 run.wait()
@@ -138,7 +138,7 @@ def _serves_offline(callback: BaseCallback) -> bool:
 def _dump_logs(run: Run) -> None:
     call = run.progress.call
     seconds = max(time.time_ns() - call.start_time, 1) / 1e9
-    run.record_metrics()
+    run.learner.log_metrics()
     call.logger.record("time/updates_per_second", int((run.progress.updates - call.first) / seconds))
     call.logger.record("time/time_elapsed", int(seconds), exclude="tensorboard")
     call.logger.dump(run.progress.updates)

@@ -43,7 +43,8 @@ def set_up(
         progress.call.remaining = 1.0 - progress.steps / end
         progress.epsilon = run.pacer.epsilon(run.config, progress.steps)
     prepare_evaluations(run, ready)
-    run.current_rule()
+    run.learner.choose_backend()
+    run.tell_backend()
     run.clock.restart()
     return total, ready
 

@@ -46,11 +46,11 @@ def has_own_sample(space: spaces.Space) -> bool:
 def users_choice(run: Run, choose: Callable[[], tuple[np.ndarray, np.ndarray]]) -> Choice:
     """Choose the actions as SB3 does, through the user's `predict` or `sample`."""
     run.play.source.masks(run.progress.obs)  # which also checks the observation
-    if run.masks.apply or run.actor.steers:
+    if run.masks.apply or run.player.steers:
         raise ValueError(
             "Training would choose actions through your own predict or sample, which knows nothing of action "
             "masks, ensemble, recurrent or exploration='lll'. Drop the override, or those."
         )
-    run.actor.last_values = None
+    run.player.last_values = None
     actions, _ = choose()
     return Choice(actions, run.actions.encode(actions))

@@ -225,7 +225,7 @@ class OwnLoop:
 
     def _begin_updating(self) -> None:
         if not self._is_updating:
-            self._updating.enter_context(self._run.trainer.runner.running())
+            self._updating.enter_context(self._run.learner.running())
             self._is_updating = True
 
     def _begin_rollout(self) -> Rollout:
@@ -283,7 +283,7 @@ class OwnLoop:
         self._run.wait()
         with self._updating:
             self._callback.on_training_end()
-        self._run.record_metrics()
+        self._run.learner.log_metrics()
 
     def _stop(self) -> None:
         """A callback has ended training. The user's loop may go on, but no update or callback does."""

@@ -9,8 +9,9 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ndqn.acting.actor import Exploring
+from sb3_ndqn.acting.player import Exploring, Player
 from sb3_ndqn.acting.predictor import Predictor
+from sb3_ndqn.acting.weights import PlayingWeights
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.options import Config
 from sb3_ndqn.config.rules import check_with_envs, check_with_space
@@ -19,13 +20,10 @@ from sb3_ndqn.envs.masks import find_masks
 from sb3_ndqn.envs.recipes.record import EnvRecord
 from sb3_ndqn.envs.source import Outcome, Source
 from sb3_ndqn.envs.vec_source import VecEnvSource
-from sb3_ndqn.learning.autoscale import fit_scales, has_scales, is_fit_due, updates_to_next_fit
-from sb3_ndqn.learning.learner import UpdateRule
+from sb3_ndqn.learning.learner import Learner
 from sb3_ndqn.learning.metrics import Metrics, require_finite_weights
 from sb3_ndqn.learning.phases import PhaseClock
-from sb3_ndqn.networks.inputs import fit_background
-from sb3_ndqn.networks.network import as_network
-from sb3_ndqn.networks.torch_private import q_net_of
+from sb3_ndqn.native.support import why_not_kernels
 from sb3_ndqn.persistence.saved_code import Withheld
 from sb3_ndqn.policies import make_policy
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
@@ -46,11 +44,10 @@ from sb3_ndqn.transition import is_exploring_actors
 if TYPE_CHECKING:
     from sb3_ndqn.run.own_loop import OwnLoop
 
-_UPDATES_PER_DEVICE_READ = 100
 _OF_THE_UPDATE = {"loss", "extra_loss", "munchausen", "augment"}
 # The parts whose `state_dict` a model's zip keeps, and those that a snapshot does.
 IN_ZIPS = ("masks", "record", "choices", "budget", "pacer", "metrics")
-IN_SNAPSHOTS = ("masks", "progress", "pacer", "actor", "trainer", "metrics", "health", "crew")
+IN_SNAPSHOTS = ("masks", "progress", "pacer", "player", "learner", "metrics", "health", "crew")
 
 
 class Crew(Protocol):
@@ -115,14 +112,16 @@ class Run:
         seed = np.random.randint(2**31)
         spaces, rates = (site.observation_space, self.actions.flat), self.schedules.by_name["lr_schedule"]
         self.policy = make_policy(site.policy_class, config.policy_kwargs, vars(config), *spaces, rates).to(site.device)
-        self.trainer = build.make_trainer(config, self.policy, self.actions, self.masks, self.metrics, self.clock)
-        self.actor = build.make_actor(config, self.policy, self.trainer.learner, self.actions, guides, self.n_envs)
-        self.predictor = Predictor(self.actions, self.masks, self.trainer.learner.quick_values)
+        may_use_kernels = why_not_kernels(config, site.device) is None
+        weights = PlayingWeights(self.policy, may_use_kernels)
+        self.player = Player(weights, self.actions, self.n_envs, config.exploration_repeat, guides)
+        self.predictor = Predictor(self.policy, self.actions, self.masks, may_use_kernels)
+        self.learner = Learner(self.policy, config, weights, self.metrics, self.clock, self._log_means)
+        self.learner.check(config, self.masks.apply)
         if saved:
-            self.actor.load_state_dict(self.actor.state_dict() | saved["actor"])
+            self.player.load_state_dict(self.player.state_dict() | saved["player"])
         self.seed(seed)
         self._play: Play | None = None
-        self._background_checked = False
         self._backend_told: str | None = None
         crew.watch(self)
 
@@ -163,7 +162,7 @@ class Run:
         self.pacer.wait_for_rewards(self.config.wait_for_rewards, transition.rewards, progress.steps, warm_up)
         if not is_exploring_actors(outcome.infos):
             self.health.see_step(outcome.infos, progress.steps, warm_up, progress.epsilon, progress.call.end, self.env)
-        for guide in self.actor.guides:
+        for guide in self.player.guides:
             guide.log(progress.call.logger, transition, self.pacer.exploration_progress(self.config, progress.steps))
 
     def advance(self) -> None:
@@ -171,7 +170,7 @@ class Run:
         progress, config = self.progress, self.config
         progress.vector_steps += 1
         if progress.vector_steps % max(config.target_update_interval // self.n_envs, 1) == 0:
-            self.trainer.sync_target(config.tau)
+            self.learner.sync_target()
         progress.epsilon = self.pacer.epsilon(config, progress.steps)
         progress.call.logger.record("rollout/exploration_rate", progress.epsilon)
 
@@ -179,7 +178,7 @@ class Run:
         """Note that the envs were reset in mid-episode."""
         self.realigner.clear()
         self.replay.end_episodes()
-        self.actor.restart()
+        self.player.restart()
 
     @property
     def warm_up(self) -> int:
@@ -189,38 +188,16 @@ class Run:
 
     def train(self, count: int, batch_size: int, set_rate: Callable[[Any], None]) -> None:
         """Take `count` updates. `set_rate` gives the optimiser its learning rate, once earlier updates have ended."""
-        config, progress, replay = self.config, self.progress, self.replay
+        progress = self.progress
         if progress.steps < self.pacer.paused_until and not progress.call.is_offline:
             return
-
-        def begin() -> None:
-            if len(self.metrics) >= _UPDATES_PER_DEVICE_READ:
-                self.record_metrics()
-            self.policy.set_training_mode(True)
-            set_rate(self.policy.optimizer)
-
-        replay.prepare(1 - progress.call.remaining)
-        if not self._background_checked:
-            fit_background(
-                self.policy,
-                replay.buffer if replay.buffer.size() or not replay.has_data else replay.buffer.demonstrations,
-            )
-            self._background_checked = True
-        last = progress.updates + count
-        while (count := last - progress.updates) > 0:
-            if has_scales(self.policy):
-                count = min(count, updates_to_next_fit(progress.updates))
-                if is_fit_due(progress.updates):
-                    self.record_metrics()  # in the units that they have
-                    fit_scales(self.policy, replay, bool(config.conservative), bool(config.bonus or self.normalizer))
-            self.trainer.train(replay, count, batch_size, self.current_rule(), begin)
-            self.trainer.average(progress.updates, count, config.average_weights)
-            progress.updates += count
+        self.replay.prepare(1 - progress.call.remaining)
+        self.learner.train(self.replay, count, batch_size, progress.updates, set_rate)
+        progress.updates += count
         progress.call.logger.record("train/n_updates", progress.updates, exclude="tensorboard")
+        self.tell_backend()
         if progress.steps >= self.budget.final_step and not progress.call.is_offline:
             self.wait()
-        if self.policy.device.type == "cpu" and not self.trainer.runner.is_busy:  # reading them waits for nothing
-            self.record_metrics()
 
     def require_trainable(self, policy: object) -> None:
         """Refuse to train a model that was loaded without some of its code, or whose `policy` is no longer ours."""
@@ -235,12 +212,12 @@ class Run:
 
     def wait(self) -> None:
         """Return once no update is touching the weights."""
-        self.trainer.runner.wait()
+        self.learner.wait()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Enclose a call of `learn` or `learn_offline`: start the learner's threads, and clean up at its end."""
-        with self.trainer.runner.running(), self.until_learn_ends:
+        with self.learner.running(), self.until_learn_ends:
             yield
 
     @property
@@ -250,42 +227,34 @@ class Run:
 
     @property
     def backend(self) -> str:
-        rule = build.make_rule(self.config, self.policy)
-        return "native" if self.trainer.learner.why_torch(rule) is None else "torch"
+        return self.learner.choose_backend()
 
-    def current_rule(self) -> UpdateRule:
-        """Return the rule of the next updates. This also settles the backend, and tells the log of a change."""
-        rule = build.make_rule(self.config, self.policy)
-        reason = self.trainer.learner.why_torch(rule)
+    def tell_backend(self) -> None:
+        """Tell the log which backend the Learner last chose, if that is news."""
+        reason = self.learner.why_torch
         news = "Using the native backend" if reason is None else f"Using the torch backend, as {reason}"
         if news != self._backend_told:
             self._backend_told = news
             self.progress.call.logger.log(news)
             if reason is not None and self.config.backend == "native":
                 warnings.warn(f"{news}.", stacklevel=2)
-        return rule
 
-    def record_metrics(self) -> None:
-        """Wait for the updates, and hand their metrics to the logger. This raises if they have diverged."""
-        self.wait()
-        network = as_network(q_net_of(self.policy))
-        if means := self.metrics.take(network.units):
-            network.head.check_range(means["train/mean_max_q"])
-            self.health.values.see(means["train/mean_max_q"], self.progress.position, self.largest_return)
+    def _log_means(self, means: dict[str, float]) -> None:
+        self.health.values.see(means["train/mean_max_q"], self.progress.position, self.largest_return)
         for key, value in means.items():
             self.progress.call.logger.record(key, value)
 
     def record_for_log(self) -> None:
         """Hand the logger all that the parts have to say."""
         logger = self.progress.call.logger
-        self.record_metrics()
+        self.learner.log_metrics()
         for phase, seconds in self.clock.seconds.items():
             logger.record(f"time/{phase}_seconds", seconds)
         if self._play is not None:
             self._play.source.log(logger)
 
     def refuse_if_diverged(self) -> None:
-        self.record_metrics()
+        self.learner.log_metrics()
         require_finite_weights(self.policy)
 
     def largest_return(self) -> float:
@@ -308,13 +277,13 @@ class Run:
             check_with_envs(config, self.n_envs)
         if changed in _OF_THE_UPDATE:
             check_with_space(config, self.policy.observation_space)
-            self.wait()
-            build.check_update(config, self.policy, self.trainer.learner, self.actions, self.masks)
+            self.learner.check(config, self.masks.apply)
 
     def configure(self, config: Config, assigned: Collection[str] = ()) -> None:
         """Follow another Config. What is derived from an `assigned` option is made anew, even from the same value."""
         changed = {name for name, value in vars(config).items() if value != getattr(self.config, name)}
         self.config = config
+        self.learner.configure(config)
         self.schedules.derive(config, changed.union(assigned))
         self.replay = self._replay_of(self.replay_buffer)
 
@@ -326,8 +295,8 @@ class Run:
 
     def seed(self, seed: int) -> None:
         """Seed the generators of training. They are its own, so that evaluating on the way does not change it."""
-        exploration_rng, replay_rng, self.trainer.rng = np.random.default_rng(seed).spawn(3)
-        self.actor.seed(exploration_rng)
+        exploration_rng, replay_rng, self.learner.rng = np.random.default_rng(seed).spawn(3)
+        self.player.seed(exploration_rng)
         if isinstance(self.replay_buffer, CompressedReplayBuffer):
             self.replay_buffer.rng = replay_rng
 
@@ -347,7 +316,7 @@ class Run:
                 source: Source = self.own_loop.source  # type: ignore[union-attr]
             else:
                 source = self.crew.source(self, VecEnvSource(env, self.actions, self.masks))
-            self._play = Play(source, self.actor, self.actions, self.progress)
+            self._play = Play(source, self.player, self.actions, self.progress)
             if self.masks.apply:
                 self.replay.require_masks()
         return self._play
@@ -378,5 +347,5 @@ class Run:
 
     def saved_state(self) -> StateDict:
         """Return the parts' states for a zip, as the constructor takes them."""
-        guides = {"guides": self.actor.state_dict()["guides"]}
-        return {name: getattr(self, name).state_dict() for name in IN_ZIPS} | {"actor": guides}
+        guides = {"guides": self.player.state_dict()["guides"]}
+        return {name: getattr(self, name).state_dict() for name in IN_ZIPS} | {"player": guides}

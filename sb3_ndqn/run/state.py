@@ -149,7 +149,7 @@ def _restore_env(run: Run, env: EnvState, state: StateDict) -> str | None:
 
 
 def _restart_episodes(run: Run, env: Any) -> None:
-    seed_if_able(env, int(run.actor.rng.integers(2**31)))  # or the first episodes would repeat
+    seed_if_able(env, int(run.player.rng.integers(2**31)))  # or the first episodes would repeat
     run.progress.obs = env.reset()
     if run.normalizer is not None:
         run.progress.raw_obs = run.normalizer.get_original_obs()

@@ -46,7 +46,7 @@ def test_each_reward_of_a_return_is_clipped_on_its_own():
 def test_counts_are_of_raw_observations():
     env = VecNormalize(make_vec_env(lambda: ScriptedEnv(EPISODE)))
     model = NDQN("MlpPolicy", env, bonus="counts", learning_starts=99, train_freq=1).learn(6)
-    assert model.training_run.actor.guides[0].counter.visit(np.float32([[5]])).tolist() == [3]
+    assert model.training_run.player.guides[0].counter.visit(np.float32([[5]])).tolist() == [3]
 
 
 @pytest.mark.parametrize("space", [IMAGE, MIXED], ids=["image", "dict"])
@@ -56,7 +56,7 @@ def test_what_was_counted_is_saved_with_the_model(space, options, tmp_path):
     model.save(tmp_path / "model")
     loaded = NDQN.load(tmp_path / "model", make_vec_env(lambda: NoiseEnv(space), 2))
     saved, kept, fresh = (
-        each.training_run.actor.guides[0].state_dict() for each in (model, loaded, small_model(space, **options))
+        each.training_run.player.guides[0].state_dict() for each in (model, loaded, small_model(space, **options))
     )
     for state in (saved, kept, fresh):
         state.pop("waiting", None)

@@ -108,8 +108,8 @@ def test_the_copies_take_observations_as_the_model_does(space, show_seat):
 
 def test_each_copy_is_compiled_once(monkeypatch):
     model, built = model_on(SelfPlayEnv(Nim())).learn(16, callback := SelfPlay(steps=16)), []
-    original = network.read_plan
-    monkeypatch.setattr(network, "read_plan", lambda module: built.append(module) or original(module))
+    original = network.require_stock
+    monkeypatch.setattr(network, "require_stock", lambda module: built.append(module) or original(module))
     model.learn(48, callback, reset_num_timesteps=False)
     assert 2 <= len([module for module in built if module is not model.q_net]) <= len(callback._pool) == 4
 

@@ -220,7 +220,7 @@ def test_actors_act_on_the_learners_weights(options):
         if model.num_timesteps == 4:
             model.gradient_steps = 0
         if model.num_timesteps > 16:  # by when the last updates have reached them
-            gaps.append(abs(model.training_run.actor.last_values[:, 0] - model.q_values(model._last_obs)).max())
+            gaps.append(abs(model.training_run.player.last_values[:, 0] - model.q_values(model._last_obs)).max())
         return True
 
     model.learning_starts, model.train_freq = 0, model.train_freq._replace(frequency=1)
@@ -232,7 +232,7 @@ def test_each_episode_of_an_ensemble_follows_one_head():
     steps = []
 
     def note(model):
-        steps.append(model.training_run.actor.last_values[0].argmax(axis=1))
+        steps.append(model.training_run.player.last_values[0].argmax(axis=1))
 
     model = small_model(actors={"count": 1}, ensemble={"heads": 4, "prior_scale": 30}, **FROZEN).learn(
         140, Witness(note)

@@ -9,8 +9,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from sb3_ndqn import NDQN
+from sb3_ndqn.acting.weights import share_of_round
 from sb3_ndqn.callbacks.self_play_pool import FrozenPlayer, current_weights
-from sb3_ndqn.learning.averaging import share_of_round
 from tests.helpers import IMAGE, VECTOR, NoiseEnv, small_model, weights
 
 OBS = np.random.default_rng(0).uniform(-1, 1, (40, 3)).astype(np.float32)

@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.callbacks import ConvertCallback
 from torch.overrides import TorchFunctionMode
 
-from sb3_ndqn.learning import runners
+from sb3_ndqn.learning.runner import Runner
 from tests.helpers import small_model, weights
 from tests.masked_envs import MethodMaskEnv
 
@@ -56,7 +56,7 @@ def test_an_update_reads_nothing_back(monkeypatch):
 
 def lagging_model():
     model = small_model(prioritized=True, backend="torch", gradient_steps=2)
-    model.training_run.trainer.runner = runners.LaggingRunner()
+    model.training_run.learner._runner = Runner(model.training_run.player.weights, parallel=False, lags=True)
     return model
 
 
@@ -84,7 +84,7 @@ def test_errors_on_their_way_are_part_of_the_runners_state(keeps):
     model = lagging_model()
 
     def replace_runner_state(*_):
-        runner = model.training_run.trainer.runner
+        runner = model.training_run.learner._runner
         runner.load_state_dict(deepcopy(runner.state_dict()) if keeps else {"reports": [], "published": {}})
         return True
 

@@ -10,11 +10,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn, tensor
 
 from sb3_ndqn import NDQN, MlpPolicy
-from sb3_ndqn.learning.precision import Bf16Copy, uses_bf16
+from sb3_ndqn.learning.engine import uses_bf16
+from sb3_ndqn.learning.objective import Objective, Passes
 from sb3_ndqn.learning.targets import greedy_backup
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.networks.q_network import QNetwork
-from sb3_ndqn.run.build import make_rule
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
 
 
@@ -135,8 +135,7 @@ def test_bf16_follows_fp32_and_sees_changes_to_the_target():
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_busy_images_train_in_fp32_on_a_cpu_that_has_bf16(monkeypatch, backend):
-    monkeypatch.setattr("sb3_ndqn.learning.precision.has_fast_bf16", lambda _: True)
+def test_busy_images_train_in_fp32_on_a_cpu(backend):
     models = (small_model(IMAGE, backend=backend, precision=name).learn(16) for name in ("auto", "fp32"))
     assert th.equal(*map(weights, models))
 
@@ -146,7 +145,7 @@ def test_busy_images_train_in_fp32_on_a_cpu_that_has_bf16(monkeypatch, backend):
     [(True, th.nn.Conv2d(1, 1, 1), True), (False, th.nn.Conv2d(1, 1, 1), False), (True, th.nn.Linear(1, 1), False)],
 )
 def test_auto_precision_on_a_gpu(monkeypatch, hardware, layer, expected):
-    monkeypatch.setattr("sb3_ndqn.learning.precision.has_fast_bf16", lambda _: hardware)
+    monkeypatch.setattr(th.cuda, "is_bf16_supported", lambda including_emulation: hardware)
     assert uses_bf16("auto", th.device("cuda"), layer) is expected
 
 
@@ -173,14 +172,6 @@ def test_each_network_of_a_process_is_compiled_or_a_warning_says_that_it_is_not(
         assert len(graphs) == count
     with pytest.warns(UserWarning, match="compile=True has no effect"):
         model.train(1, batch_size=3)
-
-
-def test_the_bf16_copy_sees_a_write_through_data():
-    layer = nn.Linear(1, 1)
-    copy = Bf16Copy(layer)
-    assert copy.current() is copy.current()
-    layer.bias.data.fill_(3)
-    assert (copy.current().bias.item(), copy.current().bias.dtype) == (3, th.bfloat16)
 
 
 def test_a_network_with_its_own_forward_is_trained_through_it():
@@ -224,12 +215,11 @@ def test_batches_prepared_together_teach_what_they_would_apart(options):
 
 
 def test_iqn_without_double_chooses_by_other_fractions_than_it_values_by():
-    model, rng = small_model(head="iqn", double=False).learn(20), np.random.default_rng(0)
-    samples = model.training_run.replay.draw(4)
-    batch = model.training_run.trainer.learner._torch.prepare(
-        samples, make_rule(model.training_run.config, model.policy), rng
-    )
-    assert th.allclose(batch.target_chooser.mean(dim=1), model.q_net_target(samples.next_observations))
+    model = small_model(head="iqn", double=False).learn(20)
+    sample, target = model.training_run.replay.draw(4), model.q_net_target
+    passes = Passes(None, lambda draws: target.outputs(sample.next_observations, draws))
+    lesson = Objective(model.training_run.config, model.q_net).lesson(sample, passes, np.random.default_rng(0))
+    assert th.allclose(lesson.target_chooser.mean(dim=1), target(sample.next_observations))
 
 
 def test_a_torsos_small_output_layer_keeps_its_noise():

@@ -14,7 +14,9 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.native import learner
+from sb3_ndqn.config.options import DEFAULT
+from sb3_ndqn.learning import fused
+from sb3_ndqn.native import engine
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, python, small_model, weights
 
@@ -28,11 +30,10 @@ def no_loss(batch, q_values):
 @pytest.mark.parametrize(
     ("space", "options", "named"),
     [
-        (VECTOR, {"head": "qr"}, "head"),
+        (VECTOR, {"head": "iqn"}, "iqn"),
+        (VECTOR, {"torso": "mlp", "ensemble": {"prior_scale": 1}}, "prior"),
         (VECTOR, {"noisy": True}, "noisy"),
         (VECTOR, {"ensemble": 2}, "ensemble"),
-        (VECTOR, {"extra_loss": no_loss}, "extra_loss"),
-        (VECTOR, {"loss": th.sub}, "function as loss"),
         (VECTOR, {"compile": True}, "compile"),
         (VECTOR, {"precision": "bf16"}, "bf16"),
         (VECTOR, {"policy_kwargs": {"activation_fn": nn.Tanh}}, "Tanh"),
@@ -60,6 +61,22 @@ def test_what_the_kernels_lack_goes_to_torch_or_is_refused_by_name(space, option
 def test_the_log_says_once_which_backend_and_why(options, line, capsys):
     small_model(verbose=1, **options).learn(20)
     assert [each for each in capsys.readouterr().out.splitlines() if "backend" in each] == [line]
+
+
+@pytest.mark.parametrize(("options", "calls"), [({}, 3), ({"extra_loss": no_loss}, 0), ({"head": "qr"}, 0)])
+def test_the_fused_step_takes_only_what_it_knows(options, calls, monkeypatch):
+    seen = []
+    monkeypatch.setattr(engine.NativeEngine, "fused_updates", lambda *_: seen.append(True))
+    assert (small_model(backend="native", **options).learn(20).backend_in_use, len(seen)) == ("native", calls)
+
+
+@pytest.mark.parametrize(
+    ("unknown", "value", "is_fused"),
+    [("conservative", 0.0, True), ("conservative", 0.5, False), ("double", True, False), ("double", False, False)],
+)
+def test_an_option_that_the_fused_step_does_not_know_must_be_off_by_default(unknown, value, is_fused, monkeypatch):
+    monkeypatch.setattr(fused, "_ALLOWED", fused._ALLOWED - {unknown})
+    assert fused.is_fusable(DEFAULT.changed(**{unknown: value})) is is_fused
 
 
 def freeze(model):
@@ -137,11 +154,13 @@ TO_TORCH += [hook_module, hook_target, hook_gradient, hook_optimizer]
 STILL_NATIVE = [replace_layer, edit_weights, swap_storage, swap_gradients, load_weights, reset_moments, change_settings]
 
 
-@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"parallel": True}, {"extra_loss": no_loss}], ids=["fused", "parallel", "general"]
+)
 @pytest.mark.parametrize("change", TO_TORCH + STILL_NATIVE)
-def test_a_change_between_steps_has_the_effect_that_it_has_on_torch(change, parallel):
+def test_a_change_between_steps_has_the_effect_that_it_has_on_torch(change, options):
     def train(backend, change):
-        model = small_model(backend=backend, parallel=parallel, exploration_initial_eps=0.05, **SMOOTH)
+        model = small_model(backend=backend, exploration_initial_eps=0.05, **SMOOTH, **options)
 
         def on_step(*_):
             if model.num_timesteps == 30:
@@ -156,6 +175,12 @@ def test_a_change_between_steps_has_the_effect_that_it_has_on_torch(change, para
     assert model.env.envs[0].unwrapped.actions == reference.env.envs[0].unwrapped.actions
     assert th.allclose(weights(model), weights(reference), atol=2e-6)
     assert not th.allclose(weights(model), weights(unchanged), atol=1e-4)
+
+
+def test_an_assignment_that_would_leave_the_native_backend_is_refused():
+    model = small_model(IMAGE, backend="native", center_frames=True)
+    with pytest.raises(ValueError, match="backend='native' cannot be used"):
+        model.augment = True
 
 
 def test_native_warns_when_it_has_to_give_way_and_returns_when_it_can():
@@ -255,12 +280,13 @@ def test_a_run_changes_backend_at_a_load(backends, tmp_path):
     assert th.allclose(*results, atol=2e-6) and not th.allclose(results[0], weights(model), atol=1e-4)
 
 
-def test_dense_images_go_to_torchs_convolutions(monkeypatch):
+@pytest.mark.parametrize("extra_loss", [None, no_loss])
+def test_dense_images_go_to_torchs_convolutions(extra_loss, monkeypatch):
     def train(backend):
-        return weights(small_model(IMAGE, backend=backend, exploration_final_eps=1, precision="fp32").learn(20))
+        return weights(small_model(IMAGE, backend=backend, exploration_final_eps=1, extra_loss=extra_loss).learn(20))
 
     assert th.equal(train("native"), train("torch"))
-    monkeypatch.setattr(learner, "MAX_DENSITY", 1)
+    monkeypatch.setattr(engine, "MAX_DENSITY", 1)
     assert not th.equal(train("native"), train("torch"))
 
 

@@ -12,10 +12,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.native import evaluator, learner, records, team
-from sb3_ndqn.native.inputs import flat_rows
-from sb3_ndqn.native.network import find_background
-from sb3_ndqn.native.plan import read_plan
+from sb3_ndqn.native import engine, evaluator, records, team
+from sb3_ndqn.native.inputs import RowMaker, find_background
+from tests.extensions import TwoHotHead
 from tests.helpers import NoiseEnv, policy_for, small_model, weights
 from tests.learning.test_logged_losses import show
 
@@ -95,7 +94,7 @@ def assert_twins_agree(reference, native):
     for updates in (1, 3):
         for model in (reference, native):
             model.train(updates, model.batch_size)
-            model.training_run.trainer.sync_target(model.tau)
+            model.training_run.learner.sync_target()
         for key in ("train/loss", "train/mean_max_q", "train/td_error"):
             assert native.logger.name_to_value[key] == pytest.approx(reference.logger.name_to_value[key], 1e-3, 1e-6)
         assert_close(*([each.grad for each in model.q_net.parameters()] for model in (native, reference)), "gradients")
@@ -109,13 +108,13 @@ def assert_twins_agree(reference, native):
         assert_close(*([m.replay_buffer.sampler.state_dict()["weights"]] for m in (native, reference)), "priorities")
     stored = native.replay_buffer.gather(np.arange(9), np.zeros(9, int)).observations
     batch = {key: part.numpy() for key, part in stored.items()} if isinstance(stored, dict) else stored.numpy()
-    values = evaluator.Evaluator().for_batch(native.q_net, batch)
-    assert_close([values], [native.q_net(stored)], "acting")
+    values = evaluator.Evaluator().by_head(native.q_net, batch, np.random.default_rng(0))
+    assert_close([values], [native.q_net.by_head(stored, np.random.default_rng(0))], "acting")
 
 
 @pytest.fixture(autouse=True)
 def kernels_at_every_density(monkeypatch):
-    monkeypatch.setattr(learner, "MAX_DENSITY", 1)
+    monkeypatch.setattr(engine, "MAX_DENSITY", 1)
     monkeypatch.setattr(evaluator, "_MAX_CHANGED_IMAGES", np.inf)
 
 
@@ -181,14 +180,46 @@ def test_padding_and_shifts_agree_with_torch(seed):
     assert_twins_agree(*twins(lambda: SpritesEnv(shape, spaces.Discrete(4), [0.02, 0.5][seed % 2]), options))
 
 
+def spread(batch, q_values):
+    return 0.1 * q_values.var(dim=1)
+
+
+UNFUSED = {
+    "c51": {"head": {"kind": "c51", "atoms": 19}, "loss": "huber"},
+    "qr": {"head": {"kind": "qr", "quantiles": 5}, "loss": "huber", "munchausen": True, "autoscale": True},
+    "iqn": {"head": {"kind": "iqn", "cosines": 4}, "loss": "huber"},
+    "own head": {"head": TwoHotHead},
+    "own losses": {"loss": lambda values, targets: (values - targets) ** 4, "extra_loss": spread},
+    "noisy": {"noisy": True},
+    "ensemble": {"ensemble": 3},
+}
+
+
+@pytest.mark.parametrize("dueling", [False, True])
+@pytest.mark.parametrize("torso", ["mlp", "nature", "compact"])
+@pytest.mark.parametrize("name", UNFUSED)
+def test_any_head_or_loss_agrees_with_torch(name, torso, dueling):
+    rng = np.random.default_rng([list(UNFUSED).index(name), len(torso), dueling])
+    options = random_options(rng) | {"dueling": dueling, "batch_size": pick(rng, [2, 7, 17])} | UNFUSED[name]
+    if torso == "mlp":
+        options["torso"] = {"kind": "mlp", "layers": [pick(rng, SIZES[2:])]}
+        models = twins(lambda: Masked(NoiseEnv(action_space=spaces.Discrete(5))), options)
+    else:
+        options |= {"torso": {"kind": torso, "convs": [[5, 4, 3], [17, 3, 2]]}, "augment": dueling}
+        models = twins(lambda: SpritesEnv((4, 24, 24), spaces.Discrete(4), 0.02), options)
+    assert_twins_agree(*models)
+
+
+@pytest.mark.parametrize("options", [{}, {"extra_loss": spread}], ids=["fused", "general"])
 @pytest.mark.parametrize("space", ["vector", "image"])
-def test_results_do_not_depend_on_the_number_of_threads(space, monkeypatch):
+def test_results_do_not_depend_on_the_number_of_threads(space, options, monkeypatch):
     monkeypatch.setattr(team, "_WORTH_A_THREAD", 0)
     results = []
     for threads in (1, 2, 5):
         th.set_num_threads(threads)
         env = SpritesEnv((4, 40, 40), spaces.Discrete(3), 0.02) if space == "image" else NoiseEnv()
-        results.append(weights(small_model(env.observation_space, env=env, backend="native", **WIDE).learn(120)))
+        model = small_model(env.observation_space, env=env, backend="native", **WIDE, **options)
+        results.append(weights(model.learn(60)))
     assert th.equal(results[0], results[1]) and th.equal(results[0], results[2])
 
 
@@ -218,7 +249,7 @@ def test_shrinking_gives_torchs_pixels(factor):
     model = small_model(spaces.Box(0, 255, (2, 72, 84), np.uint8), torso="compact", downscale=factor)
     images = np.random.default_rng(factor).integers(256, size=(5, 2, 72, 84), dtype=np.uint8)
     expected = model.q_net.inputs.pixels(th.from_numpy(images)).flatten(1)
-    assert np.array_equal(flat_rows(read_plan(model.q_net), images), expected)
+    assert np.array_equal(RowMaker(model.q_net.inputs)(images), expected)
 
 
 def test_the_background_is_what_most_images_show():

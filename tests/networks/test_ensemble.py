@@ -9,8 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from torch import nn, tensor
 
-from sb3_ndqn import NDQN, Head
-from sb3_ndqn.learning.objective import Objective
+from sb3_ndqn import NDQN
+from sb3_ndqn.learning.targets import mean_of_learning_heads
 from sb3_ndqn.networks.ensemble import GroupedLinear, make_ensemble_stream, vote
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.use.scoring import GreedyPolicy
@@ -100,7 +100,7 @@ def test_a_prior_never_learns_and_raises_the_actions_that_it_favours(head, share
 def test_a_priority_counts_only_the_heads_that_learn_from_the_row():
     weights = tensor([1.0, 0.0, 0.5, 0.5, 0.0, 0.0])
     errors = tensor([2.0, 50.0, -1.0, 3.0, 50.0, 50.0])
-    assert Objective(Head(), heads=2).per_sample(errors.abs(), weights).tolist() == [2, 2, 0]
+    assert mean_of_learning_heads(errors.abs(), weights, heads=2).tolist() == [2, 2, 0]
 
 
 def test_a_prior_on_floats_prefers_other_actions_at_other_scales():

@@ -214,7 +214,7 @@ def test_dqns_convolutions_load_into_a_dueling_model_with_a_warning():
 
 def test_two_loads_of_an_unseeded_model_explore_differently(tmp_path):
     small_model(seed=None).save(tmp_path / "model")
-    first, second = (NDQN.load(tmp_path / "model").training_run.actor.rng.random() for _ in range(2))
+    first, second = (NDQN.load(tmp_path / "model").training_run.player.rng.random() for _ in range(2))
     assert first != second
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import zstandard
 from stable_baselines3.common.logger import Logger
 
+from sb3_ndqn.acting.weights import resting_copy
 from sb3_ndqn.config.kinds import Actors, with_count
 from sb3_ndqn.config.values import check
 from sb3_ndqn.distributed.actors.env_calls import EnvCalls
@@ -24,7 +25,6 @@ from sb3_ndqn.distributed.actors.worker import Blueprint, Order, Played, Weights
 from sb3_ndqn.envs.source import Outcome, Turn
 from sb3_ndqn.envs.state.vec_state import dump_statistics
 from sb3_ndqn.envs.vec_source import VecEnvSource
-from sb3_ndqn.learning.averaging import resting_copy
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.torch_private import player_of
@@ -83,12 +83,12 @@ class ActorSource:
         run, config, actors = self._run, self._run.config, self._actors()
         run.wait()
         if run.backend == "native":  # or each actor on this machine would compile the kernels
-            run.actor.legal_values(run.progress.obs, None)
+            run.player.legal_values(run.progress.obs, None)
         network = resting_copy(player_of(run.policy)).cpu()
-        blueprint = Blueprint(env_copy, network, config.downscale, config.backend != "torch", config.exploration_repeat)
+        blueprint = Blueprint(env_copy, network, config.backend != "torch", config.exploration_repeat)
         starting = on_ray(cloudpickle.dumps(blueprint), actors["count"], seconds_to_start(actors["timeout"]))
         hosts = run.until_learn_ends.enter_context(starting)
-        fleet = self._fleet = Fleet(hosts, calls, run.actor.rng, run.while_waiting)
+        fleet = self._fleet = Fleet(hosts, calls, run.player.rng, run.while_waiting)
         run.until_learn_ends.callback(fleet.close)
         # The priorities of a distributional head are its losses, which acting does not give.
         wants_errors = bool(config.prioritized) and type(as_network(network).head) is Head

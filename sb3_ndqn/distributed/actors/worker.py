@@ -15,19 +15,16 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import nn
 
-from sb3_ndqn.acting.actor import Actor, Exploring
 from sb3_ndqn.acting.guides import Bootstrap, Guide
-from sb3_ndqn.acting.recurrent import RecurrentActor
+from sb3_ndqn.acting.player import Exploring, Player
+from sb3_ndqn.acting.weights import PlayingWeights
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.distributed.actors.env_calls import Calls, repeat_calls
 from sb3_ndqn.distributed.actors.monitors import GameRow, catch_games
 from sb3_ndqn.envs.source import Outcome
 from sb3_ndqn.envs.state.vec_state import load_statistics
 from sb3_ndqn.envs.vec_source import VecEnvSource, require_finite
-from sb3_ndqn.learning.acting_network import ActingNetwork
-from sb3_ndqn.native.evaluator import Evaluator
 from sb3_ndqn.networks.network import as_network
-from sb3_ndqn.networks.q_network import state_width
 from sb3_ndqn.run.play import Play
 from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.spaces.actions import Actions
@@ -41,7 +38,6 @@ class Blueprint(NamedTuple):
 
     env: bytes
     network: nn.Module
-    downscale: int
     may_use_kernels: bool
     exploration_repeat: int
 
@@ -157,19 +153,11 @@ def tensors_of(network: nn.Module) -> list[np.ndarray]:
     return [each.numpy(force=True) for each in (*network.parameters(), *network.buffers())]
 
 
-def _make_player(blueprint: Blueprint, env: VecEnv, actions: Actions) -> Actor:
+def _make_player(blueprint: Blueprint, env: VecEnv, actions: Actions) -> Player:
     """Bonuses are left to the learner, which counts the visits of all actors."""
-    network, kernels = blueprint.network, Evaluator()
     holder: Any = BaseModel(env.observation_space, actions.flat)
-    holder.q_net = network
-    acting = ActingNetwork(holder, blueprint.downscale)
-
-    def values(obs: Observation, rng: np.random.Generator) -> np.ndarray:
-        quick = kernels.for_batch(network, acting.shrunk(obs)) if blueprint.may_use_kernels else None
-        return acting.values(obs, rng) if quick is None else quick[:, None]
-
-    heads = as_network(network).heads
+    holder.q_net = blueprint.network
+    heads = as_network(blueprint.network).heads
     guides: list[Guide] = [Bootstrap(heads, mask_probability=1)] if heads > 1 else []
-    exploring = actions, env.num_envs, blueprint.exploration_repeat, guides
-    width = state_width(network)
-    return RecurrentActor(acting.step, width, *exploring) if width else Actor(values, *exploring)
+    weights = PlayingWeights(holder, blueprint.may_use_kernels)
+    return Player(weights, actions, env.num_envs, blueprint.exploration_repeat, guides)

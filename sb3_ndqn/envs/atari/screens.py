@@ -6,7 +6,7 @@ import numpy as np
 from ale_py import ALEInterface
 
 from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.native.plan import can_compile
+from sb3_ndqn.native.support import can_compile
 from sb3_ndqn.spaces.images import opencv
 
 _COLOURS = 256

@@ -1,8 +1,8 @@
-"""Clipping, Adam and the target sync, on torch's own tensors. A large tensor comes in several pieces."""
+"""Clipping and Adam, on torch's own tensors. A large tensor comes in several pieces."""
 
 import numpy as np
 
-from sb3_ndqn.native.kernels.compiling import entry_point, kernel
+from sb3_ndqn.native.kernels.compiling import kernel
 from sb3_ndqn.native.kernels.simd import floats, load, total, zeros
 from sb3_ndqn.native.records import AdamSettings
 
@@ -11,7 +11,7 @@ _VANISHING = np.float32(1e-30)  # a dead unit's moments would decay to subnormal
 
 @kernel
 def begin_step(piece: np.record) -> None:
-    """Add up the squares of its gradient, and count the step."""
+    """Add up the squares of the piece's gradient, and count the step."""
     gradient, squares = floats(piece.gradient), zeros(32)
     whole = len(gradient) & ~31
     for at in range(0, whole, 32):
@@ -25,7 +25,7 @@ def begin_step(piece: np.record) -> None:
 
 @kernel
 def clipping_scale(pieces: np.ndarray, max_norm: float) -> float:
-    """What brings the gradients' total norm down to `max_norm`, if it is below 1."""
+    """Return the factor that makes the gradients' total norm `max_norm`. It applies only if it is below 1."""
     summed = 0.0
     for piece in pieces:
         summed += piece.squared_norm
@@ -49,12 +49,3 @@ def adam_step(piece: np.record, adam: AdamSettings, scale: float) -> None:
         values[at] = kept * values[at] - size * mean / (np.sqrt(square) * root + eps)
         means[at] = np.float32(0) if abs(mean) < _VANISHING else mean
         squares[at] = np.float32(0) if square < _VANISHING else square
-
-
-@entry_point
-def move_toward(targets: np.ndarray, sources: np.ndarray, share: float) -> None:
-    """Move each span of `targets` that share of the way to its span in `sources`."""
-    for index in range(len(targets)):
-        target, source = floats(targets[index]), floats(sources[index])
-        for at in range(len(target)):
-            target[at] = source[at] if share == 1 else target[at] + np.float32(share) * (source[at] - target[at])

@@ -23,17 +23,17 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 
 def kernel(function: F) -> F:
-    """For a function that other kernels call."""
+    """Compile a function that only other kernels call."""
     return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
 def inlined(function: F) -> F:
-    """For one that returns a view, which Numba allows only with reference counts."""
+    """Inline a kernel that returns a view, since Numba cannot return one without reference counts."""
     return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 
 def entry_point(function: F) -> F:
-    """For one that Python calls. Its machine code is kept on disk, if there is a place for it."""
+    """Compile a function that Python calls. Its machine code is kept on disk, if there is a place for it."""
     function.__qualname__ += f"_{_EDITION}"
     compiled = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written

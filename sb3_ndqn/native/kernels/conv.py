@@ -29,7 +29,7 @@ def pack(conv: np.record) -> None:
 
 @kernel
 def unpack_gradients(conv: np.record) -> None:
-    """Once all rows have gone back. Only the background's row has the bias."""
+    """Copy the gradients to torch's layout, once all rows have gone back. Only the background's row has a bias."""
     size, dy, d_bias = conv.in_channels * conv.taps, floats(conv.dy), floats(conv.d_bias)
     transpose(floats(conv.d_packed), 0, packed_pitch(conv), size, conv.out_channels, floats(conv.d_weight), 0, size)
     for channel in range(conv.out_channels):
@@ -129,7 +129,7 @@ def relu_forward(conv: np.record, row: int) -> None:
 
 @kernel
 def relu_backward(conv: np.record, row: int) -> None:
-    """For a row after the first: from the gradient of its outputs to that of its sums, with the rest added to row 0."""
+    """Turn the gradient of a later row's outputs into that of its sums, and add the background's share to row 0."""
     y, dy, width = floats(conv.y), floats(conv.dy), padded(conv.out_channels)
     for site in sites_of(conv, row):
         for at in range(site * width, (site + 1) * width, LANES):
@@ -145,23 +145,19 @@ def flatten_forward(conv: np.record, row: int) -> None:
     y, flat = floats(conv.y), floats(conv.flat)
     clear(flat, row * conv.flat_pitch, conv.flat_pitch)
     for site in sites_of(conv, row):
-        at, to = (
-            (row * conv.out_sites + site) * padded(conv.out_channels),
-            row * conv.flat_pitch + site * conv.site_step,
-        )
+        at = (row * conv.out_sites + site) * padded(conv.out_channels)
+        to = row * conv.flat_pitch + site * conv.site_step
         for channel in range(conv.out_channels):
             flat[np.uint64(to + channel * conv.channel_step)] = y[np.uint64(at + channel)]
 
 
 @kernel
 def flatten_backward(conv: np.record, row: int) -> None:
-    """An output of 0 gets no gradient, which for the background's row is its ReLU."""
+    """Copy the flat gradient to the row's sites. An output of 0 gets none, which applies the background's ReLU."""
     y, dy, d_flat = floats(conv.y), floats(conv.dy), floats(conv.d_flat)
     for site in sites_of(conv, row):
-        at, to = (
-            (row * conv.out_sites + site) * padded(conv.out_channels),
-            row * conv.flat_pitch + site * conv.site_step,
-        )
+        at = (row * conv.out_sites + site) * padded(conv.out_channels)
+        to = row * conv.flat_pitch + site * conv.site_step
         for channel in range(conv.out_channels):
             own = np.uint64(at + channel)
             gradient = d_flat[np.uint64(to + channel * conv.channel_step)]

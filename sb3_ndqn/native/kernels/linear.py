@@ -136,7 +136,7 @@ def _multiply_tiles(layer: np.record, end: int, block: int, outputs: int, tile: 
 
 @kernel
 def _fetch_tile(layer: np.record, block: int, start: int, share: int, shares: int) -> None:
-    """One share of it, so that memory works while we do. A tile has more rows than the CPU follows by itself."""
+    """Prefetch one share of a tile of weights, which has more rows than the CPU would follow by itself."""
     output = block + share
     while output < min(block + TILE, layer.outputs):
         _fetch_row(floats(layer.weight), output * layer.inputs + start)

@@ -47,7 +47,7 @@ def norm_backward(layer: np.record, end: int) -> None:
 
 @kernel
 def _sum(row: Floats, width: int) -> np.float32:
-    """Over its padding too, which is 0."""
+    """Add up a row together with its padding, which is 0."""
     sums = zeros(LANES)
     for at in range(0, width, LANES):
         sums = sums + load(row, at, sums)

@@ -16,7 +16,7 @@ from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, rel
 from sb3_ndqn.native.kernels.simd import floats
 from sb3_ndqn.native.kernels.tasks import claim, task
 from sb3_ndqn.native.kernels.values import dueling_backward, dueling_forward, loss_gradient
-from sb3_ndqn.native.records import LINEAR, NORM, TILE, AdamSettings, Batch, Member, Rule
+from sb3_ndqn.native.records import LINEAR, NORM, TILE, AdamSettings, FusedBatch, FusedRule, Member
 
 Table = np.ndarray
 Rows = np.ndarray
@@ -24,50 +24,66 @@ Image = np.ndarray
 
 
 @entry_point
-def update(
+def forward(
+    member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, scratches: Floats
+) -> None:
+    """Fill each layer's outputs, from row 1 on, for the observations."""
+    if convs is not None:
+        while claim(member, 1):
+            _begin_torso(convs, background, scratches[member[1]])
+    _forward(member, layers, convs, background, obs, obs[:0], scratches[member[1]])
+
+
+@entry_point
+def backward(
+    member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, scratches: Floats
+) -> None:
+    """Set the gradients of all weights from that of the last outputs, after a `forward` of the same observations."""
+    _layers_backward(member, layers, 1 + len(obs), scratches[member[1]])
+    if convs is not None:
+        _torso_backward(member, convs, 1 + len(obs))
+    _weight_gradients(member, layers, convs, background, obs, scratches[member[1]])
+
+
+@entry_point
+def step(member: Member, pieces: Table, adam: AdamSettings, max_norm: float) -> None:
+    """Clip the gradients, and take a step of Adam."""
+    while claim(member, len(pieces)):
+        begin_step(pieces[task(member)])
+    while claim(member, len(pieces)):
+        adam_step(pieces[task(member)], adam, clipping_scale(pieces, max_norm))
+
+
+@entry_point
+def fused_updates(
     member: Member,
     layers: Table,
     convs: Table | None,
     target_layers: Table,
     target_convs: Table | None,
     background: Image,
-    batch: Batch,
-    rule: Rule,
+    batch: FusedBatch,
+    rule: FusedRule,
     size: int,
     pieces: Table,
     adam: AdamSettings,
     scratches: Floats,
 ) -> None:
-    """A gradient step for each `size` rows of the batch."""
+    """Take a whole gradient step, its loss included, for each `size` rows of the batch."""
     scratch = scratches[member[1]]
     for start in range(0, len(batch.actions), size):
         obs, next_obs = batch.obs[start : start + size], batch.next_obs[start : start + size]
+        for_munchausen = obs if rule.tau else obs[:0]
+        for_double = next_obs if rule.double else next_obs[:0]
         if convs is not None and target_convs is not None:
             while claim(member, 2):
                 _begin_torso(target_convs if task(member) else convs, background, scratch)
-        _forward(member, target_layers, target_convs, background, next_obs, obs[: size * (rule.tau > 0)], scratch)
-        _forward(member, layers, convs, background, obs, next_obs[: size * rule.double], scratch)
+        _forward(member, target_layers, target_convs, background, next_obs, for_munchausen, scratch)
+        _forward(member, layers, convs, background, obs, for_double, scratch)
         while claim(member, 1):
             loss_gradient(layers[-1], target_layers[-1], batch, rule, start, size)
-        _layers_backward(member, layers, 1 + size, scratch)
-        if convs is not None:
-            _torso_backward(member, convs, 1 + size)
-        _weight_gradients(member, layers, convs, background, obs, scratch)
-        while claim(member, len(pieces)):
-            begin_step(pieces[task(member)])
-        while claim(member, len(pieces)):
-            adam_step(pieces[task(member)], adam, clipping_scale(pieces, rule.max_norm))
-
-
-@entry_point
-def forward(
-    member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, scratches: Floats
-) -> None:
-    """The last layer's rows from 1 on get the Q-values."""
-    if convs is not None:
-        while claim(member, 1):
-            _begin_torso(convs, background, scratches[member[1]])
-    _forward(member, layers, convs, background, obs, obs[:0], scratches[member[1]])
+        backward(member, layers, convs, background, obs, scratches)
+        step(member, pieces, adam, rule.max_norm)
 
 
 @kernel
@@ -115,7 +131,7 @@ def _torso_row(convs: Table, image: Image, background: Image, row: int, scratch:
 
 @kernel
 def _layers_backward(member: Member, layers: Table, end: int, scratch: Floats) -> None:
-    """All but the gradients of the linear layers' weights, on which nothing else depends."""
+    """Go back through the dense layers. Nothing depends on their weights' gradients, so those are left for later."""
     while claim(member, len(layers)):
         layer = layers[task(member)]
         clear(floats(layer.dx), 0, min(end * padded(layer.inputs), len(floats(layer.dx))))
@@ -137,7 +153,7 @@ def _layers_backward(member: Member, layers: Table, end: int, scratch: Floats) -
 
 @kernel
 def _torso_backward(member: Member, convs: Table, end: int) -> None:
-    """The same for the convolutions."""
+    """Go back through the convolutions, and leave their weights' gradients for later."""
     while claim(member, end):
         convolution.flatten_backward(convs[-1], task(member))
     for depth in range(len(convs) - 1, -1, -1):
@@ -152,7 +168,7 @@ def _torso_backward(member: Member, convs: Table, end: int) -> None:
 def _weight_gradients(
     member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, scratch: Floats
 ) -> None:
-    """In one loop, so that the short tasks of the linear layers fill the time beside a convolution's long one."""
+    """Set the weights' gradients in one loop, so that short linear tasks run beside a convolution's long one."""
     depths, bands = 0 if convs is None else len(convs), 0
     for layer in layers:
         bands += _count(layer.inputs, BAND)

@@ -46,7 +46,7 @@ def find_background(images: np.ndarray, background: np.ndarray, votes: np.ndarra
 
 @kernel
 def _count_differing(image: np.ndarray, background: np.ndarray) -> int:
-    """But for the last few bytes."""
+    """Count the bytes that differ, leaving out any after the last whole block of 64."""
     count = 0
     for start in range(0, len(image) - 63, 64):
         count += bit_count(differing_bytes(image, start, background, start))
@@ -145,7 +145,7 @@ def _visit_differing(conv: np.record, image: np.ndarray, background: np.ndarray,
 
 @kernel
 def _differing(image: np.ndarray, background: np.ndarray, start: int, count: int) -> int:
-    """A bit for each of up to 64 bytes. The image has at least 64."""
+    """Return a bit for each of up to 64 bytes that differs. The image must have at least 64."""
     back = max(start + 64 - len(image), 0)
     bits = differing_bytes(image, start - back, background, start - back) >> back
     return bits if count == 64 else bits & ((1 << count) - 1)

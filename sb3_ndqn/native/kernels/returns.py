@@ -17,7 +17,7 @@ def build_returns(
     whole: np.ndarray,
     reals: np.ndarray,
 ) -> None:
-    """From the replay's columns, as [row, env].
+    """Build the returns of the cells from the replay's columns, which are [row, env].
 
     Fills `whole` with each cell's row, last row, env and action, and `reals` with its return and the discount of what
     follows, which is 0 after a terminal state.

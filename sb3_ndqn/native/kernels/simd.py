@@ -158,7 +158,7 @@ def prefetch(_, array, index):
 
 @intrinsic
 def fetch_and_add(_, array, index, amount):
-    """Atomically. A thread that reads the result also sees all that this one wrote before."""
+    """Add atomically. A thread that reads the result also sees all that this thread wrote before."""
 
     def build(context, builder, signature, values):
         address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])

@@ -38,7 +38,7 @@ def claim(member: Member, count: int) -> bool:
 
 @kernel
 def task(member: Member) -> int:
-    """The one that was just claimed, counted from 0 in its loop."""
+    """Return the task that was just claimed, counted from 0 in its loop."""
     own = member[0][1 + member[1]]
     return own[_TICKET] - own[_LOOP_START]
 

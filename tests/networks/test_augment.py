@@ -1,7 +1,7 @@
 import numpy as np
 import torch as th
 
-from sb3_ndqn.learning.augment import random_shifts, shift
+from sb3_ndqn.networks.augment import random_shifts, shift
 from tests.helpers import IMAGE, small_model
 
 

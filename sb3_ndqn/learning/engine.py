@@ -1,0 +1,64 @@
+"""The Engine, which is the seam between the backends, and torch's own. The kernels' is in native/engine.py."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.dqn.policies import DQNPolicy
+from torch import Tensor, nn
+
+from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments
+from sb3_ndqn.networks.augment import random_shifts
+from sb3_ndqn.networks.network import Draws, as_network
+from sb3_ndqn.spaces.observations import image_keys
+
+
+class Engine(Protocol):
+    """Computes a policy's layers and its optimiser. It knows nothing of heads and losses."""
+
+    def inputs(self, obs: PyTorchObs, shift: int, rng: np.random.Generator) -> Any:
+        """Convert observations for `forward`, with images moved by up to `shift`. None leaves them to torch."""
+
+    def forward(self, network: nn.Module, inputs: Any, draws: Draws) -> Tensor:
+        """Return the online or the target network's outputs. One pass of each update may have gradients enabled."""
+
+    def backward(self, loss: Tensor) -> None:
+        """Set the online network's gradients, for a loss that was computed from that pass."""
+
+    def step(self, max_grad_norm: float) -> None:
+        """Clip the gradients, and step the optimiser."""
+
+
+class TorchEngine:
+    """The reference, which takes every network, optimiser and device."""
+
+    def __init__(self, policy: DQNPolicy) -> None:
+        self._policy = policy
+        self._image_keys = image_keys(policy.observation_space)
+        # glibc keeps freed blocks up to the largest that it has seen. Otherwise each update would fault its tensors in.
+        np.empty(31 * 2**20, np.uint8)
+
+    def inputs(self, obs: PyTorchObs, shift: int, rng: np.random.Generator) -> PyTorchObs:
+        inputs = as_network(self._policy.q_net).inputs(obs)
+        # Shifts come after centring, which must see the background where it is.
+        return random_shifts(inputs, self._image_keys, shift, rng) if shift else inputs
+
+    def forward(self, network: nn.Module, inputs: PyTorchObs, draws: Draws) -> Tensor:
+        return as_network(network).outputs(inputs, draws)
+
+    def backward(self, loss: Tensor) -> None:
+        self._policy.optimizer.zero_grad()
+        loss.backward()
+
+    def step(self, max_grad_norm: float) -> None:
+        clipped_step(self._policy.optimizer, max_grad_norm)
+        flush_vanishing_moments(self._policy.optimizer)
+
+
+def uses_bf16(precision: str, device: th.device, network: nn.Module) -> bool:
+    """Settle `precision="auto"`. On a CPU, or without convolutions, bf16 saves too little time to risk its rounding."""
+    if precision != "auto":
+        return precision == "bf16"
+    is_fast = device.type == "cuda" and th.cuda.is_bf16_supported(including_emulation=False)
+    return is_fast and any(isinstance(module, nn.Conv2d) for module in network.modules())
