@@ -80,7 +80,7 @@ def _examine(env_id: str, options: Settings) -> tuple[str, list[Finding], gym.Sp
         lines.append(f"A random game averages {fmean(found.scores):.4g} points and {fmean(found.lengths):,.1f} steps.")
     if masks.apply:
         lines.append(f"Legal actions are read from the env's {masks.source or 'observation'}.")
-    return "\n".join(lines), findings_of(found, masks.apply), model.observation_space
+    return "\n".join(lines), findings_of(found), model.observation_space
 
 
 def _training_command(env_id: str, packages: list[str], env_kwargs: Settings, wrappers: list[str | Settings]) -> str:

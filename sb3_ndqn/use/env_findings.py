@@ -37,12 +37,12 @@ def from_message(level: Level, message: str) -> Finding:
     return Finding(level, f"{problem}.", fix) if is_fix else Finding(level, message, "Change the env to match.")
 
 
-def findings_of(found: Survey, has_masks: bool) -> list[Finding]:
+def findings_of(found: Survey) -> list[Finding]:
     """Return what is wrong with an env on which training would not stop, the gravest first."""
     findings = [*_observations(found), *_reward_scale(found), *_games(found)]
     findings += [from_message("note", remark) for remark in found.remarks]
     strays = [name for name, verdicts in found.suspects.items() if True in verdicts and None not in verdicts]
-    if strays and not has_masks:
+    if strays:
         problem = f"{strays[0]} looks like an action mask, but is not used, so training would take illegal actions."
         places = f"from a method {METHOD}(), or as obs[{KEY!r}] or info[{KEY!r}]"
         level: Level = "error" if any(map(ACTION_NAME.search, strays)) else "warning"

@@ -14,8 +14,8 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_ndqn.ndqn import NDQN
-from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.fitting import bounds_of, checked_copy, fields_of
+from sb3_ndqn.spaces.masks import mask_in
 from sb3_ndqn.use.stray_masks import rules_out_an_action, suspects_in
 
 _ENOUGH_GAMES, _ENOUGH_STEPS = 20, 2_000
@@ -76,14 +76,14 @@ class Survey(gym.Wrapper):
 
     def play(self, seed: int, steps: int, seconds: float) -> NDQN:
         """Play until a limit is reached, or enough games have been seen. Returns the model that played."""
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + 0.8 * seconds  # the rest is for the repeated game
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             model = NDQN("auto", self, learning_starts=steps, buffer_size=100, seed=seed, device="cpu", backend="torch")
         self.remarks = list(dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning))
-        self._actions = Actions(self.action_space)
+        self._run = model.training_run
         with warnings.catch_warnings(action="ignore"), redirect_stdout(None):  # "auto" would print its settings
             model.learn(steps, lambda *_: time.monotonic() < deadline and not self._has_seen_enough(steps))
-        self.differs_at = self._repeat_first_game(seed, deadline + seconds / 4)
+        self.differs_at = self._repeat_first_game(seed, deadline + 0.2 * seconds)
         return model
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -115,11 +115,11 @@ class Survey(gym.Wrapper):
         for each, values in fields:
             if values.size:
                 self.extents.setdefault(each.name, Extent(each.space)).add(values)
-        if len(self.rewards) < _FIRST_STEPS:
+        if len(self.rewards) < _FIRST_STEPS and not self._run.masks.apply and mask_in(info) is None:
             for name, value in suspects_in(self.env, obs, info):
-                self.suspects[name].add(rules_out_an_action(name, value, self._actions))
-            if not self.lengths:
-                self._first_game.append((action, (self._digest(obs), *outcome)))
+                self.suspects[name].add(rules_out_an_action(name, value, self._run.actions))
+        if len(self.rewards) < _FIRST_STEPS and not self.lengths:
+            self._first_game.append((action, (self._digest(obs), *outcome)))
 
     def _digest(self, obs: Any) -> int:
         return hash(tuple(each.values.tobytes() for each in fields_of(self.observation_space, obs, "obs")))
