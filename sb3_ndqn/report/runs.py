@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sb3_ndqn.report.tables import read_table
+from sb3_ndqn.report.tables import read_numbers
 
 _MAX_RUNS = 2000
 _MONITORS = "*monitor.csv"
@@ -55,7 +55,7 @@ def find_runs(roots: Iterable[Path]) -> dict[Path, str]:
 
 
 def read_run(folder: Path, name: str) -> LoggedRun:
-    monitors = [read_table(path, ["r", "l", "t"]) for path in sorted(folder.glob(_MONITORS))]
+    monitors = [read_numbers(path, ["r", "l", "t"]) for path in sorted(folder.glob(_MONITORS))]
     starts = [given and float(given[1]) for given in (_START.search(each.preamble) for each in monitors)]
     started = min(filter(None, starts), default=0.0)
     clocked = [rows.assign(t=rows.t + (start or started)) for (_, rows, _), start in zip(monitors, starts, strict=True)]
@@ -98,9 +98,9 @@ def _frame_skip(config: str) -> int:
 
 
 def _read_episode_log(path: Path, notes: list[str]) -> pd.DataFrame:
-    """The scores do not depend on this file, so what is wrong with it is only added to `notes`."""
+    """Read episodes.csv. The scores do not depend on it, so what is wrong with it is only added to `notes`."""
     try:
-        _, table, own_notes = read_table(path, ["step"], "|".join([*_CURVES, "action_.+", ".+_seconds"]))
+        _, table, own_notes = read_numbers(path, ["step"], "|".join([*_CURVES, "action_.+", ".+_seconds"]))
     except (FileNotFoundError, ValueError) as error:
         notes += [str(error)] if path.exists() else []
         return pd.DataFrame()
@@ -122,7 +122,7 @@ def _read_tensorboard(folder: Path, started: float) -> pd.DataFrame:
 
 
 def _tensorboard_files(folder: Path, started: float) -> list[Path]:
-    """The Zoo keeps event files apart from the runs. A run's own is the only one that began just after it."""
+    """Find a run's event file, which the Zoo keeps elsewhere: the only one that began just after the run."""
     arguments = next(folder.glob("*/args.yml"), None)
     given = arguments and re.search(r"- tensorboard_log\n +- ([^'\n].*)", arguments.read_text("utf-8"))
     if not arguments or not given:

@@ -10,20 +10,20 @@ import numpy as np
 import pandas as pd
 
 
-class Table(NamedTuple):
+class CsvFile(NamedTuple):
     preamble: str  # the lines above the header
     numbers: pd.DataFrame
     notes: list[str]  # what could not be read. Each names the file.
 
 
-def read_table(path: Path, required: list[str], optional: str = "") -> Table:
+def read_numbers(path: Path, required: list[str], optional: str = "") -> CsvFile:
     """Read the `required` columns, which every row must fill, and those whose names match the pattern `optional`."""
     try:
         lines = path.read_text("utf-8-sig").split("\n")
         headers = (row for row, line in enumerate(lines) if set(required) <= set(re.findall(r"\w+", line.lower())))
         start = next(headers, None)
         if start is None and all(line.startswith("#") for line in lines[:-1]):  # the run has just opened the file
-            return Table("\n".join(lines), pd.DataFrame(columns=required, dtype=float), [])
+            return CsvFile("\n".join(lines), pd.DataFrame(columns=required, dtype=float), [])
         cells = _cells(lines, start or 0).filter(regex=f"^({'|'.join([*required, optional or required[0]])})$")
         if not set(required) <= set(cells) or cells.columns.has_duplicates:
             raise ValueError(f"it needs a header with {', '.join(required)}, and no name twice")
@@ -39,7 +39,7 @@ def read_table(path: Path, required: list[str], optional: str = "") -> Table:
             f"{path}: left out {len(lost):,} of {len(cells):,} rows, which do not have a plain number such as 1200.5 "
             f"in each column. The first is line {lost[0] + 1}: {lines[lost[0]][:80]!r}."
         )
-    return Table("\n".join(lines[:start]), numbers[is_read & ~is_being_written].reset_index(drop=True), notes)
+    return CsvFile("\n".join(lines[:start]), numbers[is_read & ~is_being_written].reset_index(drop=True), notes)
 
 
 def _cells(lines: list[str], start: int) -> pd.DataFrame:

@@ -36,13 +36,11 @@ class _Input:
         self.space = space
         self.field = record.layout and record.layout.fields[key]
         self.name = self.field.name if self.field else key if isinstance(model.observation_space, Dict) else "obs"
-        self._normalization: Any = record.normalization
-        self._statistics = self._normalization and self._normalization["parts"].get(key)
+        self._normalization: Any = record.normalization or {}
+        self._statistics: Any = self._normalization and self._normalization["parts"].get(key)
         if self._statistics:
-            mean, deviation = (
-                self._statistics["mean"],
-                np.sqrt(self._statistics["var"] + self._normalization["epsilon"]),
-            )
+            mean = self._statistics["mean"]
+            deviation = np.sqrt(self._statistics["var"] + self._normalization["epsilon"])
             frames = np.array(space.shape) // mean.shape  # the Zoo stacks after it normalises
             self._mean, self._deviation = (th.tensor(np.tile(part, frames)).float() for part in (mean, deviation))
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class _MaxOfWindows(nn.Module):
-    """`AdaptiveMaxPool2d`, whose windows are constants once the size of the images is known."""
+    """Stands in for `AdaptiveMaxPool2d`, whose windows are constants once the size of the images is known."""
 
     def __init__(self, size: Any) -> None:
         super().__init__()
@@ -21,14 +21,14 @@ class _MaxOfWindows(nn.Module):
 
 
 def _windows(side: int, count: int) -> Tensor:
-    """The positions in each window. Short ones repeat their last, which changes no maximum. [count, longest]."""
+    """Return the positions in each window, [count, longest]. A short window repeats its last position."""
     spans = [range(index * side // count, -(-(index + 1) * side // count)) for index in range(count)]
     longest = max(map(len, spans))
     return th.tensor([[*span, *[span[-1]] * (longest - len(span))] for span in spans])
 
 
 def exportable(network: nn.Module) -> nn.Module:
-    """A copy that computes the same."""
+    """Return a copy of the network that computes the same, with layers that torch can export."""
     network = deepcopy(network)
     for name, layer in list(network.named_modules(remove_duplicate=False)):
         if type(layer) is nn.AdaptiveMaxPool2d and not layer.return_indices:

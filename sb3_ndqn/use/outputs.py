@@ -29,7 +29,7 @@ def recording(path: Path, delay_ms: float) -> AbstractContextManager[Sink]:
 
 @contextmanager
 def _mp4(path: Path, delay_ms: float) -> Iterator[Sink]:
-    settings = {"format": "mp4", "fps": 1000 / delay_ms, "macro_block_size": 2}  # H.264 needs even sides
+    settings: Any = {"format": "mp4", "fps": 1000 / delay_ms, "macro_block_size": 2}  # H.264 needs even sides
     with atomic_write(path) as file, imageio.get_writer(file, **settings) as video:
         yield lambda picture: video.append_data(np.asarray(picture))
 

@@ -26,8 +26,8 @@ class Moment(NamedTuple):
     game: Info | None  # Monitor's record, if the action ends a game
 
 
-def moments(model: NDQN, env: Any, player: GreedyPolicy, episodes: int) -> Iterator[Moment]:
-    """`env` holds one env of this process, which renders to an array."""
+def moments(model: NDQN, env: Any, policy: GreedyPolicy, episodes: int) -> Iterator[Moment]:
+    """Play whole games, and yield each step. `env` holds one env of this process, which renders to an array."""
     member, obs, episode = env.unwrapped.envs[0], env.reset(), 0
     starts = np.ones(1, bool)
     while episode < episodes:
@@ -35,7 +35,7 @@ def moments(model: NDQN, env: Any, player: GreedyPolicy, episodes: int) -> Itera
             raise ValueError(f"{member.spec.id} cannot draw itself as an array. Use `ndqn eval` to score it.")
         frame = np.array(member.render())
         ram = member.unwrapped.ale.getRAM().copy() if hasattr(member.unwrapped, "ale") else None
-        q_values, actions = model.q_values(obs, player.state, starts)[0], player.act(obs, starts)
+        q_values, actions = model.q_values(obs, policy.state, starts)[0], policy.act(obs, starts)
         obs, rewards, starts, (info,) = env.step(actions)
         action = int(model.training_run.actions.encode(actions)[0]) - model.training_run.actions.first
         yield Moment(frame, ram, q_values, action, float(rewards[0]), episode, info.get("episode"))

@@ -48,14 +48,13 @@ class GreedyPolicy:
         self, obs: Observation, starts: np.ndarray | None = None, action_masks: ArrayLike | None = None
     ) -> np.ndarray:
         """Choose actions for a batch of observations. `starts` says which of them begin an episode."""
-        model, actions = self._model, self._model.training_run.actions
+        model = self._model
         given: Settings = {} if action_masks is None else {METHOD: action_masks}  # an override may not take it
         best, self.state = model.predict(obs, state=self.state, episode_start=starts, deterministic=True, **given)
         if self.epsilon == 0:
             return best
-        masks = model.training_run.masks.to_obey(
-            model.training_run.record.as_the_model_takes(obs), action_masks, len(best)
-        )
+        run, actions = model.training_run, model.training_run.actions
+        masks = run.masks.to_obey(run.record.as_the_model_takes(obs), action_masks, len(best))
         flat, _ = epsilon_greedy(lambda: actions.encode(best), self.epsilon, len(best), actions.flat, self._rng, masks)
         return actions.decode(flat)
 

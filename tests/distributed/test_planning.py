@@ -4,7 +4,7 @@ import pytest
 from sb3_ndqn.distributed import ray_nodes
 from sb3_ndqn.distributed.jobs.space import Space
 from sb3_ndqn.distributed.jobs.sweep import sweep_jobs
-from sb3_ndqn.distributed.jobs.worker import _changes
+from sb3_ndqn.distributed.jobs.task import _changes
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from tests.helpers import ndqn
 

@@ -63,7 +63,7 @@ class RayCrew:
             self._calls.note(name, call)
 
     def _end(self, run: Run) -> None:
-        """The actors' episodes end with them, so the next call of `learn` resets the env."""
+        """Have the next call of `learn` reset the env, as the actors' episodes end with them."""
         self.is_at_work = self._has_source = False
         run.disconnect()
         run.progress.obs = None

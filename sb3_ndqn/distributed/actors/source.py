@@ -40,7 +40,7 @@ Timing = tuple[int, float, float, int]
 
 
 class ActorSource:
-    """The actors start when the first step is wanted, and end with the call of `learn`. `local` is of the run's env."""
+    """Starts the actors when the first step is wanted, and ends them with `learn`. `local` is the env's own source."""
 
     def __init__(self, run: Run, local: VecEnvSource, env_copy: bytes, calls: EnvCalls) -> None:
         self.env = local.env
@@ -101,7 +101,7 @@ class ActorSource:
             epsilon = 1.0 if progress.steps < run.warm_up else progress.epsilon
             seconds = min(actors["timeout"] / 2, _SECONDS_PER_ORDER)
             order = Order(actors["steps"], seconds, epsilon, wants_errors)
-            member, parcel = fleet.next_parcel(actors, order, weights)
+            life, parcel = fleet.next_parcel(actors, order, weights)
             began, age = time.perf_counter(), progress.updates - parcel.updates
             for message in parcel.warnings - told:
                 warnings.warn(f"In an actor: {message}", stacklevel=1)
@@ -112,8 +112,8 @@ class ActorSource:
                 for played, row in zip(steps, errors, strict=True):
                     played.transition = played.transition._replace(errors=row)
             for played in steps:
-                yield played, member is not previous
-                previous = member
+                yield played, life is not previous
+                previous = life
                 fleet.attend()
             run.wait()  # so that the time is whole, and no update touches the weights that are published next
             self._timings.append((len(steps) * run.n_envs, parcel.seconds, time.perf_counter() - began, age))
@@ -138,7 +138,7 @@ def rates(timings: Iterable[Timing], actors: int) -> dict[str, object]:
 
 def _count_step(normalizer: Any, played: Played) -> None:
     """Add an actor's step to the statistics of the learner's VecNormalize."""
-    obs, returns = played.unnormalized or ()
+    obs, returns = played.unnormalized
     normalizer.old_obs, normalizer.old_reward = obs, played.transition.rewards
     if normalizer.training:
         normalizer.ret_rms.update(returns)

@@ -66,7 +66,7 @@ class Played:
     outcome: Outcome
     transition: Transition
     arrived: Observation  # the `obs` of the next transition
-    unnormalized: tuple[Observation, np.ndarray] | None  # the observations and the returns that VecNormalize counted
+    unnormalized: Any  # under VecNormalize, the observations and the returns that it counted
     games: list[GameRow]
 
 
@@ -142,7 +142,7 @@ class Worker:
         values = self._player.last_values
         if values is None and needs_values:
             values = self._player.legal_values(obs, transition.masks)
-        unnormalized: Any = normalizer and (normalizer.get_original_obs(), earlier_returns + transition.rewards)
+        unnormalized = normalizer and (normalizer.get_original_obs(), earlier_returns + transition.rewards)
         games = self._games.copy()
         self._games.clear()
         return Played(obs, values, outcome, transition, progress.raw_obs, unnormalized, games)

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 import sb3_ndqn
 from sb3_ndqn.distributed.jobs.jobs import Job
-from sb3_ndqn.distributed.jobs.worker import TRY_LATER
+from sb3_ndqn.distributed.jobs.task import TRY_LATER
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from sb3_ndqn.envs.recipes.recipe import import_packages
 from sb3_ndqn.persistence.atomic import atomic_write

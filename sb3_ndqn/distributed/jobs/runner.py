@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from sb3_ndqn.callbacks.signals import STOP_SIGNALS
-from sb3_ndqn.distributed.jobs import worker
+from sb3_ndqn.distributed.jobs import task
 from sb3_ndqn.distributed.jobs.cluster import Cluster
 from sb3_ndqn.distributed.jobs.jobs import Job
 from sb3_ndqn.distributed.ray_nodes import last_line
@@ -42,10 +42,10 @@ class Runner:
     def __init__(self, cluster: Cluster) -> None:
         import ray  # only now, as a private Ray must first be told to keep to loopback
 
-        ray.cloudpickle.register_pickle_by_value(worker)
+        ray.cloudpickle.register_pickle_by_value(task)
         self._ray: Any = ray
         options = {"max_retries": 0, "_generator_backpressure_num_objects": _MESSAGES_IN_FLIGHT}
-        self._task = self._ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus, **options)(worker.run_job)
+        self._task = self._ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus, **options)(task.run_job)
         self._variables = {"OMP_NUM_THREADS": str(cluster.threads or cluster.cpus), "PYTHONIOENCODING": "utf-8"}
         self._variables["RAY_ADDRESS"] = "local"  # on the cluster, a job's actors would wait for other jobs' CPUs
         if not cluster.gpus:
@@ -94,7 +94,7 @@ class Runner:
             return Ending("blocked", last_line(error))
         except self._ray.exceptions.RayError as error:
             return Ending("lost", f"its worker has gone ({type(error).__name__})")
-        if code == worker.TRY_LATER:
+        if code == task.TRY_LATER:
             self.stopping.wait(_SECONDS_FOR_A_LOCK)
             return Ending("lost", note)
         is_blocked = code == _BAD_FLAG or any(fault in note for fault in _MACHINE_FAULTS)
@@ -121,7 +121,7 @@ class Runner:
             self._ray.cancel(stream)
             raise
 
-    def _messages(self, stream: Any, should_stop: Callable[[], bool]) -> Iterator[worker.Message]:
+    def _messages(self, stream: Any, should_stop: Callable[[], bool]) -> Iterator[task.Message]:
         while not (self.stopping.is_set() or should_stop()):
             if self._ray.wait([stream], timeout=1)[0]:
                 yield self._ray.get(next(stream))
@@ -131,9 +131,9 @@ class Runner:
         for place in (folder, folder / "snapshots"):
             remove_partial_files(place)
         files = {}
-        for name in worker.listing(folder):
+        for name in task.listing(folder):
             with (folder / name).open("rb") as file:
-                files[name] = [self._ray.put(chunk) for chunk in iter(partial(file.read, worker.CHUNK_BYTES), b"")]
+                files[name] = [self._ray.put(chunk) for chunk in iter(partial(file.read, task.CHUNK_BYTES), b"")]
         return files
 
 
