@@ -21,6 +21,7 @@ class Member(TypedDict):
 
 
 def current_weights(model: NDQN) -> Weights:
+    """Copy the weights that the model plays with."""
     model.training_run.wait()
     return {name: tensor.numpy(force=True).copy() for name, tensor in player_of(model.policy).state_dict().items()}
 

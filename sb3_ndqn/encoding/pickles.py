@@ -223,7 +223,7 @@ class _Reader:
     def _array(self, _version: int, shape: Any, dtype: Any, is_by_column: bool, content: Any) -> np.ndarray:
         if isinstance(content, list):  # of objects, as HER's infos are
             return np.fromiter(self._plain(content), object, len(content)).reshape(self._plain(shape))
-        return array_from(*self._plain([content, dtype, shape]), "F" if is_by_column else "C")
+        return array_from(*self._plain([content, dtype, shape, "F" if is_by_column else "C"]))
 
     def _storage(self, call: _Call) -> th.Tensor:
         """Read the numbers of a tensor, which torch's own loader cannot do without running a pickle."""

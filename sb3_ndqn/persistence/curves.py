@@ -22,6 +22,7 @@ class Curves:
         self._first = Path(self._output.writer.file_writer.event_writer._file_name if self._output else "")
 
     def state_dict(self) -> StateDict:
+        """Return the sizes of the event files, and the values that the logger has yet to write."""
         values, excluded = self._logger.name_to_value, self._logger.name_to_excluded
         unwritten = [[key, value, excluded[key]] for key, value in values.items() if isinstance(value, int | float)]
         if self._output is None:
@@ -30,6 +31,7 @@ class Curves:
         return {"unwritten": unwritten, "folder": self._first.parent.name, "first": self._first.name, "sizes": sizes}
 
     def load_state_dict(self, state: StateDict) -> None:
+        """Cut the earlier run's files back to those sizes, and go on in its folder."""
         for key, value, excluded in state["unwritten"]:
             self._logger.record(key, value, excluded)
         if self._output is None or state["folder"] is None:

@@ -10,9 +10,10 @@ import torch as th
 
 @contextmanager
 def global_generators_kept() -> Iterator[None]:
-    """Undo every draw from those of Python, NumPy and torch, and all that SB3's `set_random_seed` does to them."""
+    """Undo a block's draws from the generators of Python, NumPy and torch, and all that `set_random_seed` does."""
     cudnn, gpus = th.backends.cudnn, range(th.cuda.device_count() if th.cuda.is_initialized() else 0)
-    python, numpy, flags = random.getstate(), np.random.get_state(legacy=False), (cudnn.deterministic, cudnn.benchmark)
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    flags = cudnn.deterministic, cudnn.benchmark
     try:
         with th.random.fork_rng(devices=gpus):
             yield

@@ -186,7 +186,7 @@ def _progress(training: StateDict) -> StateDict:
 
 
 def _own_loop_state(env: StateDict, obs: object) -> StateDict | None:
-    """Version 1 played an own loop through an env of ours, whose Monitor has the rewards of the running episode."""
+    """Find an own loop's running episode in the Monitor of the env through which version 1 played such a loop."""
     member = env["stacks"][-1]
     if b"Relay" not in (member["attributes"] or b"") or b"is_in_episode" not in (member["own"] or b""):
         return None
@@ -227,8 +227,8 @@ def _callback_state(state: StateDict) -> StateDict:
     return {"own": own and pickle.dumps(own), "values": state["values"], "as_built": {}, "changed": [], "envs": envs}
 
 
-def _state_of_our_callback(attributes: object) -> StateDict | None:
-    """Version 1 has only a callback's attributes. They show which of ours it is, or is a subclass of."""
+def _state_of_our_callback(attributes: Any) -> StateDict | None:
+    """Make a `state_dict` of a callback's attributes, which show whether it is one of ours or a subclass of one."""
     match attributes:
         case {"_run_id": run_id, "_seconds": _}:  # ControlFile
             return {"run_id": run_id}

@@ -27,6 +27,7 @@ _SB3_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 
 
 def write_replay(file: IO[bytes], buffer: CompressedReplayBuffer) -> None:
+    """Write our buffer into an open file."""
     write_archive(file, "replay", VERSION, replay_content(buffer))
 
 
@@ -53,9 +54,12 @@ def file_of_pickled(buffer: object, gate: Gate) -> io.BytesIO | None:
         vars(sampler).update(gate.admit(saved.content))
         return sampler.state_dict()
 
-    sizes = gate.admit({key: buffer.content[key] for key in ("observation_space", "action_space", "n_envs")})
+    try:
+        sizes = gate.admit({key: buffer.content[key] for key in ("observation_space", "action_space", "n_envs")})
+        state = migrations.pickled_replay(buffer, state_of_sampler)
+    except RefusedError as error:
+        raise gate.explained(error, "part of its replay", "Pass custom_objects={'replay_buffer': None}.") from error
     layout = _layout(SimpleNamespace(**sizes)) | {"downscale": buffer.content["downscale"]}
-    state = migrations.pickled_replay(buffer, state_of_sampler)
     write_archive(file := io.BytesIO(), "replay", 1, {"layout": layout, "state": state})
     file.seek(0)
     return file
@@ -71,7 +75,7 @@ def save_replay(path: PathOrFile, buffer: ReplayBuffer | None) -> None:
 
 
 def read_replay(path: PathOrFile, buffer: CompressedReplayBuffer, trust: bool) -> None:
-    """Replace what `buffer` holds. As in SB3, it takes the capacity of the file, so no transition is dropped."""
+    """Replace what `buffer` holds. As in SB3, the buffer takes the file's capacity, so no transition is dropped."""
     with open_to_read(path, ".pkl") as file:
         if peek(file, 1) == pickle.PROTO:
             _import_sb3_replay(_unpickled_buffer(file, Gate(path, trust)), path, buffer)

@@ -25,7 +25,7 @@ _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
 
 
 def weights_layout(options: Mapping[str, Any], observations: spaces.Space, actions: spaces.Space) -> Kind:
-    """What the weights are of, as it reads back from JSON. A user's class is given by its import path."""
+    """Describe the spaces and the network, as JSON gives them back. A user's class is given by its import path."""
     layout: Kind = {"observation space": describe(observations), "action space": describe(actions)}
     for name in NETWORK_OPTIONS:
         option: Any = shape_of(name, options[name])
@@ -36,6 +36,7 @@ def weights_layout(options: Mapping[str, Any], observations: spaces.Space, actio
 
 
 def write_weights(path: str | Path, network: nn.Module, layout: Kind, mask_source: str | None) -> None:
+    """Write the network's tensors, with what they are of as metadata."""
     tensors = {
         name: tensor.cpu().contiguous().clone() for name, tensor in as_if_uncompiled(network.state_dict()).items()
     }
@@ -45,7 +46,7 @@ def write_weights(path: str | Path, network: nn.Module, layout: Kind, mask_sourc
 
 
 def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> str | None:
-    """Returns where the masks came from that the weights were trained with, if any."""
+    """Load the file into each network, and return where the masks came from that it was trained with, if any."""
     if zipfile.is_zipfile(path):
         raise ValueError(f"{path} is a zip, and no weights file. For a model, use NDQN.load or set_parameters.")
     with open_to_read(path, _SUFFIX) as raw, reporting_damage(path), safetensors.safe_open(raw.name, "pt") as file:
@@ -66,6 +67,7 @@ def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> s
 
 
 def require_same_shapes(name: object, saved: dict[str, Tensor], network: nn.Module) -> None:
+    """Refuse tensors that do not fit the network, and name the first such."""
     wanted = network.state_dict()
     ranges = tuple(f"{place}." for place, module in network.named_modules() if isinstance(module, ValueRange))
     for key in sorted(saved.keys() | {key for key in wanted if not key.startswith(ranges)}):  # a range can start afresh

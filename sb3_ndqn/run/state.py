@@ -100,6 +100,7 @@ class RunState:
             callback.note_start()
         if self._finish_restoring is not None:
             self._finish_restoring()
+            self._finish_restoring = None  # it holds the callbacks' saved states
 
     def _restore_parts(self, state: StateDict, name: object) -> None:
         run = self._run

@@ -7,7 +7,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from stable_baselines3.common.callbacks import ConvertCallback
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import ConvertCallback, EveryNTimesteps
 from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -285,6 +286,13 @@ def test_rows_that_a_full_disk_refused_are_written_later(tmp_path):
 
         with pytest.warns(UserWarning, match=r"log\.csv could not be written"):
             assert logged(tmp_path, 8, ConvertCallback(fill_and_free)) == [(step, step) for step in range(1, 9)]
+
+
+def test_an_episode_log_that_would_miss_steps_or_has_another_algorithm_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Give EpisodeLog to `learn` itself"):
+        small_model().learn(1, EveryNTimesteps(4, EpisodeLog(tmp_path / "log.csv")))
+    with pytest.raises(TypeError, match="EpisodeLog works with NDQN, not with DQN"):
+        small_model(algorithm=DQN).learn(1, EpisodeLog(tmp_path / "log.csv"))
 
 
 def test_what_needs_a_monitor_says_so(tmp_path):

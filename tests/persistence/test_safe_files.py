@@ -21,6 +21,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 
 from sb3_ndqn import NDQN, Agent, MlpPolicy
 from sb3_ndqn.cli import main
+from sb3_ndqn.persistence.archive import write_archive
 from tests.helpers import NoiseEnv, ndqn, small_model
 from tests.saved_files import data_of, members_of, pickled, with_data, with_members, with_recipe
 
@@ -174,6 +175,12 @@ def test_an_archive_takes_no_pickle_and_no_array_of_objects(tmp_path):
     manifest = json.loads(members_of(path)["manifest.json"]) | {"content": {"array": ["|O", [1]]}}
     with pytest.raises(ValueError, match="array of objects"):
         model.load_replay_buffer(with_members(path, {"manifest.json": json.dumps(manifest)}))
+
+
+def test_a_replay_file_does_not_pass_for_the_pickled_replay_of_a_snapshot(tmp_path):
+    with (path := tmp_path / "replay.pkl").open("wb") as file:
+        write_archive(file, "replay", 2, pickle.dumps(Payload()))
+    assert not runs(small_model().load_replay_buffer, path)
 
 
 def test_a_pickle_in_any_place_of_a_policy_does_not_run(tmp_path):
