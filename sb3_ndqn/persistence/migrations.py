@@ -134,8 +134,7 @@ def weights(metadata: StateDict) -> StateDict:
 
 def launch(content: StateDict) -> StateDict:
     """Migrate the record of how a Zoo run was started."""
-    kept = {key: value for key, value in content.items() if key != "native_frames"}
-    return {"actors": None, "eval_freq_given": False} | kept
+    return {"actors": None} | content
 
 
 def control_change(change: StateDict) -> StateDict:
