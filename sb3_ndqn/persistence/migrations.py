@@ -231,14 +231,15 @@ def _state_of_our_callback(attributes: Any) -> StateDict | None:
     match attributes:
         case {"_run_id": run_id, "_seconds": _}:  # ControlFile
             return {"run_id": run_id}
-        case {"_counts": counts, "_q_sums": q_sums, "_q_steps": q_steps, **rest}:  # EpisodeLog
-            return {"tallies": rest.get("_set_aside", {}) | {rest.get("_actor", 0): (counts, q_sums, q_steps)}}
+        case {"_counts": counts, "_q_sums": q_sums, "_q_steps": q_steps}:  # EpisodeLog
+            running = {attributes.get("_actor", 0): (counts, q_sums, q_steps)}
+            return {"tallies": attributes.get("_set_aside", {}) | running}
         case {"_pool": pool, "rating": rating, "_handicap": handicap, "_outcomes": outcomes}:  # SelfPlay
             return {"pool": pool, "rating": rating, "handicap": handicap, "outcomes": list(outcomes)}
         case {"recent": recent, "best_mean": best_mean}:  # StopAtMean
             return {"recent": list(recent), "best_mean": best_mean}
-        case {"last_check": last_check, "solved": solved, **rest}:  # StopWhenSolved
-            return {"evaluations": 0, "last_check": last_check, "solved": solved} | rest
+        case {"last_check": _, "solved": _}:  # StopWhenSolved
+            return {"evaluations": 0, **attributes}
     return None
 
 
