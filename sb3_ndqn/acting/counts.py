@@ -21,23 +21,17 @@ def pseudo_count(log_before: float, log_after: float) -> float:
     return math.expm1(log_after) * math.exp(-gain) / math.expm1(-gain) if gain > 0 else math.inf
 
 
-class PseudoCounts:
+class PseudoCounts(FrameDensity):
     """Counts images by how much a density model learns from each."""
 
     def __init__(self, space: spaces.Space) -> None:
+        super().__init__(_SIDE, _SIDE)
         self._space = space
-        self._density = FrameDensity(_SIDE, _SIDE)
 
     def visit(self, obs: Any) -> np.ndarray:
         """Count each of a batch in turn. Returns how often each had been seen before."""
         frames = newest_frames(obs, self._space, _SIDE) // (256 // LEVELS)
-        return np.array([pseudo_count(*self._density.update(frame)) for frame in frames])
-
-    def state_dict(self) -> StateDict:
-        return self._density.state_dict()
-
-    def load_state_dict(self, state: StateDict) -> None:
-        self._density.load_state_dict(state)
+        return np.array([pseudo_count(*self.update(frame)) for frame in frames])
 
 
 class HashedCounts:

@@ -18,19 +18,22 @@ _COUNT_FLOOR = 0.01
 
 
 class Guide:
+    """The base class of guides. One that counts visits keeps all its state in `counter`."""
+
     name: str  # a saved state is loaded only into a guide of the same name
     steers = False
+    counter: Any
 
     def columns(self) -> dict[str, tuple[tuple[int, ...], DTypeLike]]:
-        """The shape and type of each note that `observe` makes on a transition."""
+        """Return the shape and type of each note that `observe` makes on a transition."""
         return {}
 
     def steer(self, q_values: np.ndarray, obs: Observation, progress: float) -> np.ndarray:
-        """The values to act on. [envs, heads, A] -> [envs, 1, A]."""
+        """Return the values to act on. [envs, heads, A] -> [envs, 1, A]."""
         return q_values
 
     def observe(self, step: Transition, rng: np.random.Generator) -> Transition:
-        """Learn from a step. Returns it with this guide's notes."""
+        """Learn from a step. Return the step with this guide's notes."""
         raise NotImplementedError
 
     def log(self, logger: Logger, step: Transition, progress: float) -> None:
@@ -40,10 +43,10 @@ class Guide:
         """Note that every env was reset."""
 
     def state_dict(self) -> StateDict:
-        raise NotImplementedError
+        return self.counter.state_dict()
 
     def load_state_dict(self, state: StateDict) -> None:
-        raise NotImplementedError
+        self.counter.load_state_dict(state)
 
 
 class Bootstrap(Guide):
@@ -80,17 +83,7 @@ class Bootstrap(Guide):
         self.followed = state["followed"]
 
 
-class _Counting(Guide):
-    counter: Any
-
-    def state_dict(self) -> StateDict:
-        return self.counter.state_dict()
-
-    def load_state_dict(self, state: StateDict) -> None:
-        self.counter.load_state_dict(state)
-
-
-class _WithEValues(_Counting):
+class _WithEValues(Guide):
     counter: EValues
 
     def restart(self, n_envs: int, rng: np.random.Generator) -> None:
@@ -131,7 +124,7 @@ class LLL(_WithEValues):
         logger.record("rollout/temperature", self.temperature(progress))
 
 
-class Bonus(_Counting):
+class Bonus(Guide):
     beta: float
 
     def counts(self, step: Transition) -> np.ndarray:

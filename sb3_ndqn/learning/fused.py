@@ -1,6 +1,6 @@
 """The fused step: a short cut for the commonest models, in which one kernel takes whole updates, loss included."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -19,7 +19,7 @@ from sb3_ndqn.replay.replay import Replay
 from sb3_ndqn.transition import Cells
 
 _BYTES_DRAWN_TOGETHER = 2**21
-# The options of the Objective's group that the kernel or the replay applies. Any other must be off, its default.
+# The Objective's options that the kernel or the replay applies. Any other must be off, and off by default.
 _ALLOWED = {"double", "loss", "huber_delta", "munchausen", "conservative", "imitation"}
 _ALLOWED |= {"gamma", "n_steps", "reward_scale", "reward_clip"}
 
@@ -67,17 +67,10 @@ class FusedUpdates:
             if batch is None or density > native.MAX_DENSITY:
                 yield from self._fallback.jobs_for(self._fallback.torch, interleaved(as_sample()), merged, rng)
             else:
-                yield partial(self._step, engine, batch, rule, background, size, cells)
+                updates = partial(engine.fused_updates, batch, rule, background, size)
+                yield partial(self._step, updates, batch, merged, cells)
 
-    def _step(
-        self,
-        engine: native.NativeEngine,
-        batch: FusedBatch,
-        rule: FusedRule,
-        background: np.ndarray,
-        size: int,
-        cells: Cells | None,
-    ) -> Report | None:
-        engine.fused_updates(batch, rule, background, size)
-        self._metrics.add_totals(batch.totals.tolist(), len(batch.actions) // size)
+    def _step(self, updates: Callable[[], None], batch: FusedBatch, count: int, cells: Cells | None) -> Report | None:
+        updates()
+        self._metrics.add_totals(batch.totals.tolist(), count)
         return None if cells is None else Report(cells, batch.priorities)

@@ -1,7 +1,7 @@
 """Trying a user's torso, head and losses on a blank batch, so that a wrong shape is named before training."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any
 
 import torch as th
 from gymnasium.spaces import flatdim
@@ -16,8 +16,6 @@ from sb3_ndqn.networks.inputs import blank_batch
 from sb3_ndqn.networks.losses import TDLoss
 from sb3_ndqn.spaces.images import shrunk_space
 from sb3_ndqn.transition import Sample
-
-T = TypeVar("T")
 
 
 def probe_objective(objective: Objective, policy: DQNPolicy, downscale: int, masked: bool) -> None:
@@ -74,7 +72,7 @@ def _require_shape(what: str, found: object, shape: list[int]) -> None:
         )
 
 
-def _result(what: str, call: Callable[[], T]) -> T:
+def _result(what: str, call: Callable[[], Any]) -> Any:
     try:
         return call()
     except Exception as error:

@@ -117,14 +117,15 @@ class Updates:
         return None if after is None else Inputs(now, after)
 
     def _passes(self, engine: Engine, network: nn.Module, inputs: Inputs) -> Passes:
-        forward, now, after = partial(engine.forward, network), inputs.now, inputs.after
+        forward: Callable[..., Tensor] = partial(engine.forward, network)
+        now, after = inputs.now, inputs.after
         if (sequences := inputs.sequences) is not None:  # one pass over them serves both ends of every transition
             features = self._computed(as_network(network).remembering, now, sequences)
             forward = as_network(network).from_features
             now, after = features.index_select(0, sequences.now), features.detach()[sequences.after]
 
         def choosing(draws: Draws) -> Tensor:
-            """Choosing the next action is acting, which has no dropout and leaves no trace in batch statistics."""
+            """Run as in acting: without gradients or dropout, and without a trace in batch statistics."""
             switches = self._depends_on_mode and network.training
             if switches:
                 network.eval()

@@ -58,7 +58,7 @@ class CompiledNetwork:
         self._summed_by_torch = [self.gradients[each] for each in self.gradients.keys() - set(compiled)]
 
     def workspace(self, rows: int, learns: bool = False) -> Workspace:
-        """Passes that learn have memory of their own, so that no other pass comes between theirs and `backward`."""
+        """Return memory for so many rows. Passes that learn have their own, which lasts until `backward`."""
         if (known := self._workspaces.get(learns)) is None or rows > known.rows:
             gradients = self.gradients if learns else {}
             known = self._workspaces[learns] = Workspace(self._operations, self.network.inputs, rows, gradients)
@@ -75,7 +75,7 @@ class CompiledNetwork:
         return results[1:] + results[0] if workspace.outputs.is_relative else results[1:].copy()
 
     def clear_gradients(self) -> None:
-        """Zero those that autograd adds to. The kernels overwrite the others."""
+        """Zero the gradients that autograd adds to. The kernels overwrite the others."""
         for gradient in self._summed_by_torch:
             gradient.zero_()
 

@@ -135,8 +135,9 @@ class Workspace:
 
     def _new_activations(self, width: int) -> Activations:
         size = (1 + self.rows) * padded(width)
-        values, gradient = self._new(size).numpy(), self._new_gradient(size).numpy()
-        return Activations(width, *(each.reshape(-1, padded(width))[:, :width] for each in (values, gradient)))
+        both = self._new(size), self._new_gradient(size)
+        values, gradient = (each.numpy().reshape(-1, padded(width))[:, :width] for each in both)
+        return Activations(width, values, gradient)
 
     def _weights(self, layer: Any, inputs: int) -> dict[str, Span]:
         require(layer.bias is not None, "layers without a bias")
