@@ -111,7 +111,7 @@ class StopWhenSolved(Evaluation):
         """Run one of the two tests, which set `solved`. Like this method, they return whether training may go on."""
         self.last_check = self.num_timesteps
         goes_on = self._test_in_turn() if in_turn else self._evaluate_and_confirm()
-        vars(self.model)["_is_solved"] = self.solved  # for its zip
+        vars(self.model)["was_solved"] = self.solved  # for its zip
         return goes_on and not self.solved
 
     def _test_in_turn(self) -> bool:

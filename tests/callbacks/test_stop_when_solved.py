@@ -45,7 +45,7 @@ def test_the_last_steps_get_an_evaluation_too(tmp_path):
         games(0, 0, *[10] * 9), 10, every=10, games=1, n_eval_episodes=1, best_model_save_path=tmp_path
     )
     NDQN("MlpPolicy", games(0), train_freq=1).learn(15, stop).save(tmp_path / "final")
-    assert NDQN.load(tmp_path / "final")._is_solved
+    assert NDQN.load(tmp_path / "final").was_solved
 
 
 def test_without_a_score_to_start_at_it_does_not_wait_for_a_game_to_end():

@@ -97,7 +97,7 @@ def _score(job: Job) -> dict[str, object]:
     act = acting_for(model, ATARI_EPSILON * exp_manager.ExperimentManager.is_atari(job.env), 0)
     scores = [game.score for game in play_games(env, act, job.episodes)]
     seconds = float(max(load_results(str(job.folder))["t"], default=0))
-    training = {"seconds": seconds, "steps": model.num_timesteps, "solved": getattr(model, "_is_solved", False)}
+    training = {"seconds": seconds, "steps": model.num_timesteps, "solved": getattr(model, "was_solved", False)}
     return {"mean": fmean(scores), "scores": scores} | training
 
 
