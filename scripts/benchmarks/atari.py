@@ -8,16 +8,17 @@ from scipy.stats import trim_mean
 from benchmarks.ledger import kept
 from benchmarks.options import games_option, jobs_option, seeds_option, zoo_argument
 from benchmarks.tables import Row, print_table
-from benchmarks.zoo_runs import ONE_THREAD_NO_EVALUATIONS, compile_atari_kernels, train, with_param
+from benchmarks.zoo_runs import ONE_THREAD_NO_EVALUATIONS, compile_kernels, train, with_param
 
 GAMES = ["Assault", "Asterix", "Jamesbond", "KungFuMaster", "MsPacman", "RoadRunner"]  # none was used for tuning
+DEFAULT_WORDS = ("-conf", "fast", *ONE_THREAD_NO_EVALUATIONS)
 
 
 def train_and_score(env_id: str, seed: int, minutes: float, games: int, zoo_words: tuple[str, ...]) -> Row:
     if minutes:
         deadline = {"benchmarks.deadline.Deadline": {"seconds": 60 * minutes}}
         zoo_words = with_param(zoo_words, f"callback:[{deadline}]")
-    run = train(env_id, seed, "-conf", "fast", *ONE_THREAD_NO_EVALUATIONS, *zoo_words)
+    run = train(env_id, seed, *DEFAULT_WORDS, *zoo_words)
     result = run.evaluate(games)
     figures = {"steps": run.steps(), "seconds": round(run.seconds), "score": round(result["mean"], 1)}
     return figures | {"human scale": result["human_normalized"], "scores": result["scores"]}
@@ -39,12 +40,12 @@ def atari(
     It trains `-conf fast` on one thread, unless the Zoo's arguments say otherwise. To give each run two cores, write
     `--jobs 1 -- --num-threads 2`.
     """
-    compile_atari_kernels()
     env_ids = [f"ALE/{name}-v5" if sticky else f"{name}NoFrameskip-v4" for name in names]
+    compile_kernels(env_ids[0], *DEFAULT_WORDS, *zoo_words)
     cases = [{"env_id": env_id, "seed": seed} for seed in seeds for env_id in env_ids]
     protocol = {"minutes": minutes, "games": games, "zoo_words": zoo_words}
     with ThreadPoolExecutor(jobs) as pool:
         runs = list(pool.map(lambda case: kept(train_and_score, **case, **protocol), cases))
     on_human_scale = [run["human scale"] for run in runs if run["human scale"] is not None]
-    runs.append({"env_id": "IQM", "human scale": round(trim_mean(on_human_scale, 0.25), 3)})
+    runs.append({"env_id": "IQM", "human scale": trim_mean(on_human_scale, 0.25)})
     print_table(runs, "env_id", "seed", "cpu", "steps", "seconds", "score", "human scale")

@@ -60,14 +60,14 @@ def run_auto(env_id: str, seed: int, steps: int, games: int, factor: float) -> R
     model = NDQN("auto", in_units(env_id, factor), seed=seed, device="cpu")
     cost = timed_learning(model, steps)
     score = mean_score(model, partial(in_units, env_id, factor), games) / factor
-    return cost | {"agent": "auto", "score": round(score, 3), "goal": TASKS[env_id].goal}
+    return cost | {"agent": "auto", "score": score, "goal": TASKS[env_id].goal}
 
 
 def run_highway_dqn(env_id: str, seed: int, steps: int, games: int, limit: float) -> Row:
     """DQN gets the CPU time that "auto" took. Its ε falls over a tenth of the steps that "auto" had."""
     model = DQN("MlpPolicy", gym.make(env_id), seed=seed, exploration_fraction=0.05, **HIGHWAY_DQN)
     cost = timed_learning(model, 2 * steps, Deadline(limit, cpu=True))
-    return cost | {"agent": "DQN", "score": round(mean_score(model, partial(gym.make, env_id), games), 3)}
+    return cost | {"agent": "DQN", "score": mean_score(model, partial(gym.make, env_id), games)}
 
 
 @click.command()

@@ -16,7 +16,7 @@ from benchmarks.options import games_option, zoo_argument
 from benchmarks.settings import OUTPUT, PONG, ZOO_ATARI
 from benchmarks.tables import Row, print_table
 from benchmarks.turns import Turn, seconds, take_turns
-from benchmarks.zoo_runs import ZooRun, compile_atari_kernels, train
+from benchmarks.zoo_runs import ZooRun, compile_kernels, train
 
 STICKY_PONG = "ALE/Pong-v5"
 SEEDS = {PONG: (41, 42, 43, 44, 45), STICKY_PONG: (601, 602, 603)}  # none was used for tuning
@@ -50,7 +50,7 @@ def phases(run: ZooRun) -> dict[str, float]:
 
 
 def timed_run(env_id: str, seed: int, games: int, zoo_words: tuple[str, ...]) -> Row:
-    compile_atari_kernels()
+    compile_kernels(env_id, *zoo_words)
     rate_before = baseline_rate()
     run = train(env_id, seed, *zoo_words)
     rate = (rate_before + baseline_rate()) / 2  # a shared machine's speed drifts

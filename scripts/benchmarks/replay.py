@@ -63,7 +63,8 @@ def measure(game: str, length: float) -> Row:
     transitions = scaled(TRANSITIONS, length)
     env = native_atari(f"{game}NoFrameskip-v4", N_ENVS)
     play = random_play(env, scaled(PLAYED, length))
-    model = NDQN(env=env, **ZOO_ATARI | EXTRAS_OFF | {"buffer_size": transitions})
+    settings: dict[str, Any] = ZOO_ATARI | EXTRAS_OFF | {"buffer_size": transitions}
+    model = NDQN(env=env, **settings)
     buffer: Any = model.replay_buffer
 
     before = psutil.Process().memory_info().rss

@@ -23,6 +23,7 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
 def print_table(rows: list[Row], *columns: str) -> None:
     """Print these columns of the rows, or else all, as Markdown, and below them the machine and the versions."""
     headers = list(columns or dict.fromkeys(key for row in rows for key in row))
+    rows = [{key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()} for row in rows]
     print(MarkdownTableWriter(headers=headers, value_matrix=rows, margin=1).dumps())
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "stable-baselines3", "ale-py"))
     print(f"Here: {cpu_name()}, torch threads {th.get_num_threads()}, {versions}\n")

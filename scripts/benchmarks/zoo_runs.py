@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.settings import OUTPUT, PONG, ROOT
+from benchmarks.settings import OUTPUT, ROOT
 from benchmarks.tables import Row
 from sb3_ndqn import NDQN
 
@@ -55,9 +55,9 @@ def with_param(words: tuple[str, ...], param: str) -> tuple[str, ...]:
     return (*words[:after], param, *words[after:])
 
 
-def compile_atari_kernels() -> None:
-    """Train briefly, so that no timed run pays for compiling."""
-    train(PONG, 0, "-n", "2400", "--eval-freq", "-1", "-params", "stop_when_solved:None")
+def compile_kernels(env_id: str, *words: str) -> None:
+    """Train briefly with the same settings, so that no timed run pays for compiling."""
+    train(env_id, 0, *words, "-n", "4200")
 
 
 def _variables() -> dict[str, str]:
