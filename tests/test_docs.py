@@ -63,6 +63,12 @@ def test_commands_that_are_not_run_name_scripts_that_exist():
     assert scripts and not [name for name in scripts if not (ROOT / name).exists()]
 
 
+def test_the_manual_names_each_benchmark_and_no_other():
+    named = {name for page in PAGES for name in re.findall(r"scripts/bench (\w[\w-]*)", page.read_text())}
+    commands = [path for path in ROOT.glob("scripts/benchmarks/*.py") if "@click.command" in path.read_text()]
+    assert named == {path.stem.replace("_", "-") for path in commands}
+
+
 def anchors_of(page):
     return set(re.findall(r'<h\d id="(.+?)"', Markdown(extensions=["toc"]).convert("\n".join(headings_of(page)))))
 
