@@ -1,13 +1,16 @@
 """Reading a CSV file of numbers, which a run may still be writing, or a spreadsheet may have saved again."""
 
 import csv
-import io
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+
+_DELIMITERS = ",;\t|"
+_NO_VALUE = ("", "nan")
+_MAYBE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}([.,]\d{3})+$"
 
 
 class CsvFile(NamedTuple):
@@ -18,42 +21,64 @@ class CsvFile(NamedTuple):
 
 def read_numbers(path: Path, required: list[str], optional: str = "") -> CsvFile:
     """Read the `required` columns, which every row must fill, and those whose names match the pattern `optional`."""
+    *lines, last = path.read_text("utf-8-sig", errors="replace").split("\n")
     try:
-        lines = path.read_text("utf-8-sig").split("\n")
-        headers = (row for row, line in enumerate(lines) if set(required) <= set(re.findall(r"\w+", line.lower())))
-        start = next(headers, None)
-        if start is None and all(line.startswith("#") for line in lines[:-1]):  # the run has just opened the file
-            return CsvFile("\n".join(lines), pd.DataFrame(columns=required, dtype=float), [])
-        cells = _cells(lines, start or 0).filter(regex=f"^({'|'.join([*required, optional or required[0]])})$")
-        if not set(required) <= set(cells) or cells.columns.has_duplicates:
-            raise ValueError(f"it needs a header with {', '.join(required)}, and no name twice")
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"{path} cannot be read: {error}. Save it as CSV in UTF-8, or move it away.") from error
+        found = _find_header([*lines, last], required)
+        if found is None:
+            if any(line.strip() and not line.startswith("#") for line in lines):
+                raise csv.Error(f"no row of it is a header with {', '.join(required)}")
+            return CsvFile("\n".join(lines), pd.DataFrame(columns=required, dtype=float), [])  # it is still empty
+        start, delimiter = found
+        reader = csv.reader([*lines, last][start:], delimiter=delimiter, skipinitialspace=True)
+        names = list(map(_column_name, next(reader)))
+        rows = {line: row for line, row in enumerate(reader, start + 2) if "".join(row).strip()}
+    except csv.Error as error:
+        raise ValueError(f"{path} cannot be read, as {error}. Save it as CSV in UTF-8, or move it away.") from error
 
-    numbers = cells.apply(pd.to_numeric, errors="coerce").astype(float)
-    is_read = (numbers.isna() == cells.isna()).all(axis=1) & np.isfinite(numbers[required]).all(axis=1)
-    is_being_written = (cells.index == len(lines) - 1) & cells.iloc[:, -1].isna()  # it lacks its newline too
+    wanted = [name for name in names if name in required or (name and re.fullmatch(optional, name))]
+    places = {name: names.index(name) for name in wanted}
+    width = max(places.values()) + 1
+    if not "".join(rows.get(len(lines) + 1, [])[width - 1 : width]):
+        rows.pop(len(lines) + 1, None)  # it has neither its newline nor its last value, so it is being written
+    whole = {line: row for line, row in rows.items() if len(row) >= width and not "".join(row[len(names) :]).strip()}
+    columns = {name: [row[place].strip() for row in whole.values()] for name, place in places.items()}
+    numbers, is_read = _numbers(pd.DataFrame(columns, index=list(whole), dtype=str))
+    numbers = numbers[is_read & np.isfinite(numbers[required]).all(axis=1)]
     notes = []
-    if len(lost := cells.index[~is_read & ~is_being_written]):
+    if lost := sorted(rows.keys() - set(numbers.index)):
         notes.append(
-            f"{path}: left out {len(lost):,} of {len(cells):,} rows, which do not have a plain number such as 1200.5 "
-            f"in each column. The first is line {lost[0] + 1}: {lines[lost[0]][:80]!r}."
+            f"{path}: left out {len(lost):,} of {len(rows):,} rows, which do not have a plain number in each column. "
+            f"The first is line {lost[0]}: {delimiter.join(rows[lost[0]])[:80]!r}."
         )
-    return CsvFile("\n".join(lines[:start]), numbers[is_read & ~is_being_written].reset_index(drop=True), notes)
+    return CsvFile("\n".join(lines[:start]), numbers.reset_index(drop=True), notes)
 
 
-def _cells(lines: list[str], start: int) -> pd.DataFrame:
-    """Return the rows below the header as text, indexed by line. Names are in lower case, but for an action's."""
-    cells = pd.read_csv(
-        io.StringIO("\n".join(lines[start:])),
-        sep=None,
-        engine="python",
-        header=None,
-        dtype=str,
-        skipinitialspace=True,
-        skip_blank_lines=False,
-        on_bad_lines=lambda _: ["too many cells"],
-    )
-    names = cells.iloc[0].fillna("").str.strip().str.replace(r"\s+", "_", regex=True)
-    names = [re.sub(r"(?i)^action_|^.*", lambda found: found[0].lower(), name) for name in names]
-    return cells.set_axis(names, axis=1).rename(lambda row: row + start).iloc[1:].dropna(how="all")
+def _find_header(lines: list[str], required: list[str]) -> tuple[int, str] | None:
+    """Return the index of the first line that names the required columns, and its delimiter."""
+    for index, line in enumerate(lines):
+        for delimiter in filter(line.__contains__, _DELIMITERS):
+            (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            if set(required) <= set(map(_column_name, cells)):
+                return index, delimiter
+    return None
+
+
+def _column_name(cell: str) -> str:
+    """Put a column's name in lower case, but for the part that names an action."""
+    name = re.sub(r"\s+", "_", cell.strip())
+    return f"action_{name[len('action_') :]}" if name.lower().startswith("action_") else name.lower()
+
+
+def _numbers(cells: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
+    """Return the values, and for each row whether all its cells are numbers or empty."""
+    numbers = cells.apply(pd.to_numeric, errors="coerce").astype(float)
+    unread = cells.where(numbers.isna()).stack().dropna().astype(str)
+    unread = unread[~unread.str.lower().isin(_NO_VALUE)]
+    if any("," in cell and not re.match(_MAYBE_THOUSANDS, cell) for cell in unread):
+        return _numbers(cells.map(_with_decimal_point))
+    return numbers, pd.Series(~cells.index.isin(unread.index.get_level_values(0)), cells.index)
+
+
+def _with_decimal_point(cell: str) -> str:
+    """Convert a cell of a file in which some comma can only be a decimal mark. There, 1.200 is ambiguous."""
+    return "ambiguous" if "." in cell and re.match(_MAYBE_THOUSANDS, cell) else cell.replace(",", ".")

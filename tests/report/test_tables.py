@@ -31,6 +31,8 @@ def with_decimal_commas(text):
 SAVINGS = {
     "spreadsheet": lambda text: "\ufeff" + as_text([*row, ""] for row in cells(text)) + ",,\r\n\r\n",
     "semicolons": lambda text: as_text(cells(text), delimiter=";"),
+    "decimal commas": with_decimal_commas,
+    "empty cells beyond the header": lambda text: re.sub(r"(?m)(?<=\d)$", ",,", text),
     "tabs": lambda text: as_text(cells(text), delimiter="\t"),
     "upper case": lambda text: re.sub(r"(?m)^(r|step),.*", lambda header: header[0].upper(), text),
     "title": lambda text: f"My run, seed 1\n\n{text}",
@@ -62,13 +64,22 @@ def test_files_that_were_saved_again_give_the_same_run(saving, tmp_path):
     ("name", "content", "message", "fails"),
     [
         ("0.monitor.csv", "#{}\nr;l;t\n1;1,200;3\n2;5;4\n", "left out 1 of 2 rows.*line 3: '1;1,200;3'", False),
-        ("0.monitor.csv", with_decimal_commas(FILES["0.monitor.csv"]).encode(), "2 of 2 rows.*such as 1200.5", False),
+        ("0.monitor.csv", "#{}\nr;l;t\n0.25;5;3,5\n2;1.200;4\n", "left out 1 of 2 rows.*line 4", False),
+        ("0.monitor.csv", '#{}\nr,l,t\n1,2,3\n"4,5,6\n7,8,9\n', "left out 1 of 2 rows.*line 4", False),
         ("0.monitor.csv", "#{}\nr,l,t\n1,5,10,3\ninf,5,4\n", "left out 2 of 2 rows", False),
         ("0.monitor.csv", FILES["0.monitor.csv"].encode("utf-16"), "CSV in UTF-8", True),
         ("episodes.csv", "Schritt,loss\n1,2\n", "header with step", False),
         ("episodes.csv", "step,mean_max_q,Verlust\n1,2,3\n", "no column loss", False),
     ],
-    ids=["thousands comma", "decimal commas", "a cell too many, and infinity", "utf-16", "no step", "no loss"],
+    ids=[
+        "thousands comma",
+        "thousands point",
+        "stray quote",
+        "a cell too many, and infinity",
+        "utf-16",
+        "no step",
+        "no loss",
+    ],
 )
 def test_what_cannot_be_read_is_named(name, content, message, fails, tmp_path, monkeypatch):
     monkeypatch.setattr("sb3_ndqn.report.page.render", repr)  # charts are slow
