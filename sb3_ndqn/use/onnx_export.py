@@ -17,6 +17,7 @@ from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
+from sb3_ndqn.networks.scales import InputScale
 from sb3_ndqn.networks.torch_private import player_of
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.spaces.checks import LARGEST, choice_counts
@@ -31,9 +32,10 @@ _TOLERANCE = 1e-3  # as a share of the largest Q-value
 class _Input:
     """One array of the observations. The file takes it as the env gives it, and makes it into what the model takes."""
 
-    def __init__(self, model: NDQN, key: str, space: Any) -> None:
+    def __init__(self, model: NDQN, network: nn.Module, key: str, space: Any) -> None:
         record = model.training_run.record
         self.space = space
+        self._units = _autoscale_units(network, key)
         self.field = record.layout and record.layout.fields[key]
         self.name = self.field.name if self.field else key if isinstance(model.observation_space, Dict) else "obs"
         self._normalization: Any = record.normalization or {}
@@ -65,11 +67,21 @@ class _Input:
             normal = rng.standard_normal(values.shape) * self._deviation.numpy() + self._mean.numpy()
             values = normal.astype(self._statistics["dtype"])
         elif values.dtype.kind == "f":  # bounds are often vast
-            values = rng.standard_normal(values.shape).clip(space.low, space.high).astype(values.dtype)
+            mean, gain = self._units  # autoscale might cut off all other values, and the check would see nothing
+            normal = mean + rng.standard_normal(values.shape).reshape(rows, -1) / gain
+            values = normal.reshape(values.shape).clip(space.low, space.high).astype(values.dtype)
         if self.field:
             start = np.asarray(self.field.start or 0, values.dtype)
             values = values.reshape(rows, *self.field.shape) + start
         return th.from_numpy(values)
+
+
+def _autoscale_units(network: nn.Module, key: str) -> tuple[Any, Any]:
+    """Return the mean that `autoscale` takes from each number of an input, and the gain that it then applies."""
+    for scale in network.modules():
+        if isinstance(scale, InputScale) and key in scale.places:
+            return scale.mean[scale.places[key]].numpy(), scale.gain[scale.places[key]].numpy()
+    return 0.0, 1.0
 
 
 def _is_in_range(batch: Tensor) -> Tensor:
@@ -83,7 +95,8 @@ class _Graph(nn.Module):
         super().__init__()
         actions, masks = model.training_run.actions, model.training_run.masks
         self.network: Any = deepcopy(player_of(model.policy)).cpu().eval()
-        self.observed = {key: _Input(model, key, space) for key, space in by_key(model.observation_space).items()}
+        parts = by_key(model.observation_space)
+        self.observed = {key: _Input(model, self.network, key, space) for key, space in parts.items()}
         self.state_width = state_width(self.network)
         self.mask_key = masks.key if masks.has_key else None
         self.takes_mask = masks.source is not None and not masks.has_key
