@@ -153,6 +153,8 @@ BAD_LOGS = {
     "13 rows of observations and 12 of rewards, so row 12": counting_log() | {"observations": np.zeros((13, 3))},
     "lacks rewards, terminations. It has .*'Reward'.*'dones'": RENAMED,
     "Rename 'action_mask' to 'action_masks'": counting_log() | {"action_mask": np.ones((12, 3))},
+    "Rename 'actions_mask' to 'action_masks'": counting_log() | {"actions_mask": np.ones((12, 3))},
+    "Rename 'legal_action_masks' to 'action_masks'": counting_log() | {"legal_action_masks": np.ones((12, 3))},
     r"observations has the parts \['a'\]": counting_log() | {"observations": {"a": np.zeros((12, 3))}},
     "truncations must be an array or a list": counting_log() | {"truncations": False},
     "no rows": counting_log(0),

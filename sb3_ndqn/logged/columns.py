@@ -11,7 +11,7 @@ from sb3_ndqn.spaces.masks import NAMES, mask_in
 
 REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 MASKS = ("action_masks", "next_action_masks")
-_LIKE_A_MASK = re.compile("(next.?)?(action.?masks?|legal.?actions)|next.?masks?", re.IGNORECASE)
+_LIKE_A_MASK = re.compile(r"(.*[\W_]|next)?act(ions?)?.?masks?|(next.?)?legal.?actions|next.?masks?", re.IGNORECASE)
 
 
 class Piece(NamedTuple):
