@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ruamel.yaml import YAML, MappingNode, SafeConstructor, ScalarNode, Tag, VersionedResolver, YAMLError
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, ScalarNode, SequenceNode, Tag, VersionedResolver, YAMLError
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.reader import ReaderError
 
@@ -19,7 +19,7 @@ _TWO_NUMBERS = "has {}, which may be one number or two. Drop the comma, or put a
 # Each pattern is tried where an unquoted value begins.
 _SLIPS = {
     r"-?\d{1,3},0\d+": "has {}, which YAML reads as two numbers. Write thousands as 5_000, and fractions as 0.05",
-    r"(?<=, )\d{1,3},\d{3}\b|\d{1,3},\d{3}(?=, )": _TWO_NUMBERS,  # as in [500, 1,500], but not in [64,128]
+    r"(?<=[,\s]\s)\d{1,3},\d{3}\b|\d{1,3},\d{3}(?=,\s)": _TWO_NUMBERS,  # as in [500, 1,500], but not in [64,128]
     r"[\u2018-\u201f\xa0]": "has {!a}, a curly quote or no-break space. Type a plain one",
 }
 
@@ -96,8 +96,12 @@ class _Composer(Composer):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> MappingNode:
-        """Refuse repeated keys, which ruamel.yaml lets pass beside a `<<`."""
+        """Join repeated `<<` lines as PyYAML does, and refuse other repeated keys, which pass beside a `<<`."""
         node = super().compose_mapping_node(anchor)
+        merges = [pair for pair in node.value if pair[0].value == "<<"]
+        if len(merges) > 1:
+            sources = SequenceNode("tag:yaml.org,2002:seq", [value for _, value in reversed(merges)])  # the last wins
+            node.value = [(merges[0][0], sources), *(pair for pair in node.value if pair not in merges)]
         firsts: dict[str, ScalarNode] = {}
         for key, _ in node.value:
             if (first := firsts.setdefault(str(key.value), key)) is not key:

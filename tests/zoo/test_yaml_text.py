@@ -18,6 +18,7 @@ from sb3_ndqn.config.yaml_text import dump_yaml, parse_yaml
         ("dict(net_arch=[64,128], eps=1)", "dict(net_arch=[64,128], eps=1)"),
         ("'\u201cquoted\u201d'", "\u201cquoted\u201d"),
         ("[&base {a: 1, b: 2}, {<<: *base, b: 3}]", [{"a": 1, "b": 2}, {"a": 1, "b": 3}]),
+        ("[&x {a: 1, b: 1}, &y {b: 2}, {<<: *x, <<: *y}]", [{"a": 1, "b": 1}, {"b": 2}, {"a": 1, "b": 2}]),
     ],
 )
 def test_values_are_read_as_they_are_meant(text, value):
@@ -33,6 +34,7 @@ def test_values_are_read_as_they_are_meant(text, value):
         ("a:\n  b: 1\n\xa0\xa0c: 2", "Line 3 .* no-break space"),
         ("a:\n  b:\xa01\n  c: 2", "no-break spaces"),
         ("rates: [1,500, 64]", "1,500, which may be one number or two"),
+        ("rates: [500,\n  1,500]", "1,500, which may be one number or two"),
         ("a:\n\tb: 1", r"'\\t'"),
         ("rates: [0,05, 1]", "0,05, which YAML reads as two numbers"),
         ("!!python/object/apply:os.getcwd []", "python/object/apply"),
