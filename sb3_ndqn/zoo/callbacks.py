@@ -4,6 +4,7 @@ Those that replace one of the Zoo's or of SB3's keep its name, by which snapshot
 """
 
 import io
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,18 @@ from sb3_ndqn.log_failures import forgive
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.overrides import replaced
 from sb3_ndqn.persistence.callback_state import write_evaluations
-from sb3_ndqn.zoo.entry import OwnKeys
+from sb3_ndqn.zoo.entry import Entry, OwnKeys
 from sb3_ndqn.zoo.normalizer_file import save_normalizer
 
 _ZOO_EVAL_FREQ = 25_000  # the default of --eval-freq, which the Zoo passes on as if it had been typed
 _MAX_SOLVED_ENVS = 8
 _SEQUENTIAL_ENVS = 2  # a test that fails costs one game on each
+
+
+def typed_eval_freq(manager: ExperimentManager) -> Entry:
+    """Return `--eval-freq` as an entry's key if it was typed with the Zoo's default, which only `sys.argv` shows."""
+    is_typed = any(word.startswith("--eval-f") for word in sys.argv)  # argparse takes abbreviations
+    return {"eval_freq": _ZOO_EVAL_FREQ} if is_typed and manager.eval_freq == _ZOO_EVAL_FREQ else {}
 
 
 def callbacks_for(manager: ExperimentManager, keys: OwnKeys) -> list[callbacks.BaseCallback]:

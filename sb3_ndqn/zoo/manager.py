@@ -24,7 +24,7 @@ from sb3_ndqn.overrides import replaced
 from sb3_ndqn.persistence.atomic import remove_partial_files
 from sb3_ndqn.persistence.snapshot_folder import SnapshotFolder
 from sb3_ndqn.zoo import envs, trials
-from sb3_ndqn.zoo.callbacks import CallbackList, StopAtSignal, callbacks_for
+from sb3_ndqn.zoo.callbacks import CallbackList, StopAtSignal, callbacks_for, typed_eval_freq
 from sb3_ndqn.zoo.config_file import find_config, read_entry
 from sb3_ndqn.zoo.entry import Entry, OwnKeys, clean, refuse_replaced_decay
 from sb3_ndqn.zoo.normalizer_file import read_normalizer, save_normalizer
@@ -61,7 +61,7 @@ class NDQNManager(ExperimentManager):
         if self.trial_id is not None:
             entry = overlay_trial(entry, trials.read_trial(self))
         length = {"n_timesteps": self.n_timesteps} if self.n_timesteps > 0 else {}
-        entry = clean(overlay(entry, pinned) | length)
+        entry = clean(overlay(entry, pinned) | length | typed_eval_freq(self))
         refuse_replaced_decay(entry, pinned)
         if Path(self.config).stem == "qrdqn" and "head" not in entry:
             raise ValueError(f"This entry of {self.config} has no n_quantiles. For QR-DQN, add -params \"head:'qr'\".")

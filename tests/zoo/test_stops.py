@@ -218,8 +218,11 @@ def test_the_resume_command_needs_no_single_quotes(train, tmp_path, capsys):
     assert capsys.readouterr().out.splitlines()[-1] == f'''  ndqn resume "{tmp_path}/Ann's runs/ndqn/{POLE}_1"'''
 
 
-@pytest.mark.parametrize(("params", "evaluated"), [([], [25_008]), (["eval_freq:25_000"], [25_000, 25_008])])
-def test_an_entrys_eval_freq_is_obeyed_even_if_it_equals_the_zoos_default(train, params, evaluated, monkeypatch):
+@pytest.mark.parametrize(
+    ("params", "evaluated"),
+    [([], [25_008]), (["eval_freq:25_000"], [25_000, 25_008]), (["--eval-freq", 25_000], [25_000, 25_008])],
+)
+def test_an_eval_freq_is_obeyed_even_if_it_equals_the_zoos_default(train, params, evaluated, monkeypatch):
     def skip_ahead(self, *args, **kwargs):
         total, callback = set_up(self, *args, **kwargs)
         for each in callback.callbacks:
