@@ -44,6 +44,7 @@ class Source(Protocol):
 
     def turn(self) -> Turn | None:
         """Return the next step, if the source chooses its own actions. `step` then gives its outcome."""
+        return None
 
     def masks(self, obs: Observation) -> np.ndarray | None:
         """Return the legal actions where the envs stand, [envs, A], if they have masks."""
@@ -58,3 +59,4 @@ class Source(Protocol):
 
     def log(self, logger: Logger) -> None:
         """Record what users may want to follow."""
+        return
