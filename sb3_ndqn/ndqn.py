@@ -524,7 +524,7 @@ class NDQN(OffPolicyAlgorithm):
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """Write SB3's zip. A save that fails, or whose weights have diverged, leaves the old file as it was."""
-        self.training_run.refuse_if_diverged()
+        self.training_run.refuse_if_diverged(self.policy)
         self.training_run.record.update(self.env)
         left_out = {*(exclude or ()), *self._excluded_save_params()} - set(include or ())
         model_file.save_model(self, path, attributes.for_zip(self), left_out, *self._get_torch_save_params())
@@ -562,11 +562,11 @@ class NDQN(OffPolicyAlgorithm):
 
     def save_weights(self, path: str | Path) -> None:
         """Write the Q-network alone as safetensors, which holds no pickle and so is safe to take from a stranger."""
-        files.save_weights(self.training_run, path)
+        files.save_weights(self.training_run, self.policy, path)
 
     def load_weights(self, path: str | Path) -> None:
         """Read a file of `save_weights` into all the policy's networks. The spaces and network must match."""
-        files.load_weights(self.training_run, path)
+        files.load_weights(self.training_run, self.policy, path)
 
     def save_replay_buffer(self, path: PathOrFile) -> None:
         """Write the replay, still compressed. Only a `replay_buffer_class` of the user's is pickled."""

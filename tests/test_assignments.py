@@ -172,3 +172,14 @@ def test_assigning_the_default_frees_a_model_of_code_that_it_was_loaded_without(
     model = NDQN.load(tmp_path / "model", NoiseEnv())
     model.extra_loss, model.lr_schedule = None, lambda left: 0.25
     assert model.learn(16).policy.optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_weights_files_are_those_of_a_replaced_policy(tmp_path):
+    model, other, third = (small_model(seed=seed) for seed in range(3))
+    model.policy, first = other.policy, weights(other).clone()
+    model.save_weights(tmp_path / "replaced")
+    third.save_weights(tmp_path / "third")
+    model.load_weights(tmp_path / "third")
+    assert th.equal(weights(model), weights(third))
+    third.load_weights(tmp_path / "replaced")
+    assert th.equal(weights(third), first)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch as th
+from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.values import Flag, check
@@ -54,15 +55,15 @@ def note_new_weights(run: Run, mask_source: str | None) -> None:
     run.metrics.clear()
 
 
-def save_weights(run: Run, path: str | Path) -> None:
-    run.refuse_if_diverged()
-    write_weights(path, player_of(run.policy), _layout(run), run.masks.source)
+def save_weights(run: Run, policy: DQNPolicy, path: str | Path) -> None:
+    run.refuse_if_diverged(policy)
+    write_weights(path, player_of(policy), _layout(run), run.masks.source)
 
 
-def load_weights(run: Run, path: str | Path) -> None:
+def load_weights(run: Run, policy: DQNPolicy, path: str | Path) -> None:
     keep_resumed_run(run, "load_weights")
     run.wait()
-    networks = [run.policy.q_net, run.policy.q_net_target, player_of(run.policy)]
+    networks = [policy.q_net, policy.q_net_target, player_of(policy)]
     note_new_weights(run, read_weights(path, networks, _layout(run)))
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.acting.player import Exploring, Player
 from sb3_ndqn.acting.predictor import Predictor
@@ -253,9 +254,10 @@ class Run:
         if self._play is not None:
             self._play.source.log(logger)
 
-    def refuse_if_diverged(self) -> None:
+    def refuse_if_diverged(self, policy: DQNPolicy) -> None:
+        """Check the model's `policy`, which the user may have replaced, before it is saved."""
         self.learner.log_metrics()
-        require_finite_weights(self.policy)
+        require_finite_weights(policy)
 
     def largest_return(self) -> float:
         return largest_return(self.replay_buffer, self.config, self.normalizer, self.progress.position)
