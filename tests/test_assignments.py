@@ -183,3 +183,11 @@ def test_weights_files_are_those_of_a_replaced_policy(tmp_path):
     assert th.equal(weights(model), weights(third))
     third.load_weights(tmp_path / "replaced")
     assert th.equal(weights(third), first)
+
+
+def test_models_that_share_a_buffer_each_learn_from_their_own_returns():
+    alone, model = (small_model(gamma=0.9, n_steps=3).learn(16) for _ in range(2))
+    small_model(gamma=0.1, n_steps=1).replay_buffer = model.replay_buffer
+    for each in (alone, model):
+        each.train(2, 4)
+    assert th.equal(weights(model), weights(alone))

@@ -71,7 +71,8 @@ class OwnReplay(Replay):
 
     def __init__(self, buffer: ReplayBuffer, config: Config, actions: Actions, normalizer: VecNormalize | None) -> None:
         super().__init__(buffer, config, actions, normalizer)
-        self.buffer.set_returns(config.n_steps, config.gamma, RewardShaping(config.reward_scale, config.reward_clip))
+        self._returns = config.n_steps, config.gamma, RewardShaping(config.reward_scale, config.reward_clip)
+        self.buffer.set_returns(*self._returns)
 
     @property
     def draws_alike(self) -> bool:
@@ -114,6 +115,7 @@ class OwnReplay(Replay):
         self.buffer.require_masks()
 
     def prepare(self, progress: float) -> None:
+        self.buffer.set_returns(*self._returns)  # another model may share the buffer
         if self.buffer.masks.apply:
             self.buffer.require_masks()
         self.buffer.sampler.anneal(progress)
