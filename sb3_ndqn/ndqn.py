@@ -306,6 +306,10 @@ class NDQN(OffPolicyAlgorithm):
         self.training_run.require_trainable(self.policy)
         self.training_run.train(gradient_steps, batch_size, self._update_learning_rate)
 
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
+        self.training_run.schedules.catch_up()
+        super()._update_learning_rate(optimizers)
+
     def dump_logs(self) -> None:
         self.training_run.record_for_log()
         super().dump_logs()

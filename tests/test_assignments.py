@@ -191,3 +191,11 @@ def test_models_that_share_a_buffer_each_learn_from_their_own_returns():
     for each in (alone, model):
         each.train(2, 4)
     assert th.equal(weights(model), weights(alone))
+
+
+def test_a_schedule_that_wraps_one_by_steps_can_be_saved(tmp_path):
+    model = small_model(learning_rate={0: 0.5, 16: 0.25}, tensorboard_log=str(tmp_path)).learn(16)
+    rates = model.lr_schedule
+    model.lr_schedule = lambda left: rates(left) / 2
+    model.save(tmp_path / "model")
+    assert NDQN.load(tmp_path / "model", trust=True).lr_schedule(1.0) == 0.125

@@ -58,7 +58,8 @@ class Schedules:
         derived: dict[str, Schedule] = {}
         if "learning_rate" in changed:
             rate = config.learning_rate
-            derived["lr_schedule"] = _ByStep(rate, self._progress) if isinstance(rate, tuple) else FloatSchedule(rate)
+            step = self._progress.position
+            derived["lr_schedule"] = _ByStep(rate, step) if isinstance(rate, tuple) else FloatSchedule(rate)
         if not OF_THE_DECAY.isdisjoint(changed):
             epsilons = config.exploration_initial_eps, config.exploration_final_eps
             start, end = epsilons if config.exploration["kind"] == "epsilon" else (0.0, 0.0)
@@ -70,16 +71,21 @@ class Schedules:
     def assign(self, name: str, schedule: Schedule) -> None:
         self.by_name[name] = self.assigned[name] = schedule
 
+    def catch_up(self) -> None:
+        """Bring a learning rate that goes by steps to the present one."""
+        if isinstance(rates := self.by_name["lr_schedule"], _ByStep):
+            rates.step = self._progress.position
+
 
 @dataclass
 class _ByStep:
     """A schedule of SB3's form that goes by the step, and not by the share of the run that is left."""
 
     points: Points
-    progress: Progress
+    step: int  # and not the Progress, whose logger could not be saved with a user's schedule that wraps this one
 
     def __call__(self, progress_remaining: float) -> float:
-        return value_at(self.points, self.progress.position)
+        return value_at(self.points, self.step)
 
 
 class Pacer:
