@@ -188,6 +188,7 @@ class NDQN(OffPolicyAlgorithm):
             config = self._choices.for_new_model(config, self.observation_space, self.get_vec_normalize_env())
         super().set_random_seed(self.seed)
         self.training_run = run = Run(config, Site.of(self), self.training_progress, self._choices, RayCrew(), saved)
+        run.withheld = earlier.withheld if earlier else {}
         attributes.configure(self, config)
         self.replay_buffer = run.replay_buffer
         self.policy = run.policy

@@ -199,3 +199,11 @@ def test_a_schedule_that_wraps_one_by_steps_can_be_saved(tmp_path):
     model.lr_schedule = lambda left: rates(left) / 2
     model.save(tmp_path / "model")
     assert NDQN.load(tmp_path / "model", trust=True).lr_schedule(1.0) == 0.125
+
+
+def test_a_model_that_is_set_up_again_still_lacks_the_code_that_it_was_loaded_without(tmp_path):
+    small_model(extra_loss=APPLIED["extra_loss"]).save(tmp_path / "model")
+    model = NDQN.load(tmp_path / "model", NoiseEnv())
+    model._setup_model()
+    with pytest.raises(ValueError, match="extra_loss"):
+        model.learn(16)
