@@ -186,3 +186,9 @@ def test_a_loaded_model_refills_an_empty_replay_before_it_takes_updates(has_repl
         model.save_replay_buffer(tmp_path / "replay")
         loaded.load_replay_buffer(tmp_path / "replay")
     assert loaded.learn(40, reset_num_timesteps=False)._n_updates == model._n_updates + updates
+
+
+def test_a_model_that_was_loaded_without_an_env_says_so_at_learn(tmp_path):
+    small_model().save(tmp_path / "model")
+    with pytest.raises(RuntimeError, match="set_env"):
+        NDQN.load(tmp_path / "model").learn(8)

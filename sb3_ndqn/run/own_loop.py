@@ -39,7 +39,7 @@ def make_plan(total_timesteps: object, log_interval: object) -> dict[str, int]:
 
 def hand_over_to_learn(run: Run) -> None:
     """End the user's loop, if there is one, as `learn` is to play an env."""
-    if is_spaces_only(run.env):
+    if run.env is None or is_spaces_only(run.env):
         raise RuntimeError(
             "This model has no env for learn to play. Train it with act and observe, or give it an env with set_env."
         )
