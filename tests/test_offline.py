@@ -158,3 +158,14 @@ def test_the_penalty_cannot_widen_the_scale_that_it_is_measured_in():
     first = model.q_net.units
     last = model.learn_offline(400).q_net.units
     assert last.deviation == first.deviation and last.mean != first.mean
+
+
+def test_offline_updates_within_a_parallel_loop_leave_torch_its_threads():
+    th.set_num_threads(2)
+    model = NDQN.from_spaces(VECTOR, spaces.Discrete(3), 8, policy="MlpPolicy", parallel=True, backend="torch")
+    for step in range(8):
+        model.act(np.zeros(3, np.float32))
+        model.observe(np.zeros(3, np.float32), 1.0, False, False)
+        if step == 4:
+            model.learn_offline(2)
+    assert th.get_num_threads() == 2

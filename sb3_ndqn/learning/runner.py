@@ -1,7 +1,7 @@
 """Where and when updates run: between env steps, or on a thread beside them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -35,9 +35,9 @@ class Runner:
 
     def __init__(self, weights: PlayingWeights, parallel: bool, lags: bool) -> None:
         self.jobs_ahead = 16 if parallel else 1  # bounds the memory that decoded batches take
-        self.pending: list[Future[list[Report]]] = []
+        self.pending: list[futures.Future[list[Report]]] = []
         self._weights, self._parallel, self._lags = weights, parallel, lags or parallel
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: futures.ThreadPoolExecutor | None = None
         self._reports: list[Report] = []
         self._replay: Replay | None = None  # that the reports are for
 
@@ -46,20 +46,24 @@ class Runner:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Enclose a run. One within another, as `learn_offline` in the user's loop, shares the outer one's thread."""
         threads = th.get_num_threads()
+        starts_thread = self._parallel and self._pool is None and threads > 1  # with one, the work is done in turn
         self._weights.release()
         try:
-            if self._parallel and threads > 1:  # with one, the same work is done in turn
-                self._pool = ThreadPoolExecutor(1, "ndqn-learner")
+            if starts_thread:
+                self._pool = futures.ThreadPoolExecutor(1, "ndqn-learner")
                 self._pool.submit(_limit_threads, threads - 1).result()
                 _limit_threads(1)
             yield
             self._tell_replay()
         finally:
-            if self._pool is not None:
+            futures.wait(self.pending)
+            if starts_thread and self._pool is not None:
                 self._pool.shutdown()
+                self._pool = None
                 th.set_num_threads(threads)
-            self._pool, self.pending, self._replay, self._reports = None, [], None, []
+            self.pending, self._replay, self._reports = [], None, []
             self._weights.release()
 
     def start(self, jobs: list[Job], replay: Replay) -> None:
