@@ -15,7 +15,6 @@ INITS: dict[str, Callable[[Tensor], object] | None] = {
     "orthogonal": partial(nn.init.orthogonal_, gain=2**0.5),
     "xavier": nn.init.xavier_uniform_,
 }
-NORMS = ("none", "layer", "spectral")
 _FIRST_POWER_ITERATIONS = 20
 
 
