@@ -95,7 +95,7 @@ def _run_command(command, shows_output):
         case ["python", "-m", "rl_zoo3.enjoy" | "rl_zoo3.record_video" as module, *words]:
             run_module(module, [*words, "-n", "3"])
         case ["ndqn", "sweep" | "tune" as name, *words]:
-            with patch("sb3_ndqn.cli.cluster.connected", side_effect=RayWouldStart), suppress(RayWouldStart):
+            with patch("sb3_ndqn.cli.cluster.Cluster.connected", side_effect=RayWouldStart), suppress(RayWouldStart):
                 main([name, *words], "ndqn", standalone_mode=False)
         case ["ndqn", name, *words]:
             short = {"eval": ["--episodes", "2", "--max-frames", "7"], "play": ["--max-frames", "8", "--delay", "20"]}

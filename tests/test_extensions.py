@@ -170,7 +170,7 @@ def subclass(base, **members):
         ({"sampler": subclass(Sampler, state_dict=lambda _: {(0, 1): 2})}, "state of sampler cannot be saved"),
         ({"sampler": Sampler, "prioritized": True}, "both choose"),
         ({"sampler": Sampler, "replay_buffer_class": ReplayBuffer}, "takes no sampler"),
-        ({"replay_buffer_kwargs": {"sampler": Sampler()}, "prioritized": True}, "would replace"),
+        ({"replay_buffer_kwargs": {"sampler": Sampler()}, "prioritized": True}, "has a sampler of its own"),
         ({"loss": th.nn.functional.l1_loss}, "Leave out the mean"),
         ({"loss": lambda values, targets: targets}, "have a gradient"),
         ({"loss": absolute, "head": "c51"}, "c51 head has a loss of its own"),

@@ -156,6 +156,14 @@ def test_a_subclass_may_override_train_and_turn_options_into_properties():
     assert (model.rate, model.replay_buffer.gamma) == (1e-5, 0.5)
 
 
+def test_a_subclass_that_redefines_a_counter_is_refused():
+    class Own(NDQN):
+        exploration_rate = property(lambda self: 0.5, lambda self, value: None)
+
+    with pytest.raises(TypeError, match="Own redefines exploration_rate"):
+        small_model(algorithm=Own)
+
+
 def test_an_override_of_sample_keeps_its_priorities_or_is_refused():
     model = small_model(prioritized=True, learning_starts=99).learn(20)
     buffer, stock = model.replay_buffer, model.replay_buffer.sample

@@ -75,7 +75,10 @@ def _with_both_ends(head: Kind) -> Kind:
     return head | {name: head.get(name, end) for name, end in C51_ENDS.items()} if has_an_end else head
 
 
-HeadOption = Annotated[Kind, Kinds(_Scalar, _C51, _QR, _IQN), AfterValidator(_with_both_ends), _OR_OWN_CLASS]
+HEAD_KINDS = Kinds(_Scalar, _C51, _QR, _IQN)
+HEADS_WITH_OWN_LOSS = {"c51"}  # which take no `loss`
+HEADS_WITHOUT_MSE = {"qr", "iqn"}  # which would no longer learn quantiles
+HeadOption = Annotated[Kind, HEAD_KINDS, AfterValidator(_with_both_ends), _OR_OWN_CLASS]
 
 # Torsos. Their classes in networks/torsos.py have the defaults.
 

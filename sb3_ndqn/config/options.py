@@ -14,6 +14,7 @@ from sb3_ndqn.config.values import (
     Flag,
     Fraction,
     Group,
+    Kinds,
     NotNegative,
     Positive,
     Range,
@@ -32,6 +33,10 @@ _SWITCH = Group(switch=True)  # false, true for the default settings, or a dict 
 def option(default: object, text: str, page: str = "", changes: Changes = "any time") -> Any:
     """Declare an option. `page` is the place in the manual that says more about it."""
     return Field(default, description=text, json_schema_extra={"page": page, "changes": changes})
+
+
+def _listed(union: Kinds) -> str:
+    return ", ".join(f'`"{name}"`' for name in union.names)
 
 
 class _Options(BaseModel):
@@ -76,7 +81,7 @@ class NetworkOptions(_Options):
     )
     head: kinds.HeadOption = option(
         "scalar",
-        'What the outputs mean. `"c51"`, `"qr"` and `"iqn"` learn a distribution of returns. It also takes a class.',
+        f"What the outputs mean, such as a distribution of returns: {_listed(kinds.HEAD_KINDS)}, or a class of yours",
         "rainbow.md#heads",
         "never",
     )

@@ -6,6 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
+from sb3_ndqn.config.kinds import HEADS_WITH_OWN_LOSS, HEADS_WITHOUT_MSE
 from sb3_ndqn.spaces.actions import UnsupportedEnvError
 from sb3_ndqn.spaces.observations import by_key, image_keys
 
@@ -18,7 +19,8 @@ def check_together(config: "Config") -> None:
     head = config.head
     if head["kind"] == "c51" and "v_min" in head and head["v_min"] >= head["v_max"]:
         raise ValueError(f"The v_min of head must be below its v_max. Got {head['v_min']} and {head['v_max']}.")
-    if config.loss != "huber" and head["kind"] in (("c51", "qr", "iqn") if config.loss == "mse" else ("c51",)):
+    refuses_mse = config.loss == "mse" and head["kind"] in HEADS_WITHOUT_MSE
+    if refuses_mse or (config.loss != "huber" and head["kind"] in HEADS_WITH_OWN_LOSS):
         raise ValueError(
             f"loss={config.loss!r} does not apply, as the {head['kind']} head has a loss of its own. "
             "Set loss='huber', which is the default."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from operator import or_
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_type_hints
 
 from pydantic import (
     AfterValidator,
@@ -103,6 +103,7 @@ class Kinds:
     """A union of TypedDicts that their key "kind" tells apart. The name of a kind stands for its defaults."""
 
     def __init__(self, *kinds: type) -> None:
+        self.names = [name for kind in kinds for name in get_args(get_type_hints(kind)["kind"])]
         self._union: Any = reduce(or_, (Annotated[kind, Group()] for kind in kinds))  # type: ignore[arg-type]
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:

@@ -34,8 +34,8 @@ class CallbackState:
     def __init__(self, callback: Any) -> None:
         self._callback = callback
         self._has_methods = hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
-        # A subclass that only inherits the methods may have added attributes, of which they know nothing.
-        self._states_all = self._has_methods and "state_dict" in vars(type(callback))
+        # In a subclass of another callback, the methods may know only the attributes of one of the two classes.
+        self._states_all = self._has_methods and type(callback).__bases__ in ((BaseCallback,), (RunHooks,))
         self._as_built = self._as_started = self._digests()
         self._state_of = cache(EnvState)
 

@@ -68,10 +68,16 @@ def for_zip(model: Model) -> Settings:
     return vars(model) | counters | {"_parts": run.saved_state()}
 
 
-def take_up_counters(model: object) -> None:
+def take_up_counters(model: Model) -> None:
     """Move into the Progress the counters that a load has left among the model's attributes."""
-    for name in views_of(type(model)).keys() & vars(model).keys():
-        setattr(model, name, vars(model).pop(name))
+    for name, counter in views_of(type(model)).items():
+        if getattr(type(model), name) is not counter:
+            raise TypeError(
+                f"{type(model).__name__} redefines {name}, which training would pass over. Assign it in a callback "
+                "instead, or for exploration set exploration_schedule."
+            )
+        if name in vars(model):
+            setattr(model, name, vars(model).pop(name))
 
 
 def configure(model: Model, config: Config, assigned: Collection[str] = ()) -> None:
@@ -176,9 +182,9 @@ def _assign_object(model: Model, name: str, value: object) -> None:
     model.training_run.use(vars(model)["env"], vars(model)["replay_buffer"])
 
 
-def _assign_policy(model: Model, name: str, policy: object) -> None:
+def _assign_policy(model: Model, name: str, policy: Any) -> None:
     """`torch.compile` wraps only a policy's `forward`, which no DQN calls. The option `compile` is for the update."""
-    vars(model)[name] = model.training_run.predictor.weights.policy = uncompiled(policy)
+    vars(model)[name] = model.training_run.predictor.weights.policy = uncompiled(policy)  # type: ignore[assignment]
 
 
 def _assign_seed(model: Model, name: str, seed: object) -> None:

@@ -27,6 +27,7 @@ class ReportedSource(Source):
     """Checks what the user reports, and gives it the form of a vector env's step. The `read` methods change nothing."""
 
     stores_raw = False
+    _obs: Observation | None  # where the episode stands, if one is under way
 
     def __init__(self, env: VecEnv, run: Run) -> None:
         self.env = env
@@ -69,7 +70,7 @@ class ReportedSource(Source):
         self._obs = deepcopy(obs)
 
     def end_episode(self) -> None:
-        self._obs: Observation | None = None
+        self._obs = None
         self._score = 0.0
         self._length = 0
 

@@ -37,7 +37,7 @@ class Rollout:
         self.steps, self.episodes = run.progress.unfinished_rollout or (0, 0)
         run.progress.unfinished_rollout = None
         self.was_stopped = False
-        self._locals = {"train_freq": length, "log_interval": log_interval, "action_noise": None}
+        self._locals: dict[str, object] = {"train_freq": length, "log_interval": log_interval, "action_noise": None}
 
     def collect(self, env: VecEnv, buffer: ReplayBuffer, warm_up: int) -> RolloutReturn:
         """Play the whole rollout. Unlike in SB3, the step on which a callback stops training is stored."""

@@ -73,6 +73,8 @@ class Crew(Protocol):
 class Run:
     """Builds a model's parts, from the `saved` states of a zip if it was loaded, and takes its steps and updates."""
 
+    replay: Replay
+
     def __init__(
         self, config: Config, site: build.Site, progress: Progress, choices: Choices, crew: Crew, saved: StateDict
     ) -> None:

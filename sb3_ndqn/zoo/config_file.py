@@ -37,7 +37,7 @@ def read_entry(source: str, env_id: str, is_atari: bool) -> Entry:
             f"{source} has no usable entry for {env_id}. It needs the env's id, or {fallback}, as a key with the "
             f"settings indented below it. Its keys are: {', '.join(map(str, entries)) or 'none'}."
         )
-    print(f"Loading hyperparameters from: {source}, entry {name!r}")
+    print(f"Loading hyperparameters from: {source}\nUsing its entry {name!r}")
     return dict(entries[name])
 
 

@@ -245,6 +245,22 @@ def test_the_state_of_a_users_callback_and_wrapper_comes_back(tmp_path):
     assert th.equal(weights(resumed), weights(whole))
 
 
+def test_a_subclass_with_its_own_state_keeps_that_of_its_base(tmp_path):
+    class Own(EvalCallback):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def best_after_a_run():
+        evaluation = Own(make_vec_env(SavingEnv), eval_freq=8, n_eval_episodes=1, verbose=0)
+        small_model(env=SavingEnv()).learn(14, [SnapshotCallback(tmp_path, steps=12, resume=True), evaluation])
+        return evaluation.best_mean_reward
+
+    assert best_after_a_run() == best_after_a_run() > -np.inf
+
+
 def test_a_folder_serves_one_call_of_learn(tmp_path):
     snapshots = SnapshotCallback(tmp_path, resume=True)
     model = small_model().learn(8, snapshots)
