@@ -243,7 +243,7 @@ class NDQN(OffPolicyAlgorithm):
 
         :param total_timesteps: The steps to take, counted over all envs
         :param callback: One of SB3's callbacks, a list of them, or a function
-        :param log_interval: The episodes between two entries of the log
+        :param log_interval: The episodes between two entries of the log. A step of all envs makes at most one.
         :param tb_log_name: The name of the run's TensorBoard folder
         :param reset_num_timesteps: Whether to count from step 0 again. Pass False to go on with an earlier run.
         :param progress_bar: Whether to show one

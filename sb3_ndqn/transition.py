@@ -8,9 +8,10 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_ndqn.aliases import Info
+from sb3_ndqn.infos import TIMEOUT, eventful
 from sb3_ndqn.spaces.observations import Observation
 
-Infos = list[Info]
+Infos = list[Info]  # or a LazyInfos, so code that runs at each step reads them through `eventful`
 ACTOR_KEY = "ndqn_actor"  # in the infos of a step that an actor took
 
 
@@ -37,7 +38,11 @@ class Transition(NamedTuple):
 
     @property
     def timeouts(self) -> np.ndarray:
-        return np.array([info.get("TimeLimit.truncated", False) for info in self.infos], bool)
+        flags = np.zeros(len(self.infos), bool)
+        for env, info in eventful(self.infos):
+            if info.get(TIMEOUT):
+                flags[env] = True
+        return flags
 
     def take(self, rows: slice | np.ndarray) -> "Transition":
         return map_fields(lambda field: field[rows], self)

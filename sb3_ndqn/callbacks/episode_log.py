@@ -7,6 +7,7 @@ import numpy as np
 
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.envs.vec_envs import warn_without_monitor
+from sb3_ndqn.infos import eventful
 from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.persistence.episode_file import EpisodeFile
@@ -57,7 +58,7 @@ class EpisodeLog(RunHooks):
         if (max_q := model.training_run.player.max_q) is not None:
             q_sums += max_q
             q_steps += 1
-        if rows := [self._finish(actor["number"], env, info) for env, info in enumerate(infos) if "episode" in info]:
+        if rows := [self._finish(actor["number"], env, info) for env, info in eventful(infos) if "episode" in info]:
             self._write(rows)
         return True
 

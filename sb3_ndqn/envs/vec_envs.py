@@ -64,10 +64,10 @@ def final_observations(
     obs: Observation, dones: np.ndarray, infos: Infos, convert: Callable[[Any], Any] | None = None
 ) -> Observation:
     """Return where the step led each env. In `obs`, those that ended have already been reset."""
-    if not any(dones.tolist()):
+    if not (ended := dones.nonzero()[0].tolist()):
         return obs
     parts = {key: part.copy() for key, part in by_key(obs).items()}
-    for index in np.flatnonzero(dones):
+    for index in ended:
         final = infos[index].get("terminal_observation")
         if final is not None:
             final = by_key(final if convert is None else convert(final))

@@ -16,9 +16,10 @@ from sb3_ndqn.envs.masks import SOME_INFOS_LACK_MASKS, MaskReader, find_masks
 from sb3_ndqn.envs.source import EnvFailedError, Outcome, Source
 from sb3_ndqn.envs.state.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.envs.vec_envs import final_observations
+from sb3_ndqn.infos import TIMEOUT, eventful
 from sb3_ndqn.spaces.actions import Actions, choice_counts
 from sb3_ndqn.spaces.masks import FINAL_KEY, Masks, mask_in, mask_keys, require_legal_action
-from sb3_ndqn.spaces.observations import Observation, all_finite, by_key
+from sb3_ndqn.spaces.observations import FEW, Observation, all_finite, by_key
 from sb3_ndqn.transition import Transition
 
 _FROM_ENV = "ndqn_came_from_env"  # marks an exception, which keeps its type so that users can catch their env's own
@@ -105,7 +106,7 @@ class VecEnvSource(Source):
                 if mask_in(infos[0]) is not None:
                     raise ValueError(SOME_INFOS_LACK_MASKS)
                 return Transition(obs, actions, rewards, next_obs, dones, infos), arrived
-            self._awaiting_reset = [at for at, info in enumerate(infos) if info.get(PHASE) in (TERMINATED, TRUNCATED)]
+            self._awaiting_reset = [at for at, info in eventful(infos) if info.get(PHASE) in (TERMINATED, TRUNCATED)]
             next_masks = self._legal_after(next_obs, infos)
             return Transition(obs, actions, rewards, next_obs, dones, infos, self._acted_under, next_masks), arrived
         except Exception as error:
@@ -121,7 +122,10 @@ class VecEnvSource(Source):
     def _require_choices(self, obs: Observation, when: str) -> None:
         """Refuse numbers outside a discrete space, for which the network has no input."""
         for key, counts in self._choices.items():
-            for env, row in enumerate(by_key(obs)[key].reshape(self.env.num_envs, -1).tolist()):
+            rows = by_key(obs)[key].reshape(self.env.num_envs, -1)
+            if rows.size > FEW and rows.min() >= 0 and (rows < counts).all():
+                continue
+            for env, row in enumerate(rows.tolist()):
                 if min(row) < 0 or any(map(operator.ge, row, counts)):
                     where = f" (key {key!r})" if isinstance(obs, dict) else ""
                     raise ValueError(
@@ -136,8 +140,8 @@ class VecEnvSource(Source):
 
     def _legal_after(self, next_obs: Observation, infos: list[Info]) -> np.ndarray:
         legal = self._legal(next_obs)
-        for index, info in enumerate(infos if self._masks.source is not None else ()):
-            if info.get("TimeLimit.truncated") or FINAL_KEY in info:  # the env's present mask is the next episode's
+        for index, info in eventful(infos) if self._masks.source is not None else ():
+            if info.get(TIMEOUT) or FINAL_KEY in info:  # the env's present mask is the next episode's
                 mask = self._reader.final_mask(index, info)
                 legal[index] = False if mask is None else self._masks.legal(mask, 1)[0]
                 if mask is None:

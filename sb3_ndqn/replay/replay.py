@@ -38,7 +38,7 @@ class Replay:
 
     def add(self, step: Transition) -> None:
         actions = self.actions.from_index(step.actions)
-        self.buffer.add(step.obs, step.next_obs, actions, step.rewards, step.dones, step.infos)
+        self.buffer.add(step.obs, step.next_obs, actions, step.rewards, step.dones, list(step.infos))
 
     def end_episodes(self) -> None:
         """Note that the envs were reset, so that no return runs from the newest transition into the next."""
@@ -93,7 +93,7 @@ class OwnReplay(Replay):
         if not buffer.overrides("add"):
             buffer.store(step)
         else:
-            super().add(step._replace(infos=list(step.infos)))
+            super().add(step)
             if buffer.written == written:  # the user's `add` has left this step out, so the newest row is another's
                 return
             buffer.annotate(step)

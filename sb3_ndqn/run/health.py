@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.config.options import Config
 from sb3_ndqn.envs.vec_envs import members_have
+from sb3_ndqn.infos import eventful
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
 # Values have diverged beyond all of these.
@@ -62,12 +63,13 @@ class ScoreWatch:
             if len(self.random) < 10 * _MOST_GAMES:
                 self.random.append(float(game["r"]))
 
-    def see(self, game: Info, step: int, total: float, env: VecEnv | None) -> None:
+    def see(self, games: list[Info], step: int, total: float, env: VecEnv | None) -> None:
         if self.is_settled or step < total / 4:
             return
-        self.recent.append(float(game["r"]))
-        self.games += 1
-        if self.games % _GAMES_PER_LOOK or step < max(total / 2, _FEWEST_STEPS) or not self._is_clearly_worse():
+        self.recent.extend([float(game["r"]) for game in games])
+        self.games += len(games)
+        is_due = self.games % _GAMES_PER_LOOK < len(games)
+        if not is_due or step < max(total / 2, _FEWEST_STEPS) or not self._is_clearly_worse():
             return
         self.is_settled = True
         if env is None or not (members_have(env, _OPT_OUT) and any(env.get_attr(_OPT_OUT))):
@@ -83,6 +85,8 @@ class ScoreWatch:
         # If most of the warm-up went into games that outlasted it, those that ended are the short ones: no fair sample.
         is_fair = 2 * self.random_steps >= self.warm_up_steps
         if not is_fair or len(self.random) < _FEWEST_RANDOM_GAMES or len(self.recent) < _FEWEST_GAMES:
+            return False
+        if sum(self.recent) / len(self.recent) >= sum(self.random) / len(self.random):  # the usual case, seen quickly
             return False
         random, recent = np.array(self.random), np.array(self.recent)
         random_error = random.std(ddof=1) / math.sqrt(len(random)) + 1e-6 * abs(random.mean())
@@ -105,12 +109,11 @@ class Health:
     def see_step(
         self, infos: list[Info], step: int, learning_starts: int, epsilon: float, total: float, env: VecEnv | None
     ) -> None:
-        games = [info["episode"] for info in infos if "episode" in info]
+        games = [info["episode"] for _, info in eventful(infos) if "episode" in info]
         if step <= learning_starts or (epsilon >= _MOSTLY_RANDOM and not self.scores.games):
             self.scores.see_warm_up(games, step)
-        else:
-            for game in games:
-                self.scores.see(game, step, total, env)
+        elif games:
+            self.scores.see(games, step, total, env)
 
     def state_dict(self) -> StateDict:
         return {"limit": self.values.limit, "scores": vars(self.scores) | {"recent": list(self.scores.recent)}}

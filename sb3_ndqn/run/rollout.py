@@ -80,10 +80,12 @@ class Rollout:
     def store(self, choice: Choice, outcome: Outcome, buffer: ReplayBuffer) -> None:
         progress = self._run.progress
         self._stepper.observe(choice.buffer_actions, outcome, buffer)
-        for _ in range(outcome.dones.tolist().count(True)):
-            self.episodes += 1
-            progress.episodes += 1
-            if self._log_interval and progress.episodes % self._log_interval == 0:
+        if ended := len(outcome.dones.nonzero()[0]):
+            self.episodes += ended
+            progress.episodes += ended
+            if (
+                self._log_interval and progress.episodes % self._log_interval < ended
+            ):  # a second entry would be the same
                 self._model.dump_logs()
         self._run.clock.lap("store")
 

@@ -84,7 +84,7 @@ CASES = {
 }
 FURTHER_CASES = {
     "cartpole-torch": Case(partial(rate_in_python, backend="torch"), 5000),
-    "cartpole-1024-envs": Case(partial(rate_in_python, vector_envs=1024), 200_000),
+    "cartpole-1024-envs": Case(partial(rate_in_python, vector_envs=1024, train_freq=1, batch_size=512), 200_000),
     "cartpole-qr": Case(partial(rate_in_python, head="qr"), 3000),
     "cartpole-rainbow": Case(partial(rate_in_python, head="c51", noisy=True, prioritized=True), 3000),
     "cartpole-recurrent": Case(partial(rate_in_python, recurrent=True), 1500),

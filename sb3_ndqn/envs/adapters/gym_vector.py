@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import gymnasium as gym
@@ -15,16 +16,17 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_ndqn.aliases import Info
+from sb3_ndqn.envs.adapters.batched_infos import BatchedInfos
 from sb3_ndqn.envs.adapters.plain_spaces import in_space
 from sb3_ndqn.envs.vec_envs import call_intercepting, layers_of
+from sb3_ndqn.infos import TIMEOUT, LazyInfos
 from sb3_ndqn.spaces.layout import Layout
 from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, flags_in, mask_in
-from sb3_ndqn.spaces.observations import Observation, by_key, from_keys
-from sb3_ndqn.transition import Infos
+from sb3_ndqn.spaces.observations import Observation, by_key
 
 PHASE = "autoreset_phase"  # in each info of an env that spends a step on each reset: one of the four below
 RUNNING, TERMINATED, TRUNCATED, RESETTING = "running", "terminated", "truncated", "resetting"
-_TIMEOUT = "TimeLimit.truncated"
+_EVENTS = ("episode", TIMEOUT, FINAL_KEY)  # the keys that training looks for in the info of any env
 
 
 class GymVecEnv(VecEnv):
@@ -55,7 +57,7 @@ class GymVecEnv(VecEnv):
 
     def reset(self) -> Observation:
         obs, infos = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
-        self.reset_infos = _split(infos, self.num_envs)
+        self.reset_infos = BatchedInfos(infos, self.num_envs).split(range(self.num_envs))
         self._first_mask = deepcopy(mask_in(self.reset_infos[0]))
         self._reset_seeds()
         self._reset_options()
@@ -68,68 +70,106 @@ class GymVecEnv(VecEnv):
         self._actions = actions if columns is None else concatenate(space, actions, columns)
 
     def step_wait(self) -> Any:
-        batch, rewards, terminated, truncated, batched_infos = self.vector_env.step(self._actions)
-        obs, infos = self._converted(batch), _split(batched_infos, self.num_envs)
-        terminated, dones = np.array(terminated, bool), np.logical_or(terminated, truncated)
-        rewards = np.array(rewards, np.float64)
-        rewards[list(self._unreported)] = 0
-        self._scores += rewards
+        batch, rewards, terminated, truncated, batched = self.vector_env.step(self._actions)
+        obs, infos = self._converted(batch), BatchedInfos(batched, self.num_envs)
+        rewards, terminated = np.array(rewards, np.float64), np.asarray(terminated, bool)
+        dones = terminated | np.asarray(truncated, bool)
         self._lengths += 1
-        for index in np.flatnonzero(dones).tolist():
-            infos[index] = self._last_info(index, obs, infos[index], not terminated[index])
+        if self._unreported:
+            resetting = np.array(list(self._unreported))
+            rewards[resetting], dones[resetting], self._lengths[resetting] = 0, False, 0
+        self._scores += rewards
+        ends = self._last_infos(dones.nonzero()[0], terminated, obs, infos)
         if self._is_late:
-            dones = self._report_late(infos, dones)
-        elif self._mode is not AutoresetMode.SAME_STEP and dones.any():
+            dones = np.zeros(self.num_envs, bool)
+            dones[list(self._unreported)] = True
+            ends = self._report_late(ends, infos)
+        elif self._mode is not AutoresetMode.SAME_STEP and ends:
             self._reset_members(obs, dones)
-        for info in infos:
-            info.setdefault(_TIMEOUT, False)
-        return obs, rewards.astype(np.float32), dones, infos
+        return obs, rewards.astype(np.float32), dones, self._lazy(infos, ends)
 
-    def _last_info(self, index: int, obs: Observation, info: Info, is_timeout: bool) -> Info:
+    def _lazy(self, infos: BatchedInfos, ends: dict[int, Info]) -> LazyInfos:
+        """Build only the dicts that training reads at each step. The first env's shows which keys all of them have."""
+        defaults: Info = {PHASE: RUNNING, TIMEOUT: False} if self._is_late else {TIMEOUT: False}
+        others = list(({0} | infos.envs_with(_EVENTS)) - ends.keys())
+        ready = ends | dict(zip(others, infos.split(others, defaults), strict=True))
+        in_order = {env: ready[env] for env in sorted(ready)}
+        return LazyInfos(self.num_envs, in_order, partial(infos.split, range(self.num_envs), defaults))
+
+    def _last_infos(
+        self, ended: np.ndarray, terminated: np.ndarray, obs: Observation, infos: BatchedInfos
+    ) -> dict[int, Info]:
+        """Return the info of each env that has ended, as SB3 would give it."""
+        if not (envs := ended.tolist()):
+            return {}
+        ends = dict(zip(envs, infos.split(envs), strict=True))
+        timeouts = (~terminated[ended]).tolist()
         if self._mode is AutoresetMode.SAME_STEP:
-            if "final_obs" not in info:
-                raise ValueError(
-                    "The vector env declares AutoresetMode.SAME_STEP, but an episode ended without info['final_obs']. "
-                    "Add that, or correct metadata['autoreset_mode']."
-                )
-            final, self.reset_infos[index] = self._converted(info.pop("final_obs")), info
-            info = info.pop("final_info", {}) | {key: info.pop(key) for key in ("episode",) if key in info}
-            if self._own_mask_method is not None:  # the mask that a member reported may allow too much
-                info.pop(FINAL_KEY, None)
+            finals = [self._final_in(info) for info in ends.values()]
+            ends = {env: self._before_reset(env, info) for env, info in ends.items()}
         else:
-            final = from_keys({key: part[index].copy() for key, part in by_key(obs).items()})
-            if is_timeout and self._has_mask_method and (self._own_mask_method is not None or FINAL_KEY not in info):
-                info[FINAL_KEY] = self.env_method(METHOD)[index]
+            finals = _rows(obs, ended)
+            if self._has_mask_method:
+                self._add_final_masks({env: ends[env] for env in compress(envs, timeouts)})
         # The env's own record lies under any reward wrappers. But a partial reset clears that of all members.
-        if "episode" not in info or self._mode is AutoresetMode.DISABLED:
-            seconds = round(time.time() - self._started, 6)
-            info["episode"] = {"r": float(self._scores[index]), "l": int(self._lengths[index]), "t": seconds}
-        self._scores[index] = self._lengths[index] = 0
-        return info | {"terminal_observation": final, _TIMEOUT: is_timeout}
+        trusts_record = self._mode is not AutoresetMode.DISABLED
+        seconds = round(time.time() - self._started, 6)
+        scores, lengths = self._scores[ended].tolist(), self._lengths[ended].tolist()
+        for info, final, is_timeout, score, length in zip(
+            ends.values(), finals, timeouts, scores, lengths, strict=True
+        ):
+            if not (trusts_record and "episode" in info):
+                info["episode"] = {"r": score, "l": length, "t": seconds}
+            info["terminal_observation"] = final
+            info[TIMEOUT] = is_timeout
+        self._scores[ended] = self._lengths[ended] = 0
+        return ends
+
+    def _final_in(self, info: Info) -> Observation:
+        if "final_obs" not in info:
+            raise ValueError(
+                "The vector env declares AutoresetMode.SAME_STEP, but an episode ended without info['final_obs']. "
+                "Add that, or correct metadata['autoreset_mode']."
+            )
+        return self._converted(info.pop("final_obs"))
+
+    def _before_reset(self, env: int, info: Info) -> Info:
+        """Keep the info of a reset in `SAME_STEP` mode, and return that of the step, which lies within it."""
+        self.reset_infos[env] = info
+        last = info.pop("final_info", {}) | {key: info.pop(key) for key in ("episode",) if key in info}
+        if self._own_mask_method is not None:  # the mask that a member reported may allow too much
+            last.pop(FINAL_KEY, None)
+        return last
+
+    def _add_final_masks(self, timed_out: dict[int, Info]) -> None:
+        lacking = [env for env, info in timed_out.items() if self._own_mask_method is not None or FINAL_KEY not in info]
+        masks = self.env_method(METHOD) if lacking else []
+        for env in lacking:
+            timed_out[env][FINAL_KEY] = masks[env]
 
     def _reset_members(self, obs: Observation, dones: np.ndarray) -> None:
         """Reset the envs that are done. Gymnasium would give them an empty dict as options, and not None."""
         reset = partial(self.vector_env.reset, options=_NoneIfEmpty(reset_mask=dones.copy()))
-        batch, batched_infos = call_intercepting(reset, self.envs_in_process, "reset", _reset_plainly)
+        batch, batched = call_intercepting(reset, self.envs_in_process, "reset", _reset_plainly)
         for key, part in by_key(self._converted(batch)).items():
             by_key(obs)[key][dones] = part[dones]
-        for index, info in enumerate(_split(batched_infos, self.num_envs)):
-            if dones[index]:
-                self.reset_infos[index] = info
+        self._note_resets(np.flatnonzero(dones).tolist(), BatchedInfos(batched, self.num_envs))
 
-    def _report_late(self, infos: Infos, ended: np.ndarray) -> np.ndarray:
-        dones = np.zeros(self.num_envs, bool)
-        for index, info in enumerate(infos):
-            if index in self._unreported:
-                self.reset_infos[index], self._lengths[index], dones[index] = info, 0, True
-                infos[index] = self._unreported.pop(index) | {PHASE: RESETTING}
-            elif ended[index]:
-                self._unreported[index] = info
-                infos[index] = {PHASE: TRUNCATED if info[_TIMEOUT] else TERMINATED}
-                infos[index] |= self._masks_while_waiting(info)
-            else:
-                info[PHASE] = RUNNING
-        return dones
+    def _note_resets(self, envs: Sequence[int], infos: BatchedInfos) -> None:
+        for env, info in zip(envs, infos.split(envs), strict=True):
+            self.reset_infos[env] = info
+
+    def _report_late(self, ends: dict[int, Info], infos: BatchedInfos) -> dict[int, Info]:
+        """Hold back this step's ends. Return the infos of their envs, and of those whose reset this step was."""
+        reported, self._unreported = self._unreported, ends
+        self._note_resets(list(reported), infos)
+        for info in reported.values():
+            info[PHASE] = RESETTING
+        for env, info in ends.items():
+            reported[env] = {PHASE: TRUNCATED if info[TIMEOUT] else TERMINATED, TIMEOUT: False}
+            if FINAL_KEY in info or self._first_mask is not None:
+                reported[env] |= self._masks_while_waiting(info)
+        return reported
 
     def _masks_while_waiting(self, info: Info) -> Info:
         """Return the last state's mask, all false if unknown, and any valid one for the action that a reset ignores."""
@@ -191,6 +231,13 @@ class GymVecEnv(VecEnv):
             raise ValueError("A vector env of Gymnasium's addresses all its envs at once. Leave out indices.")
 
 
+def _rows(obs: Observation, envs: np.ndarray) -> list[Observation]:
+    """Return a copy of the observation of each of these envs."""
+    if not isinstance(obs, dict):
+        return list(obs[envs])
+    return [dict(zip(obs, parts, strict=True)) for parts in zip(*(part[envs] for part in obs.values()), strict=True)]
+
+
 def _reset_plainly(_: gym.Env, reset: Callable[..., Any], seed: int | None = None, options: Info | None = None) -> Any:
     return reset(seed=seed, options=options or None)
 
@@ -208,23 +255,3 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
     if env.metadata is not env.unwrapped.metadata:  # a wrapper has declared its own
         return AutoresetMode(declared)
     return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
-
-
-def _split(infos: Any, count: int) -> Infos:
-    """Make an info for each env. Gymnasium has a column for each key, and under `_key` the envs that gave it."""
-    if not isinstance(infos, dict):
-        return deepcopy(list(infos))
-    rows: Infos = [{} for _ in range(count)]
-    for key, column in infos.items():
-        if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
-            continue
-        if isinstance(column, dict):
-            column = _split(column, count)
-        elif isinstance(column, np.ndarray) and column.shape[:1] == (count,):
-            column = column.copy()
-        elif not isinstance(column, list | tuple) or len(column) != count:
-            column = [column] * count
-        given = infos.get(f"_{key}")
-        for index in range(count) if given is None else np.flatnonzero(given):
-            rows[index][key] = column[index]
-    return rows
