@@ -9,7 +9,7 @@ from torch import nn
 from sb3_ndqn.native.network import CompiledNetwork
 from sb3_ndqn.networks.network import Random
 
-_MAX_ROWS = 256  # torch's overhead no longer matters there, and it has all the cores
+_MAX_ROWS, _MAX_NUMBERS = 4096, 2**23  # of a batch. Beyond them torch is as quick, and keeps no memory afterwards.
 _MAX_CHANGED_IMAGES = 1.5  # the differing pixels of a batch, in whole images, up to which the kernels are faster
 
 
@@ -29,7 +29,9 @@ class Evaluator:
             if self._compiled is None or not self._compiled.watch.follows(network):
                 self._compiled = CompiledNetwork(network)
             compiled = self._compiled
-            if compiled.lacking or (rows := compiled.rows(batch)) is None or len(rows) > _MAX_ROWS:
+            if compiled.lacking or (rows := compiled.rows(batch)) is None:
+                return None
+            if len(rows) > _MAX_ROWS or rows.size > _MAX_NUMBERS:
                 return None
             background, density = compiled.rows.background(rows)
             if density * len(rows) > _MAX_CHANGED_IMAGES:
