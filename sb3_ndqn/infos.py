@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, cast
 
-import numpy as np
-
 from sb3_ndqn.aliases import Info
 
 TIMEOUT = "TimeLimit.truncated"
@@ -38,8 +36,8 @@ class LazyInfos(UserList):
         return list
 
     def __getitem__(self, index: Any) -> Any:
-        if self.ready and isinstance(index, int | np.integer) and index in self.ready:
-            return self.ready[int(index)]
+        if self.ready and type(index) is not slice and index in self.ready:
+            return self.ready[index]
         return self.data[index]
 
     def __len__(self) -> int:

@@ -11,7 +11,7 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor, is_vecenv_wrapped
 
-from sb3_ndqn.spaces.observations import Observation, by_key, from_keys
+from sb3_ndqn.spaces.observations import Observation
 from sb3_ndqn.transition import Infos
 
 
@@ -66,14 +66,19 @@ def final_observations(
     """Return where the step led each env. In `obs`, those that ended have already been reset."""
     if not (ended := dones.nonzero()[0].tolist()):
         return obs
-    parts = {key: part.copy() for key, part in by_key(obs).items()}
-    for index in ended:
-        final = infos[index].get("terminal_observation")
-        if final is not None:
-            final = by_key(final if convert is None else convert(final))
-            for key, part in parts.items():
-                part[index] = final[key]
-    return from_keys(parts)
+    finals = {env: final for env in ended if (final := infos[env].get("terminal_observation")) is not None}
+    if convert is not None:
+        finals = {env: convert(final) for env, final in finals.items()}
+    if isinstance(obs, dict):
+        return {key: _with_rows(part, {env: finals[env][key] for env in finals}) for key, part in obs.items()}
+    return _with_rows(obs, finals)
+
+
+def _with_rows(batch: np.ndarray, rows: dict[int, np.ndarray]) -> np.ndarray:
+    batch = batch.copy()
+    for env, row in rows.items():
+        batch[env] = row
+    return batch
 
 
 def has_monitor(env: VecEnv) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ndqn.aliases import Info
-from sb3_ndqn.envs.adapters.gym_vector import PHASE, RESETTING, RUNNING, TRUNCATED
+from sb3_ndqn.envs.adapters.gym_vector import PHASE, RESETTING, RUNNING, TERMINATED, TRUNCATED
 from sb3_ndqn.infos import TIMEOUT, LazyInfos, eventful
 from sb3_ndqn.transition import Infos, Transition, map_fields
 
@@ -76,14 +76,17 @@ def _with_ends(transition: Transition) -> tuple[Transition, np.ndarray]:
 
     The infos become two columns: whether each env met a time limit, and the infos of the whole step.
     """
-    phases = [(env, info[PHASE]) for env, info in eventful(transition.infos) if info[PHASE] != RUNNING]
-    dones, timeouts = transition.dones.astype(bool), transition.timeouts
+    dones, timeouts = transition.dones.astype(bool), np.zeros(len(transition.dones), bool)
     resetting = []
-    for env, phase in phases:
-        if phase == RESETTING:
+    for env, info in eventful(transition.infos):
+        if (phase := info[PHASE]) == RESETTING:
             resetting.append(env)
-        else:
-            dones[env], timeouts[env] = True, phase == TRUNCATED
+        elif phase == TERMINATED:
+            dones[env] = True
+        elif phase == TRUNCATED:
+            dones[env] = timeouts[env] = True
+        elif info.get(TIMEOUT):
+            timeouts[env] = True
     origins = np.empty(len(dones), object)
     origins.fill(transition.infos)
     columns: Any = {"timeout": timeouts, "origin": origins}
