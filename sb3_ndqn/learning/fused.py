@@ -32,7 +32,7 @@ def is_fusable(config: Config) -> bool:
 
 
 class FusedUpdates:
-    """Makes jobs as `Updates` does, and hands `fallback` the batches that the kernels cannot take, or not quickly."""
+    """Makes jobs as `Updates` does, and hands `fallback` the batches that the kernels cannot take."""
 
     def __init__(self, config: Config, fallback: Updates, metrics: Metrics, clock: PhaseClock) -> None:
         self._fallback, self._metrics, self._clock = fallback, metrics, clock
@@ -62,9 +62,9 @@ class FusedUpdates:
                 if self._shift:
                     obs, following = (rows.shifted(each, draw_offsets(size, self._shift, rng)) for each in batch[:2])
                     batch = batch._replace(obs=obs, next_obs=following)
-                background, density = rows.background(batch.obs)
+                background = rows.background(batch.obs)
             self._clock.lap("sample")
-            if batch is None or density > native.MAX_DENSITY:
+            if batch is None:
                 yield from self._fallback.jobs_for(self._fallback.torch, interleaved(as_sample()), merged, rng)
             else:
                 updates = partial(engine.fused_updates, batch, rule, background, size)

@@ -15,9 +15,6 @@ from sb3_ndqn.networks.augment import draw_offsets
 from sb3_ndqn.networks.network import Draws
 from sb3_ndqn.networks.torch_private import q_net_of, target_of
 
-# The share of pixels off the background up to which the kernels are clearly ahead of torch's dense convolutions.
-MAX_DENSITY = 0.25
-
 
 class NativeEngine:
     """The kernels compute the layers and Adam. Autograd brings the gradient of any loss as far as their last layer."""
@@ -51,11 +48,11 @@ class NativeEngine:
             return None
         if shift:
             rows = self.online.rows.shifted(rows, draw_offsets(len(rows), shift, rng))
-        return th.from_numpy(rows) if self.online.rows.background(rows)[1] <= MAX_DENSITY else None
+        return th.from_numpy(rows)
 
     def forward(self, network: nn.Module, inputs: Tensor, draws: Draws) -> Tensor:
         compiled, rows = self.target if network is self.target.network else self.online, inputs.numpy()
-        results = th.from_numpy(compiled.forward(rows, compiled.rows.background(rows)[0], th.is_grad_enabled()))
+        results = th.from_numpy(compiled.forward(rows, compiled.rows.background(rows), th.is_grad_enabled()))
         if th.is_grad_enabled():
             self._results = results.requires_grad_()
         return compiled.finish(results, draws)

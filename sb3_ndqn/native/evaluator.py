@@ -10,7 +10,6 @@ from sb3_ndqn.native.network import CompiledNetwork
 from sb3_ndqn.networks.network import Random
 
 _MAX_ROWS, _MAX_NUMBERS = 4096, 2**23  # of a batch. Beyond them torch is as quick, and keeps no memory afterwards.
-_MAX_CHANGED_IMAGES = 1.5  # the differing pixels of a batch, in whole images, up to which the kernels are faster
 
 
 class Evaluator:
@@ -33,10 +32,7 @@ class Evaluator:
                 return None
             if len(rows) > _MAX_ROWS or rows.size > _MAX_NUMBERS:
                 return None
-            background, density = compiled.rows.background(rows)
-            if density * len(rows) > _MAX_CHANGED_IMAGES:
-                return None
-            results = compiled.forward(rows, background)
+            results = compiled.forward(rows, compiled.rows.background(rows))
         own = compiled.network
         if compiled.is_scalar:  # the usual case needs nothing of torch's
             units = compiled.value_units

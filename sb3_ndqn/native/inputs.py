@@ -33,11 +33,11 @@ class RowMaker:
             np.maximum(np.minimum(rows, INPUT_LIMIT, out=rows), -INPUT_LIMIT, out=rows)
         return _writable(rows.astype(np.float32, copy=False))
 
-    def background(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
-        """Return what most of the images show at each pixel, and the share of their pixels that differ from that."""
+    def background(self, rows: np.ndarray) -> np.ndarray:
+        """Return what most of the images show at each pixel."""
         if not self.are_images:
-            return _NO_BACKGROUND, 0.0
-        return find_background(rows) if len(rows) > 1 else (rows[0], 0.0)
+            return _NO_BACKGROUND
+        return find_background(rows) if len(rows) > 1 else rows[0]
 
     def shifted(self, rows: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         images = rows.reshape(-1, *self._inputs.image_shape)
@@ -71,9 +71,10 @@ class RowMaker:
         return _writable(images).reshape(len(images), -1) if images.shape[1:] == (channels, height, width) else None
 
 
-def find_background(images: np.ndarray) -> tuple[np.ndarray, float]:
+def find_background(images: np.ndarray) -> np.ndarray:
     background, votes = np.empty((2, images.shape[1]), np.uint8)
-    return background, kernels("pixels").find_background(images, background, votes)
+    kernels("pixels").find_background(images, background, votes)
+    return background
 
 
 def _writable(array: np.ndarray) -> np.ndarray:

@@ -10,6 +10,9 @@ import numpy as np
 
 LANES = 16
 TILE = 64  # the inputs that one word of bits can mark
+PARTS = 8  # the tasks that a batch of images is split into, whatever the number of threads
+CHUNK = 8  # the images that go through a convolution together
+PLANES = 4  # the channels of an image that are read together
 LINEAR, NORM, DUELING = range(3)
 _SPAN = (np.int64, 2)
 
@@ -27,14 +30,17 @@ LAYER = _record(
 )
 # A site is a place in an image or a feature map. `fan` lists the output sites and taps that each input site feeds.
 # `sites` has a row's count of sites that differ from the background, and then those sites.
-# The last convolution also writes to `flat`. The first reads a pixel as (byte - `centre`) * `scale`, and finds
-# an output site's pixels at its entry in `corners` plus each of the `offsets`. If it pads, those lie in a second copy
-# of the image, which is `padded_size` long and has its `lines` at these places.
+# A site's inputs lie at its place plus each of the `offsets`, and meet the `packed` weights at the `packed_rows`. Going
+# back, the `out_offsets` meet the `reverse` weights at the `reverse_rows`. The last convolution may write to `flat`.
+# The first reads a pixel as (byte - `centre`) * `scale` into `pixels`. There its `offsets` span all taps, from an
+# output site's entry in `corners`. If it pads, those lie in a second copy of the image, which is `padded_size` long and
+# has its `lines` at these places. Each of the PARTS has its own share of `links`, `pixels`, `d_packed` and `d_shared`.
 CONV = _record(
-    "in_channels out_channels in_sites out_sites taps fan_pitch site_step channel_step flat_pitch padded_size",
+    "in_channels out_channels in_sites out_sites taps tap_size fan_pitch site_step channel_step flat_pitch "
+    "padded_size reads_floats",
     "scale",
-    "weight bias d_weight d_bias packed d_packed fan y dy sites touched background flat d_flat "
-    "centre corners offsets lines",
+    "weight bias d_weight d_bias packed reverse d_packed y dy d_shared background sites touched fan links flat d_flat "
+    "offsets packed_rows out_offsets reverse_rows pixels centre corners site_rows lines",
 )
 PIECE = _record("is_first", "squared_norm", "value gradient mean square step")  # of a parameter
 

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from torch import Tensor, nn
 
+from sb3_ndqn.native.convolutions import MISFIT, Convolution, Maps
 from sb3_ndqn.native.records import CONV, DUELING, LANES, LAYER, LINEAR, MAX_THREADS, NORM, TILE, padded
 from sb3_ndqn.native.support import UnsupportedError, require
 from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.operations import Operation, Operations
 
 Span = tuple[int, int]
-_MISFIT = "layers whose shapes do not fit together"
 # The kernels of conv and norm end in a ReLU. That of linear needs one before it, as an input of 0 gets no gradient.
 _MAY_FOLLOW = {
     "pad": {"observation", "relu"},
@@ -47,13 +46,6 @@ class Activations(NamedTuple):
     is_relative: bool = False  # whether the rows are differences from row 0, which is the background's
 
 
-class _Maps(NamedTuple):
-    """Images, or the result of a convolution."""
-
-    shape: tuple[int, ...]  # channels, height, width
-    margins: tuple[int, ...] = (0, 0, 0, 0)  # the zeros to the left, to the right, above and below
-
-
 class Workspace:
     """Serves passes of up to `rows` observations. Given `gradients`, one for each parameter, it can also go backward.
 
@@ -70,7 +62,7 @@ class Workspace:
         self._layers: list[dict[str, Any]] = []
         self._convs: list[dict[str, Any]] = []
         kinds = dict.fromkeys(inputs.spaces, "observation")
-        results: dict[str, Any] = {key: _Maps(inputs.image_shape) if inputs.image_keys else key for key in kinds}
+        results: dict[str, Any] = {key: Maps(inputs.image_shape) if inputs.image_keys else key for key in kinds}
         for operation in operations:
             require(operation.kind in _MAY_FOLLOW, operation.text)
             follows = {kinds.get(name) for name in operation.inputs} <= _MAY_FOLLOW[operation.kind]
@@ -81,20 +73,19 @@ class Workspace:
         self.outputs: Activations = results[operation.name]
         self.layers = _table(LAYER, self._layers)
         self.convs = _table(CONV, self._convs) if self._convs else None
-        pixels = inputs.flat_width + self._convs[0]["padded_size"] if self._convs else 0
-        scratch = padded(max((TILE + 1) * (TILE + padded(rows + 2)), pixels))
+        scratch = padded((TILE + 1) * (TILE + padded(rows + 2)))
         self.scratches = self._new(MAX_THREADS * scratch).numpy().reshape(MAX_THREADS, scratch)
 
     def _add(self, operation: Operation, *sources: Any) -> object:
         """Return the operation's result. A part of the observation that is no image stands for itself, by its key."""
         layer = operation.layer
         match operation.kind, *sources:
-            case "pad", _Maps(shape):
+            case "pad", Maps(shape):
                 require(len(layer.padding) == 4 and min(layer.padding) >= 0, f"the padding {layer.padding}")
-                return _Maps(shape, layer.padding)
-            case "conv", _Maps() as maps:
+                return Maps(shape, layer.padding)
+            case "conv", Maps() as maps:
                 return self._add_conv(layer, maps)
-            case "flatten" | "flatten_channels_last", _Maps() as maps:
+            case "flatten" | "flatten_channels_last", Maps() as maps:
                 require(self._convs, "images without convolutions")
                 return self._add_flatten(maps, is_channels_last=operation.kind != "flatten")
             case "join", *keys:
@@ -113,10 +104,10 @@ class Workspace:
                 self._layers[-1]["has_relu"] = True
                 return x
             case "dueling", Activations() as advantages, Activations() as values:
-                require(advantages.width % values.width == 0, _MISFIT)
+                require(advantages.width % values.width == 0, MISFIT)
                 others = {"other": span(values.values), "d_other": span(values.gradient)}
                 return self._add_layer(DUELING, advantages, advantages.width, atoms=values.width, **others)
-            case ("relu", _Maps() as same) | ("flatten", str(same)) | ("from_features", Activations() as same):
+            case ("relu", Maps() as same) | ("flatten", str(same)) | ("from_features", Activations() as same):
                 return same
         raise UnsupportedError(f"{operation.text} of other inputs than uint8 images")
 
@@ -142,7 +133,7 @@ class Workspace:
     def _weights(self, layer: Any, inputs: int) -> dict[str, Span]:
         require(layer.bias is not None, "layers without a bias")
         width = layer.weight.shape[0 if isinstance(layer, nn.LayerNorm) else 1]
-        require(width == inputs and layer.bias.shape == layer.weight.shape[:1], _MISFIT)
+        require(width == inputs and layer.bias.shape == layer.weight.shape[:1], MISFIT)
         self.parameters += [layer.weight, layer.bias]
         spans = {"weight": span(self._keep(layer.weight.detach())), "bias": span(self._keep(layer.bias.detach()))}
         if self._gradients:
@@ -158,67 +149,23 @@ class Workspace:
     def _add_dense(self, kind: int, layer: Any, x: Activations, **fields: object) -> Activations:
         return self._add_layer(kind, x, len(layer.weight), **self._weights(layer, x.width), **fields)
 
-    def _add_conv(self, layer: Any, maps: _Maps) -> _Maps:
-        require((layer.groups, layer.dilation, layer.padding) == (1, (1, 1), (0, 0)), f"the convolution {layer}")
-        channels, out_channels, kernel = maps.shape[0], len(layer.weight), tuple(layer.weight.shape[2:])
-        fan, out_sides = _fan(maps, kernel, layer.stride)
-        taps, sites, rows = math.prod(kernel), math.prod(out_sides), 1 + self.rows
-        row, packed = sites * padded(out_channels), channels * taps * (padded(out_channels) + LANES)
-        self._convs.append(
-            {"in_channels": channels, "out_channels": out_channels, "in_sites": len(fan), "out_sites": sites}
-            | {"taps": taps, "fan": span(self._keep(th.from_numpy(fan))), "fan_pitch": fan.shape[1]}
-            | {"packed": span(self._new(packed)), "d_packed": span(self._new_gradient(packed))}
-            | {"y": span(self._new(rows * row)), "dy": span(self._new_gradient(rows * row))}
-            | {"sites": span(self._new(rows * (sites + 1), th.int32)), "background": span(self._new(row))}
-            | {"touched": span(self._new(rows * sites, th.int32)), **self._weights(layer, channels)}
-            | ({} if self._convs else self._pixel_fields(maps, kernel, layer.stride))
-        )
-        return _Maps((out_channels, *out_sides))
+    def _add_conv(self, layer: Any, maps: Maps) -> Maps:
+        plan = Convolution(layer, maps, 1 + self.rows, None if self._convs else self._inputs)
+        memory = {name: self._keep(table.contiguous()) for name, table in plan.tables.items()}
+        memory |= {name: self._new(size) for name, size in plan.sizes.items()}
+        memory |= {name: self._new_gradient(size) for name, size in plan.gradient_sizes.items()}
+        spans = {name: span(numbers) for name, numbers in memory.items()}
+        self._convs.append({**plan.numbers, **spans, **self._weights(layer, maps.shape[0])})
+        return plan.result
 
-    def _pixel_fields(self, images: _Maps, kernel: tuple[int, ...], stride: tuple[int, ...]) -> dict[str, object]:
-        """Return the fields by which the first convolution reads bytes."""
-        (channels, height, width), (left, right, top, bottom) = images
-        require(self._inputs.flat_width >= TILE, f"images of under {TILE} bytes")
-        centre, scale = self._inputs.centre_and_scale()
-        if centre is not None:
-            is_plain = centre.dtype == th.float32 and centre.is_contiguous()
-            require(is_plain and centre.shape == (height, width, channels), _MISFIT)
-        whole = channels, top + height + bottom, left + width + right
-        start = math.prod(images.shape) if any(images.margins) else 0
-        places = th.arange(math.prod(whole), dtype=th.int32).view(whole)
-        tables = {
-            "centre": th.empty(0) if centre is None else centre,
-            "corners": start + places[0].unfold(0, kernel[0], stride[0]).unfold(1, kernel[1], stride[1])[:, :, 0, 0],
-            "offsets": places[:, : kernel[0], : kernel[1]],
-            "lines": start + places[:, top : top + height, left],
-        }
-        spans = {name: span(self._keep(table.contiguous())) for name, table in tables.items()}
-        return {"scale": scale, "padded_size": places.numel() if start else 0, **spans}
-
-    def _add_flatten(self, maps: _Maps, is_channels_last: bool) -> Activations:
-        flat = self._new_activations(math.prod(maps.shape))
-        site_step, channel_step = (maps.shape[0], 1) if is_channels_last else (1, math.prod(maps.shape[1:]))
-        self._convs[-1] |= {"flat": span(flat.values), "d_flat": span(flat.gradient), "flat_pitch": padded(flat.width)}
-        self._convs[-1] |= {"site_step": site_step, "channel_step": channel_step}
+    def _add_flatten(self, maps: Maps, is_channels_last: bool) -> Activations:
+        flat, conv = self._new_activations(math.prod(maps.shape)), self._convs[-1]
+        if is_channels_last and maps.shape[0] % LANES == 0:  # which is how a convolution lays out its outputs
+            conv |= {"y": span(flat.values), "dy": span(flat.gradient)}
+        else:
+            conv |= {"flat": span(flat.values), "d_flat": span(flat.gradient), "flat_pitch": padded(flat.width)}
+        conv["site_step"], conv["channel_step"] = (maps.shape[0], 1) if is_channels_last else (1, conv["out_sites"])
         return flat._replace(is_relative=True)
-
-
-@cache
-def _fan(maps: _Maps, kernel: tuple[int, ...], stride: tuple[int, ...]) -> tuple[np.ndarray, tuple[int, int]]:
-    """Return for each input site a count, and then that many pairs of output site and tap. Also the output's sides."""
-    (_, height, width), (left, right, top, bottom) = maps
-    out = (top + height + bottom - kernel[0]) // stride[0] + 1, (left + width + right - kernel[1]) // stride[1] + 1
-    require(min(out) > 0, _MISFIT)
-    out_y, out_x, tap_y, tap_x = np.indices((*out, *kernel)).reshape(4, -1)
-    y, x = out_y * stride[0] + tap_y - top, out_x * stride[1] + tap_x - left
-    links = np.stack([y * width + x, out_y * out[1] + out_x, tap_y * kernel[1] + tap_x])
-    links = links[:, (y >= 0) & (y < height) & (x >= 0) & (x < width)]
-    site, out_site, tap = links[:, links[0].argsort(kind="stable")]
-    counts = np.bincount(site, minlength=height * width)
-    rank = np.arange(len(site)) - (counts.cumsum() - counts)[site]
-    fan = np.zeros((len(counts), 1 + 2 * counts.max()), np.int32)
-    fan[:, 0], fan[site, 1 + 2 * rank], fan[site, 2 + 2 * rank] = counts, out_site, tap
-    return fan, out
 
 
 def _table(record: np.dtype, entries: list[dict[str, Any]]) -> np.ndarray:

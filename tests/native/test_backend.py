@@ -281,13 +281,11 @@ def test_a_run_changes_backend_at_a_load(backends, tmp_path):
 
 
 @pytest.mark.parametrize("extra_loss", [None, no_loss])
-def test_dense_images_go_to_torchs_convolutions(extra_loss, monkeypatch):
-    def train(backend):
-        return weights(small_model(IMAGE, backend=backend, exploration_final_eps=1, extra_loss=extra_loss).learn(20))
-
-    assert th.equal(train("native"), train("torch"))
-    monkeypatch.setattr(engine, "MAX_DENSITY", 1)
-    assert not th.equal(train("native"), train("torch"))
+def test_dense_images_stay_with_the_kernels(extra_loss, monkeypatch):
+    model = small_model(IMAGE, backend="native", extra_loss=extra_loss)
+    before = weights(model)
+    monkeypatch.delattr(nn.functional, "conv2d")
+    assert not th.equal(weights(model.learn(20)), before)
 
 
 def test_a_nan_reaches_the_loss():

@@ -12,7 +12,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.native import engine, evaluator, records, team
+from sb3_ndqn.native import evaluator, records, team
 from sb3_ndqn.native.inputs import RowMaker, find_background
 from tests.extensions import TwoHotHead
 from tests.helpers import NoiseEnv, policy_for, small_model, weights
@@ -110,12 +110,6 @@ def assert_twins_agree(reference, native):
     batch = {key: part.numpy() for key, part in stored.items()} if isinstance(stored, dict) else stored.numpy()
     values = evaluator.Evaluator().by_head(native.q_net, batch, np.random.default_rng(0))
     assert_close([values], [native.q_net.by_head(stored, np.random.default_rng(0))], "acting")
-
-
-@pytest.fixture(autouse=True)
-def kernels_at_every_density(monkeypatch):
-    monkeypatch.setattr(engine, "MAX_DENSITY", 1)
-    monkeypatch.setattr(evaluator, "_MAX_CHANGED_IMAGES", np.inf)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -254,5 +248,4 @@ def test_shrinking_gives_torchs_pixels(factor):
 
 def test_the_background_is_what_most_images_show():
     images = np.repeat(np.uint8([[1, 7], [2, 7], [2, 7], [3, 7], [2, 9]]), 32, axis=1)
-    background, density = find_background(images)
-    assert background.tolist() == [2] * 32 + [7] * 32 and density == pytest.approx(3 / 10)
+    assert find_background(images).tolist() == [2] * 32 + [7] * 32

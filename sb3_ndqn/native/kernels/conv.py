@@ -3,40 +3,25 @@
 Row 0 takes the background through the layers in full. Each other row holds its difference from row 0, which is 0 at
 most sites. A convolution is linear, so it maps differences to differences. Going back, what a row shares with the
 background is summed into row 0 and sent through it once. The results are the dense ones, whatever the background is.
+
+The rows of a batch are split into PARTS. Each `part` has scratch memory and sums of its own, for one thread to use.
 """
 
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import inlined, kernel
-from sb3_ndqn.native.kernels.rows import clear, combine, nonzero_bits, padded, project, spread, transpose
+from sb3_ndqn.native.kernels.products import add_products
+from sb3_ndqn.native.kernels.rows import Floats, clear, padded, relu_gradient, transpose
 from sb3_ndqn.native.kernels.simd import floats, integers, load, splat, store, where_positive, zeros
-from sb3_ndqn.native.records import LANES, TILE
+from sb3_ndqn.native.records import CHUNK, LANES, PARTS
 
 _MARK = 1e-20  # keeps the difference of an active unit from being exactly 0, which would deny it its gradient
 
 
-@kernel
-def packed_pitch(conv: np.record) -> int:
-    """Packed weights have a row of outputs for each input channel and tap."""
-    return padded(conv.out_channels) + LANES
-
-
-@kernel
-def pack(conv: np.record) -> None:
-    size = conv.in_channels * conv.taps
-    transpose(floats(conv.weight), 0, size, conv.out_channels, size, floats(conv.packed), 0, packed_pitch(conv))
-
-
-@kernel
-def unpack_gradients(conv: np.record) -> None:
-    """Copy the gradients to torch's layout, once all rows have gone back. Only the background's row has a bias."""
-    size, dy, d_bias = conv.in_channels * conv.taps, floats(conv.dy), floats(conv.d_bias)
-    transpose(floats(conv.d_packed), 0, packed_pitch(conv), size, conv.out_channels, floats(conv.d_weight), 0, size)
-    for channel in range(conv.out_channels):
-        summed = np.float32(0)
-        for site in range(conv.out_sites):
-            summed += dy[site * padded(conv.out_channels) + channel]
-        d_bias[channel] = summed
+@inlined
+def part_of(numbers: np.ndarray, part: int) -> np.ndarray:
+    size = len(numbers) // PARTS
+    return numbers[part * size : (part + 1) * size]
 
 
 @inlined
@@ -46,119 +31,182 @@ def sites_of(conv: np.record, row: int) -> np.ndarray:
 
 
 @kernel
-def begin_row(conv: np.record, row: int) -> None:
-    """Clear what the row's last use left."""
-    width = padded(conv.out_channels)
-    for site in sites_of(conv, row):
-        clear(floats(conv.y), (row * conv.out_sites + site) * width, width)
+def pack(conv: np.record) -> None:
+    """Copy the weights from [out, in, tap] to [tap, in, out], and for the inputs' gradient to [tap, out, in]."""
+    weight, packed, reverse = floats(conv.weight), floats(conv.packed), floats(conv.reverse)
+    inputs, outputs, taps, width = conv.in_channels, conv.out_channels, conv.taps, padded(conv.out_channels)
+    for channel in range(inputs):
+        transpose(weight, channel * taps, inputs * taps, outputs, taps, packed, channel * width, conv.tap_size)
+    for tap in range(taps if len(reverse) else 0):
+        to = tap * outputs * padded(inputs)
+        transpose(packed, tap * conv.tap_size, width, inputs, outputs, reverse, to, padded(inputs))
+
+
+@kernel
+def unpack_gradients(conv: np.record, parts: int) -> None:
+    """Add up the parts' gradients in torch's layout, once all rows have gone back. Only row 0 has a bias."""
+    d_packed, d_weight, dy, d_bias = floats(conv.d_packed), floats(conv.d_weight), floats(conv.dy), floats(conv.d_bias)
+    inputs, outputs, taps, width = conv.in_channels, conv.out_channels, conv.taps, padded(conv.out_channels)
+    _add_parts(d_packed, d_packed, 1, parts)
+    for channel in range(inputs):
+        transpose(d_packed, channel * width, conv.tap_size, taps, outputs, d_weight, channel * taps, inputs * taps)
+    for lane in range(0, width, LANES):
+        sums = zeros(LANES)
+        for site in range(conv.out_sites):
+            sums = sums + load(dy, site * width + lane, sums)
+        store(d_packed, lane, sums)
+    for channel in range(outputs):
+        d_bias[channel] = d_packed[channel]
+
+
+@kernel
+def _add_parts(sums: Floats, numbers: Floats, first: int, end: int) -> None:
+    size = len(numbers) // PARTS
+    for part in range(first, end):
+        for at in range(0, size, LANES):
+            store(sums, at, load(sums, at, zeros(LANES)) + load(numbers, part * size + at, zeros(LANES)))
+
+
+@kernel
+def clear_sites(conv: np.record, numbers: Floats, row: int) -> None:
+    """Clear y or dy at the row's sites."""
+    width, sites = padded(conv.out_channels), sites_of(conv, row)
+    start = row * conv.out_sites * width
+    for lane in range(start, start + width, LANES):
+        for site in sites:
+            store(numbers, site * width + lane, zeros(LANES))
+
+
+@kernel
+def _list_links(before: np.record, conv: np.record, links: np.ndarray, first: int, end: int, flag: bool) -> None:
+    """For each tap, list the places of the sites that it joins, counted from the row `first`. Also `flag` its outputs.
+
+    `links` starts with the end of each tap's list of inputs. Each such list is followed by one of outputs.
+    """
+    fan, touched, room = integers(conv.fan), integers(conv.touched), CHUNK * conv.out_sites
+    in_width, width, fan_pitch, out_sites = (
+        padded(conv.in_channels),
+        padded(conv.out_channels),
+        conv.fan_pitch,
+        conv.out_sites,
+    )
+    for tap in range(conv.taps):
+        links[tap] = conv.taps + 2 * tap * room
+    for row in range(first, end):
+        inputs, outputs = (row - first) * conv.in_sites, (row - first) * out_sites
+        for site in sites_of(before, row):
+            link = site * fan_pitch
+            while fan[np.uint64(link)] >= 0:
+                out_site, tap = fan[np.uint64(link)], np.uint64(fan[np.uint64(link + 1)])
+                at = links[tap]
+                links[tap] = at + 1
+                links[np.uint64(at)] = (inputs + site) * in_width
+                links[np.uint64(at + room)] = (outputs + out_site) * width
+                touched[np.uint64(row * out_sites + out_site)] = flag
+                link += 2
 
 
 @inlined
-def touched_by(conv: np.record, row: int) -> np.ndarray:
-    """A flag for each output site that the row has added to."""
-    return integers(conv.touched)[row * conv.out_sites : (row + 1) * conv.out_sites]
+def _linked(conv: np.record, links: np.ndarray, tap: int, side: int) -> np.ndarray:
+    """Return the places of a tap's inputs, or on side 1 of its outputs."""
+    room = CHUNK * conv.out_sites
+    return links[conv.taps + (2 * tap + side) * room : links[tap] + side * room]
 
 
 @kernel
-def conv_forward(before: np.record, conv: np.record, row: int) -> None:
-    """Add up the row's sums from the outputs of the convolution `before`."""
-    x, y, packed, fan = floats(before.y), floats(conv.y), floats(conv.packed), integers(conv.fan)
-    width, pitch, touched = padded(conv.out_channels), packed_pitch(conv), touched_by(conv, row)
-    for site in sites_of(before, row):
-        start = site * conv.fan_pitch
-        for channel in range(0, conv.in_channels, TILE):
-            at = (row * conv.in_sites + site) * padded(conv.in_channels) + channel
-            bits = nonzero_bits(x, at, min(TILE, conv.in_channels - channel))
-            for link in range(start + 1, start + 1 + 2 * fan[start] * (bits != 0), 2):
-                out_site, tap = fan[np.uint64(link)], fan[np.uint64(link + 1)]
-                to, first = (row * conv.out_sites + out_site) * width, (channel * conv.taps + tap) * pitch
-                combine(y, to, x, at, bits, packed, first, conv.taps * pitch, width)
-                touched[np.uint64(out_site)] = 1
+def conv_forward(before: np.record, conv: np.record, part: int, first: int, end: int) -> None:
+    """Add up the sums of up to CHUNK rows from the outputs of the convolution `before`."""
+    links, width = part_of(integers(conv.links), part), padded(conv.out_channels)
+    _list_links(before, conv, links, first, end, True)
+    x = floats(before.y)[first * conv.in_sites * padded(conv.in_channels) :]
+    y = floats(conv.y)[first * conv.out_sites * width :]
+    for tap in range(conv.taps):
+        inputs, outputs = _linked(conv, links, tap, 0), _linked(conv, links, tap, 1)
+        weights = floats(conv.packed)[tap * conv.tap_size :]
+        add_products(y, outputs, x, inputs, integers(conv.offsets), weights, integers(conv.packed_rows), width)
 
 
 @kernel
-def conv_backward(before: np.record, conv: np.record, row: int, to_weights: bool) -> None:
-    """Add the row's share to the weights' gradient, or else set the gradient of the outputs of `before`."""
-    x, dx, dy, fan = floats(before.y), floats(before.dy), floats(conv.dy), integers(conv.fan)
-    packed, d_packed = floats(conv.packed), floats(conv.d_packed)
-    width, pitch = padded(conv.out_channels), packed_pitch(conv)
-    for site in sites_of(before, row):
-        start = site * conv.fan_pitch
-        for channel in range(0, conv.in_channels, TILE):
-            at = (row * conv.in_sites + site) * padded(conv.in_channels) + channel
-            count = min(TILE, conv.in_channels - channel)
-            bits = nonzero_bits(x, at, count)
-            if not to_weights:
-                clear(dx, at, padded(count))
-            for link in range(start + 1, start + 1 + 2 * fan[start] * (bits != 0), 2):
-                out_site, tap = fan[np.uint64(link)], fan[np.uint64(link + 1)]
-                to, first = (row * conv.out_sites + out_site) * width, (channel * conv.taps + tap) * pitch
-                if to_weights:
-                    spread(dy, to, x, at, bits, d_packed, first, conv.taps * pitch, width)
-                else:
-                    project(dy, to, dx, at, bits, packed, first, conv.taps * pitch, width)
+def conv_backward(before: np.record, conv: np.record, part: int, first: int, end: int) -> None:
+    """Add the share of up to CHUNK rows to the weights' gradient, and set that of the outputs of `before`."""
+    links, in_width, width = part_of(integers(conv.links), part), padded(conv.in_channels), padded(conv.out_channels)
+    _list_links(before, conv, links, first, end, False)
+    for row in range(first, end):
+        clear_sites(before, floats(before.dy), row)
+    start = first * conv.in_sites * in_width
+    x, dx, dy = floats(before.y)[start:], floats(before.dy)[start:], floats(conv.dy)[first * conv.out_sites * width :]
+    for tap in range(conv.taps):
+        inputs, outputs = _linked(conv, links, tap, 0), _linked(conv, links, tap, 1)
+        d_weights = part_of(floats(conv.d_packed), part)[tap * conv.tap_size :]
+        add_products(d_weights, integers(conv.packed_rows), x, integers(conv.offsets), inputs, dy, outputs, width)
+        weights, rows = floats(conv.reverse)[tap * conv.out_channels * in_width :], integers(conv.reverse_rows)
+        add_products(dx, inputs, dy, outputs, integers(conv.out_offsets), weights, rows, in_width)
 
 
 @kernel
 def relu_forward(conv: np.record, row: int) -> None:
     """Turn the row's sums into outputs, and list the sites that were touched."""
-    y, background, bias, touched = floats(conv.y), floats(conv.background), floats(conv.bias), touched_by(conv, row)
-    sites, width, count = integers(conv.sites)[row * (conv.out_sites + 1) :], padded(conv.out_channels), 0
-    for site in range(conv.out_sites):
-        sites[count + 1] = site
+    y, background, bias, out_sites = floats(conv.y), floats(conv.background), floats(conv.bias), conv.out_sites
+    touched = integers(conv.touched)[row * out_sites : (row + 1) * out_sites]
+    sites, width, count = integers(conv.sites)[row * (out_sites + 1) :], padded(conv.out_channels), 0
+    for site in range(len(touched)):
+        sites[np.uint64(count + 1)] = site
         count += touched[site] | (row == 0)
-        touched[site] = 0
     sites[0] = count
+    for site in range(len(touched)):
+        touched[site] = 0
     if row == 0:
-        for at in range(0, conv.out_sites * width, width):
-            for channel in range(conv.out_channels):
-                y[np.uint64(at + channel)] += bias[channel]
+        for channel in range(conv.out_channels):
+            background[channel] = bias[channel]
+        for at in range(out_sites * width - LANES, -1, -LANES):  # downward, as the first site holds the bias
+            sums = load(y, at, zeros(LANES)) + load(background, at % width, zeros(LANES))
+            store(background, at, sums)
+            store(y, at, where_positive(sums, sums))
+        return
+    for lane in range(0, width, LANES):
+        for site in sites[1 : 1 + count]:
+            at = site * width + lane
+            own, shared = row * out_sites * width + at, load(y, at, zeros(LANES))
+            sums = load(y, own, shared) + load(background, at, shared)
+            active = where_positive(sums, sums)
+            store(y, own, active - shared + where_positive(active + shared, splat(_MARK, sums)))
+
+
+@kernel
+def relu_backward(conv: np.record, part: int, row: int) -> None:
+    """Turn the gradient of a later row's outputs into that of its sums, and note the background's share of it."""
+    y, dy, d_shared = floats(conv.y), floats(conv.dy), part_of(floats(conv.d_shared), part)
+    width, sites = padded(conv.out_channels), sites_of(conv, row)
+    start = row * conv.out_sites * width
+    for lane in range(0, width, LANES):
+        for site in sites:
+            at = site * width + lane
+            shared, gradient = load(y, at, zeros(LANES)), load(dy, start + at, zeros(LANES))
+            passed = where_positive(load(y, start + at, shared) + shared, gradient)
+            store(dy, start + at, passed)
+            store(d_shared, at, load(d_shared, at, shared) + (passed - where_positive(shared, gradient)))
+
+
+@kernel
+def background_relu_backward(conv: np.record, parts: int) -> None:
+    """Do the same for row 0, and add the shares that the later rows noted."""
+    relu_gradient(floats(conv.y), floats(conv.dy), len(floats(conv.background)))
+    _add_parts(floats(conv.dy), floats(conv.d_shared), 0, parts)
+
+
+@kernel
+def flatten(conv: np.record, row: int, backward: bool) -> None:
+    """Copy the row's outputs to `flat`, or its gradient from there. Without a `flat`, the next layer reads y itself."""
+    if not len(floats(conv.flat)):
+        return
+    y, dy, flat, d_flat = floats(conv.y), floats(conv.dy), floats(conv.flat), floats(conv.d_flat)
+    if not backward:
+        clear(flat, row * conv.flat_pitch, conv.flat_pitch)
     for site in sites_of(conv, row):
-        for at in range(site * width, (site + 1) * width, LANES):
-            own = row * conv.out_sites * width + at
-            sums = load(y, own, zeros(LANES))
-            if row == 0:
-                store(background, at, sums)
-                store(y, at, where_positive(sums, sums))
+        at = (row * conv.out_sites + site) * padded(conv.out_channels)
+        to = row * conv.flat_pitch + site * conv.site_step
+        for channel in range(conv.out_channels):
+            if backward:
+                dy[np.uint64(at + channel)] = d_flat[np.uint64(to + channel * conv.channel_step)]
             else:
-                sums = sums + load(background, at, sums)
-                active, shared = where_positive(sums, sums), load(y, at, sums)
-                change = active - shared
-                store(y, own, change + where_positive(active + shared, splat(_MARK, sums)))
-
-
-@kernel
-def relu_backward(conv: np.record, row: int) -> None:
-    """Turn the gradient of a later row's outputs into that of its sums, and add the background's share to row 0."""
-    y, dy, width = floats(conv.y), floats(conv.dy), padded(conv.out_channels)
-    for site in sites_of(conv, row):
-        for at in range(site * width, (site + 1) * width, LANES):
-            own, shared = row * conv.out_sites * width + at, load(y, at, zeros(LANES))
-            gradient = load(dy, own, shared)
-            passed = where_positive(load(y, own, shared) + shared, gradient)
-            store(dy, own, passed)
-            store(dy, at, load(dy, at, shared) + (passed - where_positive(shared, gradient)))
-
-
-@kernel
-def flatten_forward(conv: np.record, row: int) -> None:
-    y, flat = floats(conv.y), floats(conv.flat)
-    clear(flat, row * conv.flat_pitch, conv.flat_pitch)
-    for site in sites_of(conv, row):
-        at = (row * conv.out_sites + site) * padded(conv.out_channels)
-        to = row * conv.flat_pitch + site * conv.site_step
-        for channel in range(conv.out_channels):
-            flat[np.uint64(to + channel * conv.channel_step)] = y[np.uint64(at + channel)]
-
-
-@kernel
-def flatten_backward(conv: np.record, row: int) -> None:
-    """Copy the flat gradient to the row's sites. An output of 0 gets none, which applies the background's ReLU."""
-    y, dy, d_flat = floats(conv.y), floats(conv.dy), floats(conv.d_flat)
-    for site in sites_of(conv, row):
-        at = (row * conv.out_sites + site) * padded(conv.out_channels)
-        to = row * conv.flat_pitch + site * conv.site_step
-        for channel in range(conv.out_channels):
-            own = np.uint64(at + channel)
-            gradient = d_flat[np.uint64(to + channel * conv.channel_step)]
-            dy[own] = gradient if y[own] != 0 else np.float32(0)
+                flat[np.uint64(to + channel * conv.channel_step)] = y[np.uint64(at + channel)]

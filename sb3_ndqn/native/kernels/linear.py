@@ -8,13 +8,26 @@ the weights is always seen. A `block` is the first of 64 outputs, and a `band` t
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import kernel
+from sb3_ndqn.native.kernels.products import add_products
 from sb3_ndqn.native.kernels.rows import Floats, clear, combine, copy_floats, nonzero_bits, padded, transpose
-from sb3_ndqn.native.kernels.simd import floats, load, prefetch, store, total, where_positive, zeros
+from sb3_ndqn.native.kernels.simd import (
+    bit_count,
+    floats,
+    load,
+    nonzero_lanes,
+    prefetch,
+    store,
+    total,
+    where_positive,
+    zeros,
+)
 from sb3_ndqn.native.records import LANES, TILE
 
 BAND = 2 * TILE
 _FEW_ROWS = 3  # for so few, transposing the weights costs more than it saves
+_FEW_OUTPUTS = 8  # for so few, most of a vector of outputs would be padding
 _ROWS_AHEAD = 6
+_STRIP, _MANY_OUTPUTS = 2 * LANES, 8 * TILE  # the weights that a dense gradient takes at a time
 
 
 @kernel
@@ -23,7 +36,7 @@ def linear_forward(layer: np.record, end: int, block: int, scratch: Floats) -> N
     outputs = min(TILE, layer.outputs - block)
     for row in range(first, end):
         clear(y, row * width + block, padded(outputs))
-    if end - first <= _FEW_ROWS:
+    if end - first <= _FEW_ROWS or outputs <= _FEW_OUTPUTS:
         _multiply_rows(layer, end, block, outputs)
     else:
         _multiply_tiles(layer, end, block, outputs, scratch)
@@ -49,12 +62,16 @@ def begin_backward(layer: np.record, end: int) -> None:
         store(dy, at, sums)
     for output in range(layer.outputs):
         d_bias[output] = dy[output]
-    transpose(dy, first * width, width, end - first, layer.outputs, floats(layer.other), 0, padded(end - first))
+    if not _has_dense_gradient(layer):
+        transpose(dy, first * width, width, end - first, layer.outputs, floats(layer.other), 0, padded(end - first))
 
 
 @kernel
 def input_gradient(layer: np.record, end: int, band: int, tile: Floats) -> None:
     """Add to dx, except where a whole tile of inputs is 0. The ReLU before would stop that gradient."""
+    if _has_dense_gradient(layer):
+        _dense_gradient(layer, end, band, tile, False)
+        return
     x, dx, dy, weight = floats(layer.x), floats(layer.dx), floats(layer.dy), floats(layer.weight)
     inputs, x_pitch, width, first = layer.inputs, padded(layer.inputs), padded(layer.outputs), _first_row(layer)
     for block in range(0, layer.outputs, TILE):
@@ -74,6 +91,9 @@ def input_gradient(layer: np.record, end: int, band: int, tile: Floats) -> None:
 
 @kernel
 def weight_gradient(layer: np.record, end: int, band: int, scratch: Floats) -> None:
+    if _has_dense_gradient(layer):
+        _dense_gradient(layer, end, band, scratch, True)
+        return
     x, d_weight, columns, first = floats(layer.x), floats(layer.d_weight), floats(layer.other), _first_row(layer)
     inputs, x_pitch, rows = layer.inputs, padded(layer.inputs), end - first
     # Scratch holds a row of sums, then a tile's inputs in each row, then a flag for each row that has any.
@@ -93,6 +113,41 @@ def weight_gradient(layer: np.record, end: int, band: int, scratch: Floats) -> N
                 bits = nonzero_bits(columns, at, size) & nonzero_bits(scratch, used + row, size)
                 combine(scratch, 0, columns, at, bits, scratch, (1 + row) * TILE, TILE, padded(count))
             copy_floats(scratch, 0, count, d_weight, output * inputs + start)
+
+
+@kernel
+def _has_dense_gradient(layer: np.record) -> bool:
+    """Say whether dy has too few zeros to be worth skipping, as before a LayerNorm. Its row 1 stands for all."""
+    dy, width, count = floats(layer.dy), padded(layer.outputs), 0
+    for at in range(width, 2 * width, LANES):
+        count += bit_count(nonzero_lanes(load(dy, at, zeros(LANES))))
+    return 4 * count > 3 * width and layer.inputs % LANES == 0
+
+
+@kernel
+def _dense_gradient(layer: np.record, end: int, band: int, scratch: Floats, to_weights: bool) -> None:
+    """Set the band's d_weight, or add to its dx. Each strip of inputs leaves out the rows in which it is all 0."""
+    x, dy, inputs, width = floats(layer.x), floats(layer.dy), layer.inputs, padded(layer.outputs)
+    places = scratch.view(np.int32)
+    x_rows, dy_rows = places[2 * _MANY_OUTPUTS :], places[2 * _MANY_OUTPUTS + end :]
+    for block in range(0, layer.outputs, _MANY_OUTPUTS):
+        outputs = min(_MANY_OUTPUTS, layer.outputs - block)
+        columns, weight_rows = places[:outputs], places[outputs : 2 * outputs]
+        for k in range(outputs):
+            columns[k], weight_rows[k] = block + k, k * inputs
+        for start in range(band, min(band + BAND, inputs), _STRIP):
+            count, live = min(_STRIP, inputs - start), 0
+            for row in range(_first_row(layer), end):
+                x_rows[live], dy_rows[live] = row * inputs + start, row * width
+                live += nonzero_bits(x, row * inputs + start, count) != 0
+            weights = (floats(layer.d_weight) if to_weights else floats(layer.weight))[block * inputs + start :]
+            if to_weights:
+                for lane in range(0, count, LANES):
+                    for at in weight_rows:
+                        store(weights, at + lane, zeros(LANES))
+                add_products(weights, weight_rows, dy, columns, dy_rows[:live], x, x_rows[:live], count)
+            else:
+                add_products(floats(layer.dx), x_rows[:live], dy, dy_rows[:live], columns, weights, weight_rows, count)
 
 
 @kernel
@@ -122,16 +177,19 @@ def _multiply_tiles(layer: np.record, end: int, block: int, outputs: int, tile: 
     inputs, x_pitch, width = layer.inputs, padded(layer.inputs), padded(layer.outputs)
     if outputs < TILE:
         clear(tile, 0, TILE * TILE)
+    live = tile[TILE * TILE :].view(np.int64)  # pairs of a row and its bits
     for start in range(0, inputs, TILE):
-        count = min(TILE, inputs - start)
+        count, rows = min(TILE, inputs - start), 0
+        for row in range(first, end):  # ahead of the sums, whose branches would keep these reads from overlapping
+            bits = nonzero_bits(x, row * x_pitch + start, count)
+            live[np.uint64(2 * rows)], live[np.uint64(2 * rows + 1)] = row, bits
+            rows += bits != 0
         transpose(weight, block * inputs + start, inputs, outputs, count, tile, 0, TILE)
-        for row in range(first, end):
+        for index in range(rows):
             if start + TILE < inputs:
-                _fetch_tile(layer, block, start + TILE, row - first, end - first)
-            at = row * x_pitch + start
-            bits = nonzero_bits(x, at, count)
-            if bits:
-                combine(y, row * width + block, x, at, bits, tile, 0, TILE, padded(outputs))
+                _fetch_tile(layer, block, start + TILE, index, rows)
+            row, bits = live[2 * index], live[2 * index + 1]
+            combine(y, row * width + block, x, row * x_pitch + start, bits, tile, 0, TILE, padded(outputs))
 
 
 @kernel

@@ -6,15 +6,14 @@ for a network without one.
 
 import numpy as np
 
-from sb3_ndqn.native.kernels import conv as convolution
 from sb3_ndqn.native.kernels.adam import adam_step, begin_step, clipping_scale
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
 from sb3_ndqn.native.kernels.linear import BAND, begin_backward, input_gradient, linear_forward, weight_gradient
 from sb3_ndqn.native.kernels.norm import norm_backward, norm_forward
-from sb3_ndqn.native.kernels.pixels import convolve_pixels
 from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, relu_gradient
 from sb3_ndqn.native.kernels.simd import floats
 from sb3_ndqn.native.kernels.tasks import claim, task
+from sb3_ndqn.native.kernels.torso import begin_torso, finish_torso, torso_backward, torso_forward
 from sb3_ndqn.native.kernels.values import dueling_backward, dueling_forward, loss_gradient
 from sb3_ndqn.native.records import LINEAR, NORM, TILE, AdamSettings, FusedBatch, FusedRule, Member
 
@@ -30,7 +29,7 @@ def forward(
     """Fill each layer's outputs, from row 1 on, for the observations."""
     if convs is not None:
         while claim(member, 1):
-            _begin_torso(convs, background, scratches[member[1]])
+            begin_torso(convs, background, obs)
     _forward(member, layers, convs, background, obs, obs[:0], scratches[member[1]])
 
 
@@ -41,7 +40,7 @@ def backward(
     """Set the gradients of all weights from that of the last outputs, after a `forward` of the same observations."""
     _layers_backward(member, layers, 1 + len(obs), scratches[member[1]])
     if convs is not None:
-        _torso_backward(member, convs, 1 + len(obs))
+        torso_backward(member, convs, background, obs)
     _weight_gradients(member, layers, convs, background, obs, scratches[member[1]])
 
 
@@ -77,7 +76,7 @@ def fused_updates(
         for_double = next_obs if rule.double else next_obs[:0]
         if convs is not None and target_convs is not None:
             while claim(member, 2):
-                _begin_torso(target_convs if task(member) else convs, background, scratch)
+                begin_torso(target_convs if task(member) else convs, background, obs)
         _forward(member, target_layers, target_convs, background, next_obs, for_munchausen, scratch)
         _forward(member, layers, convs, background, obs, for_double, scratch)
         while claim(member, 1):
@@ -92,9 +91,7 @@ def _forward(
 ) -> None:
     count = len(obs) + len(more_obs)
     if convs is not None:
-        while claim(member, count):
-            row = task(member)
-            _torso_row(convs, obs[row] if row < len(obs) else more_obs[row - len(obs)], background, 1 + row, scratch)
+        torso_forward(member, convs, background, obs, more_obs)
     if convs is None:
         while claim(member, 1):
             for row in range(count):
@@ -108,25 +105,6 @@ def _forward(
                 norm_forward(layer, 1 + count)
             else:
                 dueling_forward(layer, 1 + count)
-
-
-@kernel
-def _begin_torso(convs: Table, background: Image, scratch: Floats) -> None:
-    for conv in convs:
-        convolution.pack(conv)
-    _torso_row(convs, background, background, 0, scratch)
-
-
-@kernel
-def _torso_row(convs: Table, image: Image, background: Image, row: int, scratch: Floats) -> None:
-    for depth in range(len(convs)):
-        convolution.begin_row(convs[depth], row)
-        if depth > 0:
-            convolution.conv_forward(convs[depth - 1], convs[depth], row)
-        else:
-            convolve_pixels(convs[0], image, background, row, False, scratch)
-        convolution.relu_forward(convs[depth], row)
-    convolution.flatten_forward(convs[-1], row)
 
 
 @kernel
@@ -152,46 +130,21 @@ def _layers_backward(member: Member, layers: Table, end: int, scratch: Floats) -
 
 
 @kernel
-def _torso_backward(member: Member, convs: Table, end: int) -> None:
-    """Go back through the convolutions, and leave their weights' gradients for later."""
-    while claim(member, end):
-        convolution.flatten_backward(convs[-1], task(member))
-    for depth in range(len(convs) - 1, -1, -1):
-        while claim(member, 1):  # every row adds to the background's
-            for row in range(1, end):
-                convolution.relu_backward(convs[depth], row)
-        while claim(member, end if depth > 0 else 0):
-            convolution.conv_backward(convs[depth - 1], convs[depth], task(member), False)
-
-
-@kernel
 def _weight_gradients(
     member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, scratch: Floats
 ) -> None:
-    """Set the weights' gradients in one loop, so that short linear tasks run beside a convolution's long one."""
-    depths, bands = 0 if convs is None else len(convs), 0
+    """Set the weights' gradients in one loop, so that short linear tasks run beside the torso's long one."""
+    torsos, bands = 0 if convs is None else 1, 0
     for layer in layers:
         bands += _count(layer.inputs, BAND)
-    while claim(member, depths + bands):
-        index = task(member) - depths
+    while claim(member, torsos + bands):
+        index = task(member) - torsos
         if convs is not None and index < 0:
-            _conv_weight_gradient(convs, task(member), background, obs, scratch)
+            finish_torso(convs, background, obs)
         for layer in layers:
             if layer.kind == LINEAR and 0 <= index < _count(layer.inputs, BAND):
                 weight_gradient(layer, 1 + len(obs), index * BAND, scratch)
             index -= _count(layer.inputs, BAND)
-
-
-@kernel
-def _conv_weight_gradient(convs: Table, depth: int, background: Image, obs: Rows, scratch: Floats) -> None:
-    conv = convs[depth]
-    clear(floats(conv.d_packed), 0, len(floats(conv.d_packed)))
-    for row in range(1 + len(obs)):
-        if depth > 0:
-            convolution.conv_backward(convs[depth - 1], conv, row, True)
-        else:
-            convolve_pixels(conv, obs[row - 1] if row > 0 else background, background, row, True, scratch)
-    convolution.unpack_gradients(conv)
 
 
 @kernel

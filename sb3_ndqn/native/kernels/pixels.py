@@ -1,68 +1,71 @@
-"""The first convolution, which reads bytes. An image is flat, with one channel after another."""
+"""The first convolution, which reads bytes. An image is flat, with one channel after another.
+
+A board of floats comes as its bytes too, with a background of zeros, so that no other code is compiled for it.
+"""
 
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
-from sb3_ndqn.native.kernels.conv import packed_pitch, touched_by
+from sb3_ndqn.native.kernels.conv import part_of
+from sb3_ndqn.native.kernels.products import Places, add_products
 from sb3_ndqn.native.kernels.rows import Floats, copy_floats, padded
-from sb3_ndqn.native.kernels.simd import (
-    bit_count,
-    differing_bytes,
-    floats,
-    integers,
-    load,
-    lowest_bit,
-    splat,
-    splat_from,
-    store,
-    zeros,
-)
-from sb3_ndqn.native.records import LANES
+from sb3_ndqn.native.kernels.simd import differing_bytes, floats, integers, load, lowest_bit, splat_from, store, zeros
+from sb3_ndqn.native.records import LANES, PLANES
 
 _VOTERS = 16
-_DENSE_SHARE = 0.15  # of an image's pixels. Beyond it, visiting them all in order is faster than picking them out.
+_DENSE_SHARE = 0.4  # of an image's sites. Beyond it, visiting them all in order is faster than picking them out.
 
 
 @entry_point
-def find_background(images: np.ndarray, background: np.ndarray, votes: np.ndarray) -> float:
+def find_background(images: np.ndarray, background: np.ndarray, votes: np.ndarray) -> None:
     """Set each byte of `background` to the value that most of the first images have there, if there is one.
 
-    Returns the share of their bytes that differ from it. `votes` is scratch of the same size.
+    `votes` is scratch of the same size.
     """
-    voters = min(len(images), _VOTERS)
     for at in range(len(votes)):
         votes[at] = 0
-    for row in range(voters):  # Boyer and Moore's majority vote
+    for row in range(min(len(images), _VOTERS)):  # Boyer and Moore's majority vote
         image = images[row]
         for at in range(len(image)):
             pixel, leader, lead = image[at], background[at], votes[at]
             leader = pixel if lead == 0 else leader
             background[at], votes[at] = leader, np.uint8(lead + (np.uint8(1) if pixel == leader else np.uint8(255)))
-    differing = 0
-    for row in range(voters):
-        differing += _count_differing(images[row], background)
-    return differing / (voters * len(background))
-
-
-@kernel
-def _count_differing(image: np.ndarray, background: np.ndarray) -> int:
-    """Count the bytes that differ, leaving out any after the last whole block of 64."""
-    count = 0
-    for start in range(0, len(image) - 63, 64):
-        count += bit_count(differing_bytes(image, start, background, start))
-    return count
 
 
 @kernel
 def convolve_pixels(
-    conv: np.record, image: np.ndarray, background: np.ndarray, row: int, backward: bool, x: Floats
+    conv: np.record, image: np.ndarray, background: np.ndarray, part: int, row: int, backward: bool
 ) -> None:
-    """Add the image to the row's sums, or going `backward`, to the weights' gradient. `x` is scratch."""
-    if row > 0 and _count_differing(image, background) <= _DENSE_SHARE * len(image):
-        _visit_differing(conv, image, background, row, backward)
+    """Add the image to the row's sums, or going `backward`, to the part's gradient of the weights."""
+    x, sites, width = part_of(floats(conv.pixels), part), part_of(integers(conv.links), part), padded(conv.out_channels)
+    touched = integers(conv.touched)[row * conv.out_sites : (row + 1) * conv.out_sites]
+    sums = (floats(conv.dy) if backward else floats(conv.y))[row * conv.out_sites * width :]
+    weights = part_of(floats(conv.d_packed), part) if backward else floats(conv.packed)
+    may_be_sparse = row > 0 and not conv.reads_floats and len(image) >= 64
+    count = _list_differing(conv, image, background, sites) if may_be_sparse else conv.in_sites
+    if count <= _DENSE_SHARE * conv.in_sites:
+        for channel in range(0, conv.in_channels, PLANES):
+            _read_differing(conv, image, background, sites[:count], channel, x)
+            for lane in range(0, width, LANES):
+                _visit(conv, sites[:count], x, sums[lane:], weights[channel * width + lane :], touched, backward)
         return
-    centre, scale, channels = floats(conv.centre), np.float32(conv.scale), conv.in_channels
-    if row > 0:
+    _read_all(conv, image, background, row, x)
+    corners, offsets = integers(conv.corners), integers(conv.offsets)
+    if backward:
+        add_products(weights, integers(conv.packed_rows), x, offsets, corners, sums, integers(conv.site_rows), width)
+    else:
+        add_products(sums, integers(conv.site_rows), x, corners, offsets, weights, integers(conv.packed_rows), width)
+        for site in range(len(touched)):
+            touched[site] = 1
+
+
+@kernel
+def _read_all(conv: np.record, image: np.ndarray, background: np.ndarray, row: int, x: Floats) -> None:
+    """Write the row's inputs to `x`. If the convolution pads, write them again behind that, with zeros around."""
+    centre, scale, channels, sites = floats(conv.centre), np.float32(conv.scale), conv.in_channels, conv.in_sites
+    if conv.reads_floats:
+        copy_floats(image.view(np.float32), 0, channels * sites, x, 0)
+    elif row > 0:
         for at in range(len(image)):
             x[at] = (np.float32(image[at]) - np.float32(background[at])) * scale
     elif not len(centre):
@@ -70,85 +73,75 @@ def convolve_pixels(
             x[at] = np.float32(image[at]) * scale
     else:
         for channel in range(channels):
-            for site in range(conv.in_sites):
-                place = np.uint64(channel * conv.in_sites + site)
+            for site in range(sites):
+                place = np.uint64(channel * sites + site)
                 x[place] = (np.float32(image[place]) - centre[np.uint64(site * channels + channel)]) * scale
-    if conv.padded_size:
-        _pad(conv, x, len(image))
-    corners, offsets, touched = integers(conv.corners), integers(conv.offsets), touched_by(conv, row)
-    width, pitch = padded(conv.out_channels), packed_pitch(conv)
-    sums = slice(row * conv.out_sites * width, None)
-    if backward:
-        _correlate(floats(conv.d_packed), pitch, x, offsets, corners, floats(conv.dy)[sums], width, width)
-    else:
-        _correlate(floats(conv.y)[sums], width, x, corners, offsets, floats(conv.packed), pitch, width)
-        for site in range(len(touched)):
-            touched[site] = 1
-
-
-@kernel
-def _pad(conv: np.record, x: Floats, size: int) -> None:
-    """Copy the image at the start of `x` to just behind it, with zeros around."""
+    for at in range(conv.padded_size):
+        x[np.uint64(channels * sites + at)] = 0
     lines = integers(conv.lines)
-    width = size // len(lines)
-    for at in range(size, size + conv.padded_size):
-        x[np.uint64(at)] = 0
-    for line in range(len(lines)):
+    width = channels * sites // len(lines)
+    for line in range(len(lines) if conv.padded_size else 0):
         copy_floats(x, line * width, width, x, lines[line])
 
 
 @kernel
-def _correlate(
-    y: Floats, y_pitch: int, x: Floats, outer: np.ndarray, inner: np.ndarray, matrix: Floats, pitch: int, width: int
+def _list_differing(conv: np.record, image: np.ndarray, background: np.ndarray, sites: Places) -> int:
+    """List the sites at which any channel differs, and return their number. The image must have at least 64 bytes."""
+    count, in_sites = 0, conv.in_sites
+    for first in range(0, in_sites, 64):
+        bits, start = 0, first
+        while start < len(image):
+            back = max(start + 64 - len(image), 0)
+            bits |= differing_bytes(image, start - back, background, start - back) >> back
+            start += in_sites
+        if in_sites - first < 64:
+            bits &= (1 << (in_sites - first)) - 1
+        while bits:
+            sites[np.uint64(count)] = first + lowest_bit(bits)
+            bits &= bits - 1
+            count += 1
+    return count
+
+
+@kernel
+def _read_differing(
+    conv: np.record, image: np.ndarray, background: np.ndarray, sites: Places, channel: int, x: Floats
 ) -> None:
-    """Row i of y += x[outer[i] + inner[j]] * row j of the matrix, summed over j. Four rows share each load."""
-    last = len(outer) - 1
-    for lane in range(0, width, LANES):
-        for i in range(0, len(outer), 4):
-            starts = outer[i], outer[min(i + 1, last)], outer[min(i + 2, last)], outer[min(i + 3, last)]
-            a = b = c = d = zeros(LANES)
-            for j in range(len(inner)):
-                factors, at = load(matrix, j * pitch + lane, a), inner[j]
-                a = a + splat_from(x, starts[0] + at, a) * factors
-                b = b + splat_from(x, starts[1] + at, a) * factors
-                c = c + splat_from(x, starts[2] + at, a) * factors
-                d = d + splat_from(x, starts[3] + at, a) * factors
-            for k in range(i, min(i + 4, len(outer))):
-                store(y, k * y_pitch + lane, load(y, k * y_pitch + lane, a) + a)
-                a, b, c = b, c, d
+    """Write the differences of PLANES channels to x, [sites, PLANES]. Weights of 0 meet those past the last channel."""
+    scale = np.float32(conv.scale)
+    for plane in range(PLANES):
+        start = min(channel + plane, conv.in_channels - 1) * conv.in_sites
+        for index in range(len(sites)):
+            at = np.uint64(start + sites[index])
+            x[np.uint64(index * PLANES + plane)] = np.float32(np.int32(image[at]) - np.int32(background[at])) * scale
 
 
 @kernel
-def _visit_differing(conv: np.record, image: np.ndarray, background: np.ndarray, row: int, backward: bool) -> None:
-    fan, touched, scale = integers(conv.fan), touched_by(conv, row), np.float32(conv.scale)
-    target, source = (floats(conv.d_packed), floats(conv.dy)) if backward else (floats(conv.y), floats(conv.packed))
-    width, pitch = padded(conv.out_channels), packed_pitch(conv)
-    row_start, fan_pitch, in_sites = row * conv.out_sites * width, conv.fan_pitch, conv.in_sites
-    for channel in range(conv.in_channels):
-        plane, taps_start = channel * in_sites, channel * conv.taps * pitch
-        for first in range(0, in_sites, 64):
-            bits = _differing(image, background, plane + first, min(64, in_sites - first))
-            while bits:
-                site = first + lowest_bit(bits)
-                bits &= bits - 1
-                at, start = np.uint64(plane + site), site * fan_pitch
-                value = splat((np.float32(image[at]) - np.float32(background[at])) * scale, zeros(LANES))
-                for link in range(start + 1, start + 1 + 2 * fan[np.uint64(start)], 2):
-                    out_site, tap = fan[np.uint64(link)], fan[np.uint64(link + 1)]
-                    sums, weights = row_start + out_site * width, taps_start + tap * pitch
-                    to, origin = (weights, sums) if backward else (sums, weights)
-                    touched[np.uint64(out_site)] = not backward
-                    for lane in range(0, width, LANES):
-                        product = value * load(source, origin + lane, value)
-                        store(target, to + lane, load(target, to + lane, value) + product)
-
-
-@kernel
-def _differing(image: np.ndarray, background: np.ndarray, start: int, count: int) -> int:
-    """Return a bit for each of up to 64 bytes that differs. The image must have at least 64."""
-    back = max(start + 64 - len(image), 0)
-    bits = differing_bytes(image, start - back, background, start - back) >> back
-    return bits if count == 64 else bits & ((1 << count) - 1)
+def _visit(
+    conv: np.record, sites: Places, x: Floats, sums: Floats, weights: Floats, touched: Places, backward: bool
+) -> None:
+    """Add the sites' four inputs to 16 lanes of the `sums` that they feed, or going `backward`, of the `weights`."""
+    fan, fan_pitch, tap_size, width = integers(conv.fan), conv.fan_pitch, conv.tap_size, padded(conv.out_channels)
+    like = zeros(LANES)
+    for index in range(len(sites)):
+        a, b = splat_from(x, index * PLANES, like), splat_from(x, index * PLANES + 1, like)
+        c, d = splat_from(x, index * PLANES + 2, like), splat_from(x, index * PLANES + 3, like)
+        link = sites[index] * fan_pitch
+        while fan[np.uint64(link)] >= 0:
+            out_site, tap = fan[np.uint64(link)], fan[np.uint64(link + 1)]
+            to, at = out_site * width, tap * tap_size
+            summed = load(sums, to, like)
+            if backward:
+                store(weights, at, load(weights, at, like) + a * summed)
+                store(weights, at + width, load(weights, at + width, like) + b * summed)
+                store(weights, at + 2 * width, load(weights, at + 2 * width, like) + c * summed)
+                store(weights, at + 3 * width, load(weights, at + 3 * width, like) + d * summed)
+            else:
+                change = a * load(weights, at, like) + b * load(weights, at + width, like)
+                change = change + c * load(weights, at + 2 * width, like) + d * load(weights, at + 3 * width, like)
+                store(sums, to, summed + change)
+                touched[np.uint64(out_site)] = 1
+            link += 2
 
 
 @entry_point

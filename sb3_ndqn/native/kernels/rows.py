@@ -15,7 +15,6 @@ from sb3_ndqn.native.kernels.simd import (
     nonzero_lanes,
     splat_from,
     store,
-    total,
     transpose_8x8,
     where_positive,
     zeros,
@@ -65,12 +64,12 @@ def relu_gradient(y: Floats, dy: Floats, count: int) -> None:
 def _combine(
     y: Floats, to: int, x: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, like: Vector
 ) -> None:
-    sums = load(y, to, like)
+    sums = like  # of zeros, so that the loop need not wait for y
     while bits:
         k = lowest_bit(bits)
         sums = sums + splat_from(x, at + k, like) * load(matrix, first + k * pitch, like)
         bits &= bits - 1
-    store(y, to, sums)
+    store(y, to, load(y, to, like) + sums)
 
 
 @kernel
@@ -85,49 +84,6 @@ def combine(
         _combine(y, to, x, at, bits, matrix, first, pitch, zeros(32))
     if width & 16:
         _combine(y, to + width - 16, x, at, bits, matrix, first + width - 16, pitch, zeros(16))
-
-
-@kernel
-def _project(dx: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, gradient: Vector) -> None:
-    while bits:
-        k = lowest_bit(bits)
-        dx[np.uint64(at + k)] += total(gradient * load(matrix, first + k * pitch, gradient))
-        bits &= bits - 1
-
-
-@kernel
-def project(
-    dy: Floats, to: int, dx: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, width: int
-) -> None:
-    """dx[k] += the dot product of row k and dy, for each marked k: the gradient of `combine`'s x."""
-    while width >= 64:
-        _project(dx, at, bits, matrix, first, pitch, load(dy, to, zeros(64)))
-        to, first, width = to + 64, first + 64, width - 64
-    if width & 32:
-        _project(dx, at, bits, matrix, first, pitch, load(dy, to, zeros(32)))
-    if width & 16:
-        _project(dx, at, bits, matrix, first + width - 16, pitch, load(dy, to + width - 16, zeros(16)))
-
-
-@kernel
-def _spread(x: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, gradient: Vector) -> None:
-    while bits:
-        k = lowest_bit(bits)
-        row = first + k * pitch
-        store(matrix, row, load(matrix, row, gradient) + splat_from(x, at + k, gradient) * gradient)
-        bits &= bits - 1
-
-
-@kernel
-def spread(
-    dy: Floats, to: int, x: Floats, at: int, bits: int, matrix: Floats, first: int, pitch: int, width: int
-) -> None:
-    """Row k += x[k] * dy, for each marked k: the gradient of `combine`'s matrix."""
-    while width >= 32:
-        _spread(x, at, bits, matrix, first, pitch, load(dy, to, zeros(32)))
-        to, first, width = to + 32, first + 32, width - 32
-    if width:
-        _spread(x, at, bits, matrix, first, pitch, load(dy, to, zeros(16)))
 
 
 @kernel

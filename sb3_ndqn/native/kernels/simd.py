@@ -28,19 +28,20 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.lanes))
 
 
-def _pointer(context, builder, kind, array, index, vector):
-    array = context.make_array(kind)(context, builder, array)
+def pointer_to(context, builder, kind, array, index, vector, start=None):
+    """Point to a vector at `start + index`. The two are added in turn, so that the first sum can leave a loop."""
+    array, start = context.make_array(kind)(context, builder, array), start or _LONG(0)
     if numba.config.BOUNDSCHECK:
-        for end in (index, builder.add(index, _LONG(vector.count - 1))):
-            cgutils.do_boundscheck(context, builder, end, array.nitems)
-    return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer())
+        for lane in (0, vector.count - 1):
+            cgutils.do_boundscheck(context, builder, builder.add(builder.add(start, index), _LONG(lane)), array.nitems)
+    return builder.bitcast(builder.gep(builder.gep(array.data, [start]), [index]), vector.as_pointer())
 
 
 def _shuffle(builder, first, second, order):
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(order)), list(order)))
 
 
-def _splat(builder, scalar, vector):
+def broadcast(builder, scalar, vector):
     first = builder.insert_element(ir.Constant(vector, ir.Undefined), scalar, _INT(0))
     return _shuffle(builder, first, first, [0] * vector.count)
 
@@ -59,7 +60,7 @@ def zeros(_, lanes):
 @intrinsic
 def load(_, array, index, like):
     def build(context, builder, signature, values):
-        return builder.load(_pointer(context, builder, array, *values[:2], values[2].type), align=4)
+        return builder.load(pointer_to(context, builder, array, *values[:2], values[2].type), align=4)
 
     return like(array, types.intp, like), build
 
@@ -67,14 +68,14 @@ def load(_, array, index, like):
 @intrinsic
 def store(_, array, index, vector):
     def build(context, builder, signature, values):
-        builder.store(values[2], _pointer(context, builder, array, *values[:2], values[2].type), align=4)
+        builder.store(values[2], pointer_to(context, builder, array, *values[:2], values[2].type), align=4)
 
     return types.void(array, types.intp, vector), build
 
 
 @intrinsic
 def splat(_, scalar, like):
-    return like(types.float32, like), lambda _, builder, __, values: _splat(builder, values[0], values[1].type)
+    return like(types.float32, like), lambda _, builder, __, values: broadcast(builder, values[0], values[1].type)
 
 
 @intrinsic
@@ -82,8 +83,8 @@ def splat_from(_, array, index, like):
     """`splat(array[index])`, without Python's treatment of negative indices."""
 
     def build(context, builder, signature, values):
-        scalar = builder.load(_pointer(context, builder, array, *values[:2], ir.VectorType(_FLOAT, 1)), align=4)
-        return _splat(builder, builder.extract_element(scalar, _INT(0)), values[2].type)
+        scalar = builder.load(pointer_to(context, builder, array, *values[:2], ir.VectorType(_FLOAT, 1)), align=4)
+        return broadcast(builder, builder.extract_element(scalar, _INT(0)), values[2].type)
 
     return like(array, types.intp, like), build
 
@@ -126,7 +127,7 @@ def differing_bytes(_, first, first_index, second, second_index):
 
     def build(context, builder, signature, values):
         pairs, vector = ((first, *values[:2]), (second, *values[2:])), ir.VectorType(ir.IntType(8), 64)
-        loaded = [builder.load(_pointer(context, builder, *pair, vector), align=1) for pair in pairs]
+        loaded = [builder.load(pointer_to(context, builder, *pair, vector), align=1) for pair in pairs]
         return _bits(builder, builder.icmp_unsigned("!=", *loaded))
 
     return types.int64(first, types.intp, second, types.intp), build
@@ -181,7 +182,7 @@ def transpose_8x8(_, source, start, pitch, target, target_start, target_pitch):
     def build(context, builder, signature, values):
         def pointer(kind, array, first, step, row, column, lanes):
             index = builder.add(builder.add(first, _LONG(column)), builder.mul(step, _LONG(row)))
-            return _pointer(context, builder, kind, array, index, ir.VectorType(_FLOAT, lanes))
+            return pointer_to(context, builder, kind, array, index, ir.VectorType(_FLOAT, lanes))
 
         def in_halves(pairs, *orders):  # CPUs shuffle fastest within each half of a register
             return [_shuffle(builder, *pair, [*order, *(k + 4 for k in order)]) for pair in pairs for order in orders]
