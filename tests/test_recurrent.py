@@ -97,8 +97,9 @@ def test_predict_carries_the_state_as_recurrent_ppo_does(tmp_path):
     assert [part.shape for part in first] == [(1, 2, 6)] * 2
     starts = np.array([True, False])
     for predict in (model.predict, model.policy.predict):
-        _, second = predict(obs, first, starts)
-        assert [np.array_equal(second[0][0, env], first[0][0, env]) for env in (0, 1)] == [True, False]
+        (_, own), (_, second) = predict(obs), predict(obs, first, starts)
+        assert np.allclose(own, first, atol=1e-6)  # the policy computes on torch, and the model on the kernels
+        assert [np.array_equal(second[0][0, env], own[0][0, env]) for env in (0, 1)] == [True, False]
     fresh, later = model.q_values(obs), model.q_values(obs, first, starts)
     assert np.array_equal(later[0], fresh[0]) and not np.array_equal(later[1], fresh[1])
     assert np.ndim(model.predict(obs[0])[0]) == 0

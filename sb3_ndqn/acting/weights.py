@@ -45,8 +45,11 @@ class PlayingWeights:
         :param batch: Observations, as arrays or tensors
         :param rng: For the noise of noisy layers. Without it, their mean weights act.
         """
-        if self._evaluator and (values := self._evaluator.by_head(self.network, batch, rng)) is not None:
-            return values, None
+        if evaluator := self._evaluator:
+            if states is None and (values := evaluator.by_head(self.network, batch, rng)) is not None:
+                return values, None
+            if states is not None and (both := evaluator.step(self.network, batch, states, rng)) is not None:
+                return both
         if self._held is None:
             self.policy.set_training_mode(False)
         network = as_network(self.network)

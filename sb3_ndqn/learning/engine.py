@@ -12,6 +12,7 @@ from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments
 from sb3_ndqn.networks.augment import random_shifts
 from sb3_ndqn.networks.network import Draws, as_network
 from sb3_ndqn.spaces.observations import image_keys
+from sb3_ndqn.transition import Sequences
 
 
 class Engine(Protocol):
@@ -22,6 +23,12 @@ class Engine(Protocol):
 
     def forward(self, network: nn.Module, inputs: Any, draws: Draws) -> Tensor:
         """Return the online or the target network's outputs. One pass of each update may have gradients enabled."""
+
+    def remembering(self, network: nn.Module, inputs: Any, sequences: Sequences) -> Tensor:
+        """Return a recurrent network's features for each observation of the sequences."""
+
+    def from_features(self, network: nn.Module, features: Tensor, draws: Draws) -> Tensor:
+        """Take the place of `forward` for some rows of those features."""
 
     def backward(self, loss: Tensor) -> None:
         """Set the online network's gradients, for a loss that was computed from that pass."""
@@ -46,6 +53,12 @@ class TorchEngine:
 
     def forward(self, network: nn.Module, inputs: PyTorchObs, draws: Draws) -> Tensor:
         return as_network(network).outputs(inputs, draws)
+
+    def remembering(self, network: nn.Module, inputs: PyTorchObs, sequences: Sequences) -> Tensor:
+        return as_network(network).remembering(inputs, sequences)
+
+    def from_features(self, network: nn.Module, features: Tensor, draws: Draws) -> Tensor:
+        return as_network(network).from_features(features, draws)
 
     def backward(self, loss: Tensor) -> None:
         self._policy.optimizer.zero_grad()

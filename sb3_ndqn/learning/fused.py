@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from sb3_ndqn.learning.runner import Job, Report
 from sb3_ndqn.learning.targets import MARGIN
 from sb3_ndqn.learning.updates import Updates, interleaved
 from sb3_ndqn.native import engine as native
-from sb3_ndqn.native.batches import draw
+from sb3_ndqn.native.batches import draw, from_sample
 from sb3_ndqn.native.records import FusedBatch, FusedRule
 from sb3_ndqn.networks.augment import draw_offsets
 from sb3_ndqn.replay.replay import Replay
-from sb3_ndqn.transition import Cells
+from sb3_ndqn.transition import Cells, Sample, Sequences
 
 _BYTES_DRAWN_TOGETHER = 2**21
 # The Objective's options that the kernel or the replay applies. Any other must be off, and off by default.
@@ -28,7 +29,8 @@ def is_fusable(config: Config) -> bool:
     """Say whether the fused kernel computes the loss that the Objective would under these settings."""
     others = TargetOptions.model_fields.keys() - _ALLOWED
     are_off = all(not getattr(config, name) and getattr(config, name) == getattr(DEFAULT, name) for name in others)
-    return are_off and config.loss in ("huber", "mse")
+    needs_third_pass = config.head["kind"] == "iqn" and not config.double
+    return are_off and config.loss in ("huber", "mse") and not needs_third_pass
 
 
 class FusedUpdates:
@@ -53,8 +55,13 @@ class FusedUpdates:
         rows, rule = engine.online.rows, self._rule
         if (units := engine.online.value_units) is not None:
             rule = rule._replace(mean=float(units[0]), deviation=float(units[1]))
-        batch_bytes = size * rows.width * (1 if rows.are_images else 4)
-        together = max(_BYTES_DRAWN_TOGETHER // batch_bytes, 1) if replay.draws_alike and not self._shift else 1
+        if engine.online.memory is not None:
+            for _ in range(count):
+                yield from self._recurrent_jobs(engine, replay.draw(size, planar=True), rule, rng)
+            return
+        batch_bytes, takes_draws = size * rows.width * (1 if rows.are_images else 4), engine.online.takes_draws
+        merges = replay.draws_alike and not self._shift and not takes_draws
+        together = max(_BYTES_DRAWN_TOGETHER // batch_bytes, 1) if merges else 1
         for done in range(0, count, together):
             merged = min(together, count - done)
             batch, cells, as_sample = draw(replay, size * merged, engine.online)
@@ -67,8 +74,21 @@ class FusedUpdates:
             if batch is None:
                 yield from self._fallback.jobs_for(self._fallback.torch, interleaved(as_sample()), merged, rng)
             else:
-                updates = partial(engine.fused_updates, batch, rule, background, size)
+                draws = engine.online.network.draw(size, rng) if takes_draws else ()
+                updates = partial(engine.fused_updates, batch, rule, background, size, draws)
                 yield partial(self._step, updates, batch, merged, cells)
+
+    def _recurrent_jobs(
+        self, engine: native.NativeEngine, sample: Sample, rule: FusedRule, rng: np.random.Generator
+    ) -> list[Job]:
+        size, sequences = len(sample.actions), cast(Sequences, sample.sequences)
+        batch = from_sample(sample, size, engine.online)
+        self._clock.lap("sample")
+        if batch is None or (inputs := engine.inputs(sequences.observations, self._shift, rng)) is None:
+            return self._fallback.jobs_for(self._fallback.torch, sample, 1, rng)
+        draws = engine.online.network.draw(size, rng)
+        update = partial(engine.recurrent_update, batch, rule, inputs.numpy(), sequences, draws)
+        return [partial(self._step, update, batch, 1, sample.cells)]
 
     def _step(self, updates: Callable[[], None], batch: FusedBatch, count: int, cells: Cells | None) -> Report | None:
         updates()

@@ -110,7 +110,8 @@ class Updates:
 
     def _inputs(self, engine: Engine, sample: Sample, rng: np.random.Generator) -> Inputs | None:
         if sample.sequences is not None:
-            return Inputs(engine.inputs(sample.sequences.observations, self._shift, rng), None, sample.sequences)
+            now = engine.inputs(sample.sequences.observations, self._shift, rng)
+            return None if now is None else Inputs(now, None, sample.sequences)
         if (now := engine.inputs(sample.observations, self._shift, rng)) is None:
             return None
         after = engine.inputs(sample.next_observations, self._shift, rng)
@@ -120,8 +121,8 @@ class Updates:
         forward: Callable[..., Tensor] = partial(engine.forward, network)
         now, after = inputs.now, inputs.after
         if (sequences := inputs.sequences) is not None:  # one pass over them serves both ends of every transition
-            features = self._computed(as_network(network).remembering, now, sequences)
-            forward = as_network(network).from_features
+            features = self._computed(engine.remembering, network, now, sequences)
+            forward = partial(engine.from_features, network)
             now, after = features.index_select(0, sequences.now), features.detach()[sequences.after]
 
         def choosing(draws: Draws) -> Tensor:

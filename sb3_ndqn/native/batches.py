@@ -26,7 +26,7 @@ def draw(replay: Replay, count: int, network: CompiledNetwork) -> Drawn:
     if type(replay) is OwnReplay and replay.is_plain:
         return _draw_plain(replay, count, network)
     sample = replay.draw(count, planar=True)
-    return Drawn(_from_sample(sample, count, network), sample.cells, lambda: sample)
+    return Drawn(from_sample(sample, count, network), sample.cells, lambda: sample)
 
 
 def _draw_plain(replay: OwnReplay, count: int, network: CompiledNetwork) -> Drawn:
@@ -42,7 +42,7 @@ def _draw_plain(replay: OwnReplay, count: int, network: CompiledNetwork) -> Draw
     return Drawn(batch, replay.place_of(cells), partial(replay.sample_at, cells))
 
 
-def _from_sample(sample: Sample, count: int, network: CompiledNetwork) -> FusedBatch | None:
+def from_sample(sample: Sample, count: int, network: CompiledNetwork) -> FusedBatch | None:
     actions = np.array(sample.actions.numpy(force=True), np.int64).ravel()
     columns = sample.rewards, sample.discounts, sample.dones
     rewards, discounts, dones = (np.array(column.numpy(force=True), np.float32).ravel() for column in columns)
@@ -64,4 +64,4 @@ def _batch(
         return None
     batch = FusedBatch._make((rows, next_rows, actions, *rest, np.empty(count, np.float32), np.zeros(3)))
     is_legal = not np.count_nonzero(actions.view(np.uint64) >= network.actions)
-    return batch if is_legal and len(batch.weights) in (0, count) else None
+    return batch if is_legal and len(batch.weights) in (0, count, count * network.heads) else None

@@ -1,5 +1,8 @@
 """The Engine that runs on the kernels."""
 
+from collections.abc import Sequence
+from typing import cast
+
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -7,13 +10,17 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
 from sb3_ndqn.native import team
+from sb3_ndqn.native.inputs import NO_BACKGROUND
 from sb3_ndqn.native.network import CompiledNetwork
 from sb3_ndqn.native.optimizer import SharedAdam, adam_settings
+from sb3_ndqn.native.program import Program
 from sb3_ndqn.native.records import FusedBatch, FusedRule
 from sb3_ndqn.native.team import kernels
+from sb3_ndqn.native.workspace import Workspace
 from sb3_ndqn.networks.augment import draw_offsets
 from sb3_ndqn.networks.network import Draws
 from sb3_ndqn.networks.torch_private import q_net_of, target_of
+from sb3_ndqn.transition import Sequences
 
 
 class NativeEngine:
@@ -24,8 +31,7 @@ class NativeEngine:
         self.online = CompiledNetwork(q_net_of(policy), learns=True)
         self.target = CompiledNetwork(target_of(policy))
         self.adam = SharedAdam(self.online.gradients)
-        networks = self.online, self.target
-        self.can_fuse = all(not each.lacking and each.is_scalar for each in networks)
+        self.can_fuse = all(not each.lacking and each.knows_head for each in (self.online, self.target))
 
     def is_current(self) -> bool:
         """Say whether the policy's networks still have the structure that this engine was made for."""
@@ -35,7 +41,7 @@ class NativeEngine:
         """Name what keeps the kernels from computing the updates that torch would."""
         if lacking := self.online.lacking or self.target.lacking:
             return lacking
-        if (self.online.rows.width, self.online.actions) != (self.target.rows.width, self.target.actions):
+        if self.online.shape != self.target.shape:
             return "a target network of another shape"
         if shifts and not self.online.rows.are_images:
             return "augment without convolutions"
@@ -51,27 +57,88 @@ class NativeEngine:
         return th.from_numpy(rows)
 
     def forward(self, network: nn.Module, inputs: Tensor, draws: Draws) -> Tensor:
-        compiled, rows = self.target if network is self.target.network else self.online, inputs.numpy()
-        results = th.from_numpy(compiled.forward(rows, compiled.rows.background(rows), th.is_grad_enabled()))
+        compiled = self._compiled(network)
+        return self._outputs(compiled, inputs, compiled.rows.background(inputs.numpy()), draws)
+
+    def remembering(self, network: nn.Module, inputs: Tensor, sequences: Sequences) -> Tensor:
+        compiled, rows = self._compiled(network), inputs.numpy()
+        workspace = compiled.remember(rows, *_runs(sequences), th.is_grad_enabled())
+        features = th.from_numpy(workspace.results.rows(len(rows)).copy())
         if th.is_grad_enabled():
-            self._results = results.requires_grad_()
-        return compiled.finish(results, draws)
+            self._memory_pass = workspace, features.requires_grad_()
+        return features
+
+    def from_features(self, network: nn.Module, features: Tensor, draws: Draws) -> Tensor:
+        return self._outputs(self._compiled(network), features, NO_BACKGROUND, draws)
 
     def backward(self, loss: Tensor) -> None:
         self._pieces = self.adam.table(self._policy.optimizer)  # which points each `.grad` at our memory
-        self.online.clear_gradients()
         loss.backward()
-        self.online.backward(self._results.grad.numpy())  # type: ignore[union-attr]
+        workspace, inputs, outputs = self._pass
+        workspace.outputs.gradient_rows(len(inputs))[:] = outputs.grad
+        self.online.program.backward(workspace, len(inputs))
+        if self.online.memory is not None:
+            inputs.backward(th.from_numpy(workspace.source.gradient_rows(len(inputs))))
+            workspace, features = self._memory_pass
+            workspace.results.gradient_rows(len(features))[:] = features.grad
+            self.online.memory.backward(workspace, len(features))
 
     def step(self, max_grad_norm: float) -> None:
         adam = adam_settings(self._policy.optimizer)
         team.run(kernels("passes").step, 8 * self.online.size, self._pieces, adam, float(max_grad_norm))
 
-    def fused_updates(self, batch: FusedBatch, rule: FusedRule, background: np.ndarray, size: int) -> None:
-        """Take a whole update for each `size` rows of the batch, in one call. This needs `can_fuse`."""
-        online = self.online.workspace(size * (2 if rule.double else 1), learns=True)
-        target = self.target.workspace(size * (2 if rule.tau else 1))
+    def fused_updates(
+        self, batch: FusedBatch, rule: FusedRule, background: np.ndarray, size: int, draws: Sequence[Draws] = ()
+    ) -> None:
+        """Take a whole update for each `size` rows of the batch, in one call. This needs `can_fuse`.
+
+        :param draws: What the network drew for one update, if it takes any
+        """
+        online, target = self._fused_workspaces(rule, size, draws)
         networks = online.layers, online.convs, target.layers, target.convs
         adam = self.adam.table(self._policy.optimizer), adam_settings(self._policy.optimizer)
         kernel, work = kernels("passes").fused_updates, self.online.size * len(batch.actions)
         team.run(kernel, work, *networks, background, batch, rule, size, *adam, online.scratches)
+
+    def recurrent_update(
+        self, batch: FusedBatch, rule: FusedRule, rows: np.ndarray, sequences: Sequences, draws: Sequence[Draws]
+    ) -> None:
+        """Take one update of a recurrent network, which reads the `rows` of the sequences. This needs `can_fuse`."""
+        now, after, size = sequences.now.numpy(), sequences.after.numpy(), len(batch.actions)
+        arguments = rows, *_runs(sequences)
+        memory, target_memory = self.online.remember(*arguments, learns=True), self.target.remember(*arguments)
+        online, target = self._fused_workspaces(rule, size, draws)
+        online_rows = np.concatenate([now, after]) if rule.double else now
+        target_rows = np.concatenate([after, now]) if rule.tau else after
+        self.online.program.forward(online, memory.results.rows(len(rows))[online_rows], NO_BACKGROUND)
+        self.target.program.forward(target, target_memory.results.rows(len(rows))[target_rows], NO_BACKGROUND)
+        kernels("passes").set_loss_gradient(online.layers, target.layers, batch, rule)
+        self._pieces = self.adam.table(self._policy.optimizer)
+        self.online.program.backward(online, size)
+        gradient = memory.results.gradient_rows(len(rows))
+        gradient[:] = 0
+        gradient[now] = online.source.gradient_rows(size)
+        cast(Program, self.online.memory).backward(memory, len(rows))
+        self.step(rule.max_norm)
+
+    def _fused_workspaces(self, rule: FusedRule, size: int, draws: Sequence[Draws]) -> tuple[Workspace, Workspace]:
+        """The passes for `double` and for `munchausen` follow in the rows after each network's first."""
+        passes, target_passes = 2 if rule.double else 1, 2 if rule.tau else 1
+        online = self.online.program.workspace(size * passes, True, draws[:passes])
+        return online, self.target.program.workspace(size * target_passes, False, [*draws[2:]] * target_passes)
+
+    def _compiled(self, network: nn.Module) -> CompiledNetwork:
+        return self.target if network is self.target.network else self.online
+
+    def _outputs(self, compiled: CompiledNetwork, inputs: Tensor, background: np.ndarray, draws: Draws) -> Tensor:
+        workspace = compiled.program.workspace(len(inputs), th.is_grad_enabled(), [draws])
+        compiled.program.forward(workspace, inputs.detach().numpy(), background, to_head=True)
+        outputs = th.from_numpy(workspace.outputs.rows(len(inputs)).copy())
+        if th.is_grad_enabled():
+            self._pass = workspace, inputs, outputs.requires_grad_()
+        return compiled.for_head(outputs)
+
+
+def _runs(sequences: Sequences) -> tuple[np.ndarray, np.ndarray]:
+    """Return each observation's step within its run, and the states before the runs."""
+    return sequences.places.numpy() // len(sequences.states), sequences.states.numpy()

@@ -3,11 +3,12 @@
 import threading
 
 import numpy as np
-import torch as th
 from torch import nn
 
+from sb3_ndqn.native.inputs import NO_BACKGROUND
 from sb3_ndqn.native.network import CompiledNetwork
-from sb3_ndqn.networks.network import Random
+from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random
+from sb3_ndqn.networks.noisy import draw_noise
 
 _MAX_ROWS, _MAX_NUMBERS = 4096, 2**23  # of a batch. Beyond them torch is as quick, and keeps no memory afterwards.
 
@@ -25,18 +26,34 @@ class Evaluator:
     def by_head(self, network: nn.Module, batch: object, rng: Random | None = None) -> np.ndarray | None:
         """Return what `network.by_head` would, [B, K, A], or None to leave this batch to torch."""
         with self._lock:
-            if self._compiled is None or not self._compiled.watch.follows(network):
-                self._compiled = CompiledNetwork(network)
-            compiled = self._compiled
-            if compiled.lacking or (rows := compiled.rows(batch)) is None:
+            compiled = self._follow(network)
+            if (rows := _rows(compiled, batch)) is None or compiled.memory is not None:
                 return None
-            if len(rows) > _MAX_ROWS or rows.size > _MAX_NUMBERS:
+            return compiled.q_values(rows, compiled.rows.background(rows), _draws(compiled, len(rows), rng))
+
+    def step(
+        self, network: nn.Module, batch: object, states: np.ndarray, rng: Random | None = None
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return what a recurrent network's `step` would, or None to leave this batch to torch."""
+        with self._lock:
+            compiled = self._follow(network)
+            if (rows := _rows(compiled, batch)) is None:
                 return None
-            results = compiled.forward(rows, compiled.rows.background(rows))
-        own = compiled.network
-        if compiled.is_scalar:  # the usual case needs nothing of torch's
-            units = compiled.value_units
-            return (results if units is None else results * units[1] + units[0])[:, None]
-        with th.no_grad():
-            outputs = compiled.finish(th.from_numpy(results), own.draw_for_acting(len(rows), rng))
-            return own.q_values_of(outputs).unflatten(0, (-1, own.heads)).numpy()
+            memory, draws = compiled.remember(rows, None, states), _draws(compiled, len(rows), rng)
+            return compiled.q_values(memory.results.rows(len(rows)), NO_BACKGROUND, draws), memory.states(len(rows))
+
+    def _follow(self, network: nn.Module) -> CompiledNetwork:
+        if self._compiled is None or not self._compiled.watch.follows(network):
+            self._compiled = CompiledNetwork(network)
+        return self._compiled
+
+
+def _rows(compiled: CompiledNetwork, batch: object) -> np.ndarray | None:
+    if compiled.lacking or (rows := compiled.rows(batch)) is None:
+        return None
+    return None if len(rows) > _MAX_ROWS or rows.size > _MAX_NUMBERS else rows
+
+
+def _draws(compiled: CompiledNetwork, rows: int, rng: Random | None) -> Draws:
+    width = compiled.network.noise_width
+    return NO_DRAWS if rng is None or not width else Draws(draw_noise(rng, rows, width))  # type: ignore[arg-type]

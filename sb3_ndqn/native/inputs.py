@@ -8,7 +8,7 @@ from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.scales import INPUT_LIMIT
 from sb3_ndqn.spaces.observations import by_key
 
-_NO_BACKGROUND = np.zeros(0, np.uint8)
+NO_BACKGROUND = np.zeros(0, np.uint8)
 
 
 class RowMaker:
@@ -36,7 +36,7 @@ class RowMaker:
     def background(self, rows: np.ndarray) -> np.ndarray:
         """Return what most of the images show at each pixel."""
         if not self.are_images:
-            return _NO_BACKGROUND
+            return NO_BACKGROUND
         return find_background(rows) if len(rows) > 1 else rows[0]
 
     def shifted(self, rows: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The forward and backward passes of one torch network, by the kernels."""
+"""One torch network, as the kernels run it."""
 
 from collections.abc import Mapping
 
@@ -7,13 +7,12 @@ import torch as th
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from sb3_ndqn.native import team
 from sb3_ndqn.native.inputs import RowMaker
+from sb3_ndqn.native.program import Program
 from sb3_ndqn.native.support import UnsupportedError, can_compile, require, require_stock
-from sb3_ndqn.native.team import kernels
 from sb3_ndqn.native.workspace import Workspace
-from sb3_ndqn.networks.heads import Head
-from sb3_ndqn.networks.network import Draws, as_network
+from sb3_ndqn.networks.heads import HEADS
+from sb3_ndqn.networks.network import NO_DRAWS, Draws, as_network
 from sb3_ndqn.networks.operations import Operations
 from sb3_ndqn.networks.watch import Watch
 
@@ -22,12 +21,14 @@ class CompiledNetwork:
     """Reads a network's weights where they lie, and so needs rebuilding only when `watch` sees its structure change.
 
     If `lacking` names something, it cannot be used. If it `learns`, it has a tensor in `gradients` for each parameter.
+    Its `program` starts from the observations. A recurrent network's starts from the features of its `memory`.
     """
 
     def __init__(self, network: nn.Module, learns: bool = False) -> None:
         self.network, self.watch = as_network(network), Watch(network)
         self.lacking: str | None = None
         self.gradients: Mapping[Tensor, Tensor] = {}
+        self.memory: Program | None = None
         try:
             require_stock(network)
             if learns:
@@ -37,58 +38,68 @@ class CompiledNetwork:
             self.lacking = str(error)
 
     def _compile(self) -> None:
-        network, inputs = self.network, self.network.inputs
+        network, inputs, head = self.network, self.network.inputs, self.network.head
         is_dict = isinstance(network.observation_space, spaces.Dict)
         require(not (is_dict and inputs.image_keys), "images within a Dict")
-        self._operations = Operations()
-        self._operations.apply(network, next(iter(inputs.spaces)))
-        first = Workspace(self._operations, inputs, 1, {})
-        self._workspaces = {False: first}
-        self.is_whole = self._operations[-1].kind != "from_features"  # or else the streams stay in torch
-        self.is_scalar = self.is_whole and type(network.head) is Head  # so that `forward` gives the Q-values
-        self.actions = int(network.action_space.n)
-        compiled = list((network if self.is_whole else network.features_extractor).parameters())
-        require(sorted(map(id, first.parameters)) == sorted(map(id, compiled)), "unused or shared parameters")
-        is_per_action = first.outputs.width == self.actions * (network.head.size or 1)
-        require(is_per_action or not self.is_whole, "outputs that do not fit the actions")
+        operations, compiled = Operations(), []
+        outputs = operations.apply(network, next(iter(inputs.spaces)))
+        if network.memory is not None:
+            self.memory = Program(operations, inputs, self.gradients)
+            operations, compiled = Operations(), self.memory.first.parameters
+            features = operations.add("features", layer=self.memory.first.results.width)
+            outputs = network.state_from_features(operations, features)
+        self.knows_head = type(head) in HEADS.values()  # so that the program ends in Q-values
+        if self.knows_head:
+            head.state_operations(operations, outputs)
+        quantiles = 1 if network.embedding is None else head.acting_quantiles  # type: ignore[attr-defined]
+        self.program = Program(operations, inputs, self.gradients, quantiles)
+        first, self.actions, self.heads = self.program.first, int(network.action_space.n), network.heads
+        compiled = compiled + first.parameters
+        require(sorted(map(id, compiled)) == sorted(map(id, network.parameters())), "unused or shared parameters")
+        is_per_action = first.outputs.width == self.actions * (head.size or quantiles)
+        require(is_per_action and first.outputs.repeats == self.heads, "outputs that do not fit the actions")
+        require(first.noise_width == network.noise_width, "noisy layers that were added or replaced")
         require(can_compile(), "their compiler while NUMBA_DISABLE_JIT is set")
+        self.takes_draws = bool(network.noise_width) or network.embedding is not None
+        # Whether the program alone turns each observation into one row of Q-values.
+        self.is_scalar = self.knows_head and self.heads == 1 and not self.takes_draws and self.memory is None
         self.size = sum(parameter.numel() for parameter in compiled)
         self.rows = RowMaker(inputs)
         self.value_units = None if network.value_scale is None else network.value_scale.moments.numpy()
-        self._summed_by_torch = [self.gradients[each] for each in self.gradients.keys() - set(compiled)]
 
-    def workspace(self, rows: int, learns: bool = False) -> Workspace:
-        """Return memory for so many rows. Passes that learn have their own, which lasts until `backward`."""
-        if (known := self._workspaces.get(learns)) is None or rows > known.rows:
-            gradients = self.gradients if learns else {}
-            known = self._workspaces[learns] = Workspace(self._operations, self.network.inputs, rows, gradients)
-        return known
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """All that an online and a target network must have alike."""
+        head, first = self.network.head, self.program.first
+        return self.rows.width, first.outputs.width, self.actions, self.heads, first.noise_width, type(head)
 
-    def forward(self, rows: np.ndarray, background: np.ndarray, learns: bool = False) -> np.ndarray:
-        """Return the result of the last compiled layer, [B, width]."""
-        workspace = self.workspace(len(rows), learns)
-        arguments = workspace.layers, workspace.convs, background, rows, workspace.scratches
-        team.run(kernels("passes").forward, self.size * len(rows), *arguments)
-        if learns:
-            self._arguments = arguments
-        results = workspace.outputs.values[: 1 + len(rows)]
-        return results[1:] + results[0] if workspace.outputs.is_relative else results[1:].copy()
+    def q_values(self, rows: np.ndarray, background: np.ndarray, draws: Draws = NO_DRAWS) -> np.ndarray:
+        """Return each head's Q-values in the env's units, [B, K, A]."""
+        workspace = self.program.workspace(len(rows), draws=[draws] if self.takes_draws else ())
+        self.program.forward(workspace, rows, background)
+        q_values = workspace.results.rows(len(rows))
+        if not self.knows_head:
+            with th.no_grad():
+                q_values = self.network.q_values_of(self.for_head(th.from_numpy(q_values.copy()))).numpy()
+        elif (units := self.value_units) is not None:
+            q_values = q_values * units[1] + units[0]
+        return q_values.reshape(len(rows), self.heads, -1).copy()
 
-    def clear_gradients(self) -> None:
-        """Zero the gradients that autograd adds to. The kernels overwrite the others."""
-        for gradient in self._summed_by_torch:
-            gradient.zero_()
+    def remember(
+        self, rows: np.ndarray, times: np.ndarray | None, states: np.ndarray, learns: bool = False
+    ) -> Workspace:
+        """Run the memory, and return the workspace whose `results` are the features.
 
-    def backward(self, gradient: np.ndarray) -> None:
-        """Set the compiled layers' `gradients` from the gradient of what the latest `forward` that learns gave."""
-        outputs = self._workspaces[True].outputs
-        outputs.gradient[1 : 1 + len(gradient)] = gradient
-        if outputs.is_relative:
-            outputs.gradient[0] = gradient.sum(axis=0)
-        team.run(kernels("passes").backward, self.size * len(gradient), *self._arguments)
+        :param times: Each row's step within its run of consecutive rows, or None if each is a run
+        :param states: [runs, width], from before the first step of each run
+        """
+        assert self.memory is not None
+        workspace = self.memory.workspace(len(rows), learns)
+        workspace.set_runs(len(rows), times, states)
+        self.memory.forward(workspace, rows, self.rows.background(rows))
+        return workspace
 
-    def finish(self, results: Tensor, draws: Draws) -> Tensor:
-        """Turn what `forward` returned into the head's outputs, in torch."""
-        if not self.is_whole:
-            return self.network.from_features(results, draws)
-        return results if self.network.head.size is None else results.unflatten(1, (self.network.head.size, -1))
+    def for_head(self, outputs: Tensor) -> Tensor:
+        """Give a workspace's `outputs` the shape that the head takes."""
+        is_flat = self.network.head.size is None and self.network.embedding is None
+        return outputs if is_flat else outputs.unflatten(1, (-1, self.actions))

@@ -13,7 +13,6 @@ TILE = 64  # the inputs that one word of bits can mark
 PARTS = 8  # the tasks that a batch of images is split into, whatever the number of threads
 CHUNK = 8  # the images that go through a convolution together
 PLANES = 4  # the channels of an image that are read together
-LINEAR, NORM, DUELING = range(3)
 _SPAN = (np.int64, 2)
 
 
@@ -22,11 +21,17 @@ def _record(numbers: str, reals: str, spans: str) -> np.dtype:
     return np.dtype([*fields, *((name, *_SPAN) for name in spans.split())], align=True)
 
 
-# `relative`: the rows of x are differences from row 0. For DUELING, x is the advantages and `other` the value.
-# For LINEAR, `other` is dy transposed.
-# For NORM, `other` keeps the normalised values, and `d_other` each row's inverse deviation.
+# A layer that is not linear has the addresses of its kernels in `forward`, `backward` and `loss`.
+# y has `repeats` rows for each observation, and x `x_repeats`. `relative`: the rows of x are differences from row 0.
+# `unrectified`: x needs a gradient even where it is 0. `other` is a second input, in rows `other_pitch` apart, each
+# part of which serves `spread` parts of x. But a linear layer keeps dy there, transposed, and a norm its normalised
+# values, with each row's inverse deviation in `d_other`. The kernels' modules explain the other fields.
 LAYER = _record(
-    "kind inputs outputs has_relu relative atoms", "eps", "weight bias d_weight d_bias x y dx dy other d_other"
+    "is_linear forward backward loss inputs outputs repeats x_repeats has_relu relative unrectified "
+    "other_pitch spread atoms",
+    "eps share",
+    "weight bias d_weight d_bias x y dx dy other d_other places packed packed_back points policy "
+    "times cells cells_before d_cells squashed",
 )
 # A site is a place in an image or a feature map. `fan` lists the output sites and taps that each input site feeds.
 # `sites` has a row's count of sites that differ from the background, and then those sites.
@@ -71,7 +76,7 @@ class FusedBatch(NamedTuple):
     actions: np.ndarray
     rewards: np.ndarray
     discounts: np.ndarray  # 0 after a terminal state
-    weights: np.ndarray  # or empty
+    weights: np.ndarray  # one for each row, or for each row and head of an ensemble, or none
     next_illegal: np.ndarray  # [rows, actions], or empty
     illegal: np.ndarray
     demonstrated: np.ndarray  # a flag for each row, or empty

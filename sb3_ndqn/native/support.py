@@ -26,7 +26,6 @@ def why_not_kernels(config: Config, device: th.device) -> str | None:
         f"the device is {device}": device.type != "cpu",
         "precision is 'bf16'": config.precision == "bf16",
         "compile is on": config.compile,
-        "the kernels lack recurrent": config.recurrent,
     }
     return next((reason for reason, holds in against.items() if holds), None)
 

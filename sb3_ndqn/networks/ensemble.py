@@ -1,6 +1,7 @@
 """Several heads in one pass. Their outputs take a row each, [B * K, ...], so a loss need not know of them."""
 
 from copy import deepcopy
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_ndqn.networks.layers import initialise
+from sb3_ndqn.networks.operations import Operations, Weights, columns, side_by_side
 from sb3_ndqn.networks.streams import Stream
 from sb3_ndqn.spaces.observations import by_key
 
@@ -28,6 +30,14 @@ class GroupedLinear(nn.Linear):
         outputs = th.baddbmm(self.bias.view(self.heads, 1, -1), by_head, weights)
         return outputs.transpose(0, 1).reshape(*features.shape[:-1], -1)
 
+    def state_operations(self, operations: Operations, source: str) -> str:
+        inputs, outputs, by_head = self.in_features, self.out_features // self.heads, []
+        for head in range(self.heads):
+            own = operations.add("arrange", source, layer=partial(columns, head * inputs, (head + 1) * inputs))
+            weights = Weights(self.weight, self.bias, slice(head * outputs, (head + 1) * outputs))
+            by_head.append(operations.add("linear", own, layer=weights))
+        return operations.add("arrange", *by_head, layer=side_by_side)
+
 
 class ShareGradient(nn.Module):
     """Stands where the heads part, and gives the layers before it the mean of their gradients instead of the sum."""
@@ -39,10 +49,11 @@ class ShareGradient(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return features.detach().lerp(features, 1 / self.heads) if features.requires_grad else features
 
+    def state_operations(self, operations: Operations, source: str) -> str:
+        return operations.add("copy", source, layer=1 / self.heads)
+
 
 class EnsembleStream(Stream):
-    heads: int
-
     def arrange(self, outputs: Tensor) -> Tensor:
         return super().arrange(outputs.unflatten(-1, (self.heads, -1)).movedim(-2, 1).flatten(0, 1))
 

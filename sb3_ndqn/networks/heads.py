@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sb3_ndqn.config.extensions import Kind, class_of, require_callable, settings_of
 from sb3_ndqn.networks.losses import TDLoss, cross_entropy, project, quantile_loss
+from sb3_ndqn.networks.operations import Operations
 
 GRID_END = 10.0  # C51's grid runs from minus this to this, unless it is given ends
 
@@ -74,6 +75,10 @@ class Head:
     def check_range(self, mean_max_q: float) -> None:
         """Warn if the outputs cannot express the returns."""
 
+    def state_operations(self, operations: Operations, outputs: str) -> str:
+        """State `q_values` to the kernels, which then also know the loss. Only the built-in heads are asked."""
+        return outputs
+
 
 class CategoricalHead(Head):
     """Logits of returns on a grid: "A Distributional Perspective on Reinforcement Learning" (2017).
@@ -118,6 +123,9 @@ class CategoricalHead(Head):
                     stacklevel=1,
                 )
 
+    def state_operations(self, operations: Operations, outputs: str) -> str:
+        return operations.add("categorical", outputs, layer=self._support(th.empty(0)).numpy())
+
     def _support(self, like: Tensor) -> Tensor:
         return th.linspace(self.v_min, self.v_max, self.atoms, device=like.device)
 
@@ -143,6 +151,9 @@ class QuantileHead(Head):
 
     def priorities(self, losses: Tensor, errors: Tensor) -> Tensor:
         return losses
+
+    def state_operations(self, operations: Operations, outputs: str) -> str:
+        return operations.add("quantiles", outputs, layer=self.size)
 
 
 @dataclass

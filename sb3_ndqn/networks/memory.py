@@ -3,6 +3,7 @@
 import torch as th
 from torch import Tensor, nn
 
+from sb3_ndqn.networks.operations import Operations, Weights, side_by_side
 from sb3_ndqn.transition import Sequences
 
 
@@ -27,6 +28,14 @@ class Memory(nn.Module):
         cell = kept.sigmoid() * cell + taken.sigmoid() * news.tanh()
         hidden = shown.sigmoid() * cell.tanh()
         return th.cat([features, hidden], dim=1), th.cat([hidden, cell], dim=1)
+
+    def state_operations(self, operations: Operations, source: str) -> str:
+        if type(self.lstm) is not nn.LSTM or len(self.lstm.all_weights[0]) != 4:
+            return operations.apply(self.lstm, source)
+        weights, own_weights, bias, own_bias = self.lstm.all_weights[0]
+        gates = operations.add("linear", source, layer=Weights(weights, bias))
+        hidden = operations.add("lstm", gates, layer=Weights(own_weights, own_bias))
+        return operations.add("arrange", source, hidden, layer=side_by_side)
 
     def unroll(self, features: Tensor, sequences: Sequences) -> Tensor:
         """Take a step for each observation of the sequences. [N, F] -> [N, width]."""

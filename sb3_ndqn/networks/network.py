@@ -37,8 +37,8 @@ class _ForwardOnly:
     def inputs(self, obs: PyTorchObs) -> PyTorchObs:
         return obs
 
-    def draw(self, rows: int, rng: np.random.Generator) -> Draws:
-        return NO_DRAWS
+    def draw(self, rows: int, rng: np.random.Generator) -> list[Draws]:
+        return [NO_DRAWS] * 3
 
     def outputs(self, inputs: PyTorchObs, draws: Draws = NO_DRAWS) -> Tensor:
         return self._module(inputs)

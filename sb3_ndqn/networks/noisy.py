@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ndqn.networks.network import Random
+from sb3_ndqn.networks.operations import Operations, Weights
 
 
 class NoisyLinear(nn.Linear):
@@ -29,6 +30,15 @@ class NoisyLinear(nn.Linear):
         before, after = (own[:, None] if features.ndim == 3 else own).split([self.in_features, self.out_features], -1)
         # Scaling inputs and outputs equals adding sigma times their outer product, and builds no matrix.
         return th.addcmul(mean, F.linear(features * before, self.weight_sigma, self.bias_sigma), after)
+
+    def state_operations(self, operations: Operations, source: str) -> str:
+        middle = self.noise_start + self.in_features
+        before = operations.add("noise", layer=slice(self.noise_start, middle))
+        after = operations.add("noise", layer=slice(middle, middle + self.out_features))
+        mean = operations.add("linear", source, layer=self, text="the NoisyLinear")
+        scaled = operations.add("multiply", source, before)
+        deviation = operations.add("linear", scaled, layer=Weights(self.weight_sigma, self.bias_sigma))
+        return operations.add("add", mean, operations.add("multiply", deviation, after))
 
 
 def make_noisy(streams: Sequence[nn.Sequential], sigma: float) -> int:

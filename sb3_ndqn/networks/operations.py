@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
-from torch import nn
+from torch import Tensor, nn
 
 _KINDS: dict[type, str] = {
     nn.Linear: "linear",
@@ -15,8 +16,29 @@ _KINDS: dict[type, str] = {
 }
 
 
+class Weights(NamedTuple):
+    """Parameters that act as a linear layer, though they are not one module's weight and bias."""
+
+    weight: Tensor
+    bias: Tensor
+    rows: slice = slice(0, None)  # those of them that do
+
+
 class Operation(NamedTuple):
-    """One step of a forward pass."""
+    """One step of a forward pass. Its result has one or more rows for each observation, [R, W].
+
+    Beside torch's layers, these are the kinds, with what each has as its `layer`:
+
+    - "add" and "multiply" take [R, W] and [R or 1, W].
+    - "copy" passes on its input, and the share `layer` of its gradient.
+    - "arrange" moves numbers about, as the function `layer` does with a NumPy array of [R, W] for each input.
+    - "dueling" takes advantages and values. `layer` lists the number of actions in each branch, if there are several.
+    - "pool" takes rows, and a flag for each that is present. It gives their mean and their maximum.
+    - "lstm" takes the inputs of the gates. `layer` is the Weights from the hidden state to those.
+    - "categorical" and "quantiles" give Q-values. `layer` is the grid of returns, or the number of quantiles.
+    - "noise", "cosines" and "features" have no inputs, as Python sets them. `layer` is the slice of the noise, the
+      number of cosines of each fraction, or the width.
+    """
 
     name: str  # of its result
     kind: str
@@ -32,7 +54,7 @@ class Operations(list[Operation]):
     and returns the name of the result.
     """
 
-    def add(self, kind: str, *inputs: str, layer: nn.Module | None = None, text: str = "") -> str:
+    def add(self, kind: str, *inputs: str, layer: object = None, text: str = "") -> str:
         """Append one operation, and return the name of its result."""
         self.append(Operation(f"<{kind} {len(self)}>", kind, inputs, layer, text or kind))
         return self[-1].name
@@ -54,3 +76,11 @@ class Operations(list[Operation]):
         if type(module) is CombinedExtractor:
             return self.add("join", *(self.apply(part, key) for key, part in module.extractors.items()))
         return self.add(_KINDS.get(type(module), "other"), source, layer=module, text=f"the {type(module).__name__}")
+
+
+def side_by_side(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts, axis=1)
+
+
+def columns(start: int, stop: int, rows: np.ndarray) -> np.ndarray:
+    return rows[:, start:stop]

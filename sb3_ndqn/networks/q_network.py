@@ -79,13 +79,17 @@ class QNetwork(dqn.QNetwork):
         return self.head.raised(outputs, self.prior(_unshared(inputs, self.features_extractor)))
 
     def state_operations(self, operations: Operations, source: str) -> str:
-        """State `outputs`. The kind "from_features" stands for streams that take draws or rearrange their rows."""
+        """State `outputs`, or for a recurrent network `remembering`."""
         features = operations.apply(self.features_extractor, source)
-        if self.memory is not None or self.prior is not None:
-            return operations.add("other", features, text="the prior of ensemble" if self.prior else "recurrent")
-        for name, is_on in (("noisy", self.noise_width), ("ensemble", self.heads > 1), ("iqn", self.embedding)):
-            if is_on:
-                return operations.add("from_features", features, text=name)
+        if self.prior is not None:
+            return operations.add("other", features, text="the prior of ensemble")
+        if self.memory is not None:
+            return operations.apply(self.memory, features)
+        return self.state_from_features(operations, features)
+
+    def state_from_features(self, operations: Operations, features: str) -> str:
+        if self.embedding is not None:
+            features = operations.apply(self.embedding, features)
         return operations.apply(self.q_net, features)
 
     def from_features(self, features: Tensor, draws: Draws = NO_DRAWS) -> Tensor:
@@ -126,13 +130,19 @@ class QNetwork(dqn.QNetwork):
         draws = self.draw_for_acting(state.shape[0], rng)
         return self.q_values_of(self.from_features(features, draws))[:, None], state
 
-    def draw(self, rows: int, rng: np.random.Generator) -> Draws:
-        """Draw the random numbers for one pass of an update. Its rows share their noise."""
-        fractions = None
+    def draw(self, rows: int, rng: np.random.Generator) -> list[Draws]:
+        """Draw the random numbers for an update's online pass, its pass for `double`, and the target network's.
+
+        The rows of a pass share their noise. Fractions are drawn row by row, so one large draw equals several small.
+        """
+        noise: Any = [None] * 3
+        fractions: Any = [None] * 3
+        if self.noise_width:
+            noise = upload(draw_noise(rng, 3, self.noise_width), self.device).split(1)
         if self.embedding is not None:
-            shape = (rows, self.head.quantiles)  # type: ignore[attr-defined]
-            fractions = upload(rng.random(shape, np.float32), self.device)
-        return Draws(self.draw_for_acting(1, rng).noise, fractions)
+            shape = (rows, 3, self.head.quantiles)  # type: ignore[attr-defined]
+            fractions = upload(rng.random(shape, np.float32), self.device).unbind(dim=1)
+        return list(map(Draws, noise, fractions))
 
     def draw_for_acting(self, rows: int, rng: Random | None) -> Draws:
         if rng is None or not self.noise_width:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ class Stream(nn.Sequential):
     """Hidden layers, then an output layer that stays in fp32: bf16 would round close Q-values to a tie."""
 
     atoms: int | None = None  # if set, outputs are [B, atoms, A]
+    heads = 1
 
     def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
         *hidden, output = self
@@ -27,10 +29,14 @@ class Stream(nn.Sequential):
         return self.arrange(outputs)
 
     def state_operations(self, operations: Operations, source: str) -> str:
-        return operations.chain(self, source)
+        return operations.add("arrange", operations.chain(self, source), layer=self._row_per_head)
 
     def arrange(self, outputs: Tensor) -> Tensor:
         return outputs if self.atoms is None else outputs.unflatten(1, (self.atoms, -1))
+
+    def _row_per_head(self, outputs: np.ndarray) -> np.ndarray:
+        """Arrange one observation's outputs, which under IQN have N rows. [N, K * W] -> [K, N * W]."""
+        return np.stack(np.array_split(outputs, self.heads, axis=1)).reshape(self.heads, -1)
 
 
 def _through(layer: nn.Module, features: Tensor, noise: Tensor | None) -> Tensor:
@@ -49,16 +55,24 @@ def dueling_q(value: Tensor, advantages: Tensor) -> Tensor:
 
 
 class DuelingStreams(nn.Module):
+    """With `branches`, the actions come in groups of these sizes, each of which has its own mean advantage."""
+
+    branches: list[int] | None = None
+
     def __init__(self, value: Stream, advantage: Stream) -> None:
         super().__init__()
         self.value = value
         self.advantage = advantage
 
     def forward(self, features: Tensor, noise: Tensor | None = None) -> Tensor:
-        return dueling_q(self.value(features, noise), self.advantage(features, noise))
+        value, advantages = self.value(features, noise), self.advantage(features, noise)
+        if self.branches is None:
+            return dueling_q(value, advantages)
+        return th.cat([dueling_q(value, branch) for branch in advantages.split(self.branches, dim=-1)], dim=-1)
 
     def state_operations(self, operations: Operations, source: str) -> str:
-        return operations.add("dueling", operations.apply(self.advantage, source), operations.apply(self.value, source))
+        streams = operations.apply(self.advantage, source), operations.apply(self.value, source)
+        return operations.add("dueling", *streams, layer=self.branches)
 
 
 class FractionEmbedding(nn.Module):
@@ -74,3 +88,9 @@ class FractionEmbedding(nn.Module):
         """[B, F], [B or 1, N] -> [B, N, width]."""
         frequencies = math.pi * th.arange(self.linear.in_features, device=fractions.device)
         return self.shared(features)[:, None] * self.linear(th.cos(fractions[..., None] * frequencies)).relu()
+
+    def state_operations(self, operations: Operations, source: str) -> str:
+        # The first layer must read the source, and there may be no shared one.
+        shared = operations.add("copy", operations.chain(self.shared, source), layer=1.0)
+        embedded = operations.apply(self.linear, operations.add("cosines", layer=self.linear.in_features))
+        return operations.add("multiply", operations.add("relu", embedded), shared)

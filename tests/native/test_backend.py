@@ -18,6 +18,7 @@ from sb3_ndqn.config.options import DEFAULT
 from sb3_ndqn.learning import fused
 from sb3_ndqn.native import engine
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
+from tests.extensions import TwoHotHead
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, python, small_model, weights
 
 SMOOTH = {"learning_rate": 1e-3, "policy_kwargs": {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-3}}}
@@ -30,10 +31,7 @@ def no_loss(batch, q_values):
 @pytest.mark.parametrize(
     ("space", "options", "named"),
     [
-        (VECTOR, {"head": "iqn"}, "iqn"),
         (VECTOR, {"torso": "mlp", "ensemble": {"prior_scale": 1}}, "prior"),
-        (VECTOR, {"noisy": True}, "noisy"),
-        (VECTOR, {"ensemble": 2}, "ensemble"),
         (VECTOR, {"compile": True}, "compile"),
         (VECTOR, {"precision": "bf16"}, "bf16"),
         (VECTOR, {"policy_kwargs": {"activation_fn": nn.Tanh}}, "Tanh"),
@@ -55,7 +53,7 @@ def test_what_the_kernels_lack_goes_to_torch_or_is_refused_by_name(space, option
     [
         ({}, "Using the native backend"),
         ({"backend": "torch"}, "Using the torch backend, as backend is 'torch'"),
-        ({"noisy": True}, "Using the torch backend, as the kernels lack noisy"),
+        ({"ensemble": {"prior_scale": 1}}, "Using the torch backend, as the kernels lack the prior of ensemble"),
     ],
 )
 def test_the_log_says_once_which_backend_and_why(options, line, capsys):
@@ -63,7 +61,16 @@ def test_the_log_says_once_which_backend_and_why(options, line, capsys):
     assert [each for each in capsys.readouterr().out.splitlines() if "backend" in each] == [line]
 
 
-@pytest.mark.parametrize(("options", "calls"), [({}, 3), ({"extra_loss": no_loss}, 0), ({"head": "qr"}, 0)])
+@pytest.mark.parametrize(
+    ("options", "calls"),
+    [
+        ({}, 3),
+        ({"head": "qr", "noisy": True, "ensemble": 2}, 3),
+        ({"extra_loss": no_loss}, 0),
+        ({"head": TwoHotHead}, 0),
+        ({"head": "iqn", "double": False}, 0),
+    ],
+)
 def test_the_fused_step_takes_only_what_it_knows(options, calls, monkeypatch):
     seen = []
     monkeypatch.setattr(engine.NativeEngine, "fused_updates", lambda *_: seen.append(True))

@@ -15,7 +15,7 @@ from sb3_ndqn import NDQN
 from sb3_ndqn.native import evaluator, records, team
 from sb3_ndqn.native.inputs import RowMaker, find_background
 from tests.extensions import TwoHotHead
-from tests.helpers import NoiseEnv, policy_for, small_model, weights
+from tests.helpers import VECTOR, NoiseEnv, policy_for, small_model, weights
 from tests.learning.test_logged_losses import show
 
 SIZES = [1, 3, 15, 16, 17, 31, 48, 64, 65, 100, 130]  # around the widths of vectors and tiles
@@ -108,8 +108,14 @@ def assert_twins_agree(reference, native):
         assert_close(*([m.replay_buffer.sampler.state_dict()["weights"]] for m in (native, reference)), "priorities")
     stored = native.replay_buffer.gather(np.arange(9), np.zeros(9, int)).observations
     batch = {key: part.numpy() for key, part in stored.items()} if isinstance(stored, dict) else stored.numpy()
-    values = evaluator.Evaluator().by_head(native.q_net, batch, np.random.default_rng(0))
-    assert_close([values], [native.q_net.by_head(stored, np.random.default_rng(0))], "acting")
+    if native.recurrent:
+        states = th.randn(9, 2 * native.recurrent["size"])
+        found = evaluator.Evaluator().step(native.q_net, batch, states.numpy(), np.random.default_rng(0))
+        for values, wanted in zip(found, native.q_net.step(stored, states, np.random.default_rng(0)), strict=True):
+            assert_close([values], [wanted], "acting")
+    else:
+        values = evaluator.Evaluator().by_head(native.q_net, batch, np.random.default_rng(0))
+        assert_close([values], [native.q_net.by_head(stored, np.random.default_rng(0))], "acting")
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -178,7 +184,7 @@ def spread(batch, q_values):
     return 0.1 * q_values.var(dim=1)
 
 
-UNFUSED = {
+HEADS_AND_LOSSES = {
     "c51": {"head": {"kind": "c51", "atoms": 19}, "loss": "huber"},
     "qr": {"head": {"kind": "qr", "quantiles": 5}, "loss": "huber", "munchausen": True, "autoscale": True},
     "iqn": {"head": {"kind": "iqn", "cosines": 4}, "loss": "huber"},
@@ -191,16 +197,43 @@ UNFUSED = {
 
 @pytest.mark.parametrize("dueling", [False, True])
 @pytest.mark.parametrize("torso", ["mlp", "nature", "compact"])
-@pytest.mark.parametrize("name", UNFUSED)
+@pytest.mark.parametrize("name", HEADS_AND_LOSSES)
 def test_any_head_or_loss_agrees_with_torch(name, torso, dueling):
-    rng = np.random.default_rng([list(UNFUSED).index(name), len(torso), dueling])
-    options = random_options(rng) | {"dueling": dueling, "batch_size": pick(rng, [2, 7, 17])} | UNFUSED[name]
+    rng = np.random.default_rng([list(HEADS_AND_LOSSES).index(name), len(torso), dueling])
+    options = random_options(rng) | {"dueling": dueling, "batch_size": pick(rng, [2, 7, 17])} | HEADS_AND_LOSSES[name]
     if torso == "mlp":
         options["torso"] = {"kind": "mlp", "layers": [pick(rng, SIZES[2:])]}
         models = twins(lambda: Masked(NoiseEnv(action_space=spaces.Discrete(5))), options)
     else:
         options |= {"torso": {"kind": torso, "convs": [[5, 4, 3], [17, 3, 2]]}, "augment": dueling}
         models = twins(lambda: SpritesEnv((4, 24, 24), spaces.Discrete(4), 0.02), options)
+    assert_twins_agree(*models)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_heads_noise_ensembles_and_memory_agree_with_torch_in_any_combination(seed):
+    rng = np.random.default_rng(seed)
+    heads = [
+        {"kind": "scalar"},
+        {"kind": "c51", "atoms": pick(rng, SIZES[1:])} | pick(rng, [{}, {"v_min": -1, "v_max": 0.5}]),
+        {"kind": "qr", "quantiles": pick(rng, SIZES)},
+        {"kind": "iqn", **{name: pick(rng, SIZES[:6]) for name in ("quantiles", "acting_quantiles", "cosines")}},
+    ]
+    memory = {"size": pick(rng, SIZES), "length": pick(rng, [1, 3, 8]), "burn_in": pick(rng, [0, 2, 9])}
+    is_shared = pick(rng, [False, True])
+    options = random_options(rng) | {"head": heads[seed % 4], "loss": "huber", "batch_size": pick(rng, SIZES[1:6])}
+    options |= [{}, {"ensemble": {"heads": pick(rng, [2, 5]), "shared": is_shared}}, {"recurrent": memory}][seed % 3]
+    if not is_shared:
+        options["policy_kwargs"]["net_arch"] += [pick(rng, SIZES), pick(rng, SIZES)]
+    else:
+        options["noisy"] = pick(rng, [False, True])
+    options |= pick(rng, [{}, {"munchausen": True}, {"conservative": 0.5}, {"autoscale": True}, {"extra_loss": spread}])
+    if seed % 5 == 0:
+        options |= {"torso": {"kind": "nature", "convs": [[5, 4, 3], [17, 3, 2]]}, "augment": seed % 2 == 0}
+        models = twins(lambda: SpritesEnv((4, 24, 24), spaces.Discrete(4), 0.02), options)
+    else:
+        space = pick(rng, [spaces.Box(-2, 2, (pick(rng, SIZES),)), spaces.Dict(a=spaces.Discrete(3), b=VECTOR)])
+        models = twins(lambda: Masked(NoiseEnv(space, spaces.Discrete(3 + 7 * (seed % 3)))), options)
     assert_twins_agree(*models)
 
 

@@ -68,7 +68,7 @@ def begin_backward(layer: np.record, end: int) -> None:
 
 @kernel
 def input_gradient(layer: np.record, end: int, band: int, tile: Floats) -> None:
-    """Add to dx, except where a whole tile of inputs is 0. The ReLU before would stop that gradient."""
+    """Add to dx, except where a whole tile of inputs is 0 and the ReLU before would stop that gradient."""
     if _has_dense_gradient(layer):
         _dense_gradient(layer, end, band, tile, False)
         return
@@ -85,7 +85,7 @@ def input_gradient(layer: np.record, end: int, band: int, tile: Floats) -> None:
             for row in range(first, end):
                 _fetch_tile(layer, block + TILE, start, row - first, end - first)
                 to, at = row * x_pitch + start, row * width + block
-                if nonzero_bits(x, to, count):
+                if layer.unrectified or nonzero_bits(x, to, count):
                     combine(dx, to, dy, at, nonzero_bits(dy, at, outputs), tile, 0, TILE, padded(count))
 
 
@@ -139,7 +139,7 @@ def _dense_gradient(layer: np.record, end: int, band: int, scratch: Floats, to_w
             count, live = min(_STRIP, inputs - start), 0
             for row in range(_first_row(layer), end):
                 x_rows[live], dy_rows[live] = row * inputs + start, row * width
-                live += nonzero_bits(x, row * inputs + start, count) != 0
+                live += layer.unrectified or nonzero_bits(x, row * inputs + start, count) != 0
             weights = (floats(layer.d_weight) if to_weights else floats(layer.weight))[block * inputs + start :]
             if to_weights:
                 for lane in range(0, count, LANES):

@@ -1,31 +1,29 @@
-"""LayerNorm with the ReLU that follows it."""
+"""LayerNorm."""
 
 import numpy as np
 
-from sb3_ndqn.native.kernels.compiling import kernel
-from sb3_ndqn.native.kernels.rows import Floats, padded
-from sb3_ndqn.native.kernels.simd import floats, load, total, zeros
-from sb3_ndqn.native.records import LANES
+from sb3_ndqn.native.kernels.compiling import entry_point
+from sb3_ndqn.native.kernels.rows import dot, padded, row_sum
+from sb3_ndqn.native.kernels.simd import floats
 
 
-@kernel
+@entry_point
 def norm_forward(layer: np.record, end: int) -> None:
     gain, bias, size, width = floats(layer.weight), floats(layer.bias), layer.outputs, padded(layer.outputs)
     for row in range(1, end):
         at = row * width
         x, y, normal = floats(layer.x)[at:], floats(layer.y)[at:], floats(layer.other)[at:]
-        mean = _sum(x, width) / np.float32(size)
+        mean = row_sum(x, width) / np.float32(size)
         for k in range(size):
             normal[k] = x[k] - mean
-        inverse = floats(layer.d_other)[row] = np.float32(1 / np.sqrt(_dot(normal, normal, width) / size + layer.eps))
+        inverse = floats(layer.d_other)[row] = np.float32(1 / np.sqrt(dot(normal, normal, width) / size + layer.eps))
         for k in range(size):
             normal[k] *= inverse
         for k in range(size):
-            value = normal[k] * gain[k] + bias[k]
-            y[k] = np.float32(0) if value <= 0 else value
+            y[k] = normal[k] * gain[k] + bias[k]
 
 
-@kernel
+@entry_point
 def norm_backward(layer: np.record, end: int) -> None:
     gain, d_gain, d_bias, size = floats(layer.weight), floats(layer.d_weight), floats(layer.d_bias), layer.outputs
     for k in range(size):
@@ -39,24 +37,7 @@ def norm_backward(layer: np.record, end: int) -> None:
             d_bias[k] += dy[k]
         for k in range(size):
             dx[k] = dy[k] * gain[k]
-        mean, along = _sum(dx, width) / np.float32(size), _dot(dx, normal, width) / np.float32(size)
+        mean, along = row_sum(dx, width) / np.float32(size), dot(dx, normal, width) / np.float32(size)
         inverse = floats(layer.d_other)[row]
         for k in range(size):
             dx[k] = (dx[k] - mean - normal[k] * along) * inverse
-
-
-@kernel
-def _sum(row: Floats, width: int) -> np.float32:
-    """Add up a row together with its padding, which is 0."""
-    sums = zeros(LANES)
-    for at in range(0, width, LANES):
-        sums = sums + load(row, at, sums)
-    return total(sums)
-
-
-@kernel
-def _dot(row: Floats, other: Floats, width: int) -> np.float32:
-    sums = zeros(LANES)
-    for at in range(0, width, LANES):
-        sums = sums + load(row, at, sums) * load(other, at, sums)
-    return total(sums)

@@ -7,15 +7,15 @@ for a network without one.
 import numpy as np
 
 from sb3_ndqn.native.kernels.adam import adam_step, begin_step, clipping_scale
+from sb3_ndqn.native.kernels.calls import call_pass
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
 from sb3_ndqn.native.kernels.linear import BAND, begin_backward, input_gradient, linear_forward, weight_gradient
-from sb3_ndqn.native.kernels.norm import norm_backward, norm_forward
-from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, relu_gradient
+from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, relu, relu_gradient
 from sb3_ndqn.native.kernels.simd import floats
 from sb3_ndqn.native.kernels.tasks import claim, task
 from sb3_ndqn.native.kernels.torso import begin_torso, finish_torso, torso_backward, torso_forward
-from sb3_ndqn.native.kernels.values import dueling_backward, dueling_forward, loss_gradient
-from sb3_ndqn.native.records import LINEAR, NORM, TILE, AdamSettings, FusedBatch, FusedRule, Member
+from sb3_ndqn.native.kernels.values import loss_gradient
+from sb3_ndqn.native.records import TILE, AdamSettings, FusedBatch, FusedRule, Member
 
 Table = np.ndarray
 Rows = np.ndarray
@@ -38,10 +38,16 @@ def backward(
     member: Member, layers: Table, convs: Table | None, background: Image, obs: Rows, scratches: Floats
 ) -> None:
     """Set the gradients of all weights from that of the last outputs, after a `forward` of the same observations."""
-    _layers_backward(member, layers, 1 + len(obs), scratches[member[1]])
+    _layers_backward(member, layers, len(obs), scratches[member[1]])
     if convs is not None:
         torso_backward(member, convs, background, obs)
     _weight_gradients(member, layers, convs, background, obs, scratches[member[1]])
+
+
+@entry_point
+def set_loss_gradient(layers: Table, target_layers: Table, batch: FusedBatch, rule: FusedRule) -> None:
+    """Do the part of `fused_updates` that lies between `forward` and `backward`."""
+    loss_gradient(layers[-1], target_layers[-1], batch, rule, np.int64(0), len(batch.actions))
 
 
 @entry_point
@@ -98,33 +104,36 @@ def _forward(
                 values = obs[row] if row < len(obs) else more_obs[row - len(obs)]
                 copy_floats(values, 0, len(values), floats(layers[0].x), (1 + row) * padded(layers[0].inputs))
     for layer in layers:
-        while claim(member, _count(layer.outputs, TILE) if layer.kind == LINEAR else 1):
-            if layer.kind == LINEAR:
-                linear_forward(layer, 1 + count, task(member) * TILE, scratch)
-            elif layer.kind == NORM:
-                norm_forward(layer, 1 + count)
-            else:
-                dueling_forward(layer, 1 + count)
+        end = _end(layer, count)
+        if not layer.is_linear:
+            while claim(member, 1):
+                call_pass(layer.forward, (layer, end))
+                if layer.has_relu:
+                    relu(floats(layer.y), padded(layer.outputs), end * padded(layer.outputs))
+        elif len(floats(layer.y)):
+            while claim(member, _count(layer.outputs, TILE)):
+                linear_forward(layer, end, task(member) * TILE, scratch)
 
 
 @kernel
-def _layers_backward(member: Member, layers: Table, end: int, scratch: Floats) -> None:
+def _layers_backward(member: Member, layers: Table, count: int, scratch: Floats) -> None:
     """Go back through the dense layers. Nothing depends on their weights' gradients, so those are left for later."""
     while claim(member, len(layers)):
         layer = layers[task(member)]
-        clear(floats(layer.dx), 0, min(end * padded(layer.inputs), len(floats(layer.dx))))
+        if task(member) == 0:
+            clear(floats(layer.dx), 0, min((1 + count) * padded(layer.inputs), len(floats(layer.dx))))
+        if layer.dy[0] != layers[-1].dy[0] and len(floats(layer.dy)):
+            clear(floats(layer.dy), 0, _end(layer, count) * padded(layer.outputs))
     for index in range(len(layers) - 1, -1, -1):
-        layer = layers[index]
+        layer, end = layers[index], _end(layers[index], count)
         while claim(member, 1):
-            if layer.has_relu:
+            if layer.has_relu and len(floats(layer.dy)):
                 relu_gradient(floats(layer.y), floats(layer.dy), end * padded(layer.outputs))
-            if layer.kind == LINEAR:
+            if layer.is_linear:
                 begin_backward(layer, end)
-            elif layer.kind == NORM:
-                norm_backward(layer, end)
-            else:
-                dueling_backward(layer, end)
-        if layer.kind == LINEAR and len(floats(layer.dx)):
+            elif layer.backward:
+                call_pass(layer.backward, (layer, end))
+        if layer.is_linear and len(floats(layer.dx)):
             while claim(member, _count(layer.inputs, BAND)):
                 input_gradient(layer, end, task(member) * BAND, scratch)
 
@@ -136,15 +145,20 @@ def _weight_gradients(
     """Set the weights' gradients in one loop, so that short linear tasks run beside the torso's long one."""
     torsos, bands = 0 if convs is None else 1, 0
     for layer in layers:
-        bands += _count(layer.inputs, BAND)
+        bands += layer.is_linear * _count(layer.inputs, BAND)
     while claim(member, torsos + bands):
         index = task(member) - torsos
         if convs is not None and index < 0:
             finish_torso(convs, background, obs)
         for layer in layers:
-            if layer.kind == LINEAR and 0 <= index < _count(layer.inputs, BAND):
-                weight_gradient(layer, 1 + len(obs), index * BAND, scratch)
-            index -= _count(layer.inputs, BAND)
+            if layer.is_linear and 0 <= index < _count(layer.inputs, BAND):
+                weight_gradient(layer, _end(layer, len(obs)), index * BAND, scratch)
+            index -= layer.is_linear * _count(layer.inputs, BAND)
+
+
+@kernel
+def _end(layer: np.record, observations: int) -> int:
+    return 1 + observations * layer.repeats
 
 
 @kernel

@@ -15,6 +15,7 @@ from sb3_ndqn.native.kernels.simd import (
     nonzero_lanes,
     splat_from,
     store,
+    total,
     transpose_8x8,
     where_positive,
     zeros,
@@ -52,6 +53,29 @@ def copy_floats(source: Floats, at: int, count: int, target: Floats, to: int) ->
     else:
         for k in range(count):
             target[np.uint64(to + k)] = source[np.uint64(at + k)]
+
+
+@kernel
+def row_sum(row: Floats, width: int) -> np.float32:
+    """Add up a row together with its padding, which is 0."""
+    sums = zeros(LANES)
+    for at in range(0, width, LANES):
+        sums = sums + load(row, at, sums)
+    return total(sums)
+
+
+@kernel
+def dot(row: Floats, other: Floats, width: int) -> np.float32:
+    sums = zeros(LANES)
+    for at in range(0, width, LANES):
+        sums = sums + load(row, at, sums) * load(other, at, sums)
+    return total(sums)
+
+
+@kernel
+def relu(y: Floats, start: int, stop: int) -> None:
+    for at in range(start, stop, LANES):
+        store(y, at, where_positive(load(y, at, zeros(LANES)), load(y, at, zeros(LANES))))
 
 
 @kernel

@@ -101,6 +101,15 @@ def where_positive(_, test, vector):
 
 
 @intrinsic
+def clamp(_, vector, low, high):
+    def build(context, builder, signature, values):
+        raised = builder.select(builder.fcmp_ordered(">", values[1], values[0]), values[1], values[0])
+        return builder.select(builder.fcmp_ordered("<", values[2], raised), values[2], raised)
+
+    return vector(vector, vector, vector), build
+
+
+@intrinsic
 def total(_, vector):
     def build(context, builder, signature, values):
         (sums,) = values

@@ -1,40 +1,12 @@
-"""The dueling layer, and the loss of the fused step. Each loss mirrors a function of learning/targets.py."""
+"""The loss of the fused step, from the Q-values in the last layers. Its parts mirror those of learning/targets.py."""
 
 import numpy as np
 
+from sb3_ndqn.native.kernels.calls import call_loss
 from sb3_ndqn.native.kernels.compiling import kernel
 from sb3_ndqn.native.kernels.rows import clear, padded
 from sb3_ndqn.native.kernels.simd import floats
 from sb3_ndqn.native.records import FusedBatch, FusedRule
-
-
-@kernel
-def dueling_forward(layer: np.record, end: int) -> None:
-    """Add the value to each advantage's lead over their mean. [rows, atoms, A], [rows, atoms] -> [rows, atoms, A]."""
-    advantages, values, q_values = floats(layer.x), floats(layer.other), floats(layer.y)
-    actions = layer.outputs // layer.atoms
-    for row in range(1, end):
-        for atom in range(layer.atoms):
-            at, mean = row * padded(layer.outputs) + atom * actions, np.float32(0)
-            for k in range(at, at + actions):
-                mean += advantages[k]
-            shift = values[row * padded(layer.atoms) + atom] - mean / np.float32(actions)
-            for k in range(at, at + actions):
-                q_values[k] = advantages[k] + shift
-
-
-@kernel
-def dueling_backward(layer: np.record, end: int) -> None:
-    d_advantages, d_values, d_q = floats(layer.dx), floats(layer.d_other), floats(layer.dy)
-    actions = layer.outputs // layer.atoms
-    for row in range(1, end):
-        for atom in range(layer.atoms):
-            at, summed = row * padded(layer.outputs) + atom * actions, np.float32(0)
-            for k in range(at, at + actions):
-                summed += d_q[k]
-            d_values[row * padded(layer.atoms) + atom] = summed
-            for k in range(at, at + actions):
-                d_advantages[k] = d_q[k] - summed / np.float32(actions)
 
 
 @kernel
@@ -74,16 +46,40 @@ def soft_maximum(q_values: np.ndarray, at: int, actions: int, illegal: np.ndarra
 
 
 @kernel
-def soft_backup(
-    chooser: np.ndarray, chooser_at: int, target: np.record, at: int, illegal: np.ndarray, row: int, tau: float
-) -> float:
-    """Return the target's mean under the chooser's softmax policy, plus `tau` times that policy's entropy."""
-    top, backup = soft_maximum(chooser, chooser_at, target.outputs, illegal, row, tau), 0.0
-    for action in range(target.outputs):
+def choose_next(online: np.record, chooser: np.ndarray, at: int, illegal: np.ndarray, row: int, tau: float) -> float:
+    """Set the chance of each next action in `policy`, and return `tau` times their entropy. A `tau` of 0 is greedy."""
+    policy, actions, entropy = floats(online.policy), online.outputs, 0.0
+    clear(policy, 0, padded(actions))
+    if tau == 0:
+        policy[best_action(chooser, at, actions, illegal, row)] = 1
+        return entropy
+    top = soft_maximum(chooser, at, actions, illegal, row, tau)
+    for action in range(actions):
         if is_legal(illegal, row, action):
-            gap = chooser[chooser_at + action] - top
-            backup += np.exp(gap / tau) * (floats(target.y)[at + action] - gap)
-    return backup
+            policy[action] = np.exp((chooser[at + action] - top) / tau)
+            entropy += policy[action] * (top - chooser[at + action])
+    return entropy
+
+
+@kernel
+def scalar_loss(
+    online: np.record,
+    target: np.record,
+    row: int,
+    action: int,
+    reward: float,
+    discount: float,
+    huber_delta: float,
+    weight: float,
+) -> tuple[float, float]:
+    """Return the loss and the TD error, and set `weight` times the loss's gradient. Other heads' are in heads.py."""
+    at, policy, backup = row * padded(online.outputs), floats(online.policy), 0.0
+    for following in range(online.outputs):
+        backup += policy[following] * floats(target.y)[at + following]
+    error = floats(online.y)[at + action] - (reward + discount * backup)
+    loss, slope = td_loss(error, huber_delta)
+    floats(online.dy)[at + action] = slope * weight
+    return loss, error
 
 
 @kernel
@@ -127,26 +123,50 @@ def margin_penalty(layer: np.record, at: int, batch: FusedBatch, row: int, margi
 def loss_gradient(
     online: np.record, target: np.record, batch: FusedBatch, rule: FusedRule, start: int, size: int
 ) -> None:
-    """Set the gradient of the mean loss of `size` rows of the batch, from the Q-values in the two last layers."""
-    q_values, d_q, target_q = floats(online.y), floats(online.dy), floats(target.y)
-    actions, pitch = online.outputs, padded(online.outputs)
-    clear(d_q, 0, (1 + size) * pitch)
+    """Set the gradient of the mean loss of `size` rows of the batch. Each head of an ensemble gets all of its own."""
+    heads, weights_per_row = online.repeats, len(batch.weights) // len(batch.actions)
+    clear(floats(online.dy), 0, (1 + size * heads) * padded(online.outputs))
     for row in range(start, start + size):
-        at = (1 + row - start) * pitch
-        chooser, chooser_at = (q_values, at + size * pitch) if rule.double else (target_q, at)
-        backup = target_q[at + best_action(chooser, chooser_at, actions, batch.next_illegal, row)]
-        reward = np.float32((batch.rewards[row] - (1 - batch.discounts[row]) * rule.mean) / rule.deviation)
-        if rule.tau:
-            backup = np.float32(soft_backup(chooser, chooser_at, target, at, batch.next_illegal, row, rule.tau))
-            reward += np.float32(munchausen_bonus(target, at + size * pitch, batch, row, rule))
-        error = q_values[at + batch.actions[row]] - (reward + batch.discounts[row] * backup)
-        loss, slope = td_loss(float(error), rule.huber_delta)
-        weight = (batch.weights[row] if len(batch.weights) else 1) / size
-        d_q[at + batch.actions[row]], batch.priorities[row] = slope * weight, abs(error)
-        if rule.conservative:
-            loss += rule.conservative * conservative_penalty(online, at, batch, row, rule.conservative * weight)
-        if len(batch.demonstrated) and batch.demonstrated[row]:
-            loss += rule.imitation * margin_penalty(online, at, batch, row, rule.margin, rule.imitation * weight)
-        batch.totals[0] += loss * weight
-        batch.totals[1] += q_values[at + best_action(q_values, at, actions, batch.next_illegal[:0], row)] / size
-        batch.totals[2] += abs(error) / size
+        priorities, learners = 0.0, 0
+        for head in range(heads):
+            weight = batch.weights[row * weights_per_row + min(head, weights_per_row - 1)] if weights_per_row else 1.0
+            own = 1 + (row - start) * heads + head
+            priority = _learn(online, target, batch, rule, row, own, size * heads, weight / size)
+            if weight > 0 or heads == 1:  # the error of a head that skips the row stays high
+                priorities, learners = priorities + priority, learners + 1
+        batch.priorities[row] = priorities / max(learners, 1)
+
+
+@kernel
+def _learn(
+    online: np.record,
+    target: np.record,
+    batch: FusedBatch,
+    rule: FusedRule,
+    row: int,
+    own: int,
+    rows: int,
+    weight: float,
+) -> float:
+    """Set one head's gradient for a row of the batch, and return its priority.
+
+    In the layers, that is the row `own`. The pass for `double` or `munchausen` follows `rows` later.
+    """
+    q_values, actions, discount = floats(online.y), online.outputs, batch.discounts[row]
+    at, later_at = own * padded(actions), (own + rows) * padded(actions)
+    chooser, chooser_at = (q_values, later_at) if rule.double else (floats(target.y), at)
+    reward = (batch.rewards[row] - (1 - discount) * rule.mean) / rule.deviation
+    reward += discount * choose_next(online, chooser, chooser_at, batch.next_illegal, row, rule.tau)
+    if rule.tau:
+        reward += munchausen_bonus(target, later_at, batch, row, rule)
+    arguments = online, target, own, batch.actions[row], reward, discount, rule.huber_delta, weight
+    loss, error = call_loss(online.loss, arguments) if online.loss else scalar_loss(*arguments)
+    priority = loss if online.loss else abs(error)
+    if rule.conservative:
+        loss += rule.conservative * conservative_penalty(online, at, batch, row, rule.conservative * weight)
+    if len(batch.demonstrated) and batch.demonstrated[row]:
+        loss += rule.imitation * margin_penalty(online, at, batch, row, rule.margin, rule.imitation * weight)
+    batch.totals[0] += loss * weight / online.repeats
+    batch.totals[1] += q_values[at + best_action(q_values, at, actions, batch.next_illegal[:0], row)] / rows
+    batch.totals[2] += abs(error) / rows
+    return priority
