@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from sb3_ndqn.aliases import Info
 from sb3_ndqn.envs.adapters.gym_vector import GymVecEnv
 from sb3_ndqn.envs.vec_envs import layers_of, members_have, members_of
+from sb3_ndqn.infos import TIMEOUT, eventful
 from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, Flags, Masks, flag_rows, mask_in, mask_keys
 from sb3_ndqn.spaces.observations import by_key
+from sb3_ndqn.transition import Infos
 
 SOME_INFOS_LACK_MASKS = (
     f"Some of the env's infos have an {KEY!r}, and some have none. Give it in the info of every `reset` and every "
@@ -47,7 +49,7 @@ class MaskReader:
     """Reads a mask for each env where it stands, from the env's `mask_source`.
 
     SB3 keeps each env's info from its last reset in `reset_infos`. `step` keeps the masks in those up to date, so that
-    they can be read at any time, whoever reset the env.
+    they can be read at any time, whoever reset the env. A `GymVecEnv` may have many envs, so it holds them in one list.
     """
 
     def __init__(self, env: VecEnv, source: str | None) -> None:
@@ -59,6 +61,8 @@ class MaskReader:
     @property
     def info_masks(self) -> list[Any]:
         """The mask in each env's latest info, or None."""
+        if isinstance(self._base, GymVecEnv) and self._base.followed_masks is not None:
+            return self._base.followed_masks
         return [mask_in(info) if isinstance(info, dict) else None for info in getattr(self._base, "reset_infos", ())]
 
     @info_masks.setter
@@ -69,6 +73,8 @@ class MaskReader:
         """Call `take_step(argument)`, which steps the env, and follow any masks in its infos."""
         if self.source != "info":
             return take_step(argument)
+        if isinstance(self._base, GymVecEnv):
+            return _step_batched(self._base, partial(take_step, argument))
         self.info_masks = [None] * self._env.num_envs  # an env that keeps no infos of its resets must leave no old mask
         _, _, dones, infos = outcome = take_step(argument)
         after_reset = self.info_masks
@@ -84,15 +90,35 @@ class MaskReader:
             raise ValueError(SOME_INFOS_LACK_MASKS)
         return flag_rows(masks, self._env.num_envs)
 
-    def final_mask(self, index: int, info: Info) -> Any:
-        """Return the mask of the last state of an env that has been reset since, or None if it is unknown."""
+    def final_masks(self, infos: Infos) -> dict[int, Any]:
+        """Return the mask of the last state of each env that met a time limit or gave one, or None if it is unknown."""
+        ends = {env: info for env, info in eventful(infos) if info.get(TIMEOUT) or FINAL_KEY in info}
+        if not ends:
+            return {}
         if self._vector_method is not None and (_members_have_method(self._env) or _infos_have_masks(self._env)):
-            return None  # the mask that the env inside reported may allow more than the vector env's method does
-        if info.get(FINAL_KEY) is not None or self.source == "method":
-            return info.get(FINAL_KEY)
-        mask = mask_in(info)
-        is_overwritten = isinstance(mask, np.ndarray) and mask is self.info_masks[index]  # by a worker's reset
-        return None if is_overwritten else mask
+            return dict.fromkeys(ends)  # what the env inside reported may allow more than the vector env's method does
+        finals = {env: info.get(FINAL_KEY) for env, info in ends.items()}
+        if self.source == "info":
+            present = self.info_masks
+            for env in [env for env, final in finals.items() if final is None]:
+                mask = mask_in(ends[env])
+                is_overwritten = isinstance(mask, np.ndarray) and mask is present[env]  # by a worker's reset
+                finals[env] = None if is_overwritten else mask
+        return finals
+
+
+def _step_batched(base: GymVecEnv, take_step: Callable[[], Any]) -> Any:
+    """Take a step, and follow the masks in its infos without building a dict for each env."""
+    earlier_resets = list(base.reset_infos)
+    _, _, dones, infos = outcome = take_step()
+    column = base.step_infos.masks()
+    masks = column or [None] * base.num_envs
+    for env, info in eventful(infos) if column else enumerate(infos):
+        if dones[env]:
+            info = {} if base.reset_infos[env] is earlier_resets[env] else base.reset_infos[env]
+        masks[env] = mask_in(info)
+    base.followed_masks = masks
+    return outcome
 
 
 def find_masks(masks: Masks, env: VecEnv, was_reset: bool = True) -> None:

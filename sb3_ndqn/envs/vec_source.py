@@ -16,7 +16,7 @@ from sb3_ndqn.envs.masks import SOME_INFOS_LACK_MASKS, MaskReader, find_masks
 from sb3_ndqn.envs.source import EnvFailedError, Outcome, Source
 from sb3_ndqn.envs.state.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.envs.vec_envs import final_observations
-from sb3_ndqn.infos import TIMEOUT, eventful
+from sb3_ndqn.infos import eventful
 from sb3_ndqn.spaces.actions import Actions, choice_counts
 from sb3_ndqn.spaces.masks import FINAL_KEY, Masks, mask_in, mask_keys, require_legal_action
 from sb3_ndqn.spaces.observations import FEW, Observation, all_finite, by_key
@@ -68,8 +68,8 @@ class VecEnvSource(Source):
                 self._is_first_step = False
             if self._masks.apply:
                 legal = self._legal(obs)
-                for index in self._awaiting_reset:  # the last observation may allow nothing, and the action is ignored
-                    legal[index] = True
+                if self._awaiting_reset:  # the last observation may allow nothing, and the action is ignored
+                    legal[self._awaiting_reset] = True
                 self._acted_under = require_legal_action(legal)
                 if self._masks.source == "info" and not self._awaiting_reset:
                     self._masks.remember(obs, legal)
@@ -140,17 +140,17 @@ class VecEnvSource(Source):
 
     def _legal_after(self, next_obs: Observation, infos: list[Info]) -> np.ndarray:
         legal = self._legal(next_obs)
-        for index, info in eventful(infos) if self._masks.source is not None else ():
-            if info.get(TIMEOUT) or FINAL_KEY in info:  # the env's present mask is the next episode's
-                mask = self._reader.final_mask(index, info)
-                legal[index] = False if mask is None else self._masks.legal(mask, 1)[0]
-                if mask is None:
-                    warnings.warn(
-                        "The action mask at a time limit is unknown, so no value is backed up from that state. Wrap "
-                        "each env in sb3_ndqn.envs.ReportFinalMask, or give that mask in the last step's "
-                        f"info[{FINAL_KEY!r}].",
-                        stacklevel=1,
-                    )
+        if self._masks.source is None or not (finals := self._reader.final_masks(infos)):
+            return legal
+        legal[list(finals)] = False  # their present masks are the next episode's
+        if known := {env: mask for env, mask in finals.items() if mask is not None}:
+            legal[list(known)] = self._masks.legal(list(known.values()), len(known))
+        if len(known) < len(finals):
+            warnings.warn(
+                "The action mask at a time limit is unknown, so no value is backed up from that state. Wrap each env "
+                f"in sb3_ndqn.envs.ReportFinalMask, or give that mask in the last step's info[{FINAL_KEY!r}].",
+                stacklevel=1,
+            )
         return legal
 
 

@@ -6,6 +6,7 @@ envs/masks.py.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.spaces.actions import Actions
-from sb3_ndqn.spaces.observations import Observation, by_key
+from sb3_ndqn.spaces.observations import FEW, Observation, by_key
 
 METHOD, KEY = "action_masks", "action_mask"
 NAMES = (KEY, METHOD)  # under which an info or an observation may hold a mask
@@ -70,6 +71,9 @@ def flags_in(mask: Any) -> NDArray[np.bool_]:
 
 def flag_rows(masks: Any, rows: int) -> Flags:
     """Read the masks of that many observations, in any form that an env or a user may give."""
+    if rows > FEW:
+        with suppress(ValueError):  # one array needs no look at the length of each mask
+            masks = np.asarray(masks)
     flags = flags_in(masks)
     has_rows = rows > 1 and flags.size > 1 and not np.isscalar(masks[0])
     if has_rows and len(masks) != rows:

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ndqn import NDQN, Agent
 from sb3_ndqn.callbacks import SnapshotCallback, StopWhenSolved
+from sb3_ndqn.infos import LazyInfos
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.masks import Masks
 from tests.helpers import QUICK, enjoy, ndqn, weights
@@ -28,8 +29,8 @@ class ShownByMethod(InfoMaskEnv):
         return self.mask
 
 
-def gymnasiums(env_class, mode, wrap=lambda env: env):
-    return lambda: wrap(gym.vector.SyncVectorEnv([lambda: CopiedInfo(env_class())] * 2, autoreset_mode=mode))
+def gymnasiums(env_class, mode, wrap=lambda env: env, count=2):
+    return lambda: wrap(gym.vector.SyncVectorEnv([lambda: CopiedInfo(env_class())] * count, autoreset_mode=mode))
 
 
 class CopiedInfo(gym.Wrapper):
@@ -51,7 +52,22 @@ ENVS = {
 @pytest.mark.parametrize("kind", ENVS)
 def test_each_stored_mask_is_that_of_its_state(kind):
     model = NDQN("MlpPolicy", ENVS[kind](), **SMALL | {"learning_starts": 70}).learn(80)
-    cells = np.arange(2 * model.replay_buffer.size())
+    check_stored_masks(model)
+
+
+@pytest.mark.parametrize("env_class", [InfoMaskEnv, ShownByMethod])
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_the_masks_of_many_envs_are_followed_without_a_dict_for_each(env_class, mode, monkeypatch):
+    monkeypatch.setattr(LazyInfos, "data", property(lambda _: pytest.fail("All the infos were built.")))
+    env = gymnasiums(env_class, mode, gym.vector.VectorWrapper, count=70)()
+    model = NDQN(
+        "MlpPolicy", env, **SMALL | {"learning_starts": 10**4, "buffer_size": 10**4, "target_update_interval": 70}
+    )
+    check_stored_masks(model.learn(280).learn(70 * 12))
+
+
+def check_stored_masks(model):
+    cells = np.arange(model.n_envs * model.replay_buffer.size())
     sample = model.training_run.replay.sample_at(cells)
     goes_on = sample.dones[:, 0] == 0
     assert model.replay_buffer.timeouts.any()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ndqn.aliases import Info
+from sb3_ndqn.spaces.masks import NAMES
 
 
 class BatchedInfos:
@@ -33,6 +34,11 @@ class BatchedInfos:
                 if given is None or given[env]:
                     row[key] = value
         return rows
+
+    def masks(self) -> list[Any] | None:
+        """Return each env's action mask, if all gave one, at the top of their info."""
+        column, given = next((self._columns[name] for name in NAMES if name in self._columns), (None, None))
+        return list(column) if isinstance(column, np.ndarray | list) and (given is None or np.all(given)) else None
 
     def envs_with(self, keys: Iterable[str]) -> set[int]:
         """Return the envs whose info has any of these keys."""

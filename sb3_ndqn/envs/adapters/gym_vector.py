@@ -21,7 +21,7 @@ from sb3_ndqn.envs.adapters.plain_spaces import in_space
 from sb3_ndqn.envs.vec_envs import call_intercepting, layers_of
 from sb3_ndqn.infos import TIMEOUT, LazyInfos
 from sb3_ndqn.spaces.layout import Layout
-from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, flags_in, mask_in
+from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, flag_rows, flags_in, mask_in
 from sb3_ndqn.spaces.observations import Observation, by_key
 
 PHASE = "autoreset_phase"  # in each info of an env that spends a step on each reset: one of the four below
@@ -54,11 +54,14 @@ class GymVecEnv(VecEnv):
         self._started = time.time()
         self._scores, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self._unreported: dict[int, Info] = {}  # the last info of each env that awaits its reset
+        self.step_infos = BatchedInfos({}, self.num_envs)  # as the latest step gave them
+        self.followed_masks: list[Any] | None = None  # what a MaskReader has made of those since the last reset
 
     def reset(self) -> Observation:
         obs, infos = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
         self.reset_infos = BatchedInfos(infos, self.num_envs).split(range(self.num_envs))
         self._first_mask = deepcopy(mask_in(self.reset_infos[0]))
+        self.followed_masks = None
         self._reset_seeds()
         self._reset_options()
         self._scores[:], self._lengths[:], self._unreported = 0, 0, {}
@@ -71,7 +74,8 @@ class GymVecEnv(VecEnv):
 
     def step_wait(self) -> Any:
         batch, rewards, terminated, truncated, batched = self.vector_env.step(self._actions)
-        obs, infos = self._converted(batch), BatchedInfos(batched, self.num_envs)
+        obs = self._converted(batch)
+        infos = self.step_infos = BatchedInfos(batched, self.num_envs)
         rewards, terminated = np.array(rewards, np.float64), np.asarray(terminated, bool)
         dones = terminated | np.asarray(truncated, bool)
         self._lengths += 1
@@ -212,8 +216,9 @@ class GymVecEnv(VecEnv):
         self._require_all(indices)
         if method_name == METHOD and self._has_mask_method:
             masks = self._own_mask_method() if self._own_mask_method else self._members.call(METHOD)
-            # A last state may allow no action, yet one must be sent for the step that resets.
-            return [flags_in(mask) | (index in self._unreported) for index, mask in enumerate(masks)]
+            flags = flag_rows(masks, self.num_envs)
+            flags[list(self._unreported)] = True  # a last state may allow nothing, yet the reset needs an action
+            return list(flags)
         self._require(method_name)
         if self._members is None:  # its method answers for all
             return [getattr(self.vector_env.unwrapped, method_name)(*args, **kwargs)] * self.num_envs
