@@ -30,7 +30,7 @@ class Turn(NamedTuple):
 
 
 class EnvFailedError(RuntimeError):
-    """The copies of the env in other processes keep failing."""
+    """A process that plays the env has died, or its copies in other processes keep failing."""
 
 
 class Source(Protocol):

@@ -1,24 +1,10 @@
 """Pixel operations on uint8 arrays, through OpenCV."""
 
-from functools import cache
-from types import ModuleType
-
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space_channels_first
 
-
-@cache
-def opencv() -> ModuleType:
-    """Import OpenCV on first use, so that vector tasks and prediction run without it."""
-    try:
-        import cv2
-    except ImportError as error:
-        raise ImportError(
-            f"Training on images needs OpenCV, which failed to import: {error}. On a machine without libGL, run "
-            "`pip install --force-reinstall --no-deps opencv-python-headless`."
-        ) from error
-    return cv2
+from sb3_ndqn.spaces.opencv import opencv
 
 
 def shrunk_space(space: spaces.Space, factor: int) -> spaces.Space:

@@ -14,6 +14,7 @@ from stable_baselines3.common import callbacks
 
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, StopAtMean, StopWhenSolved
 from sb3_ndqn.callbacks.signals import StopRequest
+from sb3_ndqn.envs.atari.pool import usable_cores
 from sb3_ndqn.envs.state.vec_state import forgive_monitors
 from sb3_ndqn.log_failures import forgive
 from sb3_ndqn.ndqn import NDQN
@@ -24,7 +25,7 @@ from sb3_ndqn.zoo.normalizer_file import save_normalizer
 
 _ZOO_EVAL_FREQ = 25_000  # the default of --eval-freq, which the Zoo passes on as if it had been typed
 _MAX_SOLVED_ENVS = 8
-_SEQUENTIAL_ENVS = 2  # a test that fails costs one game on each
+_SEQUENTIAL_ENVS = 2  # a test that fails costs one game on each, unless each has a core
 
 
 def typed_eval_freq(manager: ExperimentManager) -> Entry:
@@ -60,6 +61,8 @@ def _evaluation(manager: ExperimentManager, keys: OwnKeys) -> list[callbacks.Bas
     }
     if rule is not None:
         most = _SEQUENTIAL_ENVS if rule.get("sequential") else _MAX_SOLVED_ENVS
+        if keys.native_atari and n_envs == 1:
+            most = max(most, usable_cores())
         n_envs = max(n_envs, min(manager.n_eval_episodes, most))
         return [StopWhenSolved(manager.create_envs(n_envs, eval_env=True), **rule, **common)]
     common["deterministic"] = manager.deterministic_eval

@@ -35,6 +35,7 @@ class OwnKeys(BaseModel, defer_build=True):
     auto_settings: Flag = False
     trust: Flag = False
     native_atari: Flag | None = False
+    atari_workers: Whole | None = None
     episode_cap: Annotated[Cap, Group(), OR_OFF] | None = None
     stop_when_solved: Annotated[StopRule, Group(), _score_or_settings({"score": None}), OR_OFF] | None = None
     stop_at_mean: Annotated[MeanRule, Group(), _score_or_settings({}), OR_OFF] | None = None

@@ -72,6 +72,7 @@ def create_envs(manager: Any, keys: OwnKeys, recipe: Recipe, n_envs: int, eval_e
             frame_stack=manager.frame_stack if stacks_itself else None,
             env_kwargs=env_kwargs,
             episode_cap=cap,
+            workers=keys.atari_workers,
             **_atari_wrapper_kwargs(recipe) or {},
         )
     env = ExperimentManager.create_envs(builder, n_envs, eval_env, no_log)

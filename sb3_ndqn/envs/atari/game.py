@@ -35,9 +35,10 @@ class AtariGame:
         self._held_action = NOOP
         self._game_over = True
 
-    def __reduce__(self) -> tuple[type, tuple[GameRules, Recorder]]:
-        """Pickle as a game that has not begun, since an emulator cannot be pickled."""
-        return AtariGame, (self._rules, self._record)
+    def prepare(self) -> None:
+        """Load the ROM and the kernels, which the first reset would do otherwise."""
+        self.action_meanings()
+        self._screens.frame()
 
     def action_meanings(self) -> list[str]:
         if not self._emulator.actions:

@@ -6,8 +6,7 @@ import numpy as np
 from ale_py import ALEInterface
 
 from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.native.support import can_compile
-from sb3_ndqn.spaces.images import opencv
+from sb3_ndqn.spaces.opencv import opencv
 
 _COLOURS = 256
 _BLOCK = 64  # the pixels that the kernels compare at once
@@ -128,7 +127,11 @@ def _taps(length: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 @cache
 def _kernel_is_exact(height: int, width: int, size: int) -> bool:
     """Try the kernel against OpenCV, which has other ways to enlarge and for whole factors, and may round otherwise."""
-    if size > min(height, width) or height % size == width % size == 0 or height * width % _BLOCK or not can_compile():
+    if size > min(height, width) or height % size == width % size == 0 or height * width % _BLOCK:
+        return False
+    import numba
+
+    if numba.config.DISABLE_JIT:
         return False
     shrinker = _Shrinker(height, width, size)
     shrinker.grey_of_pair[:] = np.arange(_COLOURS)

@@ -2,9 +2,8 @@
 
 import math
 import time
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
@@ -15,8 +14,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from sb3_ndqn.aliases import Info, Settings, StateDict
 from sb3_ndqn.config.values import Count, Fraction, Group, Range, Whole, check
 from sb3_ndqn.envs.adapters.episode_cap import Cap
-from sb3_ndqn.envs.atari.game import AtariGame
-from sb3_ndqn.envs.atari.rules import GameRules, frame_limit, game_settings
+from sb3_ndqn.envs.atari.group import AFTER_STEP, AT_START
+from sb3_ndqn.envs.atari.ids import frame_limit, game_settings
+from sb3_ndqn.envs.atari.pool import GamePool
+from sb3_ndqn.envs.atari.rules import GameRules
 
 
 class NativeAtariVecEnv(VecEnv):
@@ -30,6 +31,8 @@ class NativeAtariVecEnv(VecEnv):
     :param env_kwargs: `mode`, `difficulty`, `repeat_action_probability`, `full_action_space`,
         `max_num_frames_per_episode`, or `max_episode_steps`, whose steps are frames
     :param episode_cap: The arguments of `EpisodeCap`, whose steps are frames here
+    :param workers: How many further processes play a share of the games. By default there is a share for each of
+        torch's threads. The games are the same for any number.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class NativeAtariVecEnv(VecEnv):
         frame_stack: int | None = None,
         env_kwargs: Settings | None = None,
         episode_cap: dict[str, float] | None = None,
+        workers: int | None = None,
         noop_max: int = 30,
         frame_skip: int = 4,
         screen_size: int = 84,
@@ -62,10 +66,10 @@ class NativeAtariVecEnv(VecEnv):
             terminal_on_life_loss=bool(terminal_on_life_loss),
             action_repeat_probability=check(Fraction, "action_repeat_probability", action_repeat_probability),
         )
-        self._games = [AtariGame(rules, partial(self._record, index)) for index in range(n_envs)]
-        self._clip_reward = clip_reward
-        self.action_meanings = self._games[0].action_meanings()
         depth = 1 if frame_stack is None else check(Count, "frame_stack", frame_stack)
+        self._games = GamePool(rules, n_envs, None if workers is None else check(Whole, "workers", workers))
+        self._clip_reward = clip_reward
+        self.action_meanings = self._games.action_meanings()
         self._stacks = np.zeros((n_envs, depth, size, size), np.uint8)
         self._shape = (size, size, 1) if frame_stack is None else (depth, size, size)
         settings = rules._asdict() | {"n_envs": n_envs, "shape": self._shape}
@@ -88,9 +92,10 @@ class NativeAtariVecEnv(VecEnv):
         return vars(self) | {"results_writers": []}
 
     def reset(self) -> np.ndarray:
+        self._games.ask("new_games", self._seeds)
+        self._answers()
         self._stacks = np.zeros_like(self._stacks)
-        for stack, game, seed in zip(self._stacks, self._games, self._seeds, strict=True):
-            stack[-1] = game.new_game(seed)
+        self._stacks[:, -1] = self._games.frames[:, AT_START]
         self._reset_seeds()
         return self._stacks.reshape(-1, *self._shape)
 
@@ -98,39 +103,42 @@ class NativeAtariVecEnv(VecEnv):
         chosen = np.asarray(actions).reshape(self.num_envs).tolist()
         if not 0 <= min(chosen) <= max(chosen) < len(self.action_meanings):
             raise ValueError(f"The actions {chosen} are not all in {self.action_space}.")
-        self._actions = chosen
+        self._games.ask("step", chosen)
 
     def step_wait(self) -> VecEnvStepReturn:
         stacks = np.empty_like(self._stacks)  # callers keep the previous one
         stacks[:, :-1] = self._stacks[:, 1:]
         rewards, dones, infos = np.empty(self.num_envs, np.float32), np.empty(self.num_envs, bool), []
-        for index, game in enumerate(self._games):
-            stacks[index, -1], reward, terminated, truncated, info = game.step(self._actions[index])
+        outcomes = self._answers()
+        stacks[:, -1] = self._games.frames[:, AFTER_STEP]
+        for index, (reward, terminated, truncated, info) in enumerate(outcomes):
             rewards[index] = (reward > 0) - (reward < 0) if self._clip_reward else reward
             dones[index] = done = terminated or truncated
             info["TimeLimit.truncated"] = truncated and not terminated
             if done:
                 info["terminal_observation"] = stacks[index].reshape(self._shape).copy()
                 stacks[index] = 0
-                stacks[index, -1] = game.next_episode()
+                stacks[index, -1] = self._games.frames[index, AT_START]
             infos.append(info)
         self._stacks = stacks
         return self._stacks.reshape(-1, *self._shape), rewards, dones, infos
 
     def state_dict(self) -> StateDict:
-        games = [game.state_dict() for game in self._games]
-        return {"settings": self._settings, "games": games, "stacks": self._stacks.copy()}
+        self._games.ask("states")
+        return {"settings": self._settings, "games": self._answers(), "stacks": self._stacks.copy()}
 
     def load_state_dict(self, state: StateDict) -> None:
         for name, now in self._settings.items():
             if state["settings"][name] != now:
                 raise ValueError(f"its {name} was {state['settings'][name]} and is now {now}")
-        for game, own in zip(self._games, state["games"], strict=True):
-            game.load_state_dict(own)
+        self._games.ask("prepare")  # clears any unread reply, which could block a request as long as the next
+        self._answers()
+        self._games.ask("load_states", state["games"])
+        self._answers()
         self._stacks = state["stacks"].copy()
 
     def close(self) -> None:
-        self._games = []
+        self._games.close()
         for writer in self.results_writers:
             writer.close()
 
@@ -149,8 +157,14 @@ class NativeAtariVecEnv(VecEnv):
         """Pass for a Monitor, whose job this env does, as SB3's evaluation counts whole games only under one."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
-    def _record(self, index: int, score: float, frames: int) -> Info:
-        row = {"r": score, "l": frames, "t": round(time.time() - self.t_start, 6)}
+    def _answers(self) -> list[Any]:
+        """Wait for each game's answer to the latest request, and record the games that have ended meanwhile."""
+        answers, finished = self._games.answers()
+        for index, row in finished:
+            self._record(index, row)
+        return answers
+
+    def _record(self, index: int, row: Info) -> None:
+        row["t"] = round(time.time() - self.t_start, 6)
         if self.results_writers:
             self.results_writers[index].write_row(row)
-        return row

@@ -1,0 +1,163 @@
+"""Sharing out the games of a vector env among this process and its workers."""
+
+import math
+import mmap
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import IO, Any
+
+import torch as th
+
+from sb3_ndqn.envs.atari.group import GameGroup, Reply, frames_in
+from sb3_ndqn.envs.atari.rules import GameRules
+from sb3_ndqn.envs.source import EnvFailedError
+
+_SCRIPT = Path(__file__).with_name("worker.py")
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"], "1")
+
+
+def usable_cores() -> int:
+    """Count the cores that this process should keep busy. Sweeps, Ray and `--num-threads` say so through torch."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(th.get_num_threads(), allowed)
+
+
+def share_out(n_envs: int, workers: int | None) -> list[range]:
+    """Return the envs of each process. The first share, which is never larger than another, is this one's."""
+    if os.name != "posix":  # elsewhere a child cannot inherit descriptors
+        shares = 1
+    elif workers is None:
+        largest = math.ceil(n_envs / usable_cores())
+        shares = math.ceil(n_envs / largest)  # a step lasts as long as its largest share, so more would not help
+    else:
+        shares = min(workers + 1, n_envs)
+    return [range(*ends) for ends in pairwise(n_envs * index // shares for index in range(shares + 1))]
+
+
+class GamePool:
+    """All games of a vector env. Workers start on a request at once, and this process plays its share in `answers`.
+
+    Whoever waits sleeps, so that the system can give its core to the learner's thread or to another worker.
+    """
+
+    def __init__(self, rules: GameRules, n_envs: int, workers: int | None) -> None:
+        self._arguments = rules, n_envs, workers
+        self._start(rules, n_envs, workers)
+
+    def _start(self, rules: GameRules, n_envs: int, workers: int | None) -> None:
+        self._owner = os.getpid()
+        own, *others = share_out(n_envs, workers)
+        with _nameless_file() as file:
+            file.truncate(n_envs * 2 * rules.screen_size**2)
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE if others else mmap.ACCESS_COPY)
+            self.frames = frames_in(memory, rules.screen_size)
+            self.workers = [Worker(rules, envs, file.fileno()) for envs in others]
+        self._own = GameGroup(rules, own, self.frames)
+        self._groups: list[GameGroup | Worker] = [self._own, *self.workers]
+
+    def __reduce__(self) -> tuple[type, tuple[GameRules, int, int | None]]:
+        """Pickle as games that have not begun, since an emulator cannot be pickled."""
+        return GamePool, self._arguments
+
+    def action_meanings(self) -> list[str]:
+        return self._own.games[0].action_meanings()
+
+    def ask(self, method: str, arguments: Sequence[Any] = ()) -> None:
+        """Have each group run a method of `GameGroup` on its share of the arguments."""
+        if not self._groups:
+            raise RuntimeError("This native Atari env has been closed.")
+        if self.workers and os.getpid() != self._owner:  # after a fork they are the parent's, so begin as a pickle does
+            self._start(*self._arguments)
+        for group in self._groups:
+            group.ask(method, arguments[group.envs.start : group.envs.stop])
+
+    def answers(self) -> Reply:
+        answers, finished = self._own.reply()
+        for worker in self.workers:
+            its_answers, its_finished = worker.reply()
+            answers += its_answers
+            finished += its_finished
+        return answers, finished
+
+    def close(self) -> None:
+        self._groups = []
+        self._own.games = []
+        for worker in self.workers:
+            worker.stop()
+
+
+class Worker:
+    """Stands in for the `GameGroup` of another process.
+
+    Requests are numbered, as a reply may go unread: after Ctrl-C, or after an error in another group.
+    """
+
+    def __init__(self, rules: GameRules, envs: range, memory: int) -> None:
+        self.envs = envs
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            descriptors = theirs.fileno(), memory
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", _SCRIPT, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                pass_fds=descriptors,
+                process_group=0,  # out of the reach of Ctrl-C, even while it starts
+            )
+        self._socket.settimeout(None)  # whatever default the program has set
+        self._replies = self._socket.makefile("rb")
+        self.stop = weakref.finalize(self, _stop, self.process, self._socket, self._replies)
+        self._asked = 0
+        self._send((rules, envs))
+        self.ask("prepare", ())
+
+    def ask(self, method: str, arguments: Sequence[Any]) -> None:
+        self._asked += 1
+        self._send((self._asked, method, arguments))
+
+    def reply(self) -> Reply:
+        number, reply = self._receive()
+        while number != self._asked:
+            number, reply = self._receive()
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def _send(self, message: object) -> None:
+        with suppress(OSError):  # if it has died, `reply` says so
+            self._socket.sendall(pickle.dumps(message))
+
+    def _receive(self) -> tuple[int, Reply | Exception]:
+        try:
+            return pickle.load(self._replies)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(timeout=1)  # its socket closes just before it ends
+            self.stop()
+            code = self.process.returncode
+            cause = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+            raise EnvFailedError(
+                f"The worker process that played the Atari envs {list(self.envs)} {cause}. Build the env again. "
+                "To play without workers, give it workers=0, or in the Zoo add -params atari_workers:0."
+            ) from None
+
+
+def _stop(process: subprocess.Popen[bytes], *ends: socket.socket | IO[bytes]) -> None:
+    process.kill()  # it holds nothing that could be lost
+    process.wait()
+    for end in ends:
+        end.close()
+
+
+def _nameless_file() -> IO[bytes]:
+    """Open a file to share as memory. Having no name, it is gone with the last process that holds it."""
+    return open(os.memfd_create("ndqn-atari"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()

@@ -1,0 +1,103 @@
+import copy
+import os
+import pickle
+import signal
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch as th
+
+from sb3_ndqn import NDQN
+from sb3_ndqn.envs import NativeAtariVecEnv
+from sb3_ndqn.envs.atari import pool
+from sb3_ndqn.envs.source import EnvFailedError
+from tests.envs.test_native_atari import BREAKOUT, games, lasting, play
+from tests.helpers import PONG
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="There are no workers on Windows.")
+NO_KERNELS = {"screen_size": 10, "noop_max": 2}  # so that a worker starts without Numba
+
+
+def worker_of(env):
+    return env._games.workers[-1].process
+
+
+def test_games_and_states_are_the_same_with_workers(tmp_path):
+    alone, shared = (
+        NativeAtariVecEnv(BREAKOUT, 3, 1, tmp_path / str(workers), frame_stack=4, workers=workers, **lasting(200))
+        for workers in (0, 1)
+    )
+    np.testing.assert_equal(shared.reset(), alone.reset())
+    np.testing.assert_equal(play(shared, 60), play(alone, 60))
+    assert games(tmp_path / "0") == games(tmp_path / "1") != []
+    for saved, loaded in ((alone, shared), (shared, alone)):
+        play(saved, 7)
+        loaded.load_state_dict(saved.state_dict())
+        np.testing.assert_equal(play(loaded, 40), play(saved, 40))
+    if (libraries := Path(f"/proc/{worker_of(shared).pid}/maps")).exists():
+        assert "libtorch" not in libraries.read_text()
+    shared.close()
+    assert worker_of(shared).returncode is not None
+
+
+@pytest.mark.parametrize(
+    ("n_envs", "cores", "workers", "sizes"),
+    [
+        (8, 1, None, [8]),
+        (1, 8, None, [1]),
+        (8, 2, None, [4, 4]),
+        (8, 6, None, [2, 2, 2, 2]),
+        (5, 2, None, [2, 3]),
+        (8, 8, 0, [8]),
+        (3, 1, 9, [1, 1, 1]),
+    ],
+)
+def test_each_core_that_helps_gets_a_share(n_envs, cores, workers, sizes, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    th.set_num_threads(cores)
+    assert list(map(len, pool.share_out(n_envs, workers))) == sizes
+
+
+def test_a_worker_outlives_errors_and_signals_but_not_the_main_process():
+    env = NativeAtariVecEnv(PONG, 2, workers=1, **NO_KERNELS)
+    with pytest.raises(RuntimeError, match="Call reset"):
+        play(env, 1)
+    env.reset()
+    state = env.state_dict()
+    expected = play(env, 3)
+    broken = copy.deepcopy(state)
+    broken["games"][1]["emulator"]["start"]["version"] = "0.1"
+    with pytest.raises(ValueError, match=r"ale-py was 0\.1"):
+        env.load_state_dict(broken)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        worker_of(env).send_signal(number)
+    env.step_async(np.ones(2, int))  # and no one waits for it, as after Ctrl-C
+    env.load_state_dict(state)
+    np.testing.assert_equal(play(env, 3), expected)
+    for end in (env._games.workers[0]._replies, env._games.workers[0]._socket):
+        end.close()  # all that the system does for a process that is killed
+    assert worker_of(env).wait(timeout=60) == 0
+
+
+def test_a_copy_has_its_own_worker_which_ends_with_it():
+    env = NativeAtariVecEnv(PONG, 2, workers=1, **NO_KERNELS)
+    copied = pickle.loads(pickle.dumps(env))
+    process = worker_of(copied)
+    del copied
+    assert not psutil.pid_exists(process.pid)
+    assert worker_of(env).poll() is None
+
+
+def test_a_dead_worker_ends_the_run_with_a_saved_model(zoo, monkeypatch):
+    step_async = NativeAtariVecEnv.step_async
+
+    def kill_and_step(env, actions):
+        worker_of(env).kill()
+        step_async(env, actions)
+
+    monkeypatch.setattr(NativeAtariVecEnv, "step_async", kill_and_step)
+    with pytest.raises(EnvFailedError, match=r"envs \[1\] was ended by signal 9"):
+        zoo("-params", "n_envs:2", "atari_workers:1", "stop_when_solved:None", "--eval-freq", "-1", env=PONG)
+    NDQN.load(f"logs/ndqn/{PONG}_1/{PONG}.zip")
