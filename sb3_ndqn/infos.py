@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
+
 from sb3_ndqn.aliases import Info
 
 TIMEOUT = "TimeLimit.truncated"
@@ -57,3 +59,12 @@ def eventful(infos: list[Info]) -> Iterable[tuple[int, Info]]:
     """Enumerate the infos. Those that tell of no episode's end, time limit, last mask or reset may be left out."""
     ready = cast(LazyInfos, infos).ready if type(infos) is LazyInfos else None
     return enumerate(infos) if ready is None else ready.items()
+
+
+def timeouts_in(infos: list[Info]) -> np.ndarray:
+    """Return a flag for each env, which is set if its episode ended at a time limit."""
+    flags = np.zeros(len(infos), bool)
+    for env, info in eventful(infos):
+        if info.get(TIMEOUT):
+            flags[env] = True
+    return flags

@@ -17,4 +17,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 def is_stock(owner: object, methods: Mapping[str, object]) -> bool:
     """Whether the methods of these names are still those functions, on the class and on the object."""
-    return all(getattr(getattr(owner, name), "__func__", None) is function for name, function in methods.items())
+    for name, function in methods.items():  # noqa: SIM110 (a generator would double the time)
+        if getattr(getattr(owner, name), "__func__", None) is not function:
+            return False
+    return True

@@ -8,7 +8,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_ndqn.aliases import Info
-from sb3_ndqn.infos import TIMEOUT, eventful
+from sb3_ndqn.infos import timeouts_in
 from sb3_ndqn.spaces.observations import Observation
 
 Infos = list[Info]  # or a LazyInfos, so code that runs at each step reads them through `eventful`
@@ -38,11 +38,7 @@ class Transition(NamedTuple):
 
     @property
     def timeouts(self) -> np.ndarray:
-        flags = np.zeros(len(self.infos), bool)
-        for env, info in eventful(self.infos):
-            if info.get(TIMEOUT):
-                flags[env] = True
-        return flags
+        return timeouts_in(self.infos)
 
     def take(self, rows: slice | np.ndarray) -> "Transition":
         return map_fields(lambda field: field[rows], self)

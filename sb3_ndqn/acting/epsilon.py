@@ -23,7 +23,7 @@ def epsilon_greedy(
     """
     draws = rng.random((2, count))
     explores = draws[0] < epsilon
-    if not (exploring := explores.tolist().count(True)):
+    if not (exploring := np.count_nonzero(explores)):
         return greedy(), explores
     if masks is None:
         random_actions = (draws[1] * action_space.n).astype(np.int64) + action_space.start
@@ -50,7 +50,11 @@ class Explorer:
         self._repeats_left = np.zeros(self._n_envs, np.int64)
 
     def act(self, greedy: Callable[[], np.ndarray], epsilon: float, masks: np.ndarray | None = None) -> np.ndarray:
-        count = len(self._actions)
+        count = self._n_envs
+        if count == self._max_repeat == 1 and masks is None:  # the same draws, without the cost of arrays
+            coin, pick = self.rng.random(), self.rng.random()
+            space = self._action_space
+            return np.array([int(pick * space.n) + space.start], np.int64) if coin < epsilon else greedy()
         actions, explores = epsilon_greedy(greedy, epsilon, count, self._action_space, self.rng, masks)
         if self._max_repeat == 1:
             return actions

@@ -32,14 +32,14 @@ class Player:
         self.guides = guides
         self.last_values: np.ndarray | None = None  # of this step's legal actions, unless all envs acted at random
         self._actions, self._n_envs = actions, n_envs
-        self._explorer = Explorer(actions.flat, n_envs, max_repeat, np.random.default_rng(0))
+        self.explorer = Explorer(actions.flat, n_envs, max_repeat, np.random.default_rng(0))
         self._downscale = getattr(weights.network, "options", {}).get("downscale", 1)
         width = state_width(weights.network)
         self._states = self._next_states = np.zeros((n_envs, width), np.float32) if width else None
 
     @property
     def rng(self) -> np.random.Generator:
-        return self._explorer.rng
+        return self.explorer.rng
 
     @property
     def max_q(self) -> np.ndarray | None:
@@ -54,7 +54,7 @@ class Player:
         return self._states is not None or any(guide.steers for guide in self.guides)
 
     def seed(self, rng: np.random.Generator) -> None:
-        self._explorer.start_over(rng)
+        self.explorer.start_over(rng)
         self.restart()
 
     def restart(self) -> None:
@@ -74,7 +74,7 @@ class Player:
             return self._actions.from_index(values[:, 0].argmax(1))
 
         self.last_values = None if self._states is None else self.legal_values(obs, masks)  # a memory sees every step
-        return self._explorer.act(greedy, now.epsilon, masks)
+        return self.explorer.act(greedy, now.epsilon, masks)
 
     def legal_values(self, obs: Observation, masks: np.ndarray | None) -> np.ndarray:
         """Return each head's Q-values, [envs, K, A], with minus infinity for each illegal action."""
@@ -94,10 +94,10 @@ class Player:
 
     def state_dict(self) -> StateDict:
         guides = {each.name: each.state_dict() for each in self.guides}
-        return {"explorer": self._explorer.state_dict(), "guides": guides, "states": self._states}
+        return {"explorer": self.explorer.state_dict(), "guides": guides, "states": self._states}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._explorer.load_state_dict(state["explorer"])
+        self.explorer.load_state_dict(state["explorer"])
         self._states = state.get("states")
         for guide in self.guides:
             if guide.name in state["guides"]:  # one that the saved run did not have starts afresh

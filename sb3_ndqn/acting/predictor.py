@@ -3,6 +3,7 @@
 import numpy as np
 import torch as th
 from numpy.typing import ArrayLike
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ndqn.acting.epsilon import epsilon_greedy
@@ -10,11 +11,13 @@ from sb3_ndqn.acting.recurrent import joined, parted
 from sb3_ndqn.acting.weights import PlayingWeights
 from sb3_ndqn.networks.ensemble import vote
 from sb3_ndqn.networks.q_network import state_width
+from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.masks import Masks
 from sb3_ndqn.spaces.observations import Observation, by_key
 
 State = tuple[np.ndarray, ...] | None
+_STOCK_CONVERSION = {"obs_to_tensor": BasePolicy.obs_to_tensor}
 
 
 class Predictor:
@@ -72,11 +75,23 @@ def values_by_head(
 ) -> tuple[np.ndarray, bool, State]:
     """Return the Q-values as [B, K, A], whether `obs` was a batch, and the state that follows."""
     weights.policy.set_training_mode(False)
-    batch, is_batch = weights.policy.obs_to_tensor(obs)
+    batch, is_batch = _as_batch(weights.policy, obs)
     width = state_width(weights.network)
     states = joined(state, episode_start, len(next(iter(by_key(batch).values()))), width) if width else None
     values, following = weights.values(batch, None if deterministic else np.random, states)
     return values, is_batch, state if following is None else parted(following)
+
+
+def _as_batch(policy: BasePolicy, obs: Observation) -> tuple[object, bool]:
+    """Do what the policy's `obs_to_tensor` does, but leave as arrays the observations that have the space's shape."""
+    shape = policy.observation_space.shape
+    if isinstance(obs, np.ndarray | np.integer | int) and is_stock(policy, _STOCK_CONVERSION):
+        array = np.array(obs)
+        if array.shape == shape:
+            return array[None], False
+        if array.ndim and array.shape[1:] == shape:
+            return array, True
+    return policy.obs_to_tensor(obs)
 
 
 def _is_empty_batch(obs: Observation) -> bool:

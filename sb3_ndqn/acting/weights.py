@@ -61,6 +61,10 @@ class PlayingWeights:
             q_values, following = network.step(tensors, upload(states, device), rng)
         return q_values.numpy(force=True), following.numpy(force=True)
 
+    def bound_pass(self, batch: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
+        """Return a quicker way to the Q-values of batches of this shape, if there is one, while the network stays."""
+        return self._evaluator.bound_pass(self.network, batch) if self._evaluator else None
+
     def hold(self) -> None:
         """Until the next call or `release`, play with a copy of the weights as they are now."""
         source = player_of(self.policy)

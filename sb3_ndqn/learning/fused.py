@@ -13,7 +13,8 @@ from sb3_ndqn.learning.runner import Job, Report
 from sb3_ndqn.learning.targets import MARGIN
 from sb3_ndqn.learning.updates import Updates, interleaved
 from sb3_ndqn.native import engine as native
-from sb3_ndqn.native.batches import draw, from_sample
+from sb3_ndqn.native.batches import FlatBatches, draw, from_sample
+from sb3_ndqn.native.inputs import NO_BACKGROUND
 from sb3_ndqn.native.records import FusedBatch, FusedRule
 from sb3_ndqn.networks.augment import draw_offsets
 from sb3_ndqn.replay.replay import Replay
@@ -39,6 +40,7 @@ class FusedUpdates:
     def __init__(self, config: Config, fallback: Updates, metrics: Metrics, clock: PhaseClock) -> None:
         self._fallback, self._metrics, self._clock = fallback, metrics, clock
         self._shift = config.augment["shift"] if config.augment else 0
+        self._flat = None if config.parallel else FlatBatches()  # `parallel` draws several batches ahead
         self._rule = FusedRule(
             double=config.double,
             huber_delta=0.0 if config.loss == "mse" else config.huber_delta,
@@ -49,19 +51,38 @@ class FusedUpdates:
             **config.munchausen or {},
         )
 
+    def take_at_once(
+        self, engine: native.NativeEngine, replay: Replay, count: int, size: int, rng: np.random.Generator
+    ) -> int:
+        """Draw and take updates without making jobs of them, while the replay is flat. Return how many are left."""
+        if self._flat is None:
+            return count
+        online, rule = engine.online, self._rule_for(engine)
+        most = self._most_together(engine, replay, size) if count > 1 else 1
+        while count:
+            merged = min(most, count)
+            if (drawn := self._flat.draw(replay, size * merged, online)) is None:
+                break
+            batch, cells = drawn
+            self._clock.lap("sample")
+            draws = online.network.draw(size, rng) if online.takes_draws else ()
+            engine.fused_updates(batch, rule, NO_BACKGROUND, size, draws)
+            self._metrics.add_totals(batch.totals.tolist(), merged)
+            if cells is not None:
+                replay.reprioritise(cells, batch.priorities)
+            self._clock.lap("update")
+            count -= merged
+        return count
+
     def jobs(
         self, engine: native.NativeEngine, replay: Replay, count: int, size: int, rng: np.random.Generator
     ) -> Iterator[Job]:
-        rows, rule = engine.online.rows, self._rule
-        if (units := engine.online.value_units) is not None:
-            rule = rule._replace(mean=float(units[0]), deviation=float(units[1]))
+        rows, rule = engine.online.rows, self._rule_for(engine)
         if engine.online.memory is not None:
             for _ in range(count):
                 yield from self._recurrent_jobs(engine, replay.draw(size, planar=True), rule, rng)
             return
-        batch_bytes, takes_draws = size * rows.width * (1 if rows.are_images else 4), engine.online.takes_draws
-        merges = replay.draws_alike and not self._shift and not takes_draws
-        together = max(_BYTES_DRAWN_TOGETHER // batch_bytes, 1) if merges else 1
+        together = self._most_together(engine, replay, size)
         for done in range(0, count, together):
             merged = min(together, count - done)
             batch, cells, as_sample = draw(replay, size * merged, engine.online)
@@ -74,7 +95,7 @@ class FusedUpdates:
             if batch is None:
                 yield from self._fallback.jobs_for(self._fallback.torch, interleaved(as_sample()), merged, rng)
             else:
-                draws = engine.online.network.draw(size, rng) if takes_draws else ()
+                draws = engine.online.network.draw(size, rng) if engine.online.takes_draws else ()
                 updates = partial(engine.fused_updates, batch, rule, background, size, draws)
                 yield partial(self._step, updates, batch, merged, cells)
 
@@ -89,6 +110,20 @@ class FusedUpdates:
         draws = engine.online.network.draw(size, rng)
         update = partial(engine.recurrent_update, batch, rule, inputs.numpy(), sequences, draws)
         return [partial(self._step, update, batch, 1, sample.cells)]
+
+    def _most_together(self, engine: native.NativeEngine, replay: Replay, size: int) -> int:
+        """Return how many updates may be drawn as one batch."""
+        if not replay.draws_alike or self._shift or engine.online.takes_draws:
+            return 1
+        rows = engine.online.rows
+        return max(_BYTES_DRAWN_TOGETHER // (size * rows.width * (1 if rows.are_images else 4)), 1)
+
+    def _rule_for(self, engine: native.NativeEngine) -> FusedRule:
+        """Return the rule with the network's present units. It stays one object while they stay, as calls are bound."""
+        units = [0.0, 1.0] if engine.online.value_units is None else engine.online.value_units.tolist()
+        if units != [self._rule.mean, self._rule.deviation]:
+            self._rule = self._rule._replace(mean=units[0], deviation=units[1])
+        return self._rule
 
     def _step(self, updates: Callable[[], None], batch: FusedBatch, count: int, cells: Cells | None) -> Report | None:
         updates()

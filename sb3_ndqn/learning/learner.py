@@ -1,6 +1,6 @@
 """The Learner: everything between the replay and the weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import islice
 
@@ -18,8 +18,9 @@ from sb3_ndqn.learning.objective import Objective
 from sb3_ndqn.learning.optimizer import fuse
 from sb3_ndqn.learning.phases import PhaseClock
 from sb3_ndqn.learning.probes import probe_objective
-from sb3_ndqn.learning.runner import Job, Runner
+from sb3_ndqn.learning.runner import Runner
 from sb3_ndqn.learning.updates import Updates
+from sb3_ndqn.native.batches import compile_sampler
 from sb3_ndqn.native.engine import NativeEngine
 from sb3_ndqn.native.support import why_not_kernels
 from sb3_ndqn.networks.network import as_network
@@ -94,7 +95,7 @@ class Learner:
                 if since_fit == 0:
                     self.log_metrics()  # in the units that they have
                     autoscale.fit_scales(self._policy, replay, self._config)
-            self._start(self._jobs(replay, count, batch_size), replay, set_rate)
+            self._start(replay, count, batch_size, set_rate)
             if self._config.average_weights:
                 self._runner.then(self._weights.averaging(done, count, self._config.average_weights))
                 self._clock.lap("update")
@@ -134,24 +135,31 @@ class Learner:
         self.rng.bit_generator.state = state["rng"]
         self._runner.load_state_dict(state["runner"])
 
-    def _jobs(self, replay: Replay, count: int, batch_size: int) -> Iterator[Job]:
-        if self.choose_backend() == "torch" or self._native is None:
-            return self._updates.jobs(self._updates.torch, replay, count, batch_size, self.rng)
-        updates = self._fused if self._fused and self._native.can_fuse else self._updates
-        return updates.jobs(self._native, replay, count, batch_size, self.rng)
+    def _start(self, replay: Replay, count: int, batch_size: int, set_rate: SetRate) -> None:
+        native = self._native if self.choose_backend() == "native" else None
+        fused = self._fused if native and native.can_fuse else None
+        if native and self._config.prioritized:
+            compile_sampler(replay)
+        if not self._config.parallel:
+            self._get_ready(set_rate)
+            if native and fused and not (count := fused.take_at_once(native, replay, count, batch_size, self.rng)):
+                return
+        jobs = (fused or self._updates).jobs(native or self._updates.torch, replay, count, batch_size, self.rng)  # type: ignore[arg-type]
+        ready = list(islice(jobs, self._runner.jobs_ahead))
+        if self._config.parallel:  # whose draws need not wait for the last rollout's updates
+            self._get_ready(set_rate)
+        while ready:
+            self._runner.start(ready, replay)
+            self._clock.lap("update")
+            ready = list(islice(jobs, self._runner.jobs_ahead))
 
-    def _start(self, jobs: Iterator[Job], replay: Replay, set_rate: SetRate) -> None:
-        ready = list(islice(jobs, self._runner.jobs_ahead))  # while the last rollout's updates may still be running
+    def _get_ready(self, set_rate: SetRate) -> None:
         self.wait()
         if len(self._metrics) >= _UPDATES_PER_DEVICE_READ:
             self.log_metrics()
         self._policy.set_training_mode(True)
         set_rate(self._policy.optimizer)
         self._weights.follow_layers()
-        while ready:
-            self._runner.start(ready, replay)
-            self._clock.lap("update")
-            ready = list(islice(jobs, self._runner.jobs_ahead))
 
     def _find_why_torch(self, config: Config) -> str | None:
         if self._ruled_out:

@@ -9,17 +9,28 @@ import numpy as np
 
 from sb3_ndqn.native.network import CompiledNetwork
 from sb3_ndqn.native.records import FusedBatch
+from sb3_ndqn.native.sum_tree import CompiledSumTree
 from sb3_ndqn.native.team import kernels
+from sb3_ndqn.networks.scales import INPUT_LIMIT
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import OwnReplay, Replay
+from sb3_ndqn.replay.samplers import PrioritizedSampler
 from sb3_ndqn.transition import Cells, Sample
 
 _NO_WEIGHTS, _NO_MASKS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros((0, 0), bool), np.zeros(0, bool)
+_NO_UNITS = np.zeros(0, np.float32), np.zeros(0, np.float32)
 
 
 class Drawn(NamedTuple):
     batch: FusedBatch | None  # None if a user's buffer gave something that the kernels cannot take
     cells: Cells | None
     as_sample: Callable[[], Sample]  # the same transitions, for torch
+
+
+def compile_sampler(replay: Replay) -> None:
+    """Put our own buffer's priorities on the kernels. What is drawn stays the same."""
+    if type(buffer := replay.buffer) is CompressedReplayBuffer and type(buffer.sampler) is PrioritizedSampler:
+        buffer.sampler.use_tree(CompiledSumTree)
 
 
 def draw(replay: Replay, count: int, network: CompiledNetwork) -> Drawn:
@@ -29,13 +40,52 @@ def draw(replay: Replay, count: int, network: CompiledNetwork) -> Drawn:
     return Drawn(from_sample(sample, count, network), sample.cells, lambda: sample)
 
 
+class FlatBatches:
+    """Draws from a replay of rows of floats with one kernel. Each batch overwrites the one before."""
+
+    def __init__(self) -> None:
+        self._batch = _blank_batch(0, 0)
+
+    def draw(self, replay: Replay, count: int, network: CompiledNetwork) -> tuple[FusedBatch, Cells | None] | None:
+        """Return None if the replay or the network needs the general `draw`."""
+        if type(replay) is not OwnReplay or not network.rows.are_floats or not replay.is_plain:
+            return None
+        if (memory := replay.buffer.flat_memory()) is None:
+            return None
+        if self._batch.obs.shape != (count, network.rows.width):
+            self._batch = _blank_batch(count, network.rows.width)
+        batch, cells = self._batch, replay.buffer.choose(count)
+        rules = _return_rule(replay), network.actions, *(network.rows.units or _NO_UNITS), float(INPUT_LIMIT)
+        if not kernels("flat_replay").fill_batch(*memory, cells, *rules, *batch[:5]):
+            return None
+        if (weights := replay.buffer.sampler.weights(cells)) is not None:
+            if not len(batch.weights):
+                batch = self._batch = batch._replace(weights=np.empty(count, np.float32))
+            batch.weights[:] = np.ravel(weights)
+        elif len(batch.weights):
+            batch.weights.fill(1)
+        batch.totals.fill(0)
+        return batch, replay.place_of(cells)
+
+
+def _blank_batch(count: int, width: int) -> FusedBatch:
+    obs, next_obs = np.empty((2, count, width), np.float32)
+    rewards, discounts, priorities = np.empty((3, count), np.float32)
+    extras = _NO_WEIGHTS, _NO_MASKS, _NO_MASKS, _NO_FLAGS
+    return FusedBatch(obs, next_obs, np.empty(count, np.int64), rewards, discounts, *extras, priorities, np.zeros(3))
+
+
+def _return_rule(replay: OwnReplay) -> tuple[int, int, int, float, float, float]:
+    buffer, (scale, clip) = replay.buffer, replay.buffer.shaping
+    limit = math.inf if clip is None else float(clip)
+    return buffer.newest_row, replay.actions.first, int(buffer.n_steps), float(buffer.gamma), float(scale), limit
+
+
 def _draw_plain(replay: OwnReplay, count: int, network: CompiledNetwork) -> Drawn:
     """Build the returns in a kernel, as NumPy would take longer over these few numbers than the update does."""
     buffer, whole, reals = replay.buffer, np.empty((4, count), np.int64), np.empty((2, count), np.float32)
-    cells, (scale, clip) = buffer.choose(count), buffer.shaping
-    newest, limit = (buffer.pos - 1) % buffer.buffer_size, math.inf if clip is None else float(clip)
-    rule = newest, replay.first_action, int(buffer.n_steps), float(buffer.gamma), float(scale), limit
-    kernels("returns").build_returns(cells, *buffer.columns(), rule, whole, reals)
+    cells = buffer.choose(count)
+    kernels("returns").build_returns(cells, *buffer.columns(), _return_rule(replay), whole, reals)
     obs, next_obs = buffer.read(whole[0], whole[1], whole[2], planar=True)
     weights = _NO_WEIGHTS if (given := buffer.sampler.weights(cells)) is None else np.array(given, np.float32).ravel()
     batch = _batch(network, obs, next_obs, whole[3], reals[0], reals[1], weights, _NO_MASKS, _NO_MASKS, _NO_FLAGS)

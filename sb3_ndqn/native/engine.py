@@ -31,6 +31,7 @@ class NativeEngine:
         self.online = CompiledNetwork(q_net_of(policy), learns=True)
         self.target = CompiledNetwork(target_of(policy))
         self.adam = SharedAdam(self.online.gradients)
+        self._fused = team.Repeater()
         self.can_fuse = all(not each.lacking and each.knows_head for each in (self.online, self.target))
 
     def is_current(self) -> bool:
@@ -98,7 +99,7 @@ class NativeEngine:
         networks = online.layers, online.convs, target.layers, target.convs
         adam = self.adam.table(self._policy.optimizer), adam_settings(self._policy.optimizer)
         kernel, work = kernels("passes").fused_updates, self.online.size * len(batch.actions)
-        team.run(kernel, work, *networks, background, batch, rule, size, *adam, online.scratches)
+        self._fused.run(kernel, work, *networks, background, batch, rule, size, *adam, online.scratches)
 
     def recurrent_update(
         self, batch: FusedBatch, rule: FusedRule, rows: np.ndarray, sequences: Sequences, draws: Sequence[Draws]

@@ -1,16 +1,19 @@
 """Q-values from the kernels, for acting and for `predict`."""
 
 import threading
+from typing import cast
 
 import numpy as np
 from torch import nn
 
+from sb3_ndqn.native.bound_pass import BoundPass
 from sb3_ndqn.native.inputs import NO_BACKGROUND
 from sb3_ndqn.native.network import CompiledNetwork
 from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random
 from sb3_ndqn.networks.noisy import draw_noise
 
 _MAX_ROWS, _MAX_NUMBERS = 4096, 2**23  # of a batch. Beyond them torch is as quick, and keeps no memory afterwards.
+_MAX_BOUND_ROWS = 32  # each size of batch keeps memory, and larger ones gain little
 
 
 class Evaluator:
@@ -18,15 +21,29 @@ class Evaluator:
 
     def __init__(self) -> None:
         self._compiled: CompiledNetwork | None = None
+        self._bound: dict[tuple[int, ...], BoundPass | None] = {}  # by the shape of the batch
         self._lock = threading.Lock()  # a server may predict on several threads, and there is one workspace
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Evaluator, ()
 
+    def bound_pass(self, network: nn.Module, batch: object) -> BoundPass | None:
+        """Follow any change to the network. Return a quicker `by_head` for batches of this shape, if there is one."""
+        compiled = self._follow(network)
+        if type(batch) is not np.ndarray or len(batch) > _MAX_BOUND_ROWS:
+            return None
+        if batch.shape not in self._bound:
+            is_flat = not compiled.lacking and compiled.is_scalar and not compiled.rows.are_images
+            fits = is_flat and compiled.rows(batch) is not None
+            self._bound[batch.shape] = BoundPass(compiled, batch.shape) if fits else None
+        return self._bound[batch.shape]
+
     def by_head(self, network: nn.Module, batch: object, rng: Random | None = None) -> np.ndarray | None:
         """Return what `network.by_head` would, [B, K, A], or None to leave this batch to torch."""
         with self._lock:
-            compiled = self._follow(network)
+            if (bound := self.bound_pass(network, batch)) is not None:
+                return bound(cast(np.ndarray, batch))
+            compiled = cast(CompiledNetwork, self._compiled)  # which `bound_pass` has brought up to date
             if (rows := _rows(compiled, batch)) is None or compiled.memory is not None:
                 return None
             return compiled.q_values(rows, compiled.rows.background(rows), _draws(compiled, len(rows), rng))
@@ -44,7 +61,7 @@ class Evaluator:
 
     def _follow(self, network: nn.Module) -> CompiledNetwork:
         if self._compiled is None or not self._compiled.watch.follows(network):
-            self._compiled = CompiledNetwork(network)
+            self._compiled, self._bound = CompiledNetwork(network), {}
         return self._compiled
 
 

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from sb3_ndqn.native.team import kernels
 from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.networks.scales import INPUT_LIMIT
-from sb3_ndqn.spaces.observations import by_key
+from sb3_ndqn.spaces.observations import by_key, from_keys, is_row_of_floats
 
 NO_BACKGROUND = np.zeros(0, np.uint8)
 
@@ -16,8 +16,9 @@ class RowMaker:
 
     def __init__(self, inputs: InputLayer) -> None:
         self.width, self.are_images = inputs.flat_width, bool(inputs.image_keys)
+        self.are_floats = is_row_of_floats(from_keys(inputs.spaces))  # so that only the `units` change them
         self._inputs = inputs
-        self._units = None if inputs.scale is None else (inputs.scale.mean.numpy(), inputs.scale.gain.numpy())
+        self.units = None if inputs.scale is None else (inputs.scale.mean.numpy(), inputs.scale.gain.numpy())
 
     def __call__(self, batch: object) -> np.ndarray | None:
         """Take arrays or CPU tensors. Return None if they are not in the space's usual form."""
@@ -27,9 +28,9 @@ class RowMaker:
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
         if rows.shape[1] != self.width:
             return None
-        if self._units is not None:
-            rows = rows - self._units[0]  # before any rounding to float32
-            rows *= self._units[1]
+        if self.units is not None:
+            rows = rows - self.units[0]  # before any rounding to float32
+            rows *= self.units[1]
             np.maximum(np.minimum(rows, INPUT_LIMIT, out=rows), -INPUT_LIMIT, out=rows)
         return _writable(rows.astype(np.float32, copy=False))
 

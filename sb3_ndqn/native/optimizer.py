@@ -1,7 +1,7 @@
 """Torch's Adam as the kernels see it. Its moments and step counts stay where torch keeps them."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from operator import attrgetter, is_not, itemgetter
 
@@ -81,4 +81,7 @@ class SharedAdam:
 def adam_settings(optimizer: th.optim.Optimizer) -> AdamSettings:
     (group,) = optimizer.param_groups
     decays = (0, group["weight_decay"]) if group.get("decoupled_weight_decay") else (group["weight_decay"], 0)
-    return AdamSettings._make(map(float, (group["lr"], *group["betas"], group["eps"], *decays)))
+    return _settings(*map(float, (group["lr"], *group["betas"], group["eps"], *decays)))
+
+
+_settings = lru_cache(16)(AdamSettings)  # equal settings are then one object, to which a call can stay bound

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
+from operator import is_
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -42,6 +44,33 @@ def run(kernel: Callable[..., None], work: int, *arguments: object) -> None:
     if counters[0, DONE] >= _ABANDONED:
         for helper in helpers:
             helper.result()
+
+
+def bind(kernel: Any, work: int, *arguments: object) -> Callable[[], None]:
+    """Return a call that does what `run` does, for one thread at a time. It settles the arguments' types only once."""
+    if work >= _WORTH_A_THREAD:
+        return partial(run, kernel, work, *arguments)
+    arguments = (np.zeros((2, COUNTERS), np.int64), 0), *arguments  # a lone thread's counters need no reset
+    return partial(kernel.compile(tuple(map(kernel.typeof_pyval, arguments))), *arguments)
+
+
+class Repeater:
+    """Runs a kernel, and binds the call once it comes again with the very same objects."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[object, ...] = ()
+        self._bound: Callable[[], None] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Repeater, ()
+
+    def run(self, kernel: Callable[..., None], work: int, *arguments: object) -> None:
+        if self._latest and all(map(is_, arguments, self._latest)):
+            self._bound = self._bound or bind(kernel, work, *arguments)
+            self._bound()
+        else:
+            self._latest, self._bound = arguments, None
+            run(kernel, work, *arguments)
 
 
 def _take_part(kernel: Callable[..., None], member: Member, arguments: tuple[object, ...]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sb3_ndqn.networks import torch_private
 
-_forward_of_class = attrgetter("__class__.forward")
+_forward_of = attrgetter("forward")
 _LAYER_SETTINGS = ("stride", "padding", "dilation", "eps")  # those that the kernels copy
 
 
@@ -31,7 +31,9 @@ class Watch:
         tensors = [*network.parameters(), *network.buffers()]
         self._dense = [each for each in tensors if each.layout == th.strided and not nn.parameter.is_lazy(each)]
         self._modules = modules = list(network.modules())
-        self._members = [each.values() for module in modules for each in torch_private.members(module) if each]
+        self._layers = LayerWatch(network)
+        self._members = [each.values() for module in modules for each in torch_private.members(module)[1:] if each]
+        self._classes = list(set(map(type, modules)))
         self._attributes = list(map(vars, modules))
         self._settings = [(own, name) for own in self._attributes for name in _LAYER_SETTINGS if name in own]
         self._hooks = [*torch_private.GLOBAL_HOOKS, *chain.from_iterable(map(torch_private.hooks, modules))]
@@ -50,11 +52,16 @@ class Watch:
             if list(map(len, self._hooks)) != self._hook_counts:
                 return False
             self._hooks_made = made
-        return network is self._network and self._look() == self._seen
+        return network is self._network and not self._layers.sees_change() and self._look() == self._seen
 
-    def _look(self) -> list[int]:
-        objects = chain(*self._members, map(_forward_of_class, self._modules), starmap(dict.get, self._settings))
-        return [*map(id, objects), *map(Tensor.data_ptr, self._dense), sum(map(len, self._attributes))]
+    def _look(self) -> list[object]:
+        return [
+            *map(type, self._modules),
+            *map(_forward_of, self._classes),
+            *map(len, self._attributes),
+            *map(id, chain(*self._members, starmap(dict.get, self._settings))),  # tensors are not compared by `==`
+            *map(Tensor.data_ptr, self._dense),
+        ]
 
 
 class Tether:

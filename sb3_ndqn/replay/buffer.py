@@ -1,5 +1,6 @@
 """The replay buffer: a ring of transitions, behind SB3's interface."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -140,17 +141,37 @@ class CompressedReplayBuffer(ReplayBuffer):
         table.write(row, count, actions=actions, rewards=steps.rewards, dones=dones, timeouts=timeouts, ends=dones)
         if self.notes:
             table.write(row, count, **dict.fromkeys(self.notes, 0))
-        for cell in jumps:  # a jump in the observations is an episode's end, even if no one reported it
-            if self.size() or cell >= n_envs:
-                table["ends"][row - 1 + cell // n_envs, cell % n_envs] = True
+        if jumps:  # a jump in the observations is an episode's end, even if no one reported it
+            before = np.array(jumps) + (row - 1) * n_envs
+            table["ends"].put(before if self.full else before[before >= 0], True)
+        self._count_rows(count)
+        if self.notes or steps.masks is not None:
+            self.annotate(steps)
+
+    def flat_memory(self) -> tuple[np.ndarray, ...] | None:
+        """Return the columns and then the observations, unfilled rows too, if those are all and are rows of floats."""
+        if (flat := self.stored_observations.flat) is None or self.notes:
+            return None
+        return *self.table.memory.values(), *flat.memory.values()
+
+    def store_by(self, write: Callable[..., bool], *step: np.ndarray) -> bool:
+        """Let a kernel write one row into the `flat_memory`, and return whether it did."""
+        if (memory := self.flat_memory()) is None or self.overrides("add") or not write(*memory, self.pos, *step):
+            return False
+        if not self.full:
+            self.table.rows = self.stored_observations.flat.rows = self.pos + 1  # type: ignore[union-attr]
+        self._count_rows(1)
+        return True
+
+    def _count_rows(self, count: int) -> None:
+        """Move on from rows that were written at `pos`."""
+        row, n_envs = self.pos, self.n_envs
         if type(self.sampler) is not Sampler:
             self.sampler.add(np.arange(row * n_envs, (row + count) * n_envs))
         self.written += count * n_envs
         self.pos = (row + count) % self.buffer_size
         self.full |= self.pos == 0
         self._masked_before, self._masked_rows = self._masked_rows, 0
-        if self.notes or steps.masks is not None:
-            self.annotate(steps)
 
     def annotate(self, steps: Transition) -> None:
         """Write the notes and the masks of the steps that were stored last."""

@@ -11,7 +11,7 @@ from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.replay.frames import FrameStore
 from sb3_ndqn.replay.table import Table
 from sb3_ndqn.spaces.images import shrink, shrunk_space
-from sb3_ndqn.spaces.observations import Observation, by_key, from_keys
+from sb3_ndqn.spaces.observations import Observation, by_key, from_keys, is_row_of_floats
 
 MIN_COMPRESSED_BYTES = 512  # below this, zstd's cost per frame outweighs the saving
 MIN_COMPRESSED_TABLE_BYTES = 4096  # a larger one may be a grey picture, and would take over 8 GB for a million steps
@@ -27,6 +27,7 @@ class StoredObservations:
         self._max_rows, self._n_envs = max_rows, n_envs
         self._downscale, self._keep_decoded = downscale, keep_decoded
         self._stores = {key: self._store(part, _is_like_a_picture(part)) for key, part in self._spaces.items()}
+        self.flat = self._flat_store()
 
     def add(self, row: int, count: int, obs: Observation, next_obs: Observation) -> list[int]:
         """Store `count` rows, and list the given cells whose `obs` is not the `next_obs` of their env's last step."""
@@ -64,6 +65,12 @@ class StoredObservations:
         for key, part in self._spaces.items():
             self._stores[key] = self._store(part, key in state["compressed"])
             self._stores[key].load_state_dict(state["stores"][key])
+        self.flat = self._flat_store()
+
+    def _flat_store(self) -> "ArrayStore | None":
+        """Return the only store, if each observation is one row of floats."""
+        store = from_keys(self._stores)
+        return store if isinstance(store, ArrayStore) and is_row_of_floats(from_keys(self._spaces)) else None
 
     def _store(self, space: Any, is_compressed: bool) -> "ArrayStore | FrameStore":
         shape: Any = get_obs_shape(space)
@@ -87,7 +94,7 @@ class ArrayStore(Table):
     def add(self, row: int, count: int, obs: np.ndarray, next_obs: np.ndarray) -> list[int]:
         shape = (count * self._n_envs, *self._shape)
         obs, next_obs = obs.reshape(shape).astype(self._dtype, copy=False), next_obs.reshape(shape)
-        previous = self["next_obs"][row - 1] if self.rows else obs[: self._n_envs]
+        previous = self.memory["next_obs"][(row - 1) % self.rows] if self.rows else obs[: self._n_envs]
         if count > 1:
             previous = np.concatenate([previous, next_obs[: -self._n_envs]])
         jumps = []

@@ -84,10 +84,6 @@ class OwnReplay(Replay):
         buffer = self.buffer
         return not (self.normalizer or buffer.notes or buffer.demonstrations or buffer.is_resampled)
 
-    @property
-    def first_action(self) -> int:
-        return self.actions.first
-
     def add(self, step: Transition) -> None:
         buffer, written = self.buffer, self.buffer.written
         if not buffer.overrides("add"):

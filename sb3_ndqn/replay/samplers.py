@@ -1,12 +1,13 @@
 """Which transitions a batch holds, and with what weights."""
 
 import inspect
+from itertools import pairwise
 
 import numpy as np
 
 from sb3_ndqn.aliases import StateDict
 
-_FAN_OUT = 32  # a wide tree needs few NumPy calls: four levels span a million leaves
+FAN_OUT = 32  # a wide tree needs few NumPy calls: four levels span a million leaves
 
 
 class Sampler:
@@ -26,7 +27,7 @@ class Sampler:
 
     def draw(self, rng: np.random.Generator, filled: int, count: int) -> np.ndarray:
         """Return `count` cells below `filled`. Draw with `rng` alone, so that a seed repeats and a resume is exact."""
-        return rng.integers(filled, size=count)
+        return (rng.random(count) * filled).astype(np.int64)  # `integers` takes several times as long to start
 
     def weights(self, cells: np.ndarray) -> np.ndarray | None:
         """Return a factor for the loss of each drawn cell, or None to weigh them all alike."""
@@ -62,10 +63,15 @@ class PrioritizedSampler(Sampler):
 
     def add(self, cells: np.ndarray) -> None:
         """New transitions get the highest priority yet, so that each is soon seen."""
-        self._filled = max(self._filled, int(cells.max()) + 1)
+        self._filled = max(self._filled, int(cells[0] if len(cells) == 1 else cells.max()) + 1)
         if self._filled > len(old := self._tree.weights):
-            self._tree = SumTree(np.pad(old, (0, min(2 * self._filled, self._capacity) - len(old))))
+            self._tree = type(self._tree)(np.pad(old, (0, min(2 * self._filled, self._capacity) - len(old))))
         self._tree.set(cells, self._highest)
+
+    def use_tree(self, kind: type["SumTree"]) -> None:
+        """Keep the priorities in this kind of tree, until the next reset or load."""
+        if type(self._tree) is not kind:
+            self._tree = kind(self._tree.weights)
 
     def anneal(self, progress: float) -> None:
         self.beta = self._first_beta + min(progress, 1.0) * (self._final_beta - self._first_beta)
@@ -96,35 +102,46 @@ class SumTree:
     """Finds indices in proportion to their weights. Sums are always taken afresh, so rounding does not build up."""
 
     def __init__(self, weights: np.ndarray) -> None:
-        self._levels: list[np.ndarray] = []  # each is [node, child], from the leaves up
-        while not self._levels or len(weights) > 1:
-            padded = np.zeros(max(-(-len(weights) // _FAN_OUT), 1) * _FAN_OUT)
-            padded[: len(weights)] = weights
-            self._levels.append(padded.reshape(-1, _FAN_OUT))
-            weights = self._levels[-1].sum(axis=1)
+        levels: list[np.ndarray] = []
+        while not levels or len(weights) > 1:
+            levels.append(np.zeros(max(-(-len(weights) // FAN_OUT), 1) * FAN_OUT))
+            levels[-1][: len(weights)] = weights
+            weights = _totals(levels[-1].reshape(-1, FAN_OUT))
+        self._sums = np.concatenate(levels)  # from the leaves up
+        self._starts = np.cumsum([0, *map(len, levels)])
 
     @property
     def weights(self) -> np.ndarray:
         """The leaves, with zeros for padding."""
-        return self._levels[0].reshape(-1)
+        return self._sums[: self._starts[1]]
+
+    @property
+    def _levels(self) -> list[np.ndarray]:
+        """Each is [node, child]."""
+        return [self._sums[start:end].reshape(-1, FAN_OUT) for start, end in pairwise(self._starts.tolist())]
 
     def set(self, indices: np.ndarray, weights: np.ndarray | float) -> None:
         for level in self._levels:
-            indices, children = np.divmod(indices, _FAN_OUT)
+            indices, children = np.divmod(indices, FAN_OUT)
             level[indices, children] = weights
-            weights = level[indices].sum(axis=1)
+            weights = _totals(level[indices])
 
     def find(self, shares: np.ndarray) -> np.ndarray:
         """Return the leaves at these shares of the running total. A leaf of weight 0 is never one of them."""
-        mass = shares * self._levels[-1].sum()
+        mass = shares * self._sums[-FAN_OUT:].cumsum()[-1]
         rows, indices = np.arange(len(shares)), np.zeros(len(shares), np.int64)
         for level in reversed(self._levels):
             totals = level[indices].cumsum(axis=1)
             mass = np.minimum(mass, np.nextafter(totals[:, -1], 0))  # rounding could run past the last weight
             children = (totals > mass[:, None]).argmax(axis=1)
             mass = mass - np.where(children > 0, totals[rows, children - 1], 0)
-            indices = indices * _FAN_OUT + children
+            indices = indices * FAN_OUT + children
         return indices
+
+
+def _totals(nodes: np.ndarray) -> np.ndarray:
+    """Add up each row from left to right, as the kernels do. `sum` keeps to no order."""
+    return nodes.cumsum(axis=1)[:, -1]
 
 
 def checked_cells(drawn: object, filled: int, count: int) -> np.ndarray:

@@ -14,15 +14,15 @@ class Table:
         self.rows = 0
         self._max_rows, self._n_envs = max_rows, n_envs
         self._allocated = 0
-        self._columns: dict[str, np.ndarray] = {}
+        self.memory: dict[str, np.ndarray] = {}  # each column, with the rows that are not filled yet
         self.add_columns(columns)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._columns[name][: self.rows]
+        return self.memory[name][: self.rows]
 
     def at(self, name: str, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
         """Return `self[name][rows, envs]`, by a quicker way."""
-        column = self._columns[name]
+        column = self.memory[name]
         if self._n_envs == 1:
             return column[:, 0].take(rows, axis=0)
         return column.reshape(-1, *column.shape[2:]).take(rows * self._n_envs + envs, axis=0)
@@ -30,7 +30,7 @@ class Table:
     def add_columns(self, columns: Columns) -> None:
         """Add the columns that are not there yet, filled with zeros."""
         for name, (shape, dtype) in columns.items():
-            self._columns.setdefault(name, np.zeros((self._allocated, self._n_envs, *shape), dtype))
+            self.memory.setdefault(name, np.zeros((self._allocated, self._n_envs, *shape), dtype))
 
     def write(self, row: int, count: int, **values: Any) -> None:
         """Overwrite or append `count` rows. A value has an entry for each of their cells, or is a single number."""
@@ -39,26 +39,26 @@ class Table:
             if self.rows > self._allocated:
                 self._grow()
         for name, value in values.items():
-            column = self._columns[name]
+            column = self.memory[name]
             if count == 1:
                 column[row] = value
             else:
                 column[row : row + count].reshape(-1, *column.shape[2:])[:] = value
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        return {name: self[name] for name in self._columns}
+        return {name: self[name] for name in self.memory}
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
         """Take the saved columns. One that `state` lacks, or has in another shape, is filled with zeros."""
         self.rows = self._allocated = len(next(iter(state.values())))
-        for name, column in self._columns.items():
+        for name, column in self.memory.items():
             shape = (self.rows, *column.shape[1:])
             fits = name in state and state[name].shape == shape
-            self._columns[name] = state[name] if fits else np.zeros(shape, column.dtype)
+            self.memory[name] = state[name] if fits else np.zeros(shape, column.dtype)
 
     def _grow(self) -> None:
         self._allocated = min(max(2 * self._allocated, self.rows, _FIRST_ROWS), self._max_rows)
-        for name in self._columns:
-            column = self._columns[name]
-            self._columns[name] = np.zeros((self._allocated, *column.shape[1:]), column.dtype)
-            self._columns[name][: len(column)] = column
+        for name in self.memory:
+            column = self.memory[name]
+            self.memory[name] = np.zeros((self._allocated, *column.shape[1:]), column.dtype)
+            self.memory[name][: len(column)] = column

@@ -106,11 +106,15 @@ class Health:
     def restart(self) -> None:
         self.values, self.scores = ValueWatch(), ScoreWatch()
 
+    def is_warming_up(self, step: int, learning_starts: int, epsilon: float) -> bool:
+        """Say whether games still count as random play. Afterwards, only steps that end a game matter here."""
+        return step <= learning_starts or (epsilon >= _MOSTLY_RANDOM and not self.scores.games)
+
     def see_step(
         self, infos: list[Info], step: int, learning_starts: int, epsilon: float, total: float, env: VecEnv | None
     ) -> None:
         games = [info["episode"] for _, info in eventful(infos) if "episode" in info]
-        if step <= learning_starts or (epsilon >= _MOSTLY_RANDOM and not self.scores.games):
+        if self.is_warming_up(step, learning_starts, epsilon):
             self.scores.see_warm_up(games, step)
         elif games:
             self.scores.see(games, step, total, env)

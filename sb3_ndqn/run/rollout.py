@@ -4,12 +4,13 @@ from typing import Protocol
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.envs.source import Outcome
 from sb3_ndqn.run.attributes import Model, read_computed_options
+from sb3_ndqn.run.plain_steps import PlainSteps
 from sb3_ndqn.run.play import Choice
 
 
@@ -31,6 +32,7 @@ class Rollout:
         self._model = model
         self._stepper = stepper
         self._callback = callback
+        self._has_callbacks = type(callback) is not ConvertCallback or callback.callback is not None
         self._length = length
         self._log_interval = log_interval
         self._run = run = model.training_run
@@ -45,6 +47,8 @@ class Rollout:
         self._callback.on_rollout_start()
         lap("callbacks")
         source = self._run.play_on(env).source
+        if self._stepper is self._run and self._run.has_plain_steps:
+            self._stepper = PlainSteps(self._run, self._has_callbacks)
         while not self.was_stopped and not self.is_whole:
             choice = self.act(warm_up)
             outcome = source.step(choice.actions)
@@ -68,6 +72,8 @@ class Rollout:
         """Count a step and show it to the callbacks, which may change its arrays before they are stored."""
         self._run.progress.steps += env.num_envs
         self.steps += 1
+        if not self._has_callbacks:
+            return
         names = self._locals
         names["actions"], names["buffer_actions"] = choice
         names["new_obs"], names["rewards"], names["dones"], names["infos"] = outcome

@@ -16,6 +16,7 @@ from sb3_ndqn.acting.weights import PlayingWeights
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.options import Config
 from sb3_ndqn.config.rules import check_with_envs, check_with_space
+from sb3_ndqn.envs.adapters.last_step import is_stock_dummy
 from sb3_ndqn.envs.adapters.realign import Realigner
 from sb3_ndqn.envs.masks import find_masks
 from sb3_ndqn.envs.recipes.record import EnvRecord
@@ -39,7 +40,7 @@ from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.checks import check_observation
 from sb3_ndqn.spaces.masks import Masks
-from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.spaces.observations import Observation, is_row_of_floats
 from sb3_ndqn.transition import is_exploring_actors
 
 if TYPE_CHECKING:
@@ -125,6 +126,7 @@ class Run:
             self.player.load_state_dict(self.player.state_dict() | saved["player"])
         self.seed(seed)
         self._play: Play | None = None
+        self._is_plain_play = False
         self._backend_told: str | None = None
         crew.watch(self)
 
@@ -172,7 +174,7 @@ class Run:
         """Count a step of all envs, move the target network if that is due, and lower ε."""
         progress, config = self.progress, self.config
         progress.vector_steps += 1
-        if progress.vector_steps % max(config.target_update_interval // self.n_envs, 1) == 0:
+        if progress.vector_steps % (config.target_update_interval // self.n_envs or 1) == 0:
             self.learner.sync_target()
         progress.epsilon = self.pacer.epsilon(config, progress.steps)
         progress.call.logger.record("rollout/exploration_rate", progress.epsilon)
@@ -321,9 +323,21 @@ class Run:
             else:
                 source = self.crew.source(self, VecEnvSource(env, self.actions, self.masks))
             self._play = Play(source, self.player, self.actions, self.progress)
+            is_local = type(source) is VecEnvSource and is_stock_dummy(env) and is_row_of_floats(env.observation_space)
+            takes_indices = self.actions.flat is self.actions.space and not self.actions.first
+            self._is_plain_play = is_local and takes_indices and not (self.player.guides or self.player.steers)
             if self.masks.apply:
                 self.replay.require_masks()
         return self._play
+
+    @property
+    def has_plain_steps(self) -> bool:
+        """Whether the next steps need only the kernels, epsilon and the replay, unless something happens in them."""
+        progress = self.progress
+        if not self._is_plain_play or self.learner.why_torch or type(self.replay_buffer) is not CompressedReplayBuffer:
+            return False
+        is_waiting = self.pacer.rewards_seen < self.config.wait_for_rewards
+        return not (is_waiting or self.health.is_warming_up(progress.steps, self.warm_up, progress.epsilon))
 
     def disconnect(self) -> None:
         """Look at the env afresh before the next step."""

@@ -28,6 +28,10 @@ def image_keys(space: spaces.Space) -> list[str]:
     return [key for key, part in by_key(space).items() if len(part.shape or ()) == 3]
 
 
+def is_row_of_floats(space: object) -> bool:
+    return isinstance(space, spaces.Box) and len(space.shape) == 1 and space.dtype in (np.float32, np.float64)
+
+
 def describe(space: spaces.Space) -> str:
     """Name a space's shapes and types, in words that do not depend on the version of Gymnasium."""
     if isinstance(space, spaces.Dict):

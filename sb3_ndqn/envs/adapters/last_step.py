@@ -55,12 +55,22 @@ def step_dummy(env: Any, actions: np.ndarray) -> Outcome:
         env.buf_dones[index], env.buf_infos[index] = terminated or truncated, info
         info["TimeLimit.truncated"] = truncated and not terminated
         if terminated or truncated:
-            info["terminal_observation"] = deepcopy(obs)  # the reset may write into the same array
+            info["terminal_observation"] = _copied(obs)  # the reset may write into the same array
             obs, env.reset_infos[index] = member.reset()
         observations[index] = obs
-        is_flat = type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values()))
-        infos.append(info.copy() if is_flat else deepcopy(info))
+        infos.append(_copied(info))
     return Outcome(observations.copy(), env.buf_rews.copy(), env.buf_dones.copy(), infos)
+
+
+def _copied(value: Any) -> Any:
+    """Return a deep copy, which is quick for dicts of numbers and arrays."""
+    if type(value) is dict:
+        copy = value.copy()
+        for key, entry in value.items():
+            if type(entry) not in _IMMUTABLE:
+                copy[key] = _copied(entry)
+        return copy
+    return value.copy() if type(value) is np.ndarray and not value.dtype.hasobject else deepcopy(value)
 
 
 def _step_any(env: Any, actions: np.ndarray) -> Outcome:

@@ -2,7 +2,10 @@
 
 import numpy as np
 
-from sb3_ndqn.native.kernels.compiling import entry_point
+from sb3_ndqn.native.kernels.compiling import entry_point, kernel
+
+# The newest row, the first action, `n_steps`, `gamma`, and the scale and clip of rewards.
+ReturnRule = tuple[int, int, int, float, float, float]
 
 
 @entry_point
@@ -13,7 +16,7 @@ def build_returns(
     dones: np.ndarray,
     timeouts: np.ndarray,
     actions: np.ndarray,
-    rule: tuple[int, int, int, float, float, float],
+    rule: ReturnRule,
     whole: np.ndarray,
     reals: np.ndarray,
 ) -> None:
@@ -22,16 +25,30 @@ def build_returns(
     Fills `whole` with each cell's row, last row, env and action, and `reals` with its return and the discount of what
     follows, which is 0 after a terminal state.
     """
-    newest, first_action, n_steps, gamma, scale, clip = rule
     for index, cell in enumerate(cells):
         first, env = divmod(cell, ends.shape[1])
-        row, summed, discount = first, 0.0, 1.0
-        for step in range(n_steps):
-            row = (first + step) % len(ends)
-            summed += discount * min(max(rewards[row, env] * scale, -clip), clip)
-            discount *= gamma
-            if ends[row, env] or row == newest:
-                break
-        whole[0, index], whole[1, index], whole[2, index] = first, row, env
-        whole[3, index] = actions[first, env, 0] - first_action
-        reals[0, index], reals[1, index] = summed, discount * (1 - dones[row, env] * (1 - timeouts[row, env]))
+        last, reals[0, index], reals[1, index] = n_step_return(first, env, ends, rewards, dones, timeouts, rule)
+        whole[0, index], whole[1, index], whole[2, index] = first, last, env
+        whole[3, index] = actions[first, env, 0] - rule[1]
+
+
+@kernel
+def n_step_return(
+    first: int,
+    env: int,
+    ends: np.ndarray,
+    rewards: np.ndarray,
+    dones: np.ndarray,
+    timeouts: np.ndarray,
+    rule: ReturnRule,
+) -> tuple[int, float, float]:
+    """Return the last row of the transition that starts at the row `first`, its return, and the discount after it."""
+    newest, _, n_steps, gamma, scale, clip = rule
+    row, summed, discount = first, 0.0, 1.0
+    for step in range(n_steps):
+        row = (first + step) % len(ends)
+        summed += discount * min(max(rewards[row, env] * scale, -clip), clip)
+        discount *= gamma
+        if ends[row, env] or row == newest:
+            break
+    return row, summed, discount * (1 - dones[row, env] * (1 - timeouts[row, env]))
