@@ -119,9 +119,8 @@ class GymVecEnv(VecEnv):
         trusts_record = self._mode is not AutoresetMode.DISABLED
         seconds = round(time.time() - self._started, 6)
         scores, lengths = self._scores[ended].tolist(), self._lengths[ended].tolist()
-        for info, final, is_timeout, score, length in zip(
-            ends.values(), finals, timeouts, scores, lengths, strict=True
-        ):
+        episodes = zip(ends.values(), finals, timeouts, scores, lengths, strict=True)
+        for info, final, is_timeout, score, length in episodes:
             if not (trusts_record and "episode" in info):
                 info["episode"] = {"r": score, "l": length, "t": seconds}
             info["terminal_observation"] = final
