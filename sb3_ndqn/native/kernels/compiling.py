@@ -32,7 +32,7 @@ def kernel(function: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """Inline a kernel that returns a view, since Numba cannot return one without reference counts."""
+    """Inline a kernel that is too small to be worth a call, or that returns a view, which a call could not."""
     return cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 

@@ -7,10 +7,12 @@ replay is unchanged, and the general code must take over.
 
 import numpy as np
 
-from sb3_ndqn.native.kernels.compiling import entry_point, kernel
+from sb3_ndqn.native.kernels.compiling import entry_point, inlined
 from sb3_ndqn.native.kernels.returns import ReturnRule, n_step_return
+from sb3_ndqn.native.kernels.simd import prefetch
 
 Array = np.ndarray
+_CELLS_AHEAD = 8
 
 
 @entry_point
@@ -74,7 +76,11 @@ def fill_batch(
     """Fill the last five arrays with the n-step transitions that start at the cells."""
     if len(cells) != len(rows) or obs.shape[2] != rows.shape[1]:
         return False
+    for cell in cells[:_CELLS_AHEAD]:
+        _fetch(actions, rewards, dones, timeouts, ends, obs, next_obs, cell)
     for index, cell in enumerate(cells):
+        if index + _CELLS_AHEAD < len(cells):
+            _fetch(actions, rewards, dones, timeouts, ends, obs, next_obs, cells[index + _CELLS_AHEAD])
         first, env = divmod(cell, ends.shape[1])
         last, returns[index], discounts[index] = n_step_return(first, env, ends, rewards, dones, timeouts, rule)
         if max(first, last) >= len(obs):
@@ -87,7 +93,21 @@ def fill_batch(
     return True
 
 
-@kernel
+@inlined
+def _fetch(
+    actions: Array, rewards: Array, dones: Array, timeouts: Array, ends: Array, obs: Array, next_obs: Array, cell: int
+) -> None:
+    """Ask for a cell's numbers early. Each lies elsewhere in memory, and waiting for them in turn is most of a draw."""
+    prefetch(actions, cell)
+    prefetch(rewards, cell)
+    prefetch(dones, cell)
+    prefetch(timeouts, cell)
+    prefetch(ends, cell)
+    prefetch(obs, cell * obs.shape[2])
+    prefetch(next_obs, cell * obs.shape[2])
+
+
+@inlined
 def _is_finite(numbers: Array) -> bool:
     is_finite = True
     for number in numbers:
@@ -95,7 +115,7 @@ def _is_finite(numbers: Array) -> bool:
     return is_finite
 
 
-@kernel
+@inlined
 def _copy_inputs(numbers: Array, mean: Array, gain: Array, limit: float, row: Array) -> None:
     for k in range(len(row)):
         row[k] = min(max((numbers[k] - mean[k]) * gain[k], -limit), limit) if len(mean) else numbers[k]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_ndqn.native.kernels.compiling import entry_point, kernel
+from sb3_ndqn.native.kernels.compiling import entry_point, inlined
 
 # The newest row, the first action, `n_steps`, `gamma`, and the scale and clip of rewards.
 ReturnRule = tuple[int, int, int, float, float, float]
@@ -32,7 +32,7 @@ def build_returns(
         whole[3, index] = actions[first, env, 0] - rule[1]
 
 
-@kernel
+@inlined
 def n_step_return(
     first: int,
     env: int,
