@@ -10,6 +10,7 @@ import numpy as np
 
 LANES = 16
 TILE = 64  # the inputs that one word of bits can mark
+STRIP = 2 * LANES  # the inputs of a linear layer that go back together
 PARTS = 8  # the tasks that a batch of images is split into, whatever the number of threads
 CHUNK = 8  # the images that go through a convolution together
 PLANES = 4  # the channels of an image that are read together
@@ -24,11 +25,13 @@ def _record(numbers: str, reals: str, spans: str) -> np.dtype:
 # A layer that is not linear has the addresses of its kernels in `forward`, `backward` and `loss`.
 # y has `repeats` rows for each observation, and x `x_repeats`. `relative`: the rows of x are differences from row 0.
 # `unrectified`: x needs a gradient even where it is 0. `other` is a second input, in rows `other_pitch` apart, each
-# part of which serves `spread` parts of x. But a linear layer keeps dy there, transposed, and a norm its normalised
-# values, with each row's inverse deviation in `d_other`. The kernels' modules explain the other fields.
+# part of which serves `spread` parts of x. But a norm keeps its normalised values there, with each row's inverse
+# deviation in `d_other`. A linear layer lists its outputs there, first the `live` ones that have a gradient, then where
+# their weights start, and then where they start in the padded copy of one STRIP that follows.
+# The kernels' modules explain the other fields.
 LAYER = _record(
     "is_linear forward backward loss inputs outputs repeats x_repeats has_relu relative unrectified "
-    "other_pitch spread atoms",
+    "other_pitch spread atoms live",
     "eps share",
     "weight bias d_weight d_bias x y dx dy other d_other places packed packed_back points policy "
     "times cells cells_before d_cells squashed",

@@ -10,7 +10,7 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_ndqn.native.convolutions import MISFIT, Convolution, Maps
-from sb3_ndqn.native.records import CONV, LANES, LAYER, MAX_THREADS, TILE, padded
+from sb3_ndqn.native.records import CONV, LANES, LAYER, MAX_THREADS, STRIP, TILE, padded
 from sb3_ndqn.native.support import UnsupportedError, require
 from sb3_ndqn.native.team import kernels
 from sb3_ndqn.networks.inputs import InputLayer
@@ -120,7 +120,7 @@ class Workspace:
         require(self._layers[0]["x"] == span(self.source.values), "a first layer that does not read the features")
         self.convs = _table(CONV, self._convs) if self._convs else None
         most_rows = rows * max(layer["repeats"] for layer in self._layers)
-        scratch = padded((TILE + 1) * (TILE + padded(most_rows + 2)))
+        scratch = padded(TILE * (TILE + 2) + 4 * (1 + most_rows))  # a tile, and lists of its inputs and rows
         self.scratches = self._new(MAX_THREADS * scratch).numpy().reshape(MAX_THREADS, scratch)
 
     @cached_property
@@ -293,8 +293,8 @@ class Workspace:
         return self._add_alike("copy", x, share=1.0) if x.is_relative else x
 
     def _add_linear(self, x: Activations, y: Activations, weights: Mapping[str, Any]) -> Activations:
-        transposed = self._new_gradient(y.width * padded(len(x.values)))
-        self._add_layer("linear", x, y, other=span(transposed), **weights)
+        lists = self._new_gradient((3 + STRIP) * padded(y.width))
+        self._add_layer("linear", x, y, other=span(lists), **weights)
         return y._replace(is_unrectified=True)
 
     def _add_arrangement(self, arrange: Callable[..., np.ndarray], sources: list[Activations]) -> Activations:

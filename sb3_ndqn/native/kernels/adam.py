@@ -3,9 +3,11 @@
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import kernel
+from sb3_ndqn.native.kernels.rows import Floats, nonzero_bits
 from sb3_ndqn.native.kernels.simd import floats, load, total, zeros
-from sb3_ndqn.native.records import AdamSettings
+from sb3_ndqn.native.records import TILE, AdamSettings
 
+_RUN = 256
 _VANISHING = np.float32(1e-30)  # a dead unit's moments would decay to subnormal numbers, which are slow
 
 
@@ -42,10 +44,28 @@ def adam_step(piece: np.record, adam: AdamSettings, scale: float) -> None:
     if scale < 1:
         for at in range(len(gradients)):
             gradients[at] *= np.float32(scale)
-    for at in range(len(values)):
-        gradient = gradients[at] + l2 * values[at]
-        mean = means[at] + new_mean * (gradient - means[at])
-        square = old_square * squares[at] + new_square * gradient * gradient
-        values[at] = kept * values[at] - size * mean / (np.sqrt(square) * root + eps)
-        means[at] = np.float32(0) if abs(mean) < _VANISHING else mean
-        squares[at] = np.float32(0) if square < _VANISHING else square
+    for start in range(0, len(values), _RUN):
+        stop = min(start + _RUN, len(values))
+        if l2 == 0 and kept == 1 and eps > 0 and _is_idle(gradients, means, start):
+            for at in range(np.uint64(start), np.uint64(stop)):
+                square = old_square * squares[at]
+                squares[at] = np.float32(0) if square < _VANISHING else square
+            continue
+        for at in range(np.uint64(start), np.uint64(stop)):
+            gradient = gradients[at] + l2 * values[at]
+            mean = means[at] + new_mean * (gradient - means[at])
+            square = old_square * squares[at] + new_square * gradient * gradient
+            values[at] = kept * values[at] - size * mean / (np.sqrt(square) * root + eps)
+            means[at] = np.float32(0) if abs(mean) < _VANISHING else mean
+            squares[at] = np.float32(0) if square < _VANISHING else square
+
+
+@kernel
+def _is_idle(gradients: Floats, means: Floats, start: int) -> bool:
+    """Say whether a whole run of weights has neither gradient nor momentum, as those of a unit that died long ago."""
+    if start + _RUN > len(means):
+        return False
+    for at in range(start, start + _RUN, TILE):
+        if nonzero_bits(means, at, TILE) or nonzero_bits(gradients, at, TILE):
+            return False
+    return True

@@ -10,7 +10,7 @@ The rows of a batch are split into PARTS. Each `part` has scratch memory and sum
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import inlined, kernel
-from sb3_ndqn.native.kernels.products import add_products
+from sb3_ndqn.native.kernels.products import multiply
 from sb3_ndqn.native.kernels.rows import Floats, clear, padded, relu_gradient, transpose
 from sb3_ndqn.native.kernels.simd import floats, integers, load, splat, store, where_positive, zeros
 from sb3_ndqn.native.records import CHUNK, LANES, PARTS
@@ -123,7 +123,7 @@ def conv_forward(before: np.record, conv: np.record, part: int, first: int, end:
     for tap in range(conv.taps):
         inputs, outputs = _linked(conv, links, tap, 0), _linked(conv, links, tap, 1)
         weights = floats(conv.packed)[tap * conv.tap_size :]
-        add_products(y, outputs, x, inputs, integers(conv.offsets), weights, integers(conv.packed_rows), width)
+        multiply(y, outputs, x, inputs, integers(conv.offsets), weights, integers(conv.packed_rows), width, True)
 
 
 @kernel
@@ -138,9 +138,9 @@ def conv_backward(before: np.record, conv: np.record, part: int, first: int, end
     for tap in range(conv.taps):
         inputs, outputs = _linked(conv, links, tap, 0), _linked(conv, links, tap, 1)
         d_weights = part_of(floats(conv.d_packed), part)[tap * conv.tap_size :]
-        add_products(d_weights, integers(conv.packed_rows), x, integers(conv.offsets), inputs, dy, outputs, width)
+        multiply(d_weights, integers(conv.packed_rows), x, integers(conv.offsets), inputs, dy, outputs, width, True)
         weights, rows = floats(conv.reverse)[tap * conv.out_channels * in_width :], integers(conv.reverse_rows)
-        add_products(dx, inputs, dy, outputs, integers(conv.out_offsets), weights, rows, in_width)
+        multiply(dx, inputs, dy, outputs, integers(conv.out_offsets), weights, rows, in_width, True)
 
 
 @kernel

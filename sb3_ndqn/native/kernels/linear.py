@@ -1,18 +1,20 @@
 """Fully connected layers, on the rows up to `end`.
 
-They work on tiles of 64 inputs by 64 outputs, copied to scratch memory that stays in the cache. Going forward they skip
-the inputs that are 0, and going back the outputs without a gradient. No copy outlives the call, so a user's change to
-the weights is always seen. A `block` is the first of 64 outputs, and a `band` the first of BAND inputs.
+Going forward they work on tiles of 64 inputs by 64 outputs, transposed into scratch memory that stays in the cache, and
+skip the inputs that are 0. Going back they skip the outputs that have no gradient in any row. No copy outlives the
+call, so a user's change to the weights is always seen. A `block` is the first of 64 outputs, and a `band` the first of
+BAND inputs.
 """
 
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import kernel
-from sb3_ndqn.native.kernels.products import add_products
+from sb3_ndqn.native.kernels.products import BLOCK_LANES, multiply
 from sb3_ndqn.native.kernels.rows import Floats, clear, combine, copy_floats, nonzero_bits, padded, transpose
 from sb3_ndqn.native.kernels.simd import (
     bit_count,
     floats,
+    integers,
     load,
     nonzero_lanes,
     prefetch,
@@ -21,13 +23,12 @@ from sb3_ndqn.native.kernels.simd import (
     where_positive,
     zeros,
 )
-from sb3_ndqn.native.records import LANES, TILE
+from sb3_ndqn.native.records import LANES, STRIP, TILE
 
 BAND = 2 * TILE
 _FEW_ROWS = 3  # for so few, transposing the weights costs more than it saves
 _FEW_OUTPUTS = 8  # for so few, most of a vector of outputs would be padding
-_ROWS_AHEAD = 6
-_STRIP, _MANY_OUTPUTS = 2 * LANES, 8 * TILE  # the weights that a dense gradient takes at a time
+_ROW_COST = 8  # of starting to pick out a row's inputs, in inputs
 
 
 @kernel
@@ -42,112 +43,77 @@ def linear_forward(layer: np.record, end: int, block: int, scratch: Floats) -> N
         _multiply_tiles(layer, end, block, outputs, scratch)
     clear(scratch, 0, TILE)
     copy_floats(bias, block, outputs, scratch, 0)
+    has_relu = layer.has_relu
     for row in range(first, end):
         for k in range(0, outputs, LANES):
             at = row * width + block + k
             sums = load(y, at, zeros(LANES)) + load(scratch, k, zeros(LANES))
-            store(y, at, where_positive(sums, sums) if layer.has_relu else sums)
+            store(y, at, where_positive(sums, sums) if has_relu else sums)
             if row == 0:  # which the other rows are differences from
                 store(scratch, k, sums)
 
 
 @kernel
 def begin_backward(layer: np.record, end: int) -> None:
-    """Set the bias's gradient, which is also that of the background's row, and put a transposed dy in `other`."""
-    dy, d_bias, width, first = floats(layer.dy), floats(layer.d_bias), padded(layer.outputs), _first_row(layer)
+    """Set the bias's gradient, which is also that of the background's row, and list the outputs that have any."""
+    dy, d_bias, lists = floats(layer.dy), floats(layer.d_bias), integers(layer.other)
+    inputs, outputs, width, live = layer.inputs, layer.outputs, padded(layer.outputs), 0
     for at in range(0, width, LANES):
-        sums = zeros(LANES)
+        sums, bits = zeros(LANES), 0
         for row in range(1, end):
-            sums = sums + load(dy, row * width + at, sums)
+            gradient = load(dy, row * width + at, sums)
+            sums, bits = sums + gradient, bits | nonzero_lanes(gradient)
         store(dy, at, sums)
-    for output in range(layer.outputs):
-        d_bias[output] = dy[output]
-    if not _has_dense_gradient(layer):
-        transpose(dy, first * width, width, end - first, layer.outputs, floats(layer.other), 0, padded(end - first))
+        for output in range(at, min(at + LANES, outputs)):
+            d_bias[output] = dy[output]
+            is_live = bits >> (output - at) & 1
+            rank = live if is_live else outputs - 1 - (output - live)
+            lists[rank], lists[width + rank], lists[2 * width + output] = output, output * inputs, output * STRIP
+            live += is_live
+    layer.live = live
 
 
 @kernel
-def input_gradient(layer: np.record, end: int, band: int, tile: Floats) -> None:
-    """Add to dx, except where a whole tile of inputs is 0 and the ReLU before would stop that gradient."""
-    if _has_dense_gradient(layer):
-        _dense_gradient(layer, end, band, tile, False)
-        return
-    x, dx, dy, weight = floats(layer.x), floats(layer.dx), floats(layer.dy), floats(layer.weight)
-    inputs, x_pitch, width, first = layer.inputs, padded(layer.inputs), padded(layer.outputs), _first_row(layer)
-    for block in range(0, layer.outputs, TILE):
-        outputs = min(TILE, layer.outputs - block)
-        for start in range(band, min(band + BAND, inputs), TILE):
-            count = min(TILE, inputs - start)
-            if count < TILE:
-                clear(tile, 0, outputs * TILE)
-            for k in range(outputs):
-                copy_floats(weight, (block + k) * inputs + start, count, tile, k * TILE)
-            for row in range(first, end):
-                _fetch_tile(layer, block + TILE, start, row - first, end - first)
-                to, at = row * x_pitch + start, row * width + block
-                if layer.unrectified or nonzero_bits(x, to, count):
-                    combine(dx, to, dy, at, nonzero_bits(dy, at, outputs), tile, 0, TILE, padded(count))
+def input_gradient(layer: np.record, end: int, band: int, scratch: Floats) -> None:
+    """Add to dx, except where a whole strip of inputs is 0 and the ReLU before would stop that gradient."""
+    for start in range(band, min(band + BAND, layer.inputs), STRIP):
+        _strip_gradient(layer, end, start, scratch, False)
 
 
 @kernel
 def weight_gradient(layer: np.record, end: int, band: int, scratch: Floats) -> None:
-    if _has_dense_gradient(layer):
-        _dense_gradient(layer, end, band, scratch, True)
-        return
-    x, d_weight, columns, first = floats(layer.x), floats(layer.d_weight), floats(layer.other), _first_row(layer)
-    inputs, x_pitch, rows = layer.inputs, padded(layer.inputs), end - first
-    # Scratch holds a row of sums, then a tile's inputs in each row, then a flag for each row that has any.
-    used, pitch = (1 + rows) * TILE, padded(rows)
-    for start in range(band, min(band + BAND, inputs), TILE):
-        count = min(TILE, inputs - start)
-        clear(scratch, used, pitch)
-        for row in range(rows):
-            at = (first + row) * x_pitch + start
-            scratch[used + row] = nonzero_bits(x, at, count) != 0
-            copy_floats(x, at, padded(count), scratch, (1 + row) * TILE)
-        for output in range(layer.outputs):
-            _fetch_row(d_weight, (output + _ROWS_AHEAD) * inputs + start)
-            clear(scratch, 0, TILE)
-            for row in range(0, rows, TILE):
-                at, size = output * pitch + row, min(TILE, rows - row)
-                bits = nonzero_bits(columns, at, size) & nonzero_bits(scratch, used + row, size)
-                combine(scratch, 0, columns, at, bits, scratch, (1 + row) * TILE, TILE, padded(count))
-            copy_floats(scratch, 0, count, d_weight, output * inputs + start)
+    d_weight, stop = floats(layer.d_weight), min(band + BAND, layer.inputs)
+    for start in range(band, stop, STRIP):
+        _strip_gradient(layer, end, start, scratch, True)
+    for row in integers(layer.other)[padded(layer.outputs) :][layer.live : layer.outputs]:
+        for at in range(row + band, row + stop):
+            d_weight[np.uint64(at)] = 0
 
 
 @kernel
-def _has_dense_gradient(layer: np.record) -> bool:
-    """Say whether dy has too few zeros to be worth skipping, as before a LayerNorm. Its row 1 stands for all."""
-    dy, width, count = floats(layer.dy), padded(layer.outputs), 0
-    for at in range(width, 2 * width, LANES):
-        count += bit_count(nonzero_lanes(load(dy, at, zeros(LANES))))
-    return 4 * count > 3 * width and layer.inputs % LANES == 0
-
-
-@kernel
-def _dense_gradient(layer: np.record, end: int, band: int, scratch: Floats, to_weights: bool) -> None:
-    """Set the band's d_weight, or add to its dx. Each strip of inputs leaves out the rows in which it is all 0."""
-    x, dy, inputs, width = floats(layer.x), floats(layer.dy), layer.inputs, padded(layer.outputs)
-    places = scratch.view(np.int32)
-    x_rows, dy_rows = places[2 * _MANY_OUTPUTS :], places[2 * _MANY_OUTPUTS + end :]
-    for block in range(0, layer.outputs, _MANY_OUTPUTS):
-        outputs = min(_MANY_OUTPUTS, layer.outputs - block)
-        columns, weight_rows = places[:outputs], places[outputs : 2 * outputs]
-        for k in range(outputs):
-            columns[k], weight_rows[k] = block + k, k * inputs
-        for start in range(band, min(band + BAND, inputs), _STRIP):
-            count, live = min(_STRIP, inputs - start), 0
-            for row in range(_first_row(layer), end):
-                x_rows[live], dy_rows[live] = row * inputs + start, row * width
-                live += layer.unrectified or nonzero_bits(x, row * inputs + start, count) != 0
-            weights = (floats(layer.d_weight) if to_weights else floats(layer.weight))[block * inputs + start :]
-            if to_weights:
-                for lane in range(0, count, LANES):
-                    for at in weight_rows:
-                        store(weights, at + lane, zeros(LANES))
-                add_products(weights, weight_rows, dy, columns, dy_rows[:live], x, x_rows[:live], count)
-            else:
-                add_products(floats(layer.dx), x_rows[:live], dy, dy_rows[:live], columns, weights, weight_rows, count)
+def _strip_gradient(layer: np.record, end: int, start: int, scratch: Floats, to_weights: bool) -> None:
+    """Set a strip of d_weight, or add to one of dx. The rows in which the strip's inputs are all 0 are left out."""
+    x, dy, x_pitch, width = floats(layer.x), floats(layer.dy), padded(layer.inputs), padded(layer.outputs)
+    count, places, live = min(STRIP, layer.inputs - start), scratch.view(np.int32), 0
+    for row in range(_first_row(layer), end):
+        places[np.uint64(live)], places[np.uint64(end + live)] = row * x_pitch + start, row * width
+        live += layer.unrectified or nonzero_bits(x, row * x_pitch + start, count) != 0
+    x_rows, dy_rows, lists = places[:live], places[end : end + live], integers(layer.other)
+    columns, rows = lists[: layer.live], lists[width : width + layer.live]
+    own = (floats(layer.d_weight) if to_weights else floats(layer.weight))[start:]
+    is_ragged = count % LANES != 0  # so that whole vectors fit only a padded copy
+    weights = floats(layer.other)[3 * width :] if is_ragged else own
+    weight_rows = lists[2 * width : 2 * width + layer.live] if is_ragged else rows
+    if to_weights:
+        multiply(weights, weight_rows, dy, columns, dy_rows, x, x_rows, padded(count), False)
+    for k in range(len(rows) if is_ragged else 0):
+        if to_weights:
+            copy_floats(weights, k * STRIP, count, own, rows[k])
+        else:
+            clear(weights, k * STRIP, STRIP)
+            copy_floats(own, rows[k], count, weights, k * STRIP)
+    if not to_weights:
+        multiply(floats(layer.dx), x_rows, dy, dy_rows, columns, weights, weight_rows, padded(count), True)
 
 
 @kernel
@@ -177,19 +143,29 @@ def _multiply_tiles(layer: np.record, end: int, block: int, outputs: int, tile: 
     inputs, x_pitch, width = layer.inputs, padded(layer.inputs), padded(layer.outputs)
     if outputs < TILE:
         clear(tile, 0, TILE * TILE)
-    live = tile[TILE * TILE :].view(np.int64)  # pairs of a row and its bits
+    marks, places = tile[TILE * TILE :].view(np.int64), tile[TILE * TILE + 2 * end :].view(np.int32)
+    x_rows, y_rows, columns, tile_rows = places[2 * TILE :], places[2 * TILE + end :], places, places[TILE:]
     for start in range(0, inputs, TILE):
-        count, rows = min(TILE, inputs - start), 0
+        count, rows, used, nonzero = min(TILE, inputs - start), 0, 0, 0
         for row in range(first, end):  # ahead of the sums, whose branches would keep these reads from overlapping
-            bits = nonzero_bits(x, row * x_pitch + start, count)
-            live[np.uint64(2 * rows)], live[np.uint64(2 * rows + 1)] = row, bits
-            rows += bits != 0
+            at, slot = row * x_pitch + start, np.uint64(rows)
+            bits = nonzero_bits(x, at, count)
+            marks[slot], x_rows[slot], y_rows[slot] = bits, at, row * width + block
+            rows, used, nonzero = rows + (bits != 0), used | bits, nonzero + bit_count(bits)
         transpose(weight, block * inputs + start, inputs, outputs, count, tile, 0, TILE)
+        if rows * bit_count(used) * LANES < (nonzero + rows * _ROW_COST) * BLOCK_LANES:  # too few zeros to pick out
+            terms = 0
+            for k in range(count):
+                columns[terms], tile_rows[terms] = k, k * TILE
+                terms += used >> k & 1
+            multiply(
+                y, y_rows[:rows], x, x_rows[:rows], columns[:terms], tile, tile_rows[:terms], padded(outputs), True
+            )
+            continue
         for index in range(rows):
             if start + TILE < inputs:
                 _fetch_tile(layer, block, start + TILE, index, rows)
-            row, bits = live[2 * index], live[2 * index + 1]
-            combine(y, row * width + block, x, row * x_pitch + start, bits, tile, 0, TILE, padded(outputs))
+            combine(y, y_rows[index], x, x_rows[index], marks[index], tile, 0, TILE, padded(outputs))
 
 
 @kernel
@@ -197,11 +173,6 @@ def _fetch_tile(layer: np.record, block: int, start: int, share: int, shares: in
     """Prefetch one share of a tile of weights, which has more rows than the CPU would follow by itself."""
     output = block + share
     while output < min(block + TILE, layer.outputs):
-        _fetch_row(floats(layer.weight), output * layer.inputs + start)
+        for at in range(0, TILE, LANES):
+            prefetch(floats(layer.weight), output * layer.inputs + start + at)
         output += shares
-
-
-@kernel
-def _fetch_row(matrix: Floats, start: int) -> None:
-    for at in range(0, TILE, LANES):
-        prefetch(matrix, start + at)

@@ -7,9 +7,19 @@ import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import entry_point, kernel
 from sb3_ndqn.native.kernels.conv import part_of
-from sb3_ndqn.native.kernels.products import Places, add_products
+from sb3_ndqn.native.kernels.products import Places, multiply
 from sb3_ndqn.native.kernels.rows import Floats, copy_floats, padded
-from sb3_ndqn.native.kernels.simd import differing_bytes, floats, integers, load, lowest_bit, splat_from, store, zeros
+from sb3_ndqn.native.kernels.simd import (
+    differing_bytes,
+    floats,
+    integers,
+    load,
+    lowest_bit,
+    prefetch,
+    splat_from,
+    store,
+    zeros,
+)
 from sb3_ndqn.native.records import LANES, PLANES
 
 _VOTERS = 16
@@ -52,9 +62,9 @@ def convolve_pixels(
     _read_all(conv, image, background, row, x)
     corners, offsets = integers(conv.corners), integers(conv.offsets)
     if backward:
-        add_products(weights, integers(conv.packed_rows), x, offsets, corners, sums, integers(conv.site_rows), width)
+        multiply(weights, integers(conv.packed_rows), x, offsets, corners, sums, integers(conv.site_rows), width, True)
     else:
-        add_products(sums, integers(conv.site_rows), x, corners, offsets, weights, integers(conv.packed_rows), width)
+        multiply(sums, integers(conv.site_rows), x, corners, offsets, weights, integers(conv.packed_rows), width, True)
         for site in range(len(touched)):
             touched[site] = 1
 
@@ -93,6 +103,7 @@ def _list_differing(conv: np.record, image: np.ndarray, background: np.ndarray, 
         while start < len(image):
             back = max(start + 64 - len(image), 0)
             bits |= differing_bytes(image, start - back, background, start - back) >> back
+            prefetch(image, start + len(image))  # where a batch has its next image
             start += in_sites
         if in_sites - first < 64:
             bits &= (1 << (in_sites - first)) - 1
