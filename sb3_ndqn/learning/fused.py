@@ -107,7 +107,7 @@ class FusedUpdates:
         self._clock.lap("sample")
         if batch is None or (inputs := engine.inputs(sequences.observations, self._shift, rng)) is None:
             return self._fallback.jobs_for(self._fallback.torch, sample, 1, rng)
-        draws = engine.online.network.draw(size, rng)
+        draws = engine.online.network.draw(size, rng) if engine.online.takes_draws else ()
         update = partial(engine.recurrent_update, batch, rule, inputs.numpy(), sequences, draws)
         return [partial(self._step, update, batch, 1, sample.cells)]
 

@@ -66,7 +66,8 @@ class Objective:
 
     def lesson(self, sample: Sample, target: Passes, rng: np.random.Generator) -> Lesson:
         """Do the first half of an update, which needs only the target network."""
-        draws, next_draws, target_draws = self._network.draw(len(sample.actions), rng)
+        drawn = self._network.draw(len(sample.actions), rng)
+        draws, next_draws, target_draws = (each.as_tensors(sample.actions.device) for each in drawn)
         chooser = target_next = target.after(target_draws)
         if target_draws.fractions is not None and not self.options.double:  # a lucky draw must not choose and value
             chooser = target.after(Draws(target_draws.noise))

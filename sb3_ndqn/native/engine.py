@@ -1,6 +1,7 @@
 """The Engine that runs on the kernels."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -18,7 +19,7 @@ from sb3_ndqn.native.records import FusedBatch, FusedRule
 from sb3_ndqn.native.team import kernels
 from sb3_ndqn.native.workspace import Workspace
 from sb3_ndqn.networks.augment import draw_offsets
-from sb3_ndqn.networks.network import Draws
+from sb3_ndqn.networks.network import NO_DRAWS, Draws
 from sb3_ndqn.networks.torch_private import q_net_of, target_of
 from sb3_ndqn.transition import Sequences
 
@@ -28,8 +29,8 @@ class NativeEngine:
 
     def __init__(self, policy: DQNPolicy) -> None:
         self._policy = policy
-        self.online = CompiledNetwork(q_net_of(policy), learns=True)
-        self.target = CompiledNetwork(target_of(policy))
+        self.online = CompiledNetwork(q_net_of(policy), learns=True, shares_noise=True)
+        self.target = CompiledNetwork(target_of(policy), shares_noise=True)
         self.adam = SharedAdam(self.online.gradients)
         self._fused = team.Repeater()
         self.can_fuse = all(not each.lacking and each.knows_head for each in (self.online, self.target))
@@ -95,7 +96,7 @@ class NativeEngine:
 
         :param draws: What the network drew for one update, if it takes any
         """
-        online, target = self._fused_workspaces(rule, size, draws)
+        online, target, rule = self._prepare(rule, batch.next_obs[:size], background, draws)
         networks = online.layers, online.convs, target.layers, target.convs
         adam = self.adam.table(self._policy.optimizer), adam_settings(self._policy.optimizer)
         kernel, work = kernels("passes").fused_updates, self.online.size * len(batch.actions)
@@ -108,11 +109,12 @@ class NativeEngine:
         now, after, size = sequences.now.numpy(), sequences.after.numpy(), len(batch.actions)
         arguments = rows, *_runs(sequences)
         memory, target_memory = self.online.remember(*arguments, learns=True), self.target.remember(*arguments)
-        online, target = self._fused_workspaces(rule, size, draws)
-        online_rows = np.concatenate([now, after]) if rule.double else now
+        features, target_features = memory.results.rows(len(rows)), target_memory.results.rows(len(rows))
+        online, target, rule = self._prepare(rule, features[after], NO_BACKGROUND, draws)
+        online_rows = np.concatenate([now, after]) if rule.double and not rule.has_chosen else now
         target_rows = np.concatenate([after, now]) if rule.tau else after
-        self.online.program.forward(online, memory.results.rows(len(rows))[online_rows], NO_BACKGROUND)
-        self.target.program.forward(target, target_memory.results.rows(len(rows))[target_rows], NO_BACKGROUND)
+        self.online.program.forward(online, features[online_rows], NO_BACKGROUND)
+        self.target.program.forward(target, target_features[target_rows], NO_BACKGROUND)
         kernels("passes").set_loss_gradient(online.layers, target.layers, batch, rule)
         self._pieces = self.adam.table(self._policy.optimizer)
         self.online.program.backward(online, size)
@@ -122,22 +124,44 @@ class NativeEngine:
         cast(Program, self.online.memory).backward(memory, len(rows))
         self.step(rule.max_norm)
 
-    def _fused_workspaces(self, rule: FusedRule, size: int, draws: Sequence[Draws]) -> tuple[Workspace, Workspace]:
-        """The passes for `double` and for `munchausen` follow in the rows after each network's first."""
-        passes, target_passes = 2 if rule.double else 1, 2 if rule.tau else 1
-        online = self.online.program.workspace(size * passes, True, draws[:passes])
-        return online, self.target.program.workspace(size * target_passes, False, [*draws[2:]] * target_passes)
+    def _prepare(
+        self, rule: FusedRule, after: np.ndarray, background: np.ndarray, draws: Sequence[Draws]
+    ) -> tuple[Workspace, Workspace, FusedRule]:
+        """Return the workspaces of an update, in which the passes for `double` and `munchausen` take the later rows.
+
+        If there are draws, this sets them, and makes the pass for `double` from the `after` of each row, with its own.
+        """
+        size, shape = len(after), draws[0] if draws else NO_DRAWS
+        online = self.online.program.workspace(size * (2 if rule.double else 1), True, shape)
+        target = self.target.program.workspace(size * (2 if rule.tau else 1), False, shape)
+        if not draws:
+            return online, target, rule
+        if rule.double:
+            online.set_draws(0, size, draws[1])
+            self.online.program.forward(online, after, background)
+            chosen = online.results.rows(size)
+            online.results.rows(2 * size)[len(chosen) :] = chosen
+        online.set_draws(0, size, draws[0])
+        for first in (0, size) if rule.tau else (0,):
+            target.set_draws(first, size, draws[2])
+        return online, target, _having_chosen(rule)
 
     def _compiled(self, network: nn.Module) -> CompiledNetwork:
         return self.target if network is self.target.network else self.online
 
     def _outputs(self, compiled: CompiledNetwork, inputs: Tensor, background: np.ndarray, draws: Draws) -> Tensor:
-        workspace = compiled.program.workspace(len(inputs), th.is_grad_enabled(), [draws])
+        workspace = compiled.program.workspace(len(inputs), th.is_grad_enabled(), draws)
+        workspace.set_draws(0, len(inputs), draws)
         compiled.program.forward(workspace, inputs.detach().numpy(), background, to_head=True)
         outputs = th.from_numpy(workspace.outputs.rows(len(inputs)).copy())
         if th.is_grad_enabled():
             self._pass = workspace, inputs, outputs.requires_grad_()
         return compiled.for_head(outputs)
+
+
+@lru_cache(1)  # the same object each time lets a call stay bound
+def _having_chosen(rule: FusedRule) -> FusedRule:
+    return rule._replace(has_chosen=True)
 
 
 def _runs(sequences: Sequences) -> tuple[np.ndarray, np.ndarray]:

@@ -73,4 +73,4 @@ def _rows(compiled: CompiledNetwork, batch: object) -> np.ndarray | None:
 
 def _draws(compiled: CompiledNetwork, rows: int, rng: Random | None) -> Draws:
     width = compiled.network.noise_width
-    return NO_DRAWS if rng is None or not width else Draws(draw_noise(rng, rows, width))  # type: ignore[arg-type]
+    return NO_DRAWS if rng is None or not width else Draws(draw_noise(rng, rows, width))

@@ -22,9 +22,10 @@ class CompiledNetwork:
 
     If `lacking` names something, it cannot be used. If it `learns`, it has a tensor in `gradients` for each parameter.
     Its `program` starts from the observations. A recurrent network's starts from the features of its `memory`.
+    If it `shares_noise`, all rows of a pass must have the same.
     """
 
-    def __init__(self, network: nn.Module, learns: bool = False) -> None:
+    def __init__(self, network: nn.Module, learns: bool = False, shares_noise: bool = False) -> None:
         self.network, self.watch = as_network(network), Watch(network)
         self.lacking: str | None = None
         self.gradients: Mapping[Tensor, Tensor] = {}
@@ -33,19 +34,19 @@ class CompiledNetwork:
             require_stock(network)
             if learns:
                 self.gradients = {parameter: th.zeros_like(parameter) for parameter in network.parameters()}
-            self._compile()
+            self._compile(shares_noise)
         except UnsupportedError as error:
             self.lacking = str(error)
 
-    def _compile(self) -> None:
+    def _compile(self, shares_noise: bool) -> None:
         network, inputs, head = self.network, self.network.inputs, self.network.head
         is_dict = isinstance(network.observation_space, spaces.Dict)
         require(not (is_dict and inputs.image_keys), "images within a Dict")
-        operations, compiled = Operations(), []
+        operations, compiled = Operations(shares_noise), []
         outputs = operations.apply(network, next(iter(inputs.spaces)))
         if network.memory is not None:
             self.memory = Program(operations, inputs, self.gradients)
-            operations, compiled = Operations(), self.memory.first.parameters
+            operations, compiled = Operations(shares_noise), self.memory.first.parameters
             features = operations.add("features", layer=self.memory.first.results.width)
             outputs = network.state_from_features(operations, features)
         self.knows_head = type(head) in HEADS.values()  # so that the program ends in Q-values
@@ -75,7 +76,9 @@ class CompiledNetwork:
 
     def q_values(self, rows: np.ndarray, background: np.ndarray, draws: Draws = NO_DRAWS) -> np.ndarray:
         """Return each head's Q-values in the env's units, [B, K, A]."""
-        workspace = self.program.workspace(len(rows), draws=[draws] if self.takes_draws else ())
+        workspace = self.program.workspace(len(rows))
+        if self.takes_draws:
+            workspace.set_draws(0, len(rows), draws)
         self.program.forward(workspace, rows, background)
         q_values = workspace.results.rows(len(rows))
         if not self.knows_head:

@@ -9,9 +9,9 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
+from sb3_ndqn.native.arena import span
 from sb3_ndqn.native.records import PIECE, AdamSettings
 from sb3_ndqn.native.support import is_plain
-from sb3_ndqn.native.workspace import span
 from sb3_ndqn.networks import torch_private
 
 _exists = partial(is_not, None)

@@ -1,6 +1,6 @@
 """The forward and backward passes through one list of operations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +9,7 @@ from sb3_ndqn.native import team
 from sb3_ndqn.native.team import kernels
 from sb3_ndqn.native.workspace import Workspace
 from sb3_ndqn.networks.inputs import InputLayer
-from sb3_ndqn.networks.network import Draws
+from sb3_ndqn.networks.network import NO_DRAWS, Draws
 from sb3_ndqn.networks.operations import Operations
 
 
@@ -27,17 +27,12 @@ class Program:
         self._workspaces = {(False, quantiles): self.first}
         self._weights = sum(parameter.numel() for parameter in self.first.parameters)
 
-    def workspace(self, rows: int, learns: bool = False, draws: Sequence[Draws] = ()) -> Workspace:
-        """Return memory for so many rows, with each of the `draws` set for an equal share of them.
-
-        Passes that learn have their own, which lasts until `backward`.
-        """
-        quantiles = self._quantiles if not draws or draws[0].fractions is None else draws[0].fractions.shape[1]
+    def workspace(self, rows: int, learns: bool = False, draws: Draws = NO_DRAWS) -> Workspace:
+        """Return memory for so many rows, and for such draws. Passes that learn have their own, which lasts."""
+        quantiles = self._quantiles if draws.fractions is None else draws.fractions.shape[1]
         if (known := self._workspaces.get((learns, quantiles))) is None or rows > known.rows:
             known = Workspace(self._operations, self._inputs, rows, self._gradients if learns else {}, quantiles)
             self._workspaces[learns, quantiles] = known
-        for index, own in enumerate(draws):
-            known.set_draws(index * rows // len(draws), rows // len(draws), own)
         return known
 
     def forward(self, workspace: Workspace, rows: np.ndarray, background: np.ndarray, to_head: bool = False) -> None:

@@ -22,7 +22,7 @@ def _record(numbers: str, reals: str, spans: str) -> np.dtype:
     return np.dtype([*fields, *((name, *_SPAN) for name in spans.split())], align=True)
 
 
-# A layer that is not linear has the addresses of its kernels in `forward`, `backward` and `loss`.
+# A layer that is not linear has the addresses of its kernels in `forward`, `backward`, `finish` and `loss`.
 # y has `repeats` rows for each observation, and x `x_repeats`. `relative`: the rows of x are differences from row 0.
 # `unrectified`: x needs a gradient even where it is 0. `other` is a second input, in rows `other_pitch` apart, each
 # part of which serves `spread` parts of x. But a norm keeps its normalised values there, with each row's inverse
@@ -30,11 +30,12 @@ def _record(numbers: str, reals: str, spans: str) -> np.dtype:
 # their weights start, and then where they start in the padded copy of one STRIP that follows.
 # The kernels' modules explain the other fields.
 LAYER = _record(
-    "is_linear forward backward loss inputs outputs repeats x_repeats has_relu relative unrectified "
+    "is_linear forward backward finish loss inputs outputs repeats x_repeats has_relu relative unrectified "
     "other_pitch spread atoms live",
     "eps share",
     "weight bias d_weight d_bias x y dx dy other d_other places packed packed_back points policy "
-    "times cells cells_before d_cells squashed",
+    "times cells cells_before d_cells squashed "
+    "weight_sigma bias_sigma d_weight_sigma d_bias_sigma noisy_weight noisy_bias",
 )
 # A site is a place in an image or a feature map. `fan` lists the output sites and taps that each input site feeds.
 # `sites` has a row's count of sites that differ from the background, and then those sites.
@@ -101,3 +102,4 @@ class FusedRule(NamedTuple):
     tau: float = 0.0  # with `alpha` and `clip`, the settings of `munchausen`. 0 turns it off.
     alpha: float = 0.0
     clip: float = 0.0
+    has_chosen: bool = False  # whether the pass for `double` was made beforehand, and its Q-values are in place

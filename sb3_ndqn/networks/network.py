@@ -1,12 +1,14 @@
 """One view of any Q-network, ours or a user's."""
 
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_ndqn.devices import upload
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.scales import RAW
 
@@ -17,10 +19,16 @@ Random = np.random.Generator | ModuleType  # or `numpy.random` itself
 
 
 class Draws(NamedTuple):
-    """The random numbers of one pass. They are passed in, so that threads and evaluations share no generator."""
+    """The random numbers of one pass. They are passed in, so that threads and evaluations share no generator.
 
-    noise: Tensor | None = None  # [B or 1, width]
-    fractions: Tensor | None = None  # [B, N]
+    They are drawn as arrays, which the kernels take as they are.
+    """
+
+    noise: Any = None  # [B or 1, width]
+    fractions: Any = None  # [B, N]
+
+    def as_tensors(self, device: th.device) -> "Draws":
+        return Draws._make(None if each is None else upload(each, device) for each in self)
 
 
 NO_DRAWS = Draws()

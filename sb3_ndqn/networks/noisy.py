@@ -33,8 +33,12 @@ class NoisyLinear(nn.Linear):
 
     def state_operations(self, operations: Operations, source: str) -> str:
         middle = self.noise_start + self.in_features
+        end = middle + self.out_features
+        if operations.shares_noise:  # and so their weights, which then cost one product instead of two
+            noise = operations.add("noise", layer=slice(self.noise_start, end))
+            return operations.add("noisy", source, noise, layer=self, text="the NoisyLinear")
         before = operations.add("noise", layer=slice(self.noise_start, middle))
-        after = operations.add("noise", layer=slice(middle, middle + self.out_features))
+        after = operations.add("noise", layer=slice(middle, end))
         mean = operations.add("linear", source, layer=self, text="the NoisyLinear")
         scaled = operations.add("multiply", source, before)
         deviation = operations.add("linear", scaled, layer=Weights(self.weight_sigma, self.bias_sigma))

@@ -33,6 +33,7 @@ class Operation(NamedTuple):
     - "copy" passes on its input, and the share `layer` of its gradient.
     - "arrange" moves numbers about, as the function `layer` does with a NumPy array of [R, W] for each input.
     - "dueling" takes advantages and values. `layer` lists the number of actions in each branch, if there are several.
+    - "noisy" is a NoisyLinear whose rows share their noise, which is its second input.
     - "pool" takes rows, and a flag for each that is present. It gives their mean and their maximum.
     - "lstm" takes the inputs of the gates. `layer` is the Weights from the hidden state to those.
     - "categorical" and "quantiles" give Q-values. `layer` is the grid of returns, or the number of quantiles.
@@ -53,6 +54,9 @@ class Operations(list[Operation]):
     A module adds its own steps in a method `state_operations(operations, source)`, which stands beside its `forward`
     and returns the name of the result.
     """
+
+    def __init__(self, shares_noise: bool = False) -> None:
+        self.shares_noise = shares_noise  # among all rows of a pass, as in an update
 
     def add(self, kind: str, *inputs: str, layer: object = None, text: str = "") -> str:
         """Append one operation, and return the name of its result."""

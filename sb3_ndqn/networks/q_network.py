@@ -138,10 +138,10 @@ class QNetwork(dqn.QNetwork):
         noise: Any = [None] * 3
         fractions: Any = [None] * 3
         if self.noise_width:
-            noise = upload(draw_noise(rng, 3, self.noise_width), self.device).split(1)
+            noise = draw_noise(rng, 3, self.noise_width)[:, None]
         if self.embedding is not None:
             shape = (rows, 3, self.head.quantiles)  # type: ignore[attr-defined]
-            fractions = upload(rng.random(shape, np.float32), self.device).unbind(dim=1)
+            fractions = rng.random(shape, np.float32).swapaxes(0, 1)
         return list(map(Draws, noise, fractions))
 
     def draw_for_acting(self, rows: int, rng: Random | None) -> Draws:

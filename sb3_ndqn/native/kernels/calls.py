@@ -11,11 +11,11 @@ from sb3_ndqn.native.records import LAYER
 _LAYER, _REAL = numba.from_dtype(LAYER), types.float64
 _PASS = types.void(_LAYER, types.intp)
 _LOSS = types.UniTuple(_REAL, 2)(_LAYER, _LAYER, types.intp, types.intp, _REAL, _REAL, _REAL, _REAL)
-_SIGNATURES = {"forward": _PASS, "backward": _PASS, "loss": _LOSS}
+_SIGNATURES = {"forward": _PASS, "backward": _PASS, "finish": _PASS, "loss": _LOSS}
 
 
 def address_of(function: numba.core.dispatcher.Dispatcher, role: str) -> int:
-    """Compile an entry point as a layer's "forward", "backward" or "loss", and return where its code lies."""
+    """Compile an entry point for one of a layer's roles, and return where its code lies."""
     signature = _SIGNATURES[role]
     function.compile(signature)
     compiled = function.overloads[signature.args]

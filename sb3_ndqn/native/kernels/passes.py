@@ -42,6 +42,10 @@ def backward(
     if convs is not None:
         torso_backward(member, convs, background, obs)
     _weight_gradients(member, layers, convs, background, obs, scratches[member[1]])
+    while claim(member, len(layers)):
+        layer = layers[task(member)]
+        if layer.finish:  # what follows from a linear layer's gradient
+            call_pass(layer.finish, (layer, 1))
 
 
 @entry_point
@@ -79,7 +83,7 @@ def fused_updates(
     for start in range(0, len(batch.actions), size):
         obs, next_obs = batch.obs[start : start + size], batch.next_obs[start : start + size]
         for_munchausen = obs if rule.tau else obs[:0]
-        for_double = next_obs if rule.double else next_obs[:0]
+        for_double = next_obs if rule.double and not rule.has_chosen else next_obs[:0]
         if convs is not None and target_convs is not None:
             while claim(member, 2):
                 begin_torso(target_convs if task(member) else convs, background, obs)
