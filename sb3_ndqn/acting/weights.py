@@ -61,7 +61,7 @@ class PlayingWeights:
             q_values, following = network.step(tensors, upload(states, device), rng)
         return q_values.numpy(force=True), following.numpy(force=True)
 
-    def bound_pass(self, batch: np.ndarray) -> Callable[[np.ndarray], np.ndarray] | None:
+    def bound_pass(self, batch: np.ndarray) -> Callable[[np.ndarray, Random], np.ndarray] | None:
         """Return a quicker way to the Q-values of batches of this shape, if there is one, while the network stays."""
         return self._evaluator.bound_pass(self.network, batch) if self._evaluator else None
 

@@ -9,8 +9,7 @@ from torch import nn
 from sb3_ndqn.native.bound_pass import BoundPass
 from sb3_ndqn.native.inputs import NO_BACKGROUND
 from sb3_ndqn.native.network import CompiledNetwork
-from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random
-from sb3_ndqn.networks.noisy import draw_noise
+from sb3_ndqn.networks.network import Random
 
 _MAX_ROWS, _MAX_NUMBERS = 4096, 2**23  # of a batch. Beyond them torch is as quick, and keeps no memory afterwards.
 _MAX_BOUND_ROWS = 32  # each size of batch keeps memory, and larger ones gain little
@@ -33,8 +32,8 @@ class Evaluator:
         if type(batch) is not np.ndarray or len(batch) > _MAX_BOUND_ROWS:
             return None
         if batch.shape not in self._bound:
-            is_flat = not compiled.lacking and compiled.is_scalar and not compiled.rows.are_images
-            fits = is_flat and compiled.rows(batch) is not None
+            is_flat = not (compiled.lacking or compiled.memory or compiled.rows.are_images)
+            fits = is_flat and compiled.knows_head and compiled.rows(batch) is not None
             self._bound[batch.shape] = BoundPass(compiled, batch.shape) if fits else None
         return self._bound[batch.shape]
 
@@ -42,11 +41,11 @@ class Evaluator:
         """Return what `network.by_head` would, [B, K, A], or None to leave this batch to torch."""
         with self._lock:
             if (bound := self.bound_pass(network, batch)) is not None:
-                return bound(cast(np.ndarray, batch))
+                return bound(cast(np.ndarray, batch), rng)
             compiled = cast(CompiledNetwork, self._compiled)  # which `bound_pass` has brought up to date
             if (rows := _rows(compiled, batch)) is None or compiled.memory is not None:
                 return None
-            return compiled.q_values(rows, compiled.rows.background(rows), _draws(compiled, len(rows), rng))
+            return compiled.q_values(rows, compiled.rows.background(rows), compiled.draw_for_acting(len(rows), rng))
 
     def step(
         self, network: nn.Module, batch: object, states: np.ndarray, rng: Random | None = None
@@ -56,7 +55,7 @@ class Evaluator:
             compiled = self._follow(network)
             if (rows := _rows(compiled, batch)) is None:
                 return None
-            memory, draws = compiled.remember(rows, None, states), _draws(compiled, len(rows), rng)
+            memory, draws = compiled.remember(rows, None, states), compiled.draw_for_acting(len(rows), rng)
             return compiled.q_values(memory.results.rows(len(rows)), NO_BACKGROUND, draws), memory.states(len(rows))
 
     def _follow(self, network: nn.Module) -> CompiledNetwork:
@@ -69,8 +68,3 @@ def _rows(compiled: CompiledNetwork, batch: object) -> np.ndarray | None:
     if compiled.lacking or (rows := compiled.rows(batch)) is None:
         return None
     return None if len(rows) > _MAX_ROWS or rows.size > _MAX_NUMBERS else rows
-
-
-def _draws(compiled: CompiledNetwork, rows: int, rng: Random | None) -> Draws:
-    width = compiled.network.noise_width
-    return NO_DRAWS if rng is None or not width else Draws(draw_noise(rng, rows, width))

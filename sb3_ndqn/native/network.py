@@ -12,7 +12,8 @@ from sb3_ndqn.native.program import Program
 from sb3_ndqn.native.support import UnsupportedError, can_compile, require, require_stock
 from sb3_ndqn.native.workspace import Workspace
 from sb3_ndqn.networks.heads import HEADS
-from sb3_ndqn.networks.network import NO_DRAWS, Draws, as_network
+from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random, as_network
+from sb3_ndqn.networks.noisy import draw_noise
 from sb3_ndqn.networks.operations import Operations
 from sb3_ndqn.networks.watch import Watch
 
@@ -62,8 +63,6 @@ class CompiledNetwork:
         require(first.noise_width == network.noise_width, "noisy layers that were added or replaced")
         require(can_compile(), "their compiler while NUMBA_DISABLE_JIT is set")
         self.takes_draws = bool(network.noise_width) or network.embedding is not None
-        # Whether the program alone turns each observation into one row of Q-values.
-        self.is_scalar = self.knows_head and self.heads == 1 and not self.takes_draws and self.memory is None
         self.size = sum(parameter.numel() for parameter in compiled)
         self.rows = RowMaker(inputs)
         self.value_units = None if network.value_scale is None else network.value_scale.moments.numpy()
@@ -73,6 +72,11 @@ class CompiledNetwork:
         """All that an online and a target network must have alike."""
         head, first = self.network.head, self.program.first
         return self.rows.width, first.outputs.width, self.actions, self.heads, first.noise_width, type(head)
+
+    def draw_for_acting(self, rows: int, rng: Random | None) -> Draws:
+        """Draw what the network itself would, as arrays."""
+        width = self.program.first.noise_width
+        return Draws(draw_noise(rng, rows, width)) if width and rng is not None else NO_DRAWS
 
     def q_values(self, rows: np.ndarray, background: np.ndarray, draws: Draws = NO_DRAWS) -> np.ndarray:
         """Return each head's Q-values in the env's units, [B, K, A]."""

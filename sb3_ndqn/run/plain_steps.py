@@ -25,7 +25,7 @@ class PlainSteps:
     def __init__(self, run: Run, has_callbacks: bool) -> None:
         self._run = run
         self._has_callbacks = has_callbacks
-        self._q_values: Callable[[np.ndarray], np.ndarray] | None = None
+        self._q_values: Callable[[np.ndarray, np.random.Generator], np.ndarray] | None = None
         self._store = kernels("flat_replay").store_step
         self._no_news = [{TIMEOUT: False}] * run.n_envs
         self._no_timeouts = np.zeros(run.n_envs, bool)
@@ -62,5 +62,6 @@ class PlainSteps:
         player, obs = self._run.player, self._run.progress.obs
         if self._has_callbacks or self._q_values is None:
             self._q_values = player.weights.bound_pass(obs)
-        values = player.last_values = player.legal_values(obs, None) if self._q_values is None else self._q_values(obs)
+        values = player.legal_values(obs, None) if self._q_values is None else self._q_values(obs, player.rng)
+        player.last_values = values
         return values.argmax(2).ravel()

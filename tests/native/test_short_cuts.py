@@ -29,6 +29,7 @@ def meddle(names, _):
         (1, None, {}),
         (1, meddle, {"autoscale": True, "gradient_steps": 3}),
         (3, meddle, {"prioritized": True, "reward_clip": 0.3}),
+        (2, None, {"head": "c51", "noisy": True}),
         (2, None, {"exploration_repeat": 3, "replay_buffer_kwargs": {"handle_timeout_termination": False}}),
     ],
 )
