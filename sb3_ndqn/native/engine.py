@@ -100,7 +100,8 @@ class NativeEngine:
         networks = online.layers, online.convs, target.layers, target.convs
         adam = self.adam.table(self._policy.optimizer), adam_settings(self._policy.optimizer)
         kernel, work = kernels("passes").fused_updates, self.online.size * len(batch.actions)
-        self._fused.run(kernel, work, *networks, background, batch, rule, size, *adam, online.scratches)
+        scratches = (online if online.rows >= target.rows else target).scratches  # which serve both networks
+        self._fused.run(kernel, work, *networks, background, batch, rule, size, *adam, scratches)
 
     def recurrent_update(
         self, batch: FusedBatch, rule: FusedRule, rows: np.ndarray, sequences: Sequences, draws: Sequence[Draws]
