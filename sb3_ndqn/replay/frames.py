@@ -16,7 +16,9 @@ _OFFSETS = struct.Struct(f"<{BLOCK_FRAMES + 1}I")
 _OFFSET = struct.Struct("<I")
 _FRAMES_WORTH_A_READ = 3  # decoding this many unwanted frames costs less than starting a second read
 _FIRST_DECODED = 256
-_DECODED_GROWTH = 1.25
+_EARLY_GROWTH = 8  # towards a frame for each row, which a full replay needs in any case
+_LATE_GROWTH = 1.25
+_WITH_EPISODE_STARTS = 1.02  # frames for each row
 
 
 class FrameStore:
@@ -34,7 +36,7 @@ class FrameStore:
         self._frame_bytes = math.prod(self._frame_shape) * dtype.itemsize
         self._starts = Table(max_rows, n_envs, {"obs": ((), np.int64), "next_obs": ((), np.int64)})
         self._logs = [FrameLog() for _ in range(n_envs)]
-        self._decoded = DecodedFrames(n_envs, self._frame_bytes) if keep_decoded else None
+        self._decoded = DecodedFrames(max_rows, n_envs, self._frame_bytes) if keep_decoded else None
         self._newest = [b""] * n_envs
 
     def add(self, row: int, count: int, obs: np.ndarray, next_obs: np.ndarray) -> list[int]:
@@ -44,7 +46,7 @@ class FrameStore:
             if stack != self._newest[env]:
                 jumps.append(cell)
                 self._append(env, stack)
-            starts.append(len(self._logs[env]) - self._depth)
+            starts.append(self._logs[env].length - self._depth)
             next_starts.append(self._append(env, next_stack))
         self._starts.write(row, count, obs=starts, next_obs=next_starts)
         oldest = self._starts["obs"][(row + count) % self._starts.rows].tolist()
@@ -76,7 +78,7 @@ class FrameStore:
         if self._decoded is not None and self._starts.rows:
             self._decoded.oldest = self._starts["obs"].min(axis=0).tolist()
             for env, log in enumerate(self._logs):
-                for number in range(self._decoded.oldest[env], len(log)):
+                for number in range(self._decoded.oldest[env], log.length):
                     self._decoded.put(env, number, log.read(number, 1))
 
     def _decode(self, envs: np.ndarray, starts: np.ndarray, next_starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -101,10 +103,10 @@ class FrameStore:
         for begin in range(shared, len(stack), size):
             frame = stack[begin : begin + size]
             if self._decoded is not None:
-                self._decoded.put(env, len(log), frame)
+                self._decoded.put(env, log.length, frame)
             log.append(frame)
         self._newest[env] = stack
-        return len(log) - self._depth
+        return log.length - self._depth
 
     def _to_bytes(self, batch: np.ndarray) -> list[bytes]:
         batch = batch.reshape(-1, *self._shape)
@@ -126,11 +128,10 @@ class FrameLog:
         self._blocks: list[bytes] = []
         self._released_blocks = 0
         self._unpacked: list[bytes] = []
-
-    def __len__(self) -> int:
-        return (self._released_blocks + len(self._blocks)) * BLOCK_FRAMES + len(self._unpacked)
+        self.length = 0  # with the released frames
 
     def append(self, frame: bytes) -> None:
+        self.length += 1
         self._unpacked.append(frame)
         if len(self._unpacked) == BLOCK_FRAMES:
             self._blocks.append(_pack(self._unpacked))
@@ -159,6 +160,7 @@ class FrameLog:
         self._blocks = list(state["blocks"])
         self._released_blocks = state["released_blocks"]
         self._unpacked = list(state["unpacked"])
+        self.length = (self._released_blocks + len(self._blocks)) * BLOCK_FRAMES + len(self._unpacked)
 
 
 def _dictionary(reference: bytes) -> zstandard.ZstdCompressionDict:
@@ -185,9 +187,10 @@ def _unpack(block: bytes, start: int, stop: int) -> bytes:
 class DecodedFrames:
     """Raw copies of the frames that are still needed, in a ring for each env, so that one call reads a batch."""
 
-    def __init__(self, n_envs: int, frame_bytes: int) -> None:
+    def __init__(self, max_rows: int, n_envs: int, frame_bytes: int) -> None:
         # Envs come second, so that the part that is in use lies together, and the rest takes no memory.
         self._ring = np.zeros((_FIRST_DECODED, n_envs, frame_bytes), np.uint8)
+        self._usual_length = int(max_rows * _WITH_EPISODE_STARTS) + _FIRST_DECODED
         self.oldest = [0] * n_envs  # the frames before these may be overwritten
 
     def put(self, env: int, number: int, frame: bytes) -> None:
@@ -203,7 +206,9 @@ class DecodedFrames:
 
     def _grow(self) -> None:
         old = self._ring
-        self._ring = np.zeros((int(len(old) * _DECODED_GROWTH), *old.shape[1:]), np.uint8)
+        early = min(len(old) * _EARLY_GROWTH, self._usual_length)
+        length = early if early > len(old) else int(len(old) * _LATE_GROWTH)
+        self._ring = np.zeros((length, *old.shape[1:]), np.uint8)
         for env, oldest in enumerate(self.oldest):
             numbers = np.arange(oldest, oldest + len(old))
-            self._ring[numbers % len(self._ring), env] = old[numbers % len(old), env]
+            self._ring[numbers % length, env] = old[numbers % len(old), env]

@@ -159,6 +159,9 @@ def _visit(
 def shrink(bands: np.ndarray, small: np.ndarray, sums: np.ndarray) -> None:
     """Average each square of pixels, rounding halves up. [rows, factor, W] -> [rows, W / factor]. `sums` is scratch."""
     factor = bands.shape[1]
+    if factor == 2:
+        _halve(bands, small)
+        return
     share = np.float32(1 / factor**2)
     for row in range(len(bands)):
         for x in range(len(sums)):
@@ -172,6 +175,16 @@ def shrink(bands: np.ndarray, small: np.ndarray, sums: np.ndarray) -> None:
             for k in range(factor):
                 summed += sums[np.uint64(x * factor + k)]
             small[row, x] = np.float32(summed) * share + np.float32(0.501)
+
+
+@kernel
+def _halve(bands: np.ndarray, small: np.ndarray) -> None:
+    """`shrink` by the usual factor, in a loop that the compiler can vectorise."""
+    for row in range(len(bands)):
+        top, bottom, line = bands[row, 0], bands[row, 1], small[row]
+        for x in range(len(line)):
+            left, right = np.uint64(2 * x), np.uint64(2 * x + 1)
+            line[x] = np.uint16(top[left] + top[right] + bottom[left] + bottom[right] + np.uint8(2)) >> 2
 
 
 @entry_point
