@@ -14,10 +14,12 @@ from gymnasium.envs.registration import EnvSpec
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.callbacks.signals import STOP_SIGNALS
+from sb3_ndqn.config.options import DEFAULT
 from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
 from sb3_ndqn.envs.adapters.episode_cap import cap_inside
 from sb3_ndqn.envs.adapters.plain_spaces import plain
@@ -25,6 +27,8 @@ from sb3_ndqn.envs.recipes.recipe import Recipe, warn_of_lost_statistics
 from sb3_ndqn.envs.state.copying import FACTORY
 from sb3_ndqn.zoo.entry import Entry, OwnKeys
 from sb3_ndqn.zoo.python_values import classes_in
+
+_PACE_OF_UPDATES = ("parallel", "batch_size", "gradient_steps", "train_freq")
 
 
 def implied_env_kwargs(env_id: str, entry: Entry) -> Settings:
@@ -46,8 +50,9 @@ def recipe_for(env_id: str, entry: Entry, env_kwargs: Settings, packages: list[s
     return {"env_id": str(env_id), "env_kwargs": kwargs, "gym_packages": packages} | copy.deepcopy(layers)
 
 
-def create_envs(manager: Any, keys: OwnKeys, recipe: Recipe, n_envs: int, eval_env: bool, no_log: bool) -> VecEnv:
+def create_envs(manager: Any, entry: Entry, recipe: Recipe, n_envs: int, eval_env: bool, no_log: bool) -> VecEnv:
     """Have the Zoo build its vector env, with this package's wrappers around the entry's, or on native Atari."""
+    keys = OwnKeys.model_construct(**entry)
     builder = copy.copy(manager)  # trials may call this from several threads
     env_kwargs = manager.eval_env_kwargs if eval_env else manager.env_kwargs
     cap: Any = keys.episode_cap
@@ -73,6 +78,7 @@ def create_envs(manager: Any, keys: OwnKeys, recipe: Recipe, n_envs: int, eval_e
             env_kwargs=env_kwargs,
             episode_cap=cap,
             workers=keys.atari_workers,
+            parallel_batch=0 if eval_env else _parallel_batch(entry, n_envs),
             **_atari_wrapper_kwargs(recipe) or {},
         )
     env = ExperimentManager.create_envs(builder, n_envs, eval_env, no_log)
@@ -84,6 +90,15 @@ def create_envs(manager: Any, keys: OwnKeys, recipe: Recipe, n_envs: int, eval_e
     for worker in base.processes if outlives_signals else ():
         atexit.register(worker.kill)  # Python would wait for ever on a worker that ignores its SIGTERM
     return env
+
+
+def _parallel_batch(entry: Entry, n_envs: int) -> int:
+    """Count the transitions that the learner's thread trains on during one step of the vector env."""
+    config = DEFAULT.changed(**{key: entry[key] for key in _PACE_OF_UPDATES if key in entry})
+    steps, unit = config.train_freq
+    if not config.parallel or unit is not TrainFrequencyUnit.STEP:
+        return 0
+    return config.batch_size * (config.gradient_steps if config.gradient_steps >= 0 else steps * n_envs) // steps
 
 
 def _atari_wrapper_kwargs(entry: Entry) -> Settings | None:

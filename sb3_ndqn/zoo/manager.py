@@ -140,7 +140,7 @@ class NDQNManager(ExperimentManager):
             record_launch(folder, self._arguments, self._entry, None if type(self) is NDQNManager else type(self))
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        return envs.create_envs(self, self._keys, self._recipe, n_envs, eval_env, no_log)
+        return envs.create_envs(self, self._entry, self._recipe, n_envs, eval_env, no_log)
 
     def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
         """Do as the Zoo does, but run no code from the statistics beside the model that `-i` names."""

@@ -43,21 +43,26 @@ def test_games_and_states_are_the_same_with_workers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("n_envs", "cores", "workers", "sizes"),
+    ("n_envs", "cores", "workers", "parallel_batch", "sizes"),
     [
-        (8, 1, None, [8]),
-        (1, 8, None, [1]),
-        (8, 2, None, [4, 4]),
-        (8, 6, None, [2, 2, 2, 2]),
-        (5, 2, None, [2, 3]),
-        (8, 8, 0, [8]),
-        (3, 1, 9, [1, 1, 1]),
+        (8, 1, None, 64, [8]),
+        (1, 8, None, 0, [1]),
+        (8, 2, None, 0, [4, 4]),
+        (8, 6, None, 0, [2, 2, 2, 2]),
+        (5, 2, None, 0, [2, 3]),
+        (8, 8, 0, 0, [8]),
+        (3, 1, 9, 0, [1, 1, 1]),
+        (8, 2, None, 64, [6, 2]),
+        (8, 2, None, 4096, [7, 1]),
+        (4, 16, None, 64, [1, 1, 1, 1]),
     ],
 )
-def test_each_core_that_helps_gets_a_share(n_envs, cores, workers, sizes, monkeypatch):
+def test_each_core_that_helps_gets_a_share(n_envs, cores, workers, parallel_batch, sizes, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     th.set_num_threads(cores)
-    assert list(map(len, pool.share_out(n_envs, workers))) == sizes
+    shares = pool.share_out(n_envs, workers, parallel_batch)
+    assert list(map(len, shares)) == sizes
+    assert [env for share in shares for env in share] == list(range(n_envs))
 
 
 def test_a_worker_outlives_errors_and_signals_but_not_the_main_process():

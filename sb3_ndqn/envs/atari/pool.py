@@ -22,6 +22,7 @@ from sb3_ndqn.envs.atari.rules import GameRules
 from sb3_ndqn.envs.source import EnvFailedError
 
 _SCRIPT = Path(__file__).with_name("worker.py")
+_SAMPLES_PER_STEP = 16  # the compact network learns from so many in the time that one game takes a step
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"], "1")
 
 
@@ -31,16 +32,20 @@ def usable_cores() -> int:
     return min(th.get_num_threads(), allowed)
 
 
-def share_out(n_envs: int, workers: int | None) -> list[range]:
-    """Return the envs of each process. The first share, which is never larger than another, is this one's."""
-    if os.name != "posix":  # elsewhere a child cannot inherit descriptors
-        shares = 1
-    elif workers is None:
-        largest = math.ceil(n_envs / usable_cores())
-        shares = math.ceil(n_envs / largest)  # a step lasts as long as its largest share, so more would not help
-    else:
-        shares = min(workers + 1, n_envs)
-    return [range(*ends) for ends in pairwise(n_envs * index // shares for index in range(shares + 1))]
+def share_out(n_envs: int, workers: int | None, parallel_batch: int) -> list[range]:
+    """Return the envs of each process. The first share is this one's."""
+    cores = usable_cores()
+    if workers is None:
+        largest = math.ceil(n_envs / cores)
+        workers = math.ceil(n_envs / largest) - 1  # a step lasts as long as its largest share, so more would not help
+    workers = min(workers, n_envs - 1)
+    if not workers or os.name != "posix":  # elsewhere a child cannot inherit descriptors
+        return [range(n_envs)]
+    even = n_envs // (workers + 1)
+    beside_learner = (n_envs + parallel_batch // _SAMPLES_PER_STEP) // max(cores, workers + 1)
+    own = min(max(even, beside_learner), n_envs - workers)
+    ends = [own + (n_envs - own) * index // workers for index in range(workers + 1)]
+    return [range(*pair) for pair in pairwise([0, *ends])]
 
 
 class GamePool:
@@ -49,13 +54,13 @@ class GamePool:
     Whoever waits sleeps, so that the system can give its core to the learner's thread or to another worker.
     """
 
-    def __init__(self, rules: GameRules, n_envs: int, workers: int | None) -> None:
-        self._arguments = rules, n_envs, workers
-        self._start(rules, n_envs, workers)
+    def __init__(self, rules: GameRules, n_envs: int, workers: int | None, parallel_batch: int) -> None:
+        self._arguments = rules, n_envs, workers, parallel_batch
+        self._start(*self._arguments)
 
-    def _start(self, rules: GameRules, n_envs: int, workers: int | None) -> None:
+    def _start(self, rules: GameRules, n_envs: int, workers: int | None, parallel_batch: int) -> None:
         self._owner = os.getpid()
-        own, *others = share_out(n_envs, workers)
+        own, *others = share_out(n_envs, workers, parallel_batch)
         with _nameless_file() as file:
             file.truncate(n_envs * 2 * rules.screen_size**2)
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_WRITE if others else mmap.ACCESS_COPY)
@@ -64,7 +69,7 @@ class GamePool:
         self._own = GameGroup(rules, own, self.frames)
         self._groups: list[GameGroup | Worker] = [self._own, *self.workers]
 
-    def __reduce__(self) -> tuple[type, tuple[GameRules, int, int | None]]:
+    def __reduce__(self) -> tuple[type, tuple[GameRules, int, int | None, int]]:
         """Pickle as games that have not begun, since an emulator cannot be pickled."""
         return GamePool, self._arguments
 

@@ -33,6 +33,8 @@ class NativeAtariVecEnv(VecEnv):
     :param episode_cap: The arguments of `EpisodeCap`, whose steps are frames here
     :param workers: How many further processes play a share of the games. By default there is a share for each of
         torch's threads. The games are the same for any number.
+    :param parallel_batch: For a model with `parallel`, the transitions that it learns from per step of the vector env.
+        The workers then get fewer games, as they share their cores with those updates.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class NativeAtariVecEnv(VecEnv):
         env_kwargs: Settings | None = None,
         episode_cap: dict[str, float] | None = None,
         workers: int | None = None,
+        parallel_batch: int = 0,
         noop_max: int = 30,
         frame_skip: int = 4,
         screen_size: int = 84,
@@ -67,7 +70,8 @@ class NativeAtariVecEnv(VecEnv):
             action_repeat_probability=check(Fraction, "action_repeat_probability", action_repeat_probability),
         )
         depth = 1 if frame_stack is None else check(Count, "frame_stack", frame_stack)
-        self._games = GamePool(rules, n_envs, None if workers is None else check(Whole, "workers", workers))
+        workers = None if workers is None else check(Whole, "workers", workers)
+        self._games = GamePool(rules, n_envs, workers, check(Whole, "parallel_batch", parallel_batch))
         self._clip_reward = clip_reward
         self.action_meanings = self._games.action_meanings()
         self._stacks = np.zeros((n_envs, depth, size, size), np.uint8)
