@@ -9,6 +9,8 @@ from sb3_ndqn.networks.scales import INPUT_LIMIT
 from sb3_ndqn.spaces.observations import by_key, from_keys, is_row_of_floats
 
 NO_BACKGROUND = np.zeros(0, np.uint8)
+_FEW_STATES = 1024
+_STATES = np.arange(_FEW_STATES)
 
 
 class RowMaker:
@@ -51,6 +53,10 @@ class RowMaker:
             return self._inputs.grids[key].in_numpy(rows)
         if isinstance(space, (spaces.Box, spaces.MultiBinary)):
             return rows
+        if isinstance(space, spaces.Discrete) and space.n <= _FEW_STATES and rows.shape[1] == 1:
+            flags = rows == _STATES[: space.n]  # which takes a quarter of the calls below
+            if np.count_nonzero(flags) == len(rows):
+                return flags
         sizes = np.ravel(space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n)
         codes = rows.astype(np.int64)
         if np.count_nonzero(codes.view(np.uint64) >= sizes.astype(np.uint64)):

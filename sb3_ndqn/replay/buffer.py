@@ -154,7 +154,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             return None
         return *self.table.memory.values(), *flat.memory.values()
 
-    def store_by(self, write: Callable[..., bool], *step: np.ndarray) -> bool:
+    def store_by(self, write: Callable[..., bool], *step: object) -> bool:
         """Let a kernel write one row into the `flat_memory`, and return whether it did."""
         if (memory := self.flat_memory()) is None or self.overrides("add") or not write(*memory, self.pos, *step):
             return False

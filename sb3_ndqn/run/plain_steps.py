@@ -9,6 +9,7 @@ from sb3_ndqn.envs.source import Outcome
 from sb3_ndqn.envs.vec_envs import final_observations
 from sb3_ndqn.infos import TIMEOUT, timeouts_in
 from sb3_ndqn.native.team import kernels
+from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.run.play import Choice
 from sb3_ndqn.run.run import Run
 from sb3_ndqn.spaces.masks import mask_in
@@ -26,7 +27,7 @@ class PlainSteps:
         self._run = run
         self._has_callbacks = has_callbacks
         self._q_values: Callable[[np.ndarray, np.random.Generator], np.ndarray] | None = None
-        self._store = kernels("flat_replay").store_step
+        self._write = kernels("flat_replay").store_step
         self._no_news = [{TIMEOUT: False}] * run.n_envs
         self._no_timeouts = np.zeros(run.n_envs, bool)
 
@@ -40,15 +41,10 @@ class PlainSteps:
 
     def observe(self, buffer_actions: np.ndarray, outcome: Outcome, buffer: Any) -> None:
         run, progress = self._run, self._run.progress
-        obs, rewards, dones, infos = outcome
-        next_obs, timeouts = obs, self._no_timeouts
+        obs, _, dones, infos = outcome
+        has_news = infos != self._no_news
         is_plain = buffer is run.replay_buffer and run.masks.source is None
-        if has_news := infos != self._no_news:
-            is_plain = is_plain and mask_in(infos[0]) is None
-            next_obs = final_observations(obs, dones, infos)
-            timeouts = timeouts_in(infos) if buffer.handle_timeout_termination else timeouts
-        step = progress.obs, next_obs, obs, buffer_actions, rewards, dones, timeouts
-        if not (is_plain and buffer.store_by(self._store, *step)):
+        if not (is_plain and self._store(buffer_actions, outcome, buffer, has_news)):
             run.observe(buffer_actions, outcome, buffer)
             return
         if has_news:
@@ -57,6 +53,19 @@ class PlainSteps:
         progress.obs = obs
         progress.call.remaining = 1.0 - progress.steps / progress.call.end
         run.advance()
+
+    def _store(self, actions: np.ndarray, outcome: Outcome, buffer: CompressedReplayBuffer, has_news: bool) -> bool:
+        obs, rewards, dones, infos = outcome
+        next_obs, timeouts = obs, self._no_timeouts
+        if has_news:
+            try:
+                if mask_in(infos[0]) is not None:
+                    return False
+                next_obs = final_observations(obs, dones, infos)
+            except (TypeError, ValueError):  # the Source meets it too, and marks it as the env's
+                return False
+            timeouts = timeouts_in(infos) if buffer.handle_timeout_termination else timeouts
+        return buffer.store_by(self._write, self._run.progress.obs, next_obs, obs, actions, rewards, dones, timeouts)
 
     def _greedy(self) -> np.ndarray:
         player, obs = self._run.player, self._run.progress.obs

@@ -89,10 +89,8 @@ class Rollout:
         if ended := len(outcome.dones.nonzero()[0]):
             self.episodes += ended
             progress.episodes += ended
-            if (
-                self._log_interval and progress.episodes % self._log_interval < ended
-            ):  # a second entry would be the same
-                self._model.dump_logs()
+            if self._log_interval and progress.episodes % self._log_interval < ended:
+                self._model.dump_logs()  # once, as a second entry would be the same
         self._run.clock.lap("store")
 
     @property

@@ -325,7 +325,8 @@ class Run:
             self._play = Play(source, self.player, self.actions, self.progress)
             is_local = type(source) is VecEnvSource and is_stock_dummy(env) and is_row_of_floats(env.observation_space)
             takes_indices = self.actions.flat is self.actions.space and not self.actions.first
-            self._is_plain_play = is_local and takes_indices and not (self.player.guides or self.player.steers)
+            needs_more = self.masks.apply or self.player.guides or self.player.steers
+            self._is_plain_play = is_local and takes_indices and not needs_more
             if self.masks.apply:
                 self.replay.require_masks()
         return self._play
