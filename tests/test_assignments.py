@@ -74,9 +74,9 @@ def test_every_option_is_covered():
 def test_an_assignment_trains_as_the_argument_does(name):
     model = small_model(**BASE)
     setattr(model, name, APPLIED[name])
-    trained = weights(model.learn(32))
-    assert th.equal(trained, weights(small_model(**BASE | {name: APPLIED[name]}).learn(32)))
-    assert not th.equal(trained, weights(small_model(**BASE).learn(32)))
+    trained = weights(model.learn(48))
+    assert th.equal(trained, weights(small_model(**BASE | {name: APPLIED[name]}).learn(48)))
+    assert not th.equal(trained, weights(small_model(**BASE).learn(48)))
 
 
 def test_what_the_built_model_cannot_follow_is_refused_and_its_zip_still_opens(tmp_path):
