@@ -116,7 +116,7 @@ class FusedUpdates:
         if not replay.draws_alike or self._shift or engine.online.takes_draws:
             return 1
         rows = engine.online.rows
-        return max(_BYTES_DRAWN_TOGETHER // (size * rows.width * (1 if rows.are_images else 4)), 1)
+        return max(_BYTES_DRAWN_TOGETHER // (size * rows.width * (1 if rows.are_bytes else 4)), 1)
 
     def _rule_for(self, engine: native.NativeEngine) -> FusedRule:
         """Return the rule with the network's present units. It stays one object while they stay, as calls are bound."""

@@ -47,12 +47,14 @@ class Convolution:
         self.gradient_sizes = {"dy": rows * sites * width, "d_shared": PARTS * sites * width}
         self.gradient_sizes["d_packed"] = PARTS * taps * tap_size
         if inputs is None:
+            self.sizes["sums"] = PARTS * CHUNK * sites * width
             self.sizes["links"] = PARTS * padded(taps * (1 + 2 * CHUNK * sites))
             self.gradient_sizes["reverse"] = taps * outputs * padded(channels)
             self.tables |= {"out_offsets": _count(outputs), "reverse_rows": _count(outputs) * padded(channels)}
         else:
             self._plan_pixels(inputs, maps, kernel, layer.stride)
             self.tables["packed_rows"] = _count(taps)[:, None] * tap_size + self.tables["packed_rows"]
+            self.sizes["sums"] = PARTS * sites * width
             self.tables["site_rows"] = _count(sites) * width
 
     def _plan_pixels(self, inputs: InputLayer, images: Maps, kernel: tuple[int, ...], stride: tuple[int, ...]) -> None:

@@ -46,7 +46,7 @@ class NativeEngine:
         if self.online.shape != self.target.shape:
             return "a target network of another shape"
         if shifts and not self.online.rows.are_images:
-            return "augment without convolutions"
+            return "augment of other inputs than uint8 images"
         if shifts and self.online.network.inputs.centering is not None:  # they would shift the background too
             return "augment with center_frames"
         return self.adam.lacking(self._policy.optimizer)
@@ -100,7 +100,7 @@ class NativeEngine:
         networks = online.layers, online.convs, target.layers, target.convs
         adam = self.adam.table(self._policy.optimizer), adam_settings(self._policy.optimizer)
         kernel, work = kernels("passes").fused_updates, self.online.size * len(batch.actions)
-        scratches = (online if online.rows >= target.rows else target).scratches  # which serve both networks
+        scratches = max(online.scratches, target.scratches, key=np.size)  # which serve both networks
         self._fused.run(kernel, work, *networks, background, batch, rule, size, *adam, scratches)
 
     def recurrent_update(

@@ -32,7 +32,7 @@ class Evaluator:
         if type(batch) is not np.ndarray or len(batch) > _MAX_BOUND_ROWS:
             return None
         if batch.shape not in self._bound:
-            is_flat = not (compiled.lacking or compiled.memory or compiled.rows.are_images)
+            is_flat = not (compiled.lacking or compiled.memory or compiled.rows.are_bytes)
             fits = is_flat and compiled.knows_head and compiled.rows(batch) is not None
             self._bound[batch.shape] = BoundPass(compiled, batch.shape) if fits else None
         return self._bound[batch.shape]

@@ -1,4 +1,7 @@
-"""Observations as the kernels take them: a flat row for each, of bytes for images and otherwise of floats."""
+"""Observations as the kernels take them: a flat row for each, of bytes for images and otherwise of floats.
+
+A board is any other observation that goes through convolutions. Its row is the bytes of its floats.
+"""
 
 import numpy as np
 from gymnasium import spaces
@@ -16,8 +19,11 @@ _STATES = np.arange(_FEW_STATES)
 class RowMaker:
     """Does in NumPy what an InputLayer does in torch, but for the scaling of pixels, which the kernels do."""
 
-    def __init__(self, inputs: InputLayer) -> None:
-        self.width, self.are_images = inputs.flat_width, bool(inputs.image_keys)
+    def __init__(self, inputs: InputLayer, has_convs: bool = False) -> None:
+        self.are_images = bool(inputs.image_keys)
+        self.are_boards = has_convs and not self.are_images
+        self.are_bytes = self.are_images or self.are_boards
+        self.width = inputs.flat_width * (4 if self.are_boards else 1)
         self.are_floats = is_row_of_floats(from_keys(inputs.spaces))  # so that only the `units` change them
         self._inputs = inputs
         self.units = None if inputs.scale is None else (inputs.scale.mean.numpy(), inputs.scale.gain.numpy())
@@ -28,16 +34,19 @@ class RowMaker:
             return self._pixels(np.asarray(batch))
         parts = [self._floats(key, np.asarray(by_key(batch)[key])) for key in self._inputs.spaces]
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-        if rows.shape[1] != self.width:
+        if rows.shape[1] != self._inputs.flat_width:
             return None
         if self.units is not None:
             rows = rows - self.units[0]  # before any rounding to float32
             rows *= self.units[1]
             np.maximum(np.minimum(rows, INPUT_LIMIT, out=rows), -INPUT_LIMIT, out=rows)
-        return _writable(rows.astype(np.float32, copy=False))
+        rows = _writable(rows.astype(np.float32, copy=False))
+        return rows.view(np.uint8) if self.are_boards else rows
 
     def background(self, rows: np.ndarray) -> np.ndarray:
         """Return what most of the images show at each pixel."""
+        if self.are_boards:
+            return np.zeros(self.width, np.uint8)
         if not self.are_images:
             return NO_BACKGROUND
         return find_background(rows) if len(rows) > 1 else rows[0]

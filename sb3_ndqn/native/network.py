@@ -64,7 +64,7 @@ class CompiledNetwork:
         require(can_compile(), "their compiler while NUMBA_DISABLE_JIT is set")
         self.takes_draws = bool(network.noise_width) or network.embedding is not None
         self.size = sum(parameter.numel() for parameter in compiled)
-        self.rows = RowMaker(inputs)
+        self.rows = RowMaker(inputs, has_convs=(self.memory or self.program).first.convs is not None)
         self.value_units = None if network.value_scale is None else network.value_scale.moments.numpy()
 
     @property

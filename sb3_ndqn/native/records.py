@@ -11,7 +11,7 @@ import numpy as np
 LANES = 16
 TILE = 64  # the inputs that one word of bits can mark
 STRIP = 2 * LANES  # the inputs of a linear layer that go back together
-PARTS = 8  # the tasks that a batch of images is split into, whatever the number of threads
+PARTS = 8  # the tasks that a batch of images is split into. There are never more threads.
 CHUNK = 8  # the images that go through a convolution together
 PLANES = 4  # the channels of an image that are read together
 _SPAN = (np.int64, 2)
@@ -43,19 +43,19 @@ LAYER = _record(
 # back, the `out_offsets` meet the `reverse` weights at the `reverse_rows`. The last convolution may write to `flat`.
 # The first reads a pixel as (byte - `centre`) * `scale` into `pixels`. There its `offsets` span all taps, from an
 # output site's entry in `corners`. If it pads, those lie in a second copy of the image, which is `padded_size` long and
-# has its `lines` at these places. Each of the PARTS has its own share of `links`, `pixels`, `d_packed` and `d_shared`.
+# has its `lines` at these places. The PARTS have equal shares of `sums`, `links`, `pixels`, `d_packed` and `d_shared`.
 CONV = _record(
     "in_channels out_channels in_sites out_sites taps tap_size fan_pitch site_step channel_step flat_pitch "
     "padded_size reads_floats",
     "scale",
     "weight bias d_weight d_bias packed reverse d_packed y dy d_shared background sites touched fan links flat d_flat "
-    "offsets packed_rows out_offsets reverse_rows pixels centre corners site_rows lines",
+    "offsets packed_rows out_offsets reverse_rows pixels centre corners site_rows lines sums",
 )
 PIECE = _record("is_first", "squared_norm", "value gradient mean square step")  # of a parameter
 
 # A thread's place in a team: the team's counters, and its rank. Row 0 is shared, and then each thread has its own.
 Member = tuple[np.ndarray, int]
-MAX_THREADS, COUNTERS = 8, 16
+MAX_THREADS, COUNTERS = PARTS, 16
 ISSUED, DONE = 0, 8  # a cache line apart
 
 

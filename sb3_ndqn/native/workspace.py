@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from sb3_ndqn.native.arena import Activations, Arena, Entry, span, table
-from sb3_ndqn.native.convolutions import Convolution, Maps
+from sb3_ndqn.native.convolutions import MISFIT, Convolution, Maps
 from sb3_ndqn.native.layers import Layers
 from sb3_ndqn.native.records import CONV, LANES, MAX_THREADS, TILE, padded
 from sb3_ndqn.native.support import UnsupportedError, require
@@ -127,6 +127,11 @@ class Workspace:
         """Return the operation's result. A part of the observation that is no image stands for itself, by its key."""
         kind, layer = operation.kind, operation.layer
         match kind, *sources:
+            case "pad" | "conv", str(key):
+                shape = self._inputs.spaces[key].shape or ()
+                require(len(shape) == 3 and math.prod(shape) == self._inputs.flat_width, MISFIT)
+                self.input_width *= 4  # a board comes as the bytes of its floats
+                return self._add(operation, Maps(shape))
             case "pad", Maps(shape):
                 require(len(layer.padding) == 4 and min(layer.padding) >= 0, f"the padding {layer.padding}")
                 return Maps(shape, layer.padding)
@@ -155,7 +160,7 @@ class Workspace:
                 return self._dense.head(kind, _midpoints(layer or self._quantiles)[0], x)
             case _ if hasattr(Layers, kind) and all(isinstance(each, Activations) for each in sources):
                 return getattr(self._dense, kind)(layer, *sources)
-        raise UnsupportedError(f"{operation.text} of other inputs than uint8 images")
+        raise UnsupportedError(f"{operation.text} in this place")
 
     def _add_conv(self, layer: Any, maps: Maps) -> Maps:
         plan = Convolution(layer, maps, 1 + self.rows, None if self._convs else self._inputs)

@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
+import numba
 import numpy as np
 import pytest
 import torch as th
@@ -14,6 +15,7 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from sb3_ndqn import NDQN
 from sb3_ndqn.native import evaluator, records, team
 from sb3_ndqn.native.inputs import RowMaker, find_background
+from sb3_ndqn.native.kernels import products
 from tests.extensions import TwoHotHead
 from tests.helpers import VECTOR, NoiseEnv, policy_for, small_model, weights
 from tests.learning.test_logged_losses import show
@@ -180,6 +182,40 @@ def test_padding_and_shifts_agree_with_torch(seed):
     assert_twins_agree(*twins(lambda: SpritesEnv(shape, spaces.Discrete(4), [0.02, 0.5][seed % 2]), options))
 
 
+def test_a_large_batch_of_images_agrees_with_torch():
+    options = {"batch_size": 75, "torso": "compact", "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}
+    assert_twins_agree(*twins(lambda: SpritesEnv((5, 20, 20), spaces.Discrete(4), 0.01), options))
+
+
+def test_dead_units_agree_with_torch():
+    models = twins(NoiseEnv, {"policy_kwargs": {"net_arch": [256, 40], "optimizer_kwargs": {"eps": 1e-3}}})
+    for model in models:
+        model.q_net.q_net.advantage[2].bias.data[5:30] = -9
+        for parameter in model.q_net.parameters():  # as if they had once learnt
+            moments = {"exp_avg": th.zeros_like(parameter), "exp_avg_sq": th.ones_like(parameter)}
+            model.policy.optimizer.state[parameter] = {"step": th.tensor(0.0), **moments}
+        model.learning_rate = 0.3
+    assert_twins_agree(*models)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_boards_agree_with_torch(seed):
+    rng = np.random.default_rng(seed)
+    board = spaces.Box(
+        -1, 1, (pick(rng, [1, 3, 6]), *rng.integers(3, 9, size=2).tolist()), [np.float32, np.int8][seed % 2]
+    )
+    convs = [[pick(rng, SIZES[1:-2]), 3, 1] for _ in range(1 + seed % 3)]
+    options = random_options(rng) | {"torso": {"kind": "padded", "convs": convs, "features_dim": 20}}
+    models = twins(lambda: Masked(NoiseEnv(board)), options | {"autoscale": seed == 2})
+    for model in models if seed == 1 else ():  # the same, with the padding inside the convolutions
+        for network in (model.q_net, model.q_net_target):
+            layers = network.features_extractor.convs
+            for pad, conv in zip(layers[::3], layers[1::3], strict=True):
+                pad.padding, conv.padding = (0, 0, 0, 0), (1, 1)
+    assert_twins_agree(*models)
+    assert models[1].backend_in_use == "native"
+
+
 def spread(batch, q_values):
     return 0.1 * q_values.var(dim=1)
 
@@ -248,6 +284,17 @@ def test_results_do_not_depend_on_the_number_of_threads(space, options, monkeypa
         model = small_model(env.observation_space, env=env, backend="native", **WIDE, **options)
         results.append(weights(model.learn(60)))
     assert th.equal(results[0], results[1]) and th.equal(results[0], results[2])
+
+
+def test_products_in_the_blocks_of_avx_512_agree_with_torch(monkeypatch):
+    monkeypatch.setattr(products, "BLOCK_LANES", 32)
+    multiply, rng = numba.njit(products.multiply.py_func), np.random.default_rng(0)
+    for rows, terms, width, adds in [(1, 0, 16, False), (7, 3, 48, True), (12, 170, 80, False), (5, 81, 64, True)]:
+        y, x, matrix = (th.randn(shape) for shape in [(rows, width), (rows, terms), (terms, width)])
+        wanted, i, j = x @ matrix + adds * y, rng.permutation(rows).astype(np.int32), np.arange(terms, dtype=np.int32)
+        flat_y, flat_x, flat_matrix = (each.view(-1).numpy() for each in (y, x, matrix))
+        multiply(flat_y, i * width, flat_x, i * terms, j, flat_matrix, j * width, width, adds)
+        assert th.allclose(y, wanted, atol=1e-4)
 
 
 def test_an_error_on_a_helping_thread_reaches_the_caller():

@@ -4,14 +4,15 @@ Row 0 takes the background through the layers in full. Each other row holds its 
 most sites. A convolution is linear, so it maps differences to differences. Going back, what a row shares with the
 background is summed into row 0 and sent through it once. The results are the dense ones, whatever the background is.
 
-The rows of a batch are split into PARTS. Each `part` has scratch memory and sums of its own, for one thread to use.
+The rows of a batch are split into PARTS. Each `part` has its own gradients and scratch memory. Going forward, a thread
+takes the part of its rank for all its rows, so that the scratch memory stays in its cache.
 """
 
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import inlined, kernel
 from sb3_ndqn.native.kernels.products import multiply
-from sb3_ndqn.native.kernels.rows import Floats, clear, padded, relu_gradient, transpose
+from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, relu_gradient, transpose
 from sb3_ndqn.native.kernels.simd import floats, integers, load, splat, store, where_positive, zeros
 from sb3_ndqn.native.records import CHUNK, LANES, PARTS
 
@@ -115,15 +116,15 @@ def _linked(conv: np.record, links: np.ndarray, tap: int, side: int) -> np.ndarr
 
 @kernel
 def conv_forward(before: np.record, conv: np.record, part: int, first: int, end: int) -> None:
-    """Add up the sums of up to CHUNK rows from the outputs of the convolution `before`."""
+    """Add up the `sums` of up to CHUNK rows from the outputs of the convolution `before`."""
     links, width = part_of(integers(conv.links), part), padded(conv.out_channels)
     _list_links(before, conv, links, first, end, True)
     x = floats(before.y)[first * conv.in_sites * padded(conv.in_channels) :]
-    y = floats(conv.y)[first * conv.out_sites * width :]
+    sums = part_of(floats(conv.sums), part)
     for tap in range(conv.taps):
         inputs, outputs = _linked(conv, links, tap, 0), _linked(conv, links, tap, 1)
         weights = floats(conv.packed)[tap * conv.tap_size :]
-        multiply(y, outputs, x, inputs, integers(conv.offsets), weights, integers(conv.packed_rows), width, True)
+        multiply(sums, outputs, x, inputs, integers(conv.offsets), weights, integers(conv.packed_rows), width, True)
 
 
 @kernel
@@ -144,11 +145,12 @@ def conv_backward(before: np.record, conv: np.record, part: int, first: int, end
 
 
 @kernel
-def relu_forward(conv: np.record, row: int) -> None:
-    """Turn the row's sums into outputs, and list the sites that were touched."""
+def relu_forward(conv: np.record, part: int, slot: int, row: int) -> None:
+    """Turn the sums in one of the part's slots into the row's outputs, and clear them. List the sites touched."""
     y, background, bias, out_sites = floats(conv.y), floats(conv.background), floats(conv.bias), conv.out_sites
     touched = integers(conv.touched)[row * out_sites : (row + 1) * out_sites]
     sites, width, count = integers(conv.sites)[row * (out_sites + 1) :], padded(conv.out_channels), 0
+    sums, zero = part_of(floats(conv.sums), part)[slot * out_sites * width :], zeros(LANES)
     for site in range(len(touched)):
         sites[np.uint64(count + 1)] = site
         count += touched[site] | (row == 0)
@@ -156,20 +158,21 @@ def relu_forward(conv: np.record, row: int) -> None:
     for site in range(len(touched)):
         touched[site] = 0
     if row == 0:
-        for channel in range(conv.out_channels):
-            background[channel] = bias[channel]
+        copy_floats(bias, 0, conv.out_channels, background, 0)
         for at in range(out_sites * width - LANES, -1, -LANES):  # downward, as the first site holds the bias
-            sums = load(y, at, zeros(LANES)) + load(background, at % width, zeros(LANES))
-            store(background, at, sums)
-            store(y, at, where_positive(sums, sums))
+            whole = load(sums, at, zero) + load(background, at % width, zero)
+            store(background, at, whole)
+            store(y, at, where_positive(whole, whole))
+            store(sums, at, zero)
         return
     for lane in range(0, width, LANES):
         for site in sites[1 : 1 + count]:
             at = site * width + lane
-            own, shared = row * out_sites * width + at, load(y, at, zeros(LANES))
-            sums = load(y, own, shared) + load(background, at, shared)
-            active = where_positive(sums, sums)
-            store(y, own, active - shared + where_positive(active + shared, splat(_MARK, sums)))
+            whole, shared = load(sums, at, zero) + load(background, at, zero), load(y, at, zero)
+            active = where_positive(whole, whole)
+            mark = where_positive(active + shared, splat(_MARK, zero))
+            store(y, row * out_sites * width + at, active - shared + mark)
+            store(sums, at, zero)
 
 
 @kernel

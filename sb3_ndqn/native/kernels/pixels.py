@@ -46,10 +46,10 @@ def find_background(images: np.ndarray, background: np.ndarray, votes: np.ndarra
 def convolve_pixels(
     conv: np.record, image: np.ndarray, background: np.ndarray, part: int, row: int, backward: bool
 ) -> None:
-    """Add the image to the row's sums, or going `backward`, to the part's gradient of the weights."""
+    """Add the image to the part's sums, or going `backward`, to its gradient of the weights."""
     x, sites, width = part_of(floats(conv.pixels), part), part_of(integers(conv.links), part), padded(conv.out_channels)
     touched = integers(conv.touched)[row * conv.out_sites : (row + 1) * conv.out_sites]
-    sums = (floats(conv.dy) if backward else floats(conv.y))[row * conv.out_sites * width :]
+    sums = floats(conv.dy)[row * conv.out_sites * width :] if backward else part_of(floats(conv.sums), part)
     weights = part_of(floats(conv.d_packed), part) if backward else floats(conv.packed)
     may_be_sparse = row > 0 and not conv.reads_floats and len(image) >= 64
     count = _list_differing(conv, image, background, sites) if may_be_sparse else conv.in_sites

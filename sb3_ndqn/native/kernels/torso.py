@@ -31,7 +31,7 @@ def torso_forward(member: Member, convs: Table, background: Image, obs: Rows, mo
     while claim(member, min(PARTS, count)):
         start, end = _rows_of(task(member), count)
         for first in range(start, end, CHUNK):
-            _forward(convs, background, obs, more_obs, task(member), first, min(first + CHUNK, end))
+            _forward(convs, background, obs, more_obs, member[1], first, min(first + CHUNK, end))
 
 
 @kernel
@@ -65,14 +65,13 @@ def _rows_of(part: int, count: int) -> tuple[int, int]:
 def _forward(convs: Table, background: Image, obs: Rows, more_obs: Rows, part: int, first: int, end: int) -> None:
     for row in range(first, end):
         image = background if row == 0 else obs[row - 1] if row <= len(obs) else more_obs[row - 1 - len(obs)]
-        for conv in convs:
-            convolution.clear_sites(conv, floats(conv.y), row)
+        convolution.clear_sites(convs[-1], floats(convs[-1].y), row)  # of the others, only the listed sites are read
         convolve_pixels(convs[0], image, background, part, row, False)
-        convolution.relu_forward(convs[0], row)
+        convolution.relu_forward(convs[0], part, 0, row)
     for depth in range(1, len(convs)):
         convolution.conv_forward(convs[depth - 1], convs[depth], part, first, end)
         for row in range(first, end):
-            convolution.relu_forward(convs[depth], row)
+            convolution.relu_forward(convs[depth], part, row - first, row)
     for row in range(first, end):
         convolution.flatten(convs[-1], row, False)
 
