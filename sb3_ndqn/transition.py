@@ -8,16 +8,16 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_ndqn.aliases import Info
-from sb3_ndqn.infos import timeouts_in
+from sb3_ndqn.infos import digest_of, timeouts_in
 from sb3_ndqn.spaces.observations import Observation
 
-Infos = list[Info]  # or a LazyInfos, so code that runs at each step reads them through `eventful`
+Infos = list[Info]  # or a LazyInfos, so code that runs at each step reads them through infos.py
 ACTOR_KEY = "ndqn_actor"  # in the infos of a step that an actor took
 
 
 def is_exploring_actors(infos: Infos) -> bool:
     """Tell whether a step comes from an actor that explores so much that its scores say nothing of the model."""
-    return ACTOR_KEY in infos[0] and infos[0][ACTOR_KEY]["explores"]
+    return not digest_of(infos) and ACTOR_KEY in infos[0] and infos[0][ACTOR_KEY]["explores"]
 
 
 class Transition(NamedTuple):

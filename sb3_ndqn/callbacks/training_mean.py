@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.values import Range, check_each
 from sb3_ndqn.envs.vec_envs import warn_without_monitor
-from sb3_ndqn.infos import eventful
+from sb3_ndqn.infos import games_in
 from sb3_ndqn.transition import is_exploring_actors
 
 
@@ -51,7 +51,7 @@ class StopAtMean(BaseCallback):
     def _on_step(self) -> bool:
         if is_exploring_actors(self.locals["infos"]):
             return True
-        scores = [float(info["episode"]["r"]) for _, info in eventful(self.locals["infos"]) if "episode" in info]
+        scores = [float(game["r"]) for game in games_in(self.locals["infos"])]
         self.recent.extend(filter(math.isfinite, scores))  # a NaN would end the resumed run too
         if not scores or len(self.recent) != self.recent.maxlen:
             return True

@@ -11,7 +11,8 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor, is_vecenv_wrapped
 
-from sb3_ndqn.spaces.observations import Observation
+from sb3_ndqn.infos import digest_of
+from sb3_ndqn.spaces.observations import Observation, by_key, from_keys
 from sb3_ndqn.transition import Infos
 
 
@@ -66,6 +67,11 @@ def final_observations(
     """Return where the step led each env. In `obs`, those that ended have already been reset."""
     if not (ended := dones.nonzero()[0].tolist()):
         return obs
+    if (digest := digest_of(infos)) and (ends := digest.reported) and ends.games and convert is None:
+        parts = {key: part.copy() for key, part in by_key(obs).items()}
+        for key, part in parts.items():
+            part[ends.envs] = by_key(ends.finals)[key]
+        return from_keys(parts)
     finals = {env: final for env in ended if (final := infos[env].get("terminal_observation")) is not None}
     if convert is not None:
         finals = {env: convert(final) for env, final in finals.items()}

@@ -16,7 +16,7 @@ from sb3_ndqn.envs.masks import SOME_INFOS_LACK_MASKS, MaskReader, find_masks
 from sb3_ndqn.envs.source import EnvFailedError, Outcome, Source
 from sb3_ndqn.envs.state.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.envs.vec_envs import final_observations
-from sb3_ndqn.infos import eventful
+from sb3_ndqn.infos import digest_of, eventful
 from sb3_ndqn.spaces.actions import Actions, choice_counts
 from sb3_ndqn.spaces.masks import FINAL_KEY, Masks, mask_in, mask_keys, require_legal_action
 from sb3_ndqn.spaces.observations import FEW, Observation, all_finite, by_key
@@ -103,7 +103,7 @@ class VecEnvSource(Source):
             if self._choices or isinstance(next_obs, dict) or not (all_finite(next_obs) and all_finite(rewards)):
                 self._require_sound(next_obs, rewards, step)
             if self._acted_under is None:
-                if mask_in(infos[0]) is not None:
+                if not digest_of(infos) and mask_in(infos[0]) is not None:
                     raise ValueError(SOME_INFOS_LACK_MASKS)
                 return Transition(obs, actions, rewards, next_obs, dones, infos), arrived
             self._awaiting_reset = [at for at, info in eventful(infos) if info.get(PHASE) in (TERMINATED, TRUNCATED)]

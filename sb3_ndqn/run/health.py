@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.config.options import Config
 from sb3_ndqn.envs.vec_envs import members_have
-from sb3_ndqn.infos import eventful
+from sb3_ndqn.infos import games_in
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 
 # Values have diverged beyond all of these.
@@ -113,7 +113,7 @@ class Health:
     def see_step(
         self, infos: list[Info], step: int, learning_starts: int, epsilon: float, total: float, env: VecEnv | None
     ) -> None:
-        games = [info["episode"] for _, info in eventful(infos) if "episode" in info]
+        games = games_in(infos)
         if self.is_warming_up(step, learning_starts, epsilon):
             self.scores.see_warm_up(games, step)
         elif games:

@@ -12,7 +12,7 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 
 from sb3_ndqn.aliases import StateDict
-from sb3_ndqn.infos import eventful
+from sb3_ndqn.infos import digest_of, eventful, games_in
 from sb3_ndqn.transition import Infos
 
 _OF_THE_ENVS = ("steps", "episodes", "epsilon", "obs", "raw_obs", "unfinished_rollout")
@@ -65,6 +65,9 @@ class Progress:
 
     def note_games(self, infos: Infos, dones: np.ndarray) -> None:
         """Keep the results of the games that ended in a step, for the log."""
+        if digest_of(infos):  # so none tells of success
+            self.games.extend(games_in(infos))
+            return
         for index, info in eventful(infos):
             if info.get("episode") is not None:
                 self.games.append(info["episode"])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch as th
 from ale_py.vector_env import AtariVectorEnv
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 from packaging.version import Version
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -65,6 +65,7 @@ ENVS = {
         f"wrapped {mode.value}": lambda mode=mode: RecordEpisodeStatistics(SyncVectorEnv(MEMBERS, autoreset_mode=mode))
         for mode in AutoresetMode
     },
+    "bare wrapper": lambda: VectorWrapper(SyncVectorEnv(MEMBERS)),
     "listed infos": lambda: DictInfoToList(SyncVectorEnv(MEMBERS)),
     "no copies": partial(SyncVectorEnv, MEMBERS, copy=False),
     "no shared memory": partial(AsyncVectorEnv, MEMBERS, context="fork", shared_memory=False),
@@ -117,7 +118,7 @@ def warming_up(env, **options):
     return NDQN("MlpPolicy", env, **SMALL | {"learning_starts": 10**6} | options)
 
 
-@pytest.mark.parametrize("kind", ["sync NextStep", "sync SameStep", "wrapped NextStep", "listed infos"])
+@pytest.mark.parametrize("kind", ["sync NextStep", "sync SameStep", "wrapped NextStep", "bare wrapper", "listed infos"])
 def test_infos_that_are_read_long_after_their_step_are_a_list_of_that_steps_dicts(kind):
     seen = []
     warming_up(ENVS[kind]()).learn(15, OnStep(seen.append))
@@ -135,6 +136,27 @@ def test_training_builds_no_dict_for_an_env_in_mid_episode(monkeypatch, tmp_path
     env = VecNormalize(as_vec_env(gym.make_vec("CartPole-v1", 16, max_episode_steps=12)))
     model = warming_up(env).learn(640, [EpisodeLog(tmp_path / "log.csv"), StopAtMean()])
     assert model.replay_buffer.timeouts.any() and model._episode_num == len(model.ep_info_buffer) > 16
+
+
+@pytest.mark.parametrize("make", [partial(gym.make_vec, "CartPole-v1", 4, max_episode_steps=15), ENVS["bare wrapper"]])
+def test_a_run_is_the_same_whether_or_not_its_infos_are_read(make, monkeypatch):
+    read = warming_up(make()).learn(240, OnStep(list))
+    monkeypatch.setattr(LazyInfos, "few", property(lambda _: pytest.fail("An info was built.")))
+    unread = warming_up(make()).learn(240, StopAtMean())
+    for name in ("observations", "next_observations", "rewards", "dones", "timeouts"):
+        assert np.array_equal(getattr(read.replay_buffer, name), getattr(unread.replay_buffer, name))
+    assert 0 < unread.replay_buffer.timeouts.sum() < unread.replay_buffer.dones.sum()
+    first, second = ([(game["r"], game["l"]) for game in model.ep_info_buffer] for model in (read, unread))
+    assert first == second
+
+
+def test_successes_in_the_infos_of_a_late_end_are_logged():
+    class Succeeding(Counting):
+        def info(self):
+            return {"is_success": True} if self.steps == self.length else {}
+
+    model = warming_up(VectorWrapper(SyncVectorEnv([partial(Succeeding, 3)]))).learn(8)
+    assert list(model.ep_success_buffer) == [True, True]
 
 
 def test_what_a_callback_changes_in_infos_is_stored():

@@ -40,6 +40,11 @@ class BatchedInfos:
         column, given = next((self._columns[name] for name in NAMES if name in self._columns), (None, None))
         return list(column) if isinstance(column, np.ndarray | list) and (given is None or np.all(given)) else None
 
+    def lacks(self, keys: Sequence[str]) -> bool:
+        """Tell whether it is sure that no info has any of these keys, at any depth."""
+        nested = (column for column, _ in self._columns.values() if isinstance(column, BatchedInfos))
+        return self._listed is None and self._columns.keys().isdisjoint(keys) and all(n.lacks(keys) for n in nested)
+
     def envs_with(self, keys: Iterable[str]) -> set[int]:
         """Return the envs whose info has any of these keys."""
         if self._listed is not None:

@@ -19,14 +19,16 @@ from sb3_ndqn.aliases import Info
 from sb3_ndqn.envs.adapters.batched_infos import BatchedInfos
 from sb3_ndqn.envs.adapters.plain_spaces import in_space
 from sb3_ndqn.envs.vec_envs import call_intercepting, layers_of
-from sb3_ndqn.infos import TIMEOUT, LazyInfos
+from sb3_ndqn.infos import TIMEOUT, Digest, Ends, LazyInfos
 from sb3_ndqn.spaces.layout import Layout
-from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, flag_rows, flags_in, mask_in
-from sb3_ndqn.spaces.observations import Observation, by_key
+from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, NAMES, flag_rows, flags_in, mask_in
+from sb3_ndqn.spaces.observations import Observation, by_key, from_keys
 
 PHASE = "autoreset_phase"  # in each info of an env that spends a step on each reset: one of the four below
 RUNNING, TERMINATED, TRUNCATED, RESETTING = "running", "terminated", "truncated", "resetting"
 _EVENTS = ("episode", TIMEOUT, FINAL_KEY)  # the keys that training looks for in the info of any env
+_READ = (*_EVENTS, *NAMES, "is_success")  # and all those of the env's own that it reads
+_NO_ENDS = Ends(np.zeros(0, int), np.zeros(0, bool), {}, [])
 
 
 class GymVecEnv(VecEnv):
@@ -53,7 +55,7 @@ class GymVecEnv(VecEnv):
         self._first_mask: object = None  # from the infos of the last reset
         self._started = time.time()
         self._scores, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
-        self._unreported: dict[int, Info] = {}  # the last info of each env that awaits its reset
+        self._unreported = _NO_ENDS  # the episodes whose envs await their reset
         self.step_infos = BatchedInfos({}, self.num_envs)  # as the latest step gave them
         self.followed_masks: list[Any] | None = None  # what a MaskReader has made of those since the last reset
 
@@ -64,7 +66,7 @@ class GymVecEnv(VecEnv):
         self.followed_masks = None
         self._reset_seeds()
         self._reset_options()
-        self._scores[:], self._lengths[:], self._unreported = 0, 0, {}
+        self._scores[:], self._lengths[:], self._unreported = 0, 0, _NO_ENDS
         return self._converted(obs)
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -79,54 +81,59 @@ class GymVecEnv(VecEnv):
         rewards, terminated = np.array(rewards, np.float64), np.asarray(terminated, bool)
         dones = terminated | np.asarray(truncated, bool)
         self._lengths += 1
-        if self._unreported:
-            resetting = np.array(list(self._unreported))
+        if (resetting := self._unreported.envs).size:
             rewards[resetting], dones[resetting], self._lengths[resetting] = 0, False, 0
         self._scores += rewards
-        ends = self._last_infos(dones.nonzero()[0], terminated, obs, infos)
+        ends = self._ends(dones.nonzero()[0], terminated, obs, infos)
         if self._is_late:
-            dones = np.zeros(self.num_envs, bool)
-            dones[list(self._unreported)] = True
-            ends = self._report_late(ends, infos)
-        elif self._mode is not AutoresetMode.SAME_STEP and ends:
+            return obs, rewards.astype(np.float32), *self._report_late(ends, infos)
+        ready = ends.infos
+        if self._mode is not AutoresetMode.SAME_STEP and ready:
             self._reset_members(obs, dones)
-        return obs, rewards.astype(np.float32), dones, self._lazy(infos, ends)
+        return obs, rewards.astype(np.float32), dones, self._lazy(infos, lambda: ready)
 
-    def _lazy(self, infos: BatchedInfos, ends: dict[int, Info]) -> LazyInfos:
-        """Build only the dicts that training reads at each step. The first env's shows which keys all of them have."""
+    def _lazy(self, infos: BatchedInfos, own: Callable[[], dict[int, Info]], digest: Digest | None = None) -> LazyInfos:
+        """Return the step's infos. `own` makes the dicts of the envs whose episode ends."""
         defaults: Info = {PHASE: RUNNING, TIMEOUT: False} if self._is_late else {TIMEOUT: False}
-        others = list(({0} | infos.envs_with(_EVENTS)) - ends.keys())
-        ready = ends | dict(zip(others, infos.split(others, defaults), strict=True))
-        in_order = {env: ready[env] for env in sorted(ready)}
-        return LazyInfos(self.num_envs, in_order, partial(infos.split, range(self.num_envs), defaults))
 
-    def _last_infos(
-        self, ended: np.ndarray, terminated: np.ndarray, obs: Observation, infos: BatchedInfos
-    ) -> dict[int, Info]:
+        def build_few() -> dict[int, Info]:
+            few = own()
+            others = list(({0} | infos.envs_with(_EVENTS)) - few.keys())  # the first shows which keys all have
+            few = few | dict(zip(others, infos.split(others, defaults), strict=True))
+            return {env: few[env] for env in sorted(few)}
+
+        return LazyInfos(self.num_envs, partial(infos.split, range(self.num_envs), defaults), build_few, digest)
+
+    def _ends(self, envs: np.ndarray, terminated: np.ndarray, obs: Observation, infos: BatchedInfos) -> Ends:
+        """Close the episodes of these envs."""
+        if not envs.size:
+            return _NO_ENDS
+        seconds = round(time.time() - self._started, 6)
+        totals = zip(self._scores[envs].tolist(), self._lengths[envs].tolist(), strict=True)
+        games: list[Info] = [{"r": score, "l": length, "t": seconds} for score, length in totals]
+        self._scores[envs] = self._lengths[envs] = 0
+        finals = from_keys({key: part.take(envs, axis=0) for key, part in by_key(obs).items()})
+        return Ends(envs, ~terminated[envs], finals, games, partial(self._last_infos, infos), infos.lacks(_READ))
+
+    def _last_infos(self, infos: BatchedInfos, ends: Ends) -> dict[int, Info]:
         """Return the info of each env that has ended, as SB3 would give it."""
-        if not (envs := ended.tolist()):
-            return {}
-        ends = dict(zip(envs, infos.split(envs), strict=True))
-        timeouts = (~terminated[ended]).tolist()
+        envs, timeouts = ends.envs.tolist(), ends.timeouts.tolist()
+        last = dict(zip(envs, infos.split(envs), strict=True))
         if self._mode is AutoresetMode.SAME_STEP:
-            finals = [self._final_in(info) for info in ends.values()]
-            ends = {env: self._before_reset(env, info) for env, info in ends.items()}
+            finals = [self._final_in(info) for info in last.values()]
+            last = {env: self._before_reset(env, info) for env, info in last.items()}
         else:
-            finals = _rows(obs, ended)
+            finals = _rows(ends.finals)
             if self._has_mask_method:
-                self._add_final_masks({env: ends[env] for env in compress(envs, timeouts)})
+                self._add_final_masks({env: last[env] for env in compress(envs, timeouts)})
         # The env's own record lies under any reward wrappers. But a partial reset clears that of all members.
         trusts_record = self._mode is not AutoresetMode.DISABLED
-        seconds = round(time.time() - self._started, 6)
-        scores, lengths = self._scores[ended].tolist(), self._lengths[ended].tolist()
-        episodes = zip(ends.values(), finals, timeouts, scores, lengths, strict=True)
-        for info, final, is_timeout, score, length in episodes:
+        for info, final, is_timeout, game in zip(last.values(), finals, timeouts, ends.games, strict=True):
             if not (trusts_record and "episode" in info):
-                info["episode"] = {"r": score, "l": length, "t": seconds}
+                info["episode"] = game
             info["terminal_observation"] = final
             info[TIMEOUT] = is_timeout
-        self._scores[ended] = self._lengths[ended] = 0
-        return ends
+        return last
 
     def _final_in(self, info: Info) -> Observation:
         if "final_obs" not in info:
@@ -162,17 +169,29 @@ class GymVecEnv(VecEnv):
         for env, info in zip(envs, infos.split(envs), strict=True):
             self.reset_infos[env] = info
 
-    def _report_late(self, ends: dict[int, Info], infos: BatchedInfos) -> dict[int, Info]:
-        """Hold back this step's ends. Return the infos of their envs, and of those whose reset this step was."""
-        reported, self._unreported = self._unreported, ends
-        self._note_resets(list(reported), infos)
-        for info in reported.values():
-            info[PHASE] = RESETTING
-        for env, info in ends.items():
-            reported[env] = {PHASE: TRUNCATED if info[TIMEOUT] else TERMINATED, TIMEOUT: False}
+    def _report_late(self, ends: Ends, infos: BatchedInfos) -> tuple[np.ndarray, LazyInfos]:
+        """Hold back this step's ends, and return the `dones` and infos that report those of the step before."""
+        reported = self._unreported
+        self._note_resets(reported.envs.tolist(), infos)
+        dones, timeouts = np.zeros(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        dones[reported.envs] = True
+        timeouts[reported.envs] = reported.timeouts
+        has_masks = self._has_mask_method or self._first_mask is not None
+        if not has_masks and reported.is_all and infos.lacks(_READ):
+            lazy = self._lazy(infos, partial(self._late_infos, reported, ends), Digest(timeouts, reported, ends))
+        else:
+            ready = self._late_infos(reported, ends)  # now, while the envs' masks are those of their last states
+            lazy = self._lazy(infos, lambda: ready)
+        self._unreported = ends
+        return dones, lazy
+
+    def _late_infos(self, reported: Ends, waiting: Ends) -> dict[int, Info]:
+        infos = {env: info | {PHASE: RESETTING} for env, info in reported.infos.items()}
+        for env, info in waiting.infos.items():
+            infos[env] = {PHASE: TRUNCATED if info[TIMEOUT] else TERMINATED, TIMEOUT: False}
             if FINAL_KEY in info or self._first_mask is not None:
-                reported[env] |= self._masks_while_waiting(info)
-        return reported
+                infos[env] |= self._masks_while_waiting(info)
+        return infos
 
     def _masks_while_waiting(self, info: Info) -> Info:
         """Return the last state's mask, all false if unknown, and any valid one for the action that a reset ignores."""
@@ -216,7 +235,7 @@ class GymVecEnv(VecEnv):
         if method_name == METHOD and self._has_mask_method:
             masks = self._own_mask_method() if self._own_mask_method else self._members.call(METHOD)
             flags = flag_rows(masks, self.num_envs)
-            flags[list(self._unreported)] = True  # a last state may allow nothing, yet the reset needs an action
+            flags[self._unreported.envs] = True  # a last state may allow nothing, yet the reset needs an action
             return list(flags)
         self._require(method_name)
         if self._members is None:  # its method answers for all
@@ -235,11 +254,11 @@ class GymVecEnv(VecEnv):
             raise ValueError("A vector env of Gymnasium's addresses all its envs at once. Leave out indices.")
 
 
-def _rows(obs: Observation, envs: np.ndarray) -> list[Observation]:
-    """Return a copy of the observation of each of these envs."""
+def _rows(obs: Observation) -> list[Observation]:
+    """Split a batch of observations into single ones."""
     if not isinstance(obs, dict):
-        return list(obs[envs])
-    return [dict(zip(obs, parts, strict=True)) for parts in zip(*(part[envs] for part in obs.values()), strict=True)]
+        return list(obs)
+    return [dict(zip(obs, parts, strict=True)) for parts in zip(*obs.values(), strict=True)]
 
 
 def _reset_plainly(_: gym.Env, reset: Callable[..., Any], seed: int | None = None, options: Info | None = None) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_ndqn.aliases import Info
 from sb3_ndqn.envs.adapters.gym_vector import PHASE, RESETTING, RUNNING, TERMINATED, TRUNCATED
-from sb3_ndqn.infos import TIMEOUT, LazyInfos, eventful
+from sb3_ndqn.infos import TIMEOUT, Digest, LazyInfos, digest_of, eventful
 from sb3_ndqn.transition import Infos, Transition, map_fields
 
 _MAX_LEAD = 1000  # steps. An env that is further ahead of the slowest has its next episode left out.
@@ -29,7 +29,7 @@ class Realigner:
 
     def to_store(self, transition: Transition) -> Transition | None:
         """Take a step of every env, and return the oldest of each, unless one has none yet."""
-        if PHASE not in transition.infos[0]:
+        if not digest_of(transition.infos) and PHASE not in transition.infos[0]:
             return transition
         step, resetting = _with_ends(transition)
         n_envs = len(step.dones)
@@ -66,9 +66,8 @@ class Realigner:
         row = self._table.take(slice(self._first_row * n_envs, (self._first_row + 1) * n_envs))
         self._first_row += 1
         self._waiting -= 1
-        origins = row.infos["origin"]
-        ready = {env: _info_at(origins[env], env) for env in np.flatnonzero(row.infos["timeout"]).tolist()}
-        return row._replace(infos=LazyInfos(n_envs, ready, lambda: list(map(_info_at, origins, range(n_envs)))))
+        origins, digest = row.infos["origin"], Digest(row.infos["timeout"])
+        return row._replace(infos=LazyInfos(n_envs, lambda: list(map(_info_at, origins, range(n_envs))), None, digest))
 
 
 def _with_ends(transition: Transition) -> tuple[Transition, np.ndarray]:
@@ -77,8 +76,22 @@ def _with_ends(transition: Transition) -> tuple[Transition, np.ndarray]:
     The infos become two columns: whether each env met a time limit, and the infos of the whole step.
     """
     dones, timeouts = transition.dones.astype(bool), np.zeros(len(transition.dones), bool)
+    if (digest := digest_of(transition.infos)) and digest.reported and digest.waiting:
+        dones[digest.waiting.envs] = True
+        timeouts[digest.waiting.envs] = digest.waiting.timeouts
+        resetting = digest.reported.envs
+    else:
+        resetting = _read_phases(transition.infos, dones, timeouts)
+    origins = np.empty(len(dones), object)
+    origins.fill(transition.infos)
+    columns: Any = {"timeout": timeouts, "origin": origins}
+    return transition._replace(dones=dones, infos=columns), resetting
+
+
+def _read_phases(infos: Infos, dones: np.ndarray, timeouts: np.ndarray) -> np.ndarray:
+    """Set the flags of the envs that have ended, and return those that are being reset."""
     resetting = []
-    for env, info in eventful(transition.infos):
+    for env, info in eventful(infos):
         if (phase := info[PHASE]) == RESETTING:
             resetting.append(env)
         elif phase == TERMINATED:
@@ -87,10 +100,7 @@ def _with_ends(transition: Transition) -> tuple[Transition, np.ndarray]:
             dones[env] = timeouts[env] = True
         elif info.get(TIMEOUT):
             timeouts[env] = True
-    origins = np.empty(len(dones), object)
-    origins.fill(transition.infos)
-    columns: Any = {"timeout": timeouts, "origin": origins}
-    return transition._replace(dones=dones, infos=columns), np.array(resetting, int)
+    return np.array(resetting, int)
 
 
 def _written(cells: np.ndarray, values: np.ndarray, field: np.ndarray) -> np.ndarray:
