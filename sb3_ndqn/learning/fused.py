@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -13,12 +12,13 @@ from sb3_ndqn.learning.runner import Job, Report
 from sb3_ndqn.learning.targets import MARGIN
 from sb3_ndqn.learning.updates import Updates, interleaved
 from sb3_ndqn.native import engine as native
-from sb3_ndqn.native.batches import FlatBatches, draw, from_sample
+from sb3_ndqn.native.batches import FlatBatches, draw, draw_sequences
 from sb3_ndqn.native.inputs import NO_BACKGROUND
 from sb3_ndqn.native.records import FusedBatch, FusedRule
 from sb3_ndqn.networks.augment import draw_offsets
 from sb3_ndqn.replay.replay import Replay
-from sb3_ndqn.transition import Cells, Sample, Sequences
+from sb3_ndqn.replay.sequences import SequenceReplay
+from sb3_ndqn.transition import Cells
 
 _BYTES_DRAWN_TOGETHER = 2**21
 # The Objective's options that the kernel or the replay applies. Any other must be off, and off by default.
@@ -78,9 +78,9 @@ class FusedUpdates:
         self, engine: native.NativeEngine, replay: Replay, count: int, size: int, rng: np.random.Generator
     ) -> Iterator[Job]:
         rows, rule = engine.online.rows, self._rule_for(engine)
-        if engine.online.memory is not None:
+        if isinstance(replay, SequenceReplay):
             for _ in range(count):
-                yield from self._recurrent_jobs(engine, replay.draw(size, planar=True), rule, rng)
+                yield from self._recurrent_jobs(engine, replay, size, rule, rng)
             return
         together = self._most_together(engine, replay, size)
         for done in range(0, count, together):
@@ -100,16 +100,15 @@ class FusedUpdates:
                 yield partial(self._step, updates, batch, merged, cells)
 
     def _recurrent_jobs(
-        self, engine: native.NativeEngine, sample: Sample, rule: FusedRule, rng: np.random.Generator
+        self, engine: native.NativeEngine, replay: SequenceReplay, size: int, rule: FusedRule, rng: np.random.Generator
     ) -> list[Job]:
-        size, sequences = len(sample.actions), cast(Sequences, sample.sequences)
-        batch = from_sample(sample, size, engine.online)
+        (batch, cells, as_sample), sequences = draw_sequences(replay, size, engine.online)
         self._clock.lap("sample")
         if batch is None or (inputs := engine.inputs(sequences.observations, self._shift, rng)) is None:
-            return self._fallback.jobs_for(self._fallback.torch, sample, 1, rng)
-        draws = engine.online.network.draw(size, rng) if engine.online.takes_draws else ()
+            return self._fallback.jobs_for(self._fallback.torch, as_sample(), 1, rng)
+        draws = engine.online.network.draw(len(batch.actions), rng) if engine.online.takes_draws else ()
         update = partial(engine.recurrent_update, batch, rule, inputs.numpy(), sequences, draws)
-        return [partial(self._step, update, batch, 1, sample.cells)]
+        return [partial(self._step, update, batch, 1, cells)]
 
     def _most_together(self, engine: native.NativeEngine, replay: Replay, size: int) -> int:
         """Return how many updates may be drawn as one batch."""

@@ -166,7 +166,7 @@ class Learner:
             return self._ruled_out
         if self._native is None or not self._native.is_current():
             self._native = NativeEngine(self._policy)
-        lacking = self._native.lacking(shifts=bool(config.augment))
+        lacking = self._native.lacking(shifts=bool(config.augment), has_sequences=bool(config.recurrent))
         return lacking and f"the kernels lack {lacking}"
 
     def _follow_layers(self) -> None:

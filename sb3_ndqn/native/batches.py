@@ -15,7 +15,8 @@ from sb3_ndqn.networks.scales import INPUT_LIMIT
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.replay.replay import OwnReplay, Replay
 from sb3_ndqn.replay.samplers import PrioritizedSampler
-from sb3_ndqn.transition import Cells, Sample
+from sb3_ndqn.replay.sequences import SequenceReplay
+from sb3_ndqn.transition import Cells, Sample, Sequences
 
 _NO_WEIGHTS, _NO_MASKS, _NO_FLAGS = np.zeros(0, np.float32), np.zeros((0, 0), bool), np.zeros(0, bool)
 _NO_UNITS = np.zeros(0, np.float32), np.zeros(0, np.float32)
@@ -37,7 +38,22 @@ def draw(replay: Replay, count: int, network: CompiledNetwork) -> Drawn:
     if type(replay) is OwnReplay and replay.is_plain:
         return _draw_plain(replay, count, network)
     sample = replay.draw(count, planar=True)
-    return Drawn(from_sample(sample, count, network), sample.cells, lambda: sample)
+    return Drawn(_from_sample(sample, count, network), sample.cells, lambda: sample)
+
+
+def draw_sequences(replay: SequenceReplay, count: int, network: CompiledNetwork) -> tuple[Drawn, Sequences]:
+    """Draw for a recurrent network. It reads the sequences, so the batch may have no observations of its own."""
+    chosen = replay.choose(count, planar=True)
+    as_sample, count = partial(replay.sample_of, chosen), len(chosen.cells)
+    if replay.has_plain_returns:
+        whole, reals = _build_returns(replay, chosen.cells)
+        blank, weights = _blank_batch(count, 0), _NO_WEIGHTS if chosen.weights is None else chosen.weights
+        batch = _checked(
+            blank._replace(actions=whole[3], rewards=reals[0], discounts=reals[1], weights=weights), network
+        )
+    else:
+        batch = _from_sample(as_sample(), count, network)
+    return Drawn(batch, replay.place_of(chosen.cells), as_sample), chosen.sequences
 
 
 class FlatBatches:
@@ -81,18 +97,24 @@ def _return_rule(replay: OwnReplay) -> tuple[int, int, int, float, float, float]
     return buffer.newest_row, replay.actions.first, int(buffer.n_steps), float(buffer.gamma), float(scale), limit
 
 
+def _build_returns(replay: OwnReplay, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Use a kernel, as NumPy would take longer over these few numbers than the update does."""
+    whole, reals = np.empty((4, len(cells)), np.int64), np.empty((2, len(cells)), np.float32)
+    kernels("returns").build_returns(cells, *replay.buffer.columns(), _return_rule(replay), whole, reals)
+    return whole, reals
+
+
 def _draw_plain(replay: OwnReplay, count: int, network: CompiledNetwork) -> Drawn:
-    """Build the returns in a kernel, as NumPy would take longer over these few numbers than the update does."""
-    buffer, whole, reals = replay.buffer, np.empty((4, count), np.int64), np.empty((2, count), np.float32)
+    buffer = replay.buffer
     cells = buffer.choose(count)
-    kernels("returns").build_returns(cells, *buffer.columns(), _return_rule(replay), whole, reals)
+    whole, reals = _build_returns(replay, cells)
     obs, next_obs = buffer.read(whole[0], whole[1], whole[2], planar=True)
     weights = _NO_WEIGHTS if (given := buffer.sampler.weights(cells)) is None else np.array(given, np.float32).ravel()
     batch = _batch(network, obs, next_obs, whole[3], reals[0], reals[1], weights, _NO_MASKS, _NO_MASKS, _NO_FLAGS)
     return Drawn(batch, replay.place_of(cells), partial(replay.sample_at, cells))
 
 
-def from_sample(sample: Sample, count: int, network: CompiledNetwork) -> FusedBatch | None:
+def _from_sample(sample: Sample, count: int, network: CompiledNetwork) -> FusedBatch | None:
     actions = np.array(sample.actions.numpy(force=True), np.int64).ravel()
     columns = sample.rewards, sample.discounts, sample.dones
     rewards, discounts, dones = (np.array(column.numpy(force=True), np.float32).ravel() for column in columns)
@@ -108,10 +130,14 @@ def from_sample(sample: Sample, count: int, network: CompiledNetwork) -> FusedBa
 def _batch(
     network: CompiledNetwork, obs: object, next_obs: object, actions: np.ndarray, *rest: np.ndarray
 ) -> FusedBatch | None:
-    """Check the sizes and the actions, as the kernels check no index."""
     rows, next_rows, count = network.rows(obs), network.rows(next_obs), len(actions)
     if rows is None or next_rows is None or not len(rows) == len(next_rows) == count:
         return None
     batch = FusedBatch._make((rows, next_rows, actions, *rest, np.empty(count, np.float32), np.zeros(3)))
-    is_legal = not np.count_nonzero(actions.view(np.uint64) >= network.actions)
+    return _checked(batch, network)
+
+
+def _checked(batch: FusedBatch, network: CompiledNetwork) -> FusedBatch | None:
+    """Check the actions and the weights, as the kernels check no index."""
+    count, is_legal = len(batch.actions), not np.count_nonzero(batch.actions.view(np.uint64) >= network.actions)
     return batch if is_legal and len(batch.weights) in (0, count, count * network.heads) else None

@@ -39,12 +39,14 @@ class NativeEngine:
         """Say whether the policy's networks still have the structure that this engine was made for."""
         return self.online.watch.follows(q_net_of(self._policy)) and self.target.watch.follows(target_of(self._policy))
 
-    def lacking(self, shifts: bool) -> str | None:
+    def lacking(self, shifts: bool, has_sequences: bool) -> str | None:
         """Name what keeps the kernels from computing the updates that torch would."""
         if lacking := self.online.lacking or self.target.lacking:
             return lacking
         if self.online.shape != self.target.shape:
             return "a target network of another shape"
+        if has_sequences != (self.online.memory is not None):
+            return "a network that does not fit recurrent"
         if shifts and not self.online.rows.are_images:
             return "augment of other inputs than uint8 images"
         if shifts and self.online.network.inputs.centering is not None:  # they would shift the background too
@@ -107,7 +109,7 @@ class NativeEngine:
         self, batch: FusedBatch, rule: FusedRule, rows: np.ndarray, sequences: Sequences, draws: Sequence[Draws]
     ) -> None:
         """Take one update of a recurrent network, which reads the `rows` of the sequences. This needs `can_fuse`."""
-        now, after, size = sequences.now.numpy(), sequences.after.numpy(), len(batch.actions)
+        now, after, size = np.asarray(sequences.now), np.asarray(sequences.after), len(batch.actions)
         arguments = rows, *_runs(sequences)
         memory, target_memory = self.online.remember(*arguments, learns=True), self.target.remember(*arguments)
         features, target_features = memory.results.rows(len(rows)), target_memory.results.rows(len(rows))
@@ -167,4 +169,4 @@ def _having_chosen(rule: FusedRule) -> FusedRule:
 
 def _runs(sequences: Sequences) -> tuple[np.ndarray, np.ndarray]:
     """Return each observation's step within its run, and the states before the runs."""
-    return sequences.places.numpy() // len(sequences.states), sequences.states.numpy()
+    return np.asarray(sequences.places) // len(sequences.states), np.asarray(sequences.states)

@@ -1,6 +1,7 @@
 """One torch network, as the kernels run it."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 import torch as th
@@ -67,11 +68,12 @@ class CompiledNetwork:
         self.rows = RowMaker(inputs, has_convs=(self.memory or self.program).first.convs is not None)
         self.value_units = None if network.value_scale is None else network.value_scale.moments.numpy()
 
-    @property
+    @cached_property
     def shape(self) -> tuple[object, ...]:
         """All that an online and a target network must have alike."""
         head, first = self.network.head, self.program.first
-        return self.rows.width, first.outputs.width, self.actions, self.heads, first.noise_width, type(head)
+        widths = self.rows.width, first.input_width, first.outputs.width, first.noise_width
+        return *widths, self.actions, self.heads, type(head), head.size
 
     def draw_for_acting(self, rows: int, rng: Random | None) -> Draws:
         """Draw what the network itself would, as arrays."""

@@ -1,6 +1,6 @@
 """Batches made of runs of consecutive steps, for a recurrent network: "Recurrent Experience Replay" (R2D2, 2019)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -26,6 +26,14 @@ class Runs(NamedTuple):
     now: np.ndarray  # [B], the observation of each step that is learnt from
     after: np.ndarray  # [B], the one n steps later, or the last of its run
     longest: int
+
+
+class Chosen(NamedTuple):
+    """A batch of sequences, before its returns are built."""
+
+    cells: np.ndarray  # [B], of the steps that are learnt from
+    weights: np.ndarray | None  # [B]
+    sequences: Sequences  # with arrays in place of tensors
 
 
 def cut_into_runs(ends: np.ndarray, learnt: slice, n_steps: int) -> Runs:
@@ -55,7 +63,15 @@ class SequenceReplay(OwnReplay):
         super().__init__(buffer, config, actions, normalizer)
         self._length, self._burn_in = config.recurrent["length"], config.recurrent["burn_in"]  # type: ignore[index]
 
+    @property
+    def has_plain_returns(self) -> bool:
+        """Whether the stored steps are all that a sample's rewards and discounts need, and it has no masks."""
+        return not self.normalizer and self.buffer.notes.keys() == {"states"}
+
     def draw(self, count: int, planar: bool = False) -> Sample:
+        return self.sample_of(self.choose(count, planar))
+
+    def choose(self, count: int, planar: bool) -> Chosen:
         buffer, learnt = self.buffer, slice(self._burn_in, self._burn_in + self._length)
         _require_steps(buffer)
         starts = buffer.choose(-(-count // self._length))
@@ -63,11 +79,16 @@ class SequenceReplay(OwnReplay):
         rows = (start_rows + np.arange(-self._burn_in, self._length + buffer.n_steps - 1)) % buffer.size()
         cells = rows * buffer.n_envs + envs
         runs = cut_into_runs(buffer.table["ends"][rows, envs] | (rows == buffer.newest_row), learnt, buffer.n_steps)
-        sample = self.sample_at(cells[:, learnt].ravel())
         if (weights := buffer.sampler.weights(starts)) is not None:
-            column = np.asarray(weights, np.float32).repeat(self._length)[:, None]
-            sample = sample._replace(weights=buffer.to_device(column))
-        return sample._replace(sequences=self._sequences(cells.ravel(), runs))
+            weights = np.asarray(weights, np.float32).repeat(self._length)
+        return Chosen(cells[:, learnt].ravel(), weights, self._sequences(cells.ravel(), runs, planar))
+
+    def sample_of(self, chosen: Chosen) -> Sample:
+        sample, to_device = self.sample_at(chosen.cells), self.buffer.to_device
+        if chosen.weights is not None:
+            sample = sample._replace(weights=to_device(chosen.weights[:, None]))
+        observations, longest, *arrays = cast(Any, chosen.sequences)
+        return sample._replace(sequences=Sequences(to_device(observations), longest, *map(to_device, arrays)))
 
     def reprioritise(self, cells: Cells, errors: np.ndarray) -> None:
         """Each step takes the priority of the sequence that it was last in, and may begin the next."""
@@ -75,15 +96,14 @@ class SequenceReplay(OwnReplay):
         mix = _SHARE_OF_LARGEST * by_sequence.max(axis=1) + (1 - _SHARE_OF_LARGEST) * by_sequence.mean(axis=1)
         super().reprioritise(cells, mix.repeat(self._length))
 
-    def _sequences(self, cells: np.ndarray, runs: Runs) -> Sequences:
+    def _sequences(self, cells: np.ndarray, runs: Runs, planar: bool) -> Sequences:
         buffer = self.buffer
         rows, envs = np.divmod(cells[runs.steps], buffer.n_envs)
-        obs, next_obs = buffer.read(rows, rows, envs, planar=False, env=self.normalizer)
+        obs, next_obs = buffer.read(rows, rows, envs, planar, self.normalizer)
         for key, part in by_key(obs).items():
             part[runs.is_next] = by_key(next_obs)[key][runs.is_next]
         states = buffer.table.at("states", *np.divmod(cells[runs.first], buffer.n_envs)).astype(np.float32)
-        arrays = map(buffer.to_device, (states, runs.places, runs.now, runs.after))
-        return Sequences(buffer.to_device(obs), runs.longest, *arrays)
+        return Sequences._make((obs, runs.longest, states, runs.places, runs.now, runs.after))
 
 
 def _require_steps(buffer: ReplayBuffer) -> None:

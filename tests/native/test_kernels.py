@@ -269,7 +269,8 @@ def test_heads_noise_ensembles_and_memory_agree_with_torch_in_any_combination(se
         models = twins(lambda: SpritesEnv((4, 24, 24), spaces.Discrete(4), 0.02), options)
     else:
         space = pick(rng, [spaces.Box(-2, 2, (pick(rng, SIZES),)), spaces.Dict(a=spaces.Discrete(3), b=VECTOR)])
-        models = twins(lambda: Masked(NoiseEnv(space, spaces.Discrete(3 + 7 * (seed % 3)))), options)
+        wrap = pick(rng, [gym.Wrapper, Masked])
+        models = twins(lambda: wrap(NoiseEnv(space, spaces.Discrete(3 + 7 * (seed % 3)))), options)
     assert_twins_agree(*models)
 
 
