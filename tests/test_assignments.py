@@ -63,7 +63,7 @@ REFUSED = {
     "average_weights": 10,
 }
 NEED_ANOTHER_RUN = {"augment", "imitation", "wait_for_rewards", "actors"}
-BASE = {"learning_rate": 0.1, "exploration_fraction": 0.9}
+BASE = {"learning_rate": 0.03, "exploration_fraction": 0.9}
 
 
 def test_every_option_is_covered():
