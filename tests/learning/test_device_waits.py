@@ -9,6 +9,7 @@ from stable_baselines3.common.callbacks import ConvertCallback
 from torch.overrides import TorchFunctionMode
 
 from sb3_ndqn.learning.runner import Runner
+from sb3_ndqn.networks.network import Draws
 from tests.helpers import small_model, weights
 from tests.masked_envs import MethodMaskEnv
 
@@ -34,9 +35,10 @@ class Copies(TorchFunctionMode):
 
 
 def test_every_copy_to_the_device_is_queued(monkeypatch):
-    model = small_model(env=MethodMaskEnv(), prioritized=True, **EVERYTHING).learn(12)
+    model = small_model(env=MethodMaskEnv(), prioritized=True, backend="torch", **EVERYTHING).learn(12)
     model.replay_buffer.device = CUDA
-    monkeypatch.setattr(type(model.q_net), "device", CUDA)
+    as_tensors = Draws.as_tensors  # it is given the sample's device, which here stays the CPU
+    monkeypatch.setattr(Draws, "as_tensors", lambda draws, _device: as_tensors(draws, CUDA))
     with Copies() as copies:
         model.train(1, 8)
     assert copies.queued == [True] * 15  # six fields, the weights, two masks, and noise and fractions for three passes
