@@ -3,7 +3,7 @@
 import numpy as np
 
 from sb3_ndqn.native.kernels.calls import call_loss
-from sb3_ndqn.native.kernels.compiling import kernel
+from sb3_ndqn.native.kernels.compiling import inlined, kernel
 from sb3_ndqn.native.kernels.rows import clear, padded
 from sb3_ndqn.native.kernels.simd import floats
 from sb3_ndqn.native.records import FusedBatch, FusedRule
@@ -137,7 +137,7 @@ def loss_gradient(
         batch.priorities[row] = priorities / max(learners, 1)
 
 
-@kernel
+@inlined  # a call would copy the batch's 80 words for each row
 def _learn(
     online: np.record,
     target: np.record,
