@@ -39,7 +39,7 @@ OPTIONS = {
     "iqn": {"head": "iqn"},
     "layer norm": {"torso": SMALL | {"norm": "layer", "activation": "prelu", "init": "orthogonal"}},
     "spectral impala": {"torso": {"kind": "impala", "width": 0.1, "norm": "spectral"}},
-    "ensemble": {"ensemble": {"heads": 3, "prior_scale": 1}},
+    "ensemble": {"ensemble": {"heads": 3, "prior_scale": 0.1}},  # a larger one decides most choices
     "counts": {"bonus": "counts"},
     "e_values": {"bonus": "e_values"},
     "lll": {"exploration": {"kind": "lll", "temperature": 100, "final_temperature": 50}},  # enough to outweigh Q
@@ -96,7 +96,7 @@ def learnt_q_values(*names, **changes):
     for parameter in model.q_net_target.parameters():
         parameter.data.add_(th.randn(parameter.shape, generator=generator), alpha=0.2)
     untrained = model.q_values(FRAMES)
-    trained = model.learn(20).q_values(FRAMES)
+    trained = model.learn(28).q_values(FRAMES)
     assert np.isfinite(trained).all()
     assert not np.array_equal(trained, untrained)
     return trained
