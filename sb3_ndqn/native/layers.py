@@ -68,7 +68,7 @@ class Layers:
     def norm(self, layer: Any, x: Activations) -> Activations:
         require(layer.weight is not None and layer.weight.ndim == 1, "this LayerNorm")
         kept = {"other": span(self._arena.rows(x.width, x.repeats)), "d_other": span(self._arena.new(len(x.values)))}
-        return self._append_alike("norm", x, eps=layer.eps, **kept, **self._arena.weights(layer, x.width))
+        return self._append_alike("norm", x, None, eps=layer.eps, **kept, **self._arena.weights(layer, x.width))
 
     def relu(self, _: object, x: Activations) -> Activations:
         require(self.entries[-1]["y"] == span(x.values), "a ReLU after the streams have parted")

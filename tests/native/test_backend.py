@@ -295,8 +295,9 @@ def test_dense_images_stay_with_the_kernels(extra_loss, monkeypatch):
     assert not th.equal(weights(model.learn(20)), before)
 
 
-def test_a_nan_reaches_the_loss():
-    model = small_model(backend="native").learn(20)
+@pytest.mark.parametrize("options", [{}, {"head": "c51"}, {"head": "qr", "noisy": True}, {"recurrent": True}], ids=str)
+def test_a_nan_reaches_the_loss(options):
+    model = small_model(backend="native", **options).learn(20)
     model.q_net.q_net.value[0].weight.data[0, 0] = th.nan
     with pytest.raises(ValueError, match="diverged"):
         model.learn(20, reset_num_timesteps=False)

@@ -274,7 +274,11 @@ def test_heads_noise_ensembles_and_memory_agree_with_torch_in_any_combination(se
     assert_twins_agree(*models)
 
 
-@pytest.mark.parametrize("options", [{}, {"extra_loss": spread}], ids=["fused", "general"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"extra_loss": spread}, {"head": "c51", "noisy": True, "recurrent": {"size": 8, "length": 2, "burn_in": 2}}],
+    ids=["fused", "general", "stated"],
+)
 @pytest.mark.parametrize("space", ["vector", "image"])
 def test_results_do_not_depend_on_the_number_of_threads(space, options, monkeypatch):
     monkeypatch.setattr(team, "_WORTH_A_THREAD", 0)

@@ -10,7 +10,7 @@ _PER_DOUBLING = np.float32(1 / np.log(2))
 _ROUNDER = np.float32(1.5 * 2**23)  # a sum with it has the nearest whole number in its lowest bits
 _LOG_2 = np.float32(355 / 512)  # so short that its multiples are exact
 _REST_OF_LOG_2 = np.float32(np.log(2) - 355 / 512)
-_SERIES = tuple(np.float32([1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2]))
+_SERIES = tuple(np.float32(1 / factorial) for factorial in (720, 120, 24, 6, 2))
 
 
 @kernel

@@ -51,7 +51,7 @@ def backward(
 @entry_point
 def set_loss_gradient(layers: Table, target_layers: Table, batch: FusedBatch, rule: FusedRule) -> None:
     """Do the part of `fused_updates` that lies between `forward` and `backward`."""
-    loss_gradient(layers[-1], target_layers[-1], batch, rule, np.int64(0), len(batch.actions))
+    loss_gradient(layers[-1], target_layers[-1], batch, rule, 0, len(batch.actions))
 
 
 @entry_point
