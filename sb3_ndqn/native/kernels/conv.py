@@ -98,9 +98,9 @@ def _list_links(before: np.record, conv: np.record, links: np.ndarray, first: in
         for site in sites_of(before, row):
             link = site * fan_pitch
             while fan[np.uint64(link)] >= 0:
-                out_site, tap = fan[np.uint64(link)], np.uint64(fan[np.uint64(link + 1)])
-                at = links[tap]
-                links[tap] = at + 1
+                out_site, slot = fan[np.uint64(link)], np.uint64(fan[np.uint64(link + 1)])
+                at = links[slot]
+                links[slot] = at + 1
                 links[np.uint64(at)] = (inputs + site) * in_width
                 links[np.uint64(at + room)] = (outputs + out_site) * width
                 touched[np.uint64(row * out_sites + out_site)] = flag

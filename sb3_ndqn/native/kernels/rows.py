@@ -1,7 +1,7 @@
 """The few operations that all layers are made of.
 
-Most numbers that a layer reads are 0, after a ReLU or away from what moves. So each takes a word of `bits`, which marks
-up to 64 rows of a `matrix`, and skips the others. Row k starts at `first + k * pitch`, and `width` is a multiple of 16.
+Most numbers that a layer reads after a ReLU are 0. So `combine` takes a word of `bits`, which marks up to 64 rows of a
+`matrix`, and skips the others. Row k starts at `first + k * pitch`, and `width` is a multiple of 16.
 """
 
 import numpy as np
