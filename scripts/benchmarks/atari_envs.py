@@ -21,11 +21,13 @@ def standard_atari(env_id: str, n_envs: int = 1) -> VecEnv:
     return VecFrameStack(make_atari_env(env_id, n_envs, seed=0), 4)
 
 
-def native_atari(env_id: str, n_envs: int = 1) -> VecEnv:
-    return NativeAtariVecEnv(env_id, n_envs, seed=0, frame_stack=4)
+def native_atari(env_id: str, n_envs: int = 1, **settings: Any) -> VecEnv:
+    return NativeAtariVecEnv(env_id, n_envs, seed=0, frame_stack=4, **settings)
 
 
 def pong_entry_model(**changes: Any) -> NDQN:
     entry = YAML(typ="safe").load(ROOT / "hyperparams/ndqn.yml")[PONG]
     settings = {key: value for key, value in entry.items() if key not in _KEYS_OF_THE_ZOO}
-    return NDQN(env=native_atari(PONG, entry["n_envs"]), **settings | changes)
+    settings |= changes
+    sharing = {"parallel_batch": settings["batch_size"]} if settings["parallel"] else {}
+    return NDQN(env=native_atari(PONG, entry["n_envs"], **sharing), **settings)
