@@ -1,6 +1,5 @@
 """Training statistics, kept on the device until someone reads them."""
 
-import math
 from copy import copy
 from operator import add
 
@@ -9,6 +8,8 @@ from torch import Tensor
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.networks.scales import RAW, Units
+
+_LARGEST_LOSS = th.finfo(th.float32).max  # beyond it torch's loss is infinite, while the kernels add up in float64
 
 
 class DivergenceError(ValueError):
@@ -47,7 +48,7 @@ class Metrics:
             return {}
         loss, max_q, td_error = [total / self._updates for total in self._totals]
         max_q, td_error = units.values(max_q), td_error * units.deviation
-        if not math.isfinite(loss):
+        if not abs(loss) <= _LARGEST_LOSS:
             raise DivergenceError(
                 f"Training diverged: the loss is {loss} (mean max Q {max_q:.3g}, TD error {td_error:.3g}). "
                 "Lower learning_rate, use loss='huber', or scale the rewards and observations down."
@@ -58,7 +59,8 @@ class Metrics:
 
     def require_finite(self) -> None:
         """Raise as `take` would, but leave the means for it."""
-        if not math.isfinite(self.state_dict()["totals"][0]):
+        state = self.state_dict()
+        if not abs(state["totals"][0]) <= _LARGEST_LOSS * state["updates"]:
             self.take()
 
     def state_dict(self) -> StateDict:

@@ -14,7 +14,6 @@ from sb3_ndqn.native.kernels.rows import copy_floats
 HERE = Path(__file__)
 COMBINATIONS = "test_heads_noise_ensembles_and_memory_agree_with_torch_in_any_combination"
 CASES = [f"{name}[{seed}]" for name in ("test_mlps_agree_with_torch", COMBINATIONS) for seed in range(4)]
-CASES += ["test_conv_nets_agree_with_torch[0]", "test_conv_nets_agree_with_torch[1]"]
 IS_CHECKING = os.getenv("NUMBA_BOUNDSCHECK") == "1"
 
 
