@@ -79,6 +79,7 @@ class NativeEngine:
         self._pieces = self.adam.table(self._policy.optimizer)  # which points each `.grad` at our memory
         loss.backward()
         workspace, inputs, outputs = self._pass
+        del self._pass  # a tensor within autograd's graph would keep the model from being copied
         workspace.outputs.gradient_rows(len(inputs))[:] = outputs.grad
         self.online.program.backward(workspace, len(inputs))
         if self.online.memory is not None:

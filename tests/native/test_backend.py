@@ -266,8 +266,9 @@ def test_several_threads_may_predict_at_once():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(cloudpickle.dumps(model))])
-def test_a_copy_trains_its_own_weights(duplicate):
-    model = small_model().learn(30)
+@pytest.mark.parametrize("options", [{}, {"recurrent": True, "extra_loss": no_loss}], ids=["fused", "recurrent"])
+def test_a_copy_trains_its_own_weights(duplicate, options):
+    model = small_model(**options).learn(30)
     before, twin = weights(model), duplicate(model)
     twin.learn(20, reset_num_timesteps=False)
     assert th.equal(weights(model), before) and not th.equal(weights(twin), before)
