@@ -50,7 +50,7 @@ class PlainSteps:
         if has_news:
             progress.note_games(infos, dones)
             run.health.see_step(infos, progress.steps, run.warm_up, progress.epsilon, progress.call.end, run.env)
-        progress.obs = obs
+        progress.obs = progress.raw_obs = obs
         progress.call.remaining = 1.0 - progress.steps / progress.call.end
         run.advance()
 

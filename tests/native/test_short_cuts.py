@@ -47,6 +47,7 @@ def test_a_run_is_the_same_without_the_short_cuts(n_envs, callback, options, mon
     general = train()
     assert sum(stored) > 150 / n_envs and th.equal(weights(quick), weights(general))
     assert all(map(np.array_equal, quick.replay_buffer.flat_memory(), general.replay_buffer.flat_memory()))
+    assert np.array_equal(quick._last_original_obs, general._last_original_obs)
     assert [game["r"] for game in quick.ep_info_buffer] == [game["r"] for game in general.ep_info_buffer]
     assert quick.training_run.health.state_dict() == general.training_run.health.state_dict()
 
