@@ -17,6 +17,7 @@ UV_RUN = [find_uv_bin(), "run", "--no-sync", "--offline", "--python", sys.execut
 SCENARIOS = dict.fromkeys(["on_a_private_ray", "losses_on_two_nodes"], "tests.distributed.scenarios")
 SCENARIOS |= dict.fromkeys(["killed_learner", "losses_on_a_cluster"], "tests.distributed.actor_scenarios")
 SCENARIOS["commands_of_the_manual"] = "tests.distributed.manual_scenario"
+ON_THE_KERNELS = {"losses_on_a_cluster", "commands_of_the_manual"}
 
 
 @pytest.fixture
@@ -36,6 +37,8 @@ def project(tmp_path, monkeypatch):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_on_ray(scenario, project, monkeypatch):
     monkeypatch.setenv("RAY_worker_niceness", "0")  # at Ray's low default priority, other tests starve its workers
+    if scenario not in ON_THE_KERNELS:
+        monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # or each of its many processes would compile or load them
     can_isolate = shutil.which("unshare") and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
     command = [*(ISOLATED if can_isolate else ()), *UV_RUN, "--project", project.parent]
     command += [sys.executable, "-m", SCENARIOS[scenario], scenario, project]
