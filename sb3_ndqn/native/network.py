@@ -12,11 +12,14 @@ from sb3_ndqn.native.inputs import RowMaker
 from sb3_ndqn.native.program import Program
 from sb3_ndqn.native.support import UnsupportedError, can_compile, require, require_stock
 from sb3_ndqn.native.workspace import Workspace
-from sb3_ndqn.networks.heads import HEADS
+from sb3_ndqn.networks.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead
 from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random, as_network
 from sb3_ndqn.networks.noisy import draw_noise
 from sb3_ndqn.networks.operations import Operations
 from sb3_ndqn.networks.watch import Watch
+
+# Those whose Q-values and loss have kernels. Any other head runs in torch above the compiled layers.
+_COMPILED_HEADS = {Head, CategoricalHead, QuantileHead, ImplicitQuantileHead}
 
 
 class CompiledNetwork:
@@ -51,7 +54,7 @@ class CompiledNetwork:
             operations, compiled = Operations(shares_noise), self.memory.first.parameters
             features = operations.add("features", layer=self.memory.first.results.width)
             outputs = network.state_from_features(operations, features)
-        self.knows_head = type(head) in HEADS.values()  # so that the program ends in Q-values
+        self.knows_head = type(head) in _COMPILED_HEADS  # so that the program ends in Q-values
         if self.knows_head:
             head.state_operations(operations, outputs)
         quantiles = 1 if network.embedding is None else head.acting_quantiles  # type: ignore[attr-defined]

@@ -76,7 +76,7 @@ class Head:
         """Warn if the outputs cannot express the returns."""
 
     def state_operations(self, operations: Operations, outputs: str) -> str:
-        """State `q_values` to the kernels, which then also know the loss. Only the built-in heads are asked."""
+        """State `q_values` to the kernels, which then also know the loss. Only heads that have kernels are asked."""
         return outputs
 
 

@@ -17,6 +17,7 @@ from sb3_ndqn import NDQN
 from sb3_ndqn.config.options import DEFAULT
 from sb3_ndqn.learning import fused
 from sb3_ndqn.native import engine
+from sb3_ndqn.networks.heads import HEADS, Head
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from tests.extensions import TwoHotHead
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, python, small_model, weights
@@ -317,3 +318,14 @@ print(small.item(), type(shrink._cache).__name__)
 """
     result = python("-c", code, cwd=tmp_path)
     assert result.stdout.split() == ["3", "NullCache"] and "is compiling its kernels" in result.stderr
+
+
+def test_a_new_built_in_head_keeps_its_own_loss(monkeypatch):
+    class Still(Head):
+        def loss(self, taken, target, td_loss):
+            return taken * 0, taken.detach()
+
+    monkeypatch.setitem(HEADS, "scalar", Still)
+    model = small_model(backend="native")
+    before = weights(model)
+    assert th.equal(weights(model.learn(20)), before) and model._n_updates > 0
