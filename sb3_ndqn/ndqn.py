@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, ClassVar, Self, SupportsFloat, cast
 
@@ -195,7 +196,8 @@ class NDQN(OffPolicyAlgorithm):
         self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
         self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
         self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
-        self._setup_lr_schedule()
+        run.schedules.set_up = methodcaller("_setup_lr_schedule")
+        attributes.set_up_rates(self)
         online.warn_of_odd_syncs(run)
 
     def _setup_lr_schedule(self) -> None:
@@ -204,6 +206,7 @@ class NDQN(OffPolicyAlgorithm):
     def _require_trainable(self) -> None:
         """Refuse what only training minds. A model that is loaded to predict need not pass this."""
         self.training_run.require_trainable(self.policy)
+        self.training_run.require_fit_envs()
         require_fit_for_actors(self.training_run, self._has_own_choice() or not is_stock(self, _STOCK_SAMPLE_ACTION))
 
     @staticmethod
@@ -469,10 +472,8 @@ class NDQN(OffPolicyAlgorithm):
         """
         observation = self.training_run.ready_to_predict(observation)
         epsilon = None if deterministic else self.exploration_rate
-        is_overridden = chooses_own_actions(self.policy)
-        return self.training_run.predictor.predict(
-            observation, state, episode_start, action_masks, epsilon, is_overridden
-        )
+        is_own = chooses_own_actions(self.policy)
+        return self.training_run.predictor.predict(observation, state, episode_start, action_masks, epsilon, is_own)
 
     def q_values(
         self, observation: Observation, state: State = None, episode_start: np.ndarray | None = None

@@ -1,5 +1,7 @@
 """An option that is set on a built model is checked, and then applies or is refused."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch as th
@@ -207,3 +209,51 @@ def test_a_model_that_is_set_up_again_still_lacks_the_code_that_it_was_loaded_wi
     model._setup_model()
     with pytest.raises(ValueError, match="extra_loss"):
         model.learn(16)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: model.munchausen.__setitem__("tau", 0.1),
+        lambda model: model.munchausen.update(tau=0.1),
+        lambda model: model.head.pop("kind"),
+        lambda model: model.torso["layers"].append(4),
+        lambda model: copy.deepcopy(model.munchausen).clear(),
+    ],
+)
+def test_an_edit_in_place_is_refused(edit):
+    model = small_model(munchausen=True, torso={"kind": "mlp", "layers": [4]})
+    with pytest.raises(TypeError, match="cannot be edited in place"):
+        edit(model)
+    assert (model.munchausen["tau"], model.head, model.torso["layers"]) == (0.03, {"kind": "scalar"}, [4])
+
+
+def test_one_setting_of_a_group_can_be_assigned_and_is_saved_as_plain_data(tmp_path):
+    torso = {"kind": "mlp", "layers": [4]}
+    model = small_model(munchausen=True, torso=torso)
+    model.munchausen |= {"tau": 0.5}
+    model.torso |= {"layers": [4]}
+    expected = weights(small_model(munchausen={"tau": 0.5}, torso=torso).learn(24))
+    assert th.equal(weights(model.learn(24)), expected)
+    model.save(tmp_path / "model")
+    loaded = NDQN.load(tmp_path / "model")
+    assert (loaded.munchausen["tau"], loaded.torso) == (0.5, torso)
+
+
+class HalvesItsSchedule(NDQN):
+    def _setup_lr_schedule(self):
+        self.lr_schedule = lambda left, rate=self.learning_rate: rate / 2
+
+
+class HalvesItsRate(NDQN):
+    def _setup_lr_schedule(self):
+        self.learning_rate /= 2
+        super()._setup_lr_schedule()
+
+
+@pytest.mark.parametrize("algorithm", [HalvesItsSchedule, HalvesItsRate])
+def test_an_assigned_learning_rate_goes_through_a_subclass_as_the_argument_does(algorithm):
+    model = small_model(algorithm=algorithm, learning_rate=0.5)
+    assert model.learn(16).policy.optimizer.param_groups[0]["lr"] == 0.25
+    model.learning_rate = 0.25
+    assert model.learn(16).policy.optimizer.param_groups[0]["lr"] == 0.125

@@ -1,13 +1,15 @@
 """Observations, states and spaces that would give a wrong action or ruin a run."""
 
 from inspect import signature
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback
@@ -167,3 +169,27 @@ def test_an_envs_error_keeps_its_type_and_is_told_from_a_callbacks():
         with pytest.raises(kind) as caught:
             small_model(env=env, **TINY).learn(8, callback)
         assert came_from_env(caught.value) == is_the_envs
+
+
+@pytest.mark.parametrize("algorithm", [NDQN, DQN])
+def test_only_a_model_that_was_trained_on_fractions_takes_them_for_whole_numbers(algorithm, tmp_path):
+    space, fractions = spaces.Box(0, 9, (3,), np.int64), np.full(3, 0.5)
+
+    def trained_and_loaded(env):
+        model = small_model(space, algorithm, env).learn(4)
+        model.save(tmp_path / "model")
+        return [model] * (algorithm is NDQN) + [NDQN.load(tmp_path / "model")]
+
+    for model in trained_and_loaded(NoiseEnv(space)):
+        with pytest.raises(ValueError, match="whole numbers, unscaled"):
+            model.predict(fractions)
+    for model in trained_and_loaded(VecNormalize(DummyVecEnv([lambda: NoiseEnv(space)]))):
+        assert model.predict(fractions)[0] in model.action_space
+
+
+def test_no_transition_spans_a_step_that_ctrl_c_broke_off():
+    model = NDQN("MlpPolicy", DummyVecEnv([Counts, Counts]), seed=0, **TINY).learn(2)
+    with patch.object(model.env.envs[1], "step", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        model.learn(2, reset_num_timesteps=False)
+    sample = model.learn(8, reset_num_timesteps=False).replay_buffer.sample(200)
+    assert (sample.next_observations - sample.observations == 1).all()

@@ -13,8 +13,10 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.options import CHANGES, OPTIONS, Config, shape_of
+from sb3_ndqn.config.read_only import plain, read_only
 from sb3_ndqn.config.values import OR_OFF, Range, check
 from sb3_ndqn.networks.torch_private import uncompiled
+from sb3_ndqn.overrides import replaced
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
 from sb3_ndqn.run.pacer import OF_THE_DECAY
 from sb3_ndqn.run.run import Run
@@ -65,7 +67,7 @@ def for_zip(model: Model) -> Settings:
     online = copy(run.progress)
     online.call = online.online
     counters = {name: each.read(online) for name, each in views_of(type(model)).items() if name != "_logger"}
-    return vars(model) | counters | {"_parts": run.saved_state()}
+    return {name: plain(value) for name, value in vars(model).items()} | counters | {"_parts": run.saved_state()}
 
 
 def take_up_counters(model: Model) -> None:
@@ -84,15 +86,23 @@ def configure(model: Model, config: Config, assigned: Collection[str] = ()) -> N
     """Give the model's Run another Config, and show its values as the model's attributes."""
     run = model.training_run
     run.configure(config, assigned)
-    vars(model).update(vars(config), **run.schedules.by_name)
+    vars(model).update(read_only(vars(config)), **run.schedules.by_name)
 
 
-def set_by_user(model: Model, changes: Settings) -> None:
-    """Make these values the user's own settings."""
+def set_by_user(model: Model, config: Config, names: Collection[str]) -> None:
+    """Follow a Config in which the options of these names are the user's own settings."""
     run = model.training_run
-    configure(model, run.choices.leave_to_user(run.config.changed(**changes), changes), assigned=changes)
-    for name in changes:
+    configure(model, run.choices.leave_to_user(config, names), assigned=names)
+    for name in names:
         run.withheld.pop(name, None)
+
+
+def set_up_rates(model: Model) -> None:
+    """Call `_setup_lr_schedule`, which a subclass may override, unless it is what has assigned `learning_rate`."""
+    schedules = model.training_run.schedules
+    if (set_up := schedules.set_up) is not None:
+        with replaced(schedules, "set_up", None):
+            set_up(model)
 
 
 def read_again(model: Model, names: Collection[str] = OPTIONS) -> None:
@@ -150,12 +160,15 @@ class _Assignment:
 
 def _assign_option(model: Model, name: str, value: object) -> None:
     run = model.training_run
-    value = check(OPTIONS[name], name, value)
+    value = check(OPTIONS[name], name, plain(value))
     _refuse_if_fixed(run, name, value)
-    run.check(run.config.changed(**{name: value}), name)
+    config = run.config.with_checked({name: value})
+    run.check(config, name)
     if name in OF_THE_DECAY and run.config.exploration["kind"] == "epsilon":
         _require_no_epsilon(run, name)
-    set_by_user(model, {name: value})
+    set_by_user(model, config, {name})
+    if name == "learning_rate":
+        set_up_rates(model)
 
 
 def _refuse_if_fixed(run: Run, name: str, value: object) -> None:
@@ -197,7 +210,7 @@ def _assign_rates(model: Model, name: str, schedule: Schedule) -> None:
     """Code for SB3 sets `lr_schedule` itself. Neither "auto" nor a later load may then replace it."""
     run = model.training_run
     if run.choices.is_auto or isinstance(run.config.learning_rate, tuple) or "learning_rate" in run.withheld:
-        set_by_user(model, {"learning_rate": schedule})
+        set_by_user(model, run.config.changed(learning_rate=schedule), {"learning_rate"})
     run.schedules.assign(name, schedule)
     vars(model)[name] = schedule
 

@@ -71,7 +71,7 @@ class Choices:
         hiding = (self.chosen.keys() - names) & {_HIDDEN_BY.get(name) for name in names}
         self.chosen = {name: value for name, value in self.chosen.items() if name not in {*names, *hiding}}
         self.given |= set(names)
-        return config.changed(**{name: DEFAULTS[name] for name in hiding})
+        return config.changed(**{name: DEFAULTS[name] for name in hiding}) if hiding else config
 
     def state_dict(self) -> StateDict:
         given = sorted(self.given)

@@ -40,7 +40,7 @@ def set_up(
     require_finite("observation", progress.obs, progress.steps)
     progress.call.end = end
     if total > 0:
-        progress.call.remaining = 1.0 - progress.steps / end
+        progress.note_remaining()
         progress.epsilon = run.pacer.epsilon(run.config, progress.steps)
     prepare_evaluations(run, ready)
     run.learner.choose_backend()

@@ -1,7 +1,7 @@
 """The length of a run, its schedules, and when its updates must wait."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,6 +50,7 @@ class Schedules:
     def __init__(self, config: Config, progress: Progress) -> None:
         self.by_name: dict[str, Schedule] = {}
         self.assigned: dict[str, Schedule] = {}
+        self.set_up: Callable[[object], None] | None = None  # has a model make its `lr_schedule`, as a subclass may
         self._progress = progress
         self.derive(config, {"learning_rate", *OF_THE_DECAY})
 

@@ -51,7 +51,7 @@ class PlainSteps:
             progress.note_games(infos, dones)
             run.health.see_step(infos, progress.steps, run.warm_up, progress.epsilon, progress.call.end, run.env)
         progress.obs = progress.raw_obs = obs
-        progress.call.remaining = 1.0 - progress.steps / progress.call.end
+        progress.note_remaining()
         run.advance()
 
     def _store(self, actions: np.ndarray, outcome: Outcome, buffer: CompressedReplayBuffer, has_news: bool) -> bool:

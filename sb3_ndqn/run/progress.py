@@ -63,8 +63,11 @@ class Progress:
         """Return how many steps of random play come first. Logged data stands in for them."""
         return 0 if self.has_learnt_offline else max(learning_starts - self.logged_rows, 0)
 
+    def note_remaining(self) -> None:
+        self.call.remaining = 1.0 - self.steps / self.call.end
+
     def note_games(self, infos: Infos, dones: np.ndarray) -> None:
-        """Keep the results of the games that ended in a step, for the log."""
+        """Keep the results of the games that ended in a step, for the log. SB3's own way would build every info."""
         if digest_of(infos):  # so none tells of success
             self.games.extend(games_in(infos))
             return

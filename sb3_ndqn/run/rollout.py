@@ -51,10 +51,14 @@ class Rollout:
             self._stepper = PlainSteps(self._run, self._has_callbacks)
         while not self.was_stopped and not self.is_whole:
             choice = self.act(warm_up)
-            outcome = source.step(choice.actions)
-            lap("env")
-            self.show(choice, outcome, env, buffer)
-            self.store(choice, outcome, buffer)
+            try:
+                outcome = source.step(choice.actions)
+                lap("env")
+                self.show(choice, outcome, env, buffer)
+                self.store(choice, outcome, buffer)
+            except KeyboardInterrupt:
+                self._run.progress.obs = None  # any env may have moved on unseen, so the next `learn` resets them
+                raise
         if self.was_stopped:
             self._run.wait()  # `on_training_end` must see the final weights
         else:

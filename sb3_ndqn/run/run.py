@@ -34,7 +34,7 @@ from sb3_ndqn.replay.replay import Replay
 from sb3_ndqn.run import build
 from sb3_ndqn.run.choices import Choices
 from sb3_ndqn.run.health import Health, largest_return
-from sb3_ndqn.run.pacer import Budget, Pacer, Schedules
+from sb3_ndqn.run.pacer import OF_THE_DECAY, Budget, Pacer, Schedules
 from sb3_ndqn.run.play import Choice, Play
 from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.spaces.actions import Actions
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from sb3_ndqn.run.own_loop import OwnLoop
 
 _OF_THE_UPDATE = {"loss", "extra_loss", "munchausen", "augment"}
+_OF_THE_SCHEDULES = {"learning_rate", "epsilon", *OF_THE_DECAY}
 # The parts whose `state_dict` a model's zip keeps, and those that a snapshot does.
 IN_ZIPS = ("masks", "record", "choices", "budget", "pacer", "metrics")
 IN_SNAPSHOTS = ("masks", "progress", "pacer", "player", "learner", "metrics", "health", "crew")
@@ -127,7 +128,7 @@ class Run:
         self.seed(seed)
         self._play: Play | None = None
         self._is_plain_play = False
-        self._backend_told: str | None = None
+        self._reason_told: str | None = ""  # for torch. It is None for the kernels, and empty before the first.
         crew.watch(self)
 
     # One step
@@ -145,11 +146,10 @@ class Run:
 
     def observe(self, buffer_actions: np.ndarray, outcome: Outcome, buffer: ReplayBuffer) -> None:
         """Learn what the actions led to."""
-        progress = self.progress
         if not is_exploring_actors(outcome.infos):
-            progress.note_games(outcome.infos, outcome.dones)
+            self.progress.note_games(outcome.infos, outcome.dones)
         self.store(buffer_actions, outcome, buffer)
-        progress.call.remaining = 1.0 - progress.steps / progress.call.end
+        self.progress.note_remaining()
         self.advance()
 
     def update_if_due(self, rollout_steps: int, train: Callable[..., None]) -> None:
@@ -213,6 +213,8 @@ class Run:
                 "model.policy was replaced, and training would go on with the old one. Copy the weights instead, with "
                 'model.set_parameters({"policy": other.state_dict()}, exact_match=False).'
             )
+
+    def require_fit_envs(self) -> None:
         check_with_envs(self.config, self.n_envs)
 
     def wait(self) -> None:
@@ -236,10 +238,9 @@ class Run:
 
     def tell_backend(self) -> None:
         """Tell the log which backend the Learner last chose, if that is news."""
-        reason = self.learner.why_torch
-        news = "Using the native backend" if reason is None else f"Using the torch backend, as {reason}"
-        if news != self._backend_told:
-            self._backend_told = news
+        if (reason := self.learner.why_torch) != self._reason_told:
+            self._reason_told = reason
+            news = "Using the native backend" if reason is None else f"Using the torch backend, as {reason}"
             self.progress.call.logger.log(news)
             if reason is not None and self.config.backend == "native":
                 warnings.warn(f"{news}.", stacklevel=2)
@@ -269,9 +270,8 @@ class Run:
     def ready_to_predict(self, observation: object) -> Observation:
         """Return a user's observation as the network takes it, once no update is touching the weights."""
         converted = self.record.as_the_model_takes(observation)
-        # VecNormalize turns whole numbers into fractions, and leaves their space as it was.
-        is_normalized = self.normalizer or self.record.normalization or self.progress.raw_obs is not None
-        check_observation(converted, self.policy.observation_space, bool(is_normalized))
+        is_normalized = bool(self.normalizer or self.record.normalization)
+        check_observation(converted, self.policy.observation_space, is_normalized, self.progress.obs)
         self.wait()
         return converted
 
@@ -288,10 +288,12 @@ class Run:
     def configure(self, config: Config, assigned: Collection[str] = ()) -> None:
         """Follow another Config. What is derived from an `assigned` option is made anew, even from the same value."""
         changed = {name for name, value in vars(config).items() if value != getattr(self.config, name)}
+        changed.update(assigned)
         self.config = config
-        self.learner.configure(config)
-        self.schedules.derive(config, changed.union(assigned))
-        self.replay = self._replay_of(self.replay_buffer)
+        self.schedules.derive(config, changed)
+        if not (changed and changed <= _OF_THE_SCHEDULES):  # which callbacks may assign at every step
+            self.learner.configure(config)
+            self.replay = self._replay_of(self.replay_buffer)
 
     def use(self, env: VecEnv | None, buffer: ReplayBuffer) -> None:
         self.env = env

@@ -13,6 +13,7 @@ import cloudpickle
 from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.extensions import is_own_option
 from sb3_ndqn.config.options import NETWORK_OPTIONS, OPTIONS, checked, shape_of
+from sb3_ndqn.config.read_only import plain
 from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.run.attributes import kept_by_buffer, set_by_user
 
@@ -54,12 +55,14 @@ class RunSettings:
         known = began_with.keys() & self._at_start.keys()
         edited = {name for name in known if began_with[name] != _described(self._at_start[name])}
         changed = unpickle(state["changed"])
-        set_by_user(self._model, {name: value for name, value in checked(changed).items() if name not in edited})
+        repeated = {name: value for name, value in checked(changed).items() if name not in edited}
+        set_by_user(self._model, self._model.training_run.config.with_checked(repeated), repeated)
         for name in changed.keys() - OPTIONS.keys():
             setattr(self._model, name, changed[name])
 
     def _options(self) -> Settings:
-        return {name: getattr(self._model, name) for name in OPTIONS if name != "actors"}  # a resume may have others
+        names = (name for name in OPTIONS if name != "actors")  # a resume may have others
+        return {name: plain(getattr(self._model, name)) for name in names}
 
 
 def _fixed_by_state(model: Any) -> Settings:

@@ -112,7 +112,6 @@ class RunState:
             restore_replay(state["replay"], name, self._model.replay_buffer)
         else:
             restore_foreign(state["replay"], run.replay_buffer)
-        run.use(run.env, run.replay_buffer)
         self._model.set_parameters(state["parameters"])
         run.load_state_dict(state)
 

@@ -27,8 +27,12 @@ def require_usable_space(space: spaces.Space) -> None:
             )
 
 
-def check_observation(observation: Any, space: spaces.Space, is_normalized: bool = False) -> None:
-    """Refuse what the network would misread. SB3 itself refuses a tuple, a misplaced dict and a vector's shape."""
+def check_observation(observation: Any, space: spaces.Space, is_normalized: bool = False, seen: Any = None) -> None:
+    """Refuse what the network would misread. SB3 itself refuses a tuple, a misplaced dict and a vector's shape.
+
+    :param is_normalized: Whether a VecNormalize turns whole numbers into fractions, which leaves their space as it was
+    :param seen: An observation from training. In a zip of SB3's, only its type tells of a VecNormalize.
+    """
     is_own_type = type(space) is spaces.Box and type(observation) is np.ndarray and observation.dtype == space.dtype
     if is_own_type and observation.dtype.kind == "f" and is_in_range(observation):
         return  # the usual case, in which the rest would find nothing
@@ -38,7 +42,8 @@ def check_observation(observation: Any, space: spaces.Space, is_normalized: bool
     if given.keys() != wanted.keys():
         raise ValueError(f"The model takes observations with the keys {sorted(wanted)}. Got {sorted(given)}.")
     for key, part in wanted.items():
-        if (problem := _problem(np.asarray(given[key]), part, is_normalized)) is not None:
+        takes_fractions = is_normalized or np.asarray(by_key(seen).get(key)).dtype.kind == "f"
+        if (problem := _problem(np.asarray(given[key]), part, takes_fractions)) is not None:
             where = f" under the key {key!r}" if isinstance(observation, dict) else ""
             raise ValueError(f"The model takes {describe(part)}{where}, but {problem}")
 
@@ -50,7 +55,7 @@ def is_in_range(values: np.ndarray) -> bool:
     return float(values.min()) >= -LARGEST and float(values.max()) <= LARGEST
 
 
-def _problem(values: np.ndarray, space: Any, is_normalized: bool) -> str | None:
+def _problem(values: np.ndarray, space: Any, takes_fractions: bool) -> str | None:
     if values.dtype.kind not in "biuf":
         return f"got values of type {values.dtype}. Pass an array of numbers."
     if not all_finite(values):
@@ -63,7 +68,7 @@ def _problem(values: np.ndarray, space: Any, is_normalized: bool) -> str | None:
         low, high = bounds_of(space)
         if not ((values >= low) & (values <= high) & (values % 1 == 0)).all():
             return f"got {values.tolist()!r:.100}. Pass whole numbers from 0 to {high.tolist()}."
-    is_whole = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu" and not is_normalized
+    is_whole = isinstance(space, spaces.Box) and np.dtype(space.dtype).kind in "iu" and not takes_fractions
     if is_whole and values.dtype != space.dtype and (values.astype(space.dtype) != values).any():
         return f"got {values.dtype} from {values.min():g} to {values.max():g}. Pass the env's whole numbers, unscaled."
     return None

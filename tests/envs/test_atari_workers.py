@@ -86,6 +86,17 @@ def test_a_worker_outlives_errors_and_signals_but_not_the_main_process():
     assert worker_of(env).wait(timeout=60) == 0
 
 
+def test_after_ctrl_c_within_a_step_the_games_of_all_processes_begin_anew(monkeypatch):
+    env = NativeAtariVecEnv(PONG, 2, workers=1, **NO_KERNELS | {"noop_max": 0})
+    model = NDQN("MlpPolicy", env, learning_starts=100, buffer_size=100, backend="torch").learn(8)
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(env._games, "answers", lambda: signal.default_int_handler(signal.SIGINT, None))
+        model.learn(8, reset_num_timesteps=False)
+    model.learn(8, reset_num_timesteps=False)
+    own, workers = (info["episode_frame_number"] for info in env.step(np.zeros(2, int))[3])
+    assert own == workers
+
+
 def test_a_copy_has_its_own_worker_which_ends_with_it():
     env = NativeAtariVecEnv(PONG, 2, workers=1, **NO_KERNELS)
     copied = pickle.loads(pickle.dumps(env))
