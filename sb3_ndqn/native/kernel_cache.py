@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 
 
 class KernelCache(FunctionCache):
@@ -12,6 +13,13 @@ class KernelCache(FunctionCache):
         self._cache_file = _LabelledFiles(
             self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp()
         )
+
+    def load_overload(self, signature: object, context: object) -> object:
+        """Load code without readying Numba's compiler, as its imports would double the time of a start."""
+        rtsys.initialize(context)
+        with suppress(OSError):
+            return self._load_overload(signature, context)
+        return None
 
     def save_overload(self, signature: object, code: object) -> None:
         with suppress(OSError):  # such as a full disk

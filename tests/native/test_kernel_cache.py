@@ -5,6 +5,7 @@ import errno
 import numba
 import pytest
 from numba.core.caching import IndexDataCacheFile
+from numba.core.cpu import CPUContext
 
 from sb3_ndqn.native.kernels.compiling import entry_point
 from tests.helpers import small_model
@@ -58,3 +59,9 @@ def test_without_the_compiler_torch_trains(monkeypatch):
     assert small_model().learn(20).backend_in_use == "torch"
     with pytest.raises(ValueError, match="NUMBA_DISABLE_JIT"):
         small_model(backend="native")
+
+
+def test_cached_code_loads_without_readying_the_compiler(monkeypatch):
+    is_cached(3)
+    monkeypatch.setattr(CPUContext, "refresh", lambda _: pytest.fail("It imports SciPy's linear algebra, and more."))
+    assert is_cached(3)
