@@ -102,7 +102,7 @@ class NativeEngine:
         online, target, rule = self._prepare(rule, batch.next_obs[:size], background, draws)
         networks = online.layers, online.convs, target.layers, target.convs
         adam = self.adam.table(self._policy.optimizer), adam_settings(self._policy.optimizer)
-        kernel, work = kernels("passes").fused_updates, self.online.size * len(batch.actions)
+        kernel, work = kernels("passes").fused_updates, self.online.program.shared_work * len(batch.actions)
         scratches = max(online.scratches, target.scratches, key=np.size)  # which serve both networks
         self._fused.run(kernel, work, *networks, background, batch, rule, size, *adam, scratches)
 

@@ -25,7 +25,8 @@ class Program:
         self._operations, self._inputs, self._gradients, self._quantiles = operations, inputs, gradients, quantiles
         self.first = Workspace(operations, inputs, 1, {}, quantiles)  # which shows the shapes
         self._workspaces = {(False, quantiles): self.first}
-        self._weights = sum(parameter.numel() for parameter in self.first.parameters)
+        weights = sum(parameter.numel() for parameter in self.first.parameters)
+        self.shared_work = weights if self.first.is_wide else 0  # for each row, that threads could split
 
     def workspace(self, rows: int, learns: bool = False, draws: Draws = NO_DRAWS) -> Workspace:
         """Return memory for so many rows, and for such draws. Passes that learn have their own, which lasts."""
@@ -41,9 +42,10 @@ class Program:
             raise ValueError(f"The network takes {workspace.input_width} inputs, and got {rows.shape[1]}.")
         layers = workspace.layers[:-1] if to_head and workspace.has_head else workspace.layers
         workspace.latest = layers, workspace.convs, background, np.ascontiguousarray(rows), workspace.scratches
-        team.run(kernels("passes").forward, self._weights * len(rows), *workspace.latest)
+        team.run(kernels("passes").forward, self.shared_work * len(rows), *workspace.latest)
 
     def backward(self, workspace: Workspace, count: int) -> None:
         """Set the `gradients` from that of where the workspace's latest pass ended, in its first `count` rows."""
         layers, convs, background, rows, scratches = workspace.latest
-        team.run(kernels("passes").backward, self._weights * count, layers, convs, background, rows[:count], scratches)
+        work = self.shared_work * count
+        team.run(kernels("passes").backward, work, layers, convs, background, rows[:count], scratches)

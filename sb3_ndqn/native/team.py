@@ -39,6 +39,7 @@ def run(kernel: Callable[..., None], work: int, *arguments: object) -> None:
                 helpers.append(_pool(os.getpid()).submit(_take_part, kernel, (counters, rank), arguments))
         _take_part(kernel, (counters, 0), arguments)
     except BaseException:  # after Ctrl-C too, no helper may go on with memory that the caller is about to let go of
+        _abandon(counters)
         wait(helpers)
         raise
     if counters[0, DONE] >= _ABANDONED:
@@ -76,9 +77,14 @@ class Repeater:
 def _take_part(kernel: Callable[..., None], member: Member, arguments: tuple[object, ...]) -> None:
     try:
         kernel(member, *arguments)
-    except Exception:  # the others would wait for its task for ever
-        member[0][0, [ISSUED, DONE]] = _ABANDONED
+    except Exception:
+        _abandon(member[0])
         raise
+
+
+def _abandon(counters: np.ndarray) -> None:
+    """End the kernel on all threads, which would wait for ever for the tasks of one that has left."""
+    counters[0, [ISSUED, DONE]] = _ABANDONED
 
 
 @cache

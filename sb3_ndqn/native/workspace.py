@@ -77,6 +77,7 @@ class Workspace:
         require(entries and entries[-1]["y"] == span(self.results.values), "layers after the outputs")
         require(entries[0]["x"] == span(self.source.values), "a first layer that does not read the features")
         self.convs = table(CONV, self._convs) if self._convs else None
+        self.is_wide = bool(self._convs) or any(entry["outputs"] > TILE for entry in entries)  # enough for two tasks
         most_rows = rows * max(entry["repeats"] for entry in entries)
         scratch = padded(TILE * (TILE + 2) + 4 * (1 + most_rows))  # a tile, and lists of its inputs and rows
         self.scratches = self._arena.new(MAX_THREADS * scratch).numpy().reshape(MAX_THREADS, scratch)

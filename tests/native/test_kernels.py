@@ -276,8 +276,13 @@ def test_heads_noise_ensembles_and_memory_agree_with_torch_in_any_combination(se
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"extra_loss": spread}, {"head": "c51", "noisy": True, "recurrent": {"size": 8, "length": 2, "burn_in": 2}}],
-    ids=["fused", "general", "stated"],
+    [
+        {},
+        {"double": False},
+        {"extra_loss": spread},
+        {"head": "c51", "noisy": True, "recurrent": {"size": 8, "length": 2, "burn_in": 2}},
+    ],
+    ids=["fused", "a network each", "general", "stated"],
 )
 @pytest.mark.parametrize("space", ["vector", "image"])
 def test_results_do_not_depend_on_the_number_of_threads(space, options, monkeypatch):
@@ -312,6 +317,23 @@ def test_an_error_on_a_helping_thread_reaches_the_caller():
     th.set_num_threads(2)
     with pytest.raises(IndexError, match="in the helper"):
         team.run(kernel, 10**9)
+
+
+def test_no_helper_waits_on_for_a_caller_that_ctrl_c_kept_from_its_tasks():
+    seen = []
+
+    def kernel(member):
+        if member[1] == 0:
+            raise KeyboardInterrupt
+        for _ in range(5000):
+            if member[0][0, records.DONE]:
+                return seen.append("the end")
+            time.sleep(0.001)
+
+    th.set_num_threads(2)
+    with pytest.raises(KeyboardInterrupt):
+        team.run(kernel, 10**9)
+    assert seen == ["the end"]
 
 
 def test_the_caller_works_alone_once_the_pool_has_closed(monkeypatch):

@@ -12,7 +12,7 @@ from sb3_ndqn.native.kernels.compiling import entry_point, kernel
 from sb3_ndqn.native.kernels.linear import BAND, begin_backward, input_gradient, linear_forward, weight_gradient
 from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, relu, relu_gradient
 from sb3_ndqn.native.kernels.simd import floats
-from sb3_ndqn.native.kernels.tasks import claim, task
+from sb3_ndqn.native.kernels.tasks import alone, claim, is_pair, task
 from sb3_ndqn.native.kernels.torso import begin_torso, finish_torso, torso_backward, torso_forward
 from sb3_ndqn.native.kernels.values import loss_gradient
 from sb3_ndqn.native.records import TILE, AdamSettings, FusedBatch, FusedRule, Member
@@ -42,7 +42,10 @@ def backward(
     if convs is not None:
         torso_backward(member, convs, background, obs)
     _weight_gradients(member, layers, convs, background, obs, scratches[member[1]])
-    while claim(member, len(layers)):
+    finishes = False
+    for layer in layers:
+        finishes |= layer.finish != 0
+    while finishes and claim(member, len(layers)):
         layer = layers[task(member)]
         if layer.finish:  # what follows from a linear layer's gradient
             call_pass(layer.finish, (layer, 1))
@@ -87,8 +90,15 @@ def fused_updates(
         if convs is not None and target_convs is not None:
             while claim(member, 2):
                 begin_torso(target_convs if task(member) else convs, background, obs)
-        _forward(member, target_layers, target_convs, background, next_obs, for_munchausen, scratch)
-        _forward(member, layers, convs, background, obs, for_double, scratch)
+        if convs is None and is_pair(member) and len(for_munchausen) == len(for_double):
+            while claim(member, 2):  # a network each, so that no activations pass between the cores
+                if task(member):
+                    _forward(alone(member), target_layers, target_convs, background, next_obs, for_munchausen, scratch)
+                else:
+                    _forward(alone(member), layers, convs, background, obs, for_double, scratch)
+        else:
+            _forward(member, target_layers, target_convs, background, next_obs, for_munchausen, scratch)
+            _forward(member, layers, convs, background, obs, for_double, scratch)
         while claim(member, 1):
             loss_gradient(layers[-1], target_layers[-1], batch, rule, start, size)
         backward(member, layers, convs, background, obs, scratches)
@@ -122,12 +132,11 @@ def _forward(
 @kernel
 def _layers_backward(member: Member, layers: Table, count: int, scratch: Floats) -> None:
     """Go back through the dense layers. Nothing depends on their weights' gradients, so those are left for later."""
-    while claim(member, len(layers)):
-        layer = layers[task(member)]
-        if task(member) == 0:
-            clear(floats(layer.dx), 0, min((1 + count) * padded(layer.inputs), len(floats(layer.dx))))
-        if layer.dy[0] != layers[-1].dy[0] and len(floats(layer.dy)):
-            clear(floats(layer.dy), 0, _end(layer, count) * padded(layer.outputs))
+    while claim(member, 1):
+        clear(floats(layers[0].dx), 0, min((1 + count) * padded(layers[0].inputs), len(floats(layers[0].dx))))
+        for layer in layers:
+            if layer.dy[0] != layers[-1].dy[0] and len(floats(layer.dy)):
+                clear(floats(layer.dy), 0, _end(layer, count) * padded(layer.outputs))
     for index in range(len(layers) - 1, -1, -1):
         layer, end = layers[index], _end(layers[index], count)
         while claim(member, 1):
