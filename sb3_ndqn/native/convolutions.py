@@ -40,7 +40,7 @@ class Convolution:
         self.result = Maps((outputs, *sides))
         self.numbers: dict[str, float] = {"in_channels": channels, "out_channels": outputs, "taps": taps}
         self.numbers |= {"in_sites": len(fan), "out_sites": sites, "fan_pitch": fan.shape[1], "tap_size": tap_size}
-        self.tables = {"fan": th.from_numpy(fan), "offsets": _count(channels), "packed_rows": _count(channels) * width}
+        self.tables = {"fan": th.from_numpy(fan)}
         # The lengths of the memory that the kernels write to, going forward and going back
         self.sizes = {"packed": taps * tap_size, "y": rows * sites * width, "background": sites * width}
         self.sizes |= {"sites": rows * (sites + 1), "touched": rows * sites}
@@ -50,10 +50,10 @@ class Convolution:
             self.sizes["sums"] = PARTS * CHUNK * sites * width
             self.sizes["links"] = PARTS * padded(taps * (1 + 2 * CHUNK * sites))
             self.gradient_sizes["reverse"] = taps * outputs * padded(channels)
-            self.tables |= {"out_offsets": _count(outputs), "reverse_rows": _count(outputs) * padded(channels)}
+            self.sizes |= {"live_inputs": PARTS * 2 * padded(channels), "live_outputs": PARTS * 2 * width}
         else:
             self._plan_pixels(inputs, maps, kernel, layer.stride)
-            self.tables["packed_rows"] = _count(taps)[:, None] * tap_size + self.tables["packed_rows"]
+            self.tables["packed_rows"] = _count(taps)[:, None] * tap_size + _count(channels) * width
             self.sizes["sums"] = PARTS * sites * width
             self.tables["site_rows"] = _count(sites) * width
 

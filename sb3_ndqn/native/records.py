@@ -39,17 +39,17 @@ LAYER = _record(
 )
 # A site is a place in an image or a feature map. `fan` lists the output sites and taps that each input site feeds.
 # `sites` has a row's count of sites that differ from the background, and then those sites.
-# A site's inputs lie at its place plus each of the `offsets`, and meet the `packed` weights at the `packed_rows`. Going
-# back, the `out_offsets` meet the `reverse` weights at the `reverse_rows`. The last convolution may write to `flat`.
-# The first reads a pixel as (byte - `centre`) * `scale` into `pixels`. There its `offsets` span all taps, from an
-# output site's entry in `corners`. If it pads, those lie in a second copy of the image, which is `padded_size` long and
-# has its `lines` at these places. The PARTS have equal shares of `sums`, `links`, `pixels`, `d_packed` and `d_shared`.
+# `live_inputs` and `live_outputs` list the channels that are in use. The last convolution may write to `flat`.
+# The first reads a pixel as (byte - `centre`) * `scale` into `pixels`. There an output site's inputs lie at its entry
+# in `corners` plus each of the `offsets`, and meet the `packed` weights at the `packed_rows`. If it pads, they lie in a
+# second copy of the image, which is `padded_size` long and has its `lines` at these places.
+# The PARTS have equal shares of `sums`, `links`, `pixels`, `d_packed`, `d_shared` and the lists of channels.
 CONV = _record(
     "in_channels out_channels in_sites out_sites taps tap_size fan_pitch site_step channel_step flat_pitch "
     "padded_size reads_floats",
     "scale",
     "weight bias d_weight d_bias packed reverse d_packed y dy d_shared background sites touched fan links flat d_flat "
-    "offsets packed_rows out_offsets reverse_rows pixels centre corners site_rows lines sums",
+    "offsets packed_rows live_inputs live_outputs pixels centre corners site_rows lines sums",
 )
 PIECE = _record("is_first", "squared_norm", "value gradient mean square step")  # of a parameter
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from sb3_ndqn import NDQN
 from sb3_ndqn.native import evaluator, records, team
 from sb3_ndqn.native.inputs import RowMaker, find_background
-from sb3_ndqn.native.kernels import products
+from sb3_ndqn.native.kernels import dots, products
 from tests.extensions import TwoHotHead
 from tests.helpers import VECTOR, NoiseEnv, policy_for, small_model, weights
 from tests.learning.test_logged_losses import show
@@ -198,6 +198,18 @@ def test_dead_units_agree_with_torch():
     assert_twins_agree(*models)
 
 
+@pytest.mark.parametrize("density", [0.01, 1.0])
+def test_dead_channels_agree_with_torch(density):
+    torso = {"kind": "nature", "convs": [[20, 4, 2], [35, 3, 2], [33, 2, 1]]}
+    options = {"batch_size": 19, "torso": torso, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-3}}}
+    models = twins(lambda: SpritesEnv((4, 30, 30), spaces.Discrete(4), density), options)
+    for model in models:
+        for conv in model.q_net.features_extractor.convs[::2]:
+            conv.bias.data[1::3] = -9
+        model.q_net.features_extractor.convs[-2].bias.data[8:20] = -9
+    assert_twins_agree(*models)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_boards_agree_with_torch(seed):
     rng = np.random.default_rng(seed)
@@ -304,6 +316,18 @@ def test_products_in_the_blocks_of_avx_512_agree_with_torch(monkeypatch):
         wanted, i, j = x @ matrix + adds * y, rng.permutation(rows).astype(np.int32), np.arange(terms, dtype=np.int32)
         flat_y, flat_x, flat_matrix = (each.view(-1).numpy() for each in (y, x, matrix))
         multiply(flat_y, i * width, flat_x, i * terms, j, flat_matrix, j * width, width, adds)
+        assert th.allclose(y, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [8, 16], ids=["avx2", "avx512"])
+def test_dot_products_agree_with_torch(width, monkeypatch):
+    monkeypatch.setattr(dots, "_WIDTH", width)
+    add_dots = numba.njit(lambda y, x, weights, bits: dots.add_dots(y, x, weights, bits))
+    for rows, outputs, bits in [(1, 1, 0b111), (2, 3, 0b101), (3, 4, 0b110), (3, 2, 0)]:
+        y, x, weights = th.randn(rows, 4), th.randn(rows, 48), th.randn(outputs, 48)
+        wanted, counted = y.clone(), (bits >> th.arange(48) // 16) & 1
+        wanted[:, :outputs] += (x * counted) @ weights.T
+        add_dots(*((each.view(-1).numpy(), 0, each.shape[1], len(each)) for each in (y, x, weights)), bits)
         assert th.allclose(y, wanted, atol=1e-4)
 
 

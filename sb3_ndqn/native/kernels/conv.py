@@ -13,7 +13,16 @@ import numpy as np
 from sb3_ndqn.native.kernels.compiling import inlined, kernel
 from sb3_ndqn.native.kernels.products import multiply
 from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, relu_gradient, transpose
-from sb3_ndqn.native.kernels.simd import floats, integers, load, splat, store, where_positive, zeros
+from sb3_ndqn.native.kernels.simd import (
+    floats,
+    integers,
+    load,
+    nonzero_lanes,
+    splat,
+    store,
+    where_positive,
+    zeros,
+)
 from sb3_ndqn.native.records import CHUNK, LANES, PARTS
 
 _MARK = 1e-20  # keeps the difference of an active unit from being exactly 0, which would deny it its gradient
@@ -115,16 +124,38 @@ def _linked(conv: np.record, links: np.ndarray, tap: int, side: int) -> np.ndarr
 
 
 @kernel
+def _list_channels(conv: np.record, numbers: Floats, first: int, end: int, pitch: int, lists: np.ndarray) -> int:
+    """List the channels of y or dy that are other than 0 somewhere in these rows, and return their number.
+
+    Then `lists` has two rows: the channels, and each times the `pitch`.
+    """
+    width, count = padded(conv.out_channels), 0
+    for lane in range(0, width, LANES):
+        bits = 0
+        for row in range(first, end):
+            for site in sites_of(conv, row):
+                bits |= nonzero_lanes(load(numbers, (row * conv.out_sites + site) * width + lane, zeros(LANES)))
+            if bits == (1 << LANES) - 1:
+                break
+        for channel in range(lane, min(lane + LANES, conv.out_channels)):
+            lists[np.uint64(count)], lists[np.uint64(width + count)] = channel, channel * pitch
+            count += bits >> (channel - lane) & 1
+    return count
+
+
+@kernel
 def conv_forward(before: np.record, conv: np.record, part: int, first: int, end: int) -> None:
     """Add up the `sums` of up to CHUNK rows from the outputs of the convolution `before`."""
     links, width = part_of(integers(conv.links), part), padded(conv.out_channels)
     _list_links(before, conv, links, first, end, True)
     x = floats(before.y)[first * conv.in_sites * padded(conv.in_channels) :]
-    sums = part_of(floats(conv.sums), part)
+    sums, lists = part_of(floats(conv.sums), part), part_of(integers(conv.live_inputs), part)
+    live = _list_channels(before, floats(before.y), first, end, width, lists)
+    channels, rows = lists[:live], lists[padded(conv.in_channels) :][:live]
     for tap in range(conv.taps):
         inputs, outputs = _linked(conv, links, tap, 0), _linked(conv, links, tap, 1)
         weights = floats(conv.packed)[tap * conv.tap_size :]
-        multiply(sums, outputs, x, inputs, integers(conv.offsets), weights, integers(conv.packed_rows), width, True)
+        multiply(sums, outputs, x, inputs, channels, weights, rows, width, True)
 
 
 @kernel
@@ -136,12 +167,15 @@ def conv_backward(before: np.record, conv: np.record, part: int, first: int, end
         clear_sites(before, floats(before.dy), row)
     start = first * conv.in_sites * in_width
     x, dx, dy = floats(before.y)[start:], floats(before.dy)[start:], floats(conv.dy)[first * conv.out_sites * width :]
+    ins, outs = part_of(integers(conv.live_inputs), part), part_of(integers(conv.live_outputs), part)
+    live_ins = _list_channels(before, floats(before.y), first, end, width, ins)
+    live_outs = _list_channels(conv, floats(conv.dy), first, end, in_width, outs)
     for tap in range(conv.taps):
         inputs, outputs = _linked(conv, links, tap, 0), _linked(conv, links, tap, 1)
         d_weights = part_of(floats(conv.d_packed), part)[tap * conv.tap_size :]
-        multiply(d_weights, integers(conv.packed_rows), x, integers(conv.offsets), inputs, dy, outputs, width, True)
-        weights, rows = floats(conv.reverse)[tap * conv.out_channels * in_width :], integers(conv.reverse_rows)
-        multiply(dx, inputs, dy, outputs, integers(conv.out_offsets), weights, rows, in_width, True)
+        multiply(d_weights, ins[in_width:][:live_ins], x, ins[:live_ins], inputs, dy, outputs, width, True)
+        weights = floats(conv.reverse)[tap * conv.out_channels * in_width :]
+        multiply(dx, inputs, dy, outputs, outs[:live_outs], weights, outs[width:][:live_outs], in_width, True)
 
 
 @kernel

@@ -1,14 +1,15 @@
 """Fully connected layers, on the rows up to `end`.
 
-Going forward they work on tiles of 64 inputs by 64 outputs, transposed into scratch memory that stays in the cache, and
-skip the inputs that are 0. Going back they skip the outputs that have no gradient in any row. No copy outlives the
-call, so a user's change to the weights is always seen. A `block` is the first of 64 outputs, and a `band` the first of
-BAND inputs.
+Going forward they skip the inputs that are 0. For many rows they work on tiles of 64 inputs by 64 outputs, transposed
+into scratch memory that stays in the cache. Going back they skip the outputs that have no gradient in any row. No copy
+outlives the call, so a user's change to the weights is always seen. A `block` is the first of 64 outputs, and a `band`
+the first of BAND inputs.
 """
 
 import numpy as np
 
 from sb3_ndqn.native.kernels.compiling import kernel
+from sb3_ndqn.native.kernels.dots import DOT_OUTPUTS, DOT_ROWS, add_dots
 from sb3_ndqn.native.kernels.products import BLOCK_LANES, multiply
 from sb3_ndqn.native.kernels.rows import Floats, clear, combine, copy_floats, nonzero_bits, padded, transpose
 from sb3_ndqn.native.kernels.simd import (
@@ -16,41 +17,44 @@ from sb3_ndqn.native.kernels.simd import (
     floats,
     integers,
     load,
+    lowest_bit,
     nonzero_lanes,
     prefetch,
     store,
-    total,
     where_positive,
     zeros,
 )
 from sb3_ndqn.native.records import LANES, STRIP, TILE
 
 BAND = 2 * TILE
-_FEW_ROWS = 3  # for so few, transposing the weights costs more than it saves
+_LONG_ROW = 24  # inputs for each row of a batch. With more, transposing the weights costs more than it saves.
+_SPAN = 32 * LANES  # the inputs whose weights, for two sets of DOT_OUTPUTS, stay in the nearest cache
 _FEW_OUTPUTS = 8  # for so few, most of a vector of outputs would be padding
 _ROW_COST = 8  # of starting to pick out a row's inputs, in inputs
 
 
 @kernel
-def linear_forward(layer: np.record, end: int, block: int, scratch: Floats) -> None:
+def linear_forward(layer: np.record, end: int, begin: int, stop: int, scratch: Floats) -> None:
+    """Fill the outputs from the block `begin` up to `stop`. How the blocks are split among calls changes no result."""
     y, bias, width, first = floats(layer.y), floats(layer.bias), padded(layer.outputs), _first_row(layer)
-    outputs = min(TILE, layer.outputs - block)
     for row in range(first, end):
-        clear(y, row * width + block, padded(outputs))
-    if end - first <= _FEW_ROWS or outputs <= _FEW_OUTPUTS:
-        _multiply_rows(layer, end, block, outputs)
+        clear(y, row * width + begin, padded(stop - begin))
+    if end - first <= max(DOT_ROWS, layer.inputs // _LONG_ROW) or layer.outputs <= _FEW_OUTPUTS:
+        _multiply_rows(layer, end, begin, stop, scratch.view(np.int64))
     else:
-        _multiply_tiles(layer, end, block, outputs, scratch)
-    clear(scratch, 0, TILE)
-    copy_floats(bias, block, outputs, scratch, 0)
+        _multiply_tiles(layer, end, begin, stop, scratch)
     has_relu = layer.has_relu
-    for row in range(first, end):
-        for k in range(0, outputs, LANES):
-            at = row * width + block + k
-            sums = load(y, at, zeros(LANES)) + load(scratch, k, zeros(LANES))
-            store(y, at, where_positive(sums, sums) if has_relu else sums)
-            if row == 0:  # which the other rows are differences from
-                store(scratch, k, sums)
+    for block in range(begin, stop, TILE):
+        outputs = min(TILE, stop - block)
+        clear(scratch, 0, TILE)
+        copy_floats(bias, block, outputs, scratch, 0)
+        for row in range(first, end):
+            for k in range(0, outputs, LANES):
+                at = row * width + block + k
+                sums = load(y, at, zeros(LANES)) + load(scratch, k, zeros(LANES))
+                store(y, at, where_positive(sums, sums) if has_relu else sums)
+                if row == 0:  # which the other rows are differences from
+                    store(scratch, k, sums)
 
 
 @kernel
@@ -82,11 +86,13 @@ def input_gradient(layer: np.record, end: int, band: int, scratch: Floats) -> No
 
 @kernel
 def weight_gradient(layer: np.record, end: int, band: int, scratch: Floats) -> None:
-    d_weight, stop = floats(layer.d_weight), min(band + BAND, layer.inputs)
-    for start in range(band, stop, STRIP):
+    """Set a band of d_weight. Also clear a share of the rows without a gradient, each whole, as that is quicker."""
+    d_weight, inputs = floats(layer.d_weight), layer.inputs
+    for start in range(band, min(band + BAND, inputs), STRIP):
         _strip_gradient(layer, end, start, scratch, True)
-    for row in integers(layer.other)[padded(layer.outputs) :][layer.live : layer.outputs]:
-        for at in range(row + band, row + stop):
+    idle = integers(layer.other)[padded(layer.outputs) :][layer.live : layer.outputs]
+    for row in idle[len(idle) * band // inputs : len(idle) * (band + BAND) // inputs]:
+        for at in range(row, row + inputs):
             d_weight[np.uint64(at)] = 0
 
 
@@ -122,27 +128,53 @@ def _first_row(layer: np.record) -> int:
 
 
 @kernel
-def _multiply_rows(layer: np.record, end: int, block: int, outputs: int) -> None:
-    x, y, weight, inputs = floats(layer.x), floats(layer.y), floats(layer.weight), layer.inputs
-    x_pitch, width, whole = padded(inputs), padded(layer.outputs), inputs & ~31
-    for output in range(block, block + outputs):
-        for row in range(_first_row(layer), end):
-            sums = zeros(32)
-            for k in range(0, whole, 32):
-                prefetch(weight, (output + 1) * inputs + k + row % 2 * LANES)
-                sums = sums + load(x, row * x_pitch + k, sums) * load(weight, output * inputs + k, sums)
-            result = total(sums)
+def _multiply_rows(layer: np.record, end: int, begin: int, stop: int, marks: np.ndarray) -> None:
+    """Add the products to y without a copy of the weights. The groups of rows share the prefetching of the next."""
+    x, y, weight, first = floats(layer.x), floats(layer.y), floats(layer.weight), _first_row(layer)
+    inputs, x_pitch, width = layer.inputs, padded(layer.inputs), padded(layer.outputs)
+    whole, groups = inputs - inputs % LANES, (end - first + DOT_ROWS - 1) // DOT_ROWS
+    for start in range(0, whole, _SPAN):
+        used = _mark_vectors(x[first * x_pitch + start :], x_pitch, end - first, min(_SPAN, whole - start), marks)
+        for output in range(begin, stop, DOT_OUTPUTS):
+            weights = weight, output * inputs + start, inputs, stop - output
+            for group in range(groups):
+                row, later = first + group * DOT_ROWS, group
+                while later < DOT_OUTPUTS and inputs > _SPAN:  # a smaller layer is in the cache already
+                    _fetch_vectors(weight, (output + DOT_OUTPUTS + later) * inputs + start, used)
+                    later += groups
+                sums, rows = (y, row * width + output, width, end - row), (x, row * x_pitch + start, x_pitch, end - row)
+                add_dots(sums, rows, weights, marks[group])
+    for row in range(first, end if whole < inputs else 0):
+        for output in range(begin, stop):
+            result = y[row * width + output]
             for k in range(whole, inputs):
                 result += x[np.uint64(row * x_pitch + k)] * weight[np.uint64(output * inputs + k)]
             y[row * width + output] = result
 
 
 @kernel
-def _multiply_tiles(layer: np.record, end: int, block: int, outputs: int, tile: Floats) -> None:
+def _mark_vectors(x: Floats, pitch: int, rows: int, count: int, marks: np.ndarray) -> int:
+    """Give each DOT_ROWS rows a mark, with a bit for each LANES inputs that are not all 0. Return the marks' union."""
+    used, bits = 0, 0
+    for row in range(rows):
+        bits = bits if row % DOT_ROWS else 0
+        for vector in range(count // LANES):
+            bits |= (nonzero_lanes(load(x, row * pitch + vector * LANES, zeros(LANES))) != 0) << vector
+        marks[row // DOT_ROWS], used = bits, used | bits
+    return used
+
+
+@kernel
+def _fetch_vectors(numbers: Floats, start: int, bits: int) -> None:
+    while bits:
+        prefetch(numbers, start + lowest_bit(bits) * LANES)
+        bits &= bits - 1
+
+
+@kernel
+def _multiply_tiles(layer: np.record, end: int, begin: int, stop: int, tile: Floats) -> None:
     x, y, weight, first = floats(layer.x), floats(layer.y), floats(layer.weight), _first_row(layer)
     inputs, x_pitch, width = layer.inputs, padded(layer.inputs), padded(layer.outputs)
-    if outputs < TILE:
-        clear(tile, 0, TILE * TILE)
     marks, places = tile[TILE * TILE :].view(np.int64), tile[TILE * TILE + 2 * end :].view(np.int32)
     x_rows, y_rows, columns, tile_rows = places[2 * TILE :], places[2 * TILE + end :], places, places[TILE:]
     for start in range(0, inputs, TILE):
@@ -150,29 +182,34 @@ def _multiply_tiles(layer: np.record, end: int, block: int, outputs: int, tile: 
         for row in range(first, end):  # ahead of the sums, whose branches would keep these reads from overlapping
             at, slot = row * x_pitch + start, np.uint64(rows)
             bits = nonzero_bits(x, at, count)
-            marks[slot], x_rows[slot], y_rows[slot] = bits, at, row * width + block
+            marks[slot], x_rows[slot], y_rows[slot] = bits, at, row * width
             rows, used, nonzero = rows + (bits != 0), used | bits, nonzero + bit_count(bits)
-        transpose(weight, block * inputs + start, inputs, outputs, count, tile, 0, TILE)
-        if rows * bit_count(used) * LANES < (nonzero + rows * _ROW_COST) * BLOCK_LANES:  # too few zeros to pick out
-            terms = 0
-            for k in range(count):
-                columns[terms], tile_rows[terms] = k, k * TILE
-                terms += used >> k & 1
-            multiply(
-                y, y_rows[:rows], x, x_rows[:rows], columns[:terms], tile, tile_rows[:terms], padded(outputs), True
-            )
-            continue
-        for index in range(rows):
-            if start + TILE < inputs:
-                _fetch_tile(layer, block, start + TILE, index, rows)
-            combine(y, y_rows[index], x, x_rows[index], marks[index], tile, 0, TILE, padded(outputs))
+        is_dense = rows * bit_count(used) * LANES < (nonzero + rows * _ROW_COST) * BLOCK_LANES  # too few zeros to skip
+        terms = 0
+        for k in range(count if is_dense else 0):
+            columns[terms], tile_rows[terms] = k, k * TILE
+            terms += used >> k & 1
+        for block in range(begin, stop if rows else begin, TILE):
+            outputs, sums = min(TILE, stop - block), y[block:]
+            lanes = padded(outputs)
+            next_block, next_start = (block + TILE, start) if block + TILE < stop else (begin, start + TILE)
+            if outputs < lanes:
+                clear(tile, 0, TILE * TILE)
+            transpose(weight, block * inputs + start, inputs, outputs, count, tile, 0, TILE)
+            if is_dense:
+                _fetch_tile(layer, next_block, next_start, 0, 1)
+                multiply(sums, y_rows[:rows], x, x_rows[:rows], columns[:terms], tile, tile_rows[:terms], lanes, True)
+                continue
+            for index in range(rows):
+                _fetch_tile(layer, next_block, next_start, index, rows)
+                combine(sums, y_rows[index], x, x_rows[index], marks[index], tile, 0, TILE, lanes)
 
 
 @kernel
 def _fetch_tile(layer: np.record, block: int, start: int, share: int, shares: int) -> None:
     """Prefetch one share of a tile of weights, which has more rows than the CPU would follow by itself."""
     output = block + share
-    while output < min(block + TILE, layer.outputs):
+    while output < min(block + TILE, layer.outputs) and start < layer.inputs:
         for at in range(0, TILE, LANES):
             prefetch(floats(layer.weight), output * layer.inputs + start + at)
         output += shares

@@ -12,7 +12,7 @@ from sb3_ndqn.native.kernels.compiling import entry_point, kernel
 from sb3_ndqn.native.kernels.linear import BAND, begin_backward, input_gradient, linear_forward, weight_gradient
 from sb3_ndqn.native.kernels.rows import Floats, clear, copy_floats, padded, relu, relu_gradient
 from sb3_ndqn.native.kernels.simd import floats
-from sb3_ndqn.native.kernels.tasks import alone, claim, is_pair, task
+from sb3_ndqn.native.kernels.tasks import alone, claim, few_tasks, is_pair, task
 from sb3_ndqn.native.kernels.torso import begin_torso, finish_torso, torso_backward, torso_forward
 from sb3_ndqn.native.kernels.values import loss_gradient
 from sb3_ndqn.native.records import TILE, AdamSettings, FusedBatch, FusedRule, Member
@@ -125,8 +125,10 @@ def _forward(
                 if layer.has_relu:
                     relu(floats(layer.y), padded(layer.outputs), end * padded(layer.outputs))
         elif len(floats(layer.y)):
-            while claim(member, _count(layer.outputs, TILE)):
-                linear_forward(layer, end, task(member) * TILE, scratch)
+            share = TILE * _count(_count(layer.outputs, TILE), few_tasks(member))  # as each task reads all inputs
+            while claim(member, _count(layer.outputs, share)):
+                begin = task(member) * share
+                linear_forward(layer, end, begin, min(begin + share, layer.outputs), scratch)
 
 
 @kernel

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from sb3_ndqn.native.kernels.compiling import kernel
 from sb3_ndqn.native.kernels.rows import Floats
-from sb3_ndqn.native.kernels.simd import broadcast, pointer_to, zeros
+from sb3_ndqn.native.kernels.simd import broadcast, pointer_to, prefetch, zeros
 from sb3_ndqn.native.records import LANES
 
 Places = np.ndarray  # int32
@@ -44,6 +44,10 @@ def multiply(
         end = start + (len(rows) - start) // rounds_left
         operands = y, y_rows, x, x_rows, x_columns[start:end], matrix, rows[start:end]
         for first in range(0, len(y_rows), _BLOCK_ROWS):
+            if not adds:  # the CPU would fetch these rows one at a time, and only once it writes to them
+                for row in y_rows[first + 2 * _BLOCK_ROWS : first + 3 * _BLOCK_ROWS]:
+                    for lane in range(0, width, LANES):
+                        prefetch(y, row + lane)
             for lane in range(0, wide, BLOCK_LANES):
                 _multiply_block(operands, first, lane, adds, zeros(BLOCK_LANES))
             if wide < width:

@@ -37,13 +37,13 @@ def pointer_to(context, builder, kind, array, index, vector, start=None):
     return builder.bitcast(builder.gep(builder.gep(array.data, [start]), [index]), vector.as_pointer())
 
 
-def _shuffle(builder, first, second, order):
+def shuffle(builder, first, second, order):
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(order)), list(order)))
 
 
 def broadcast(builder, scalar, vector):
     first = builder.insert_element(ir.Constant(vector, ir.Undefined), scalar, _INT(0))
-    return _shuffle(builder, first, first, [0] * vector.count)
+    return shuffle(builder, first, first, [0] * vector.count)
 
 
 def _bits(builder, flags):
@@ -114,7 +114,7 @@ def total(_, vector):
     def build(context, builder, signature, values):
         (sums,) = values
         while (half := sums.type.count // 2) > 0:
-            sums = builder.fadd(*(_shuffle(builder, sums, sums, range(start, start + half)) for start in (0, half)))
+            sums = builder.fadd(*(shuffle(builder, sums, sums, range(start, start + half)) for start in (0, half)))
         return builder.extract_element(sums, _INT(0))
 
     return types.float32(vector), build
@@ -194,11 +194,11 @@ def transpose_8x8(_, source, start, pitch, target, target_start, target_pitch):
             return pointer_to(context, builder, kind, array, index, ir.VectorType(_FLOAT, lanes))
 
         def in_halves(pairs, *orders):  # CPUs shuffle fastest within each half of a register
-            return [_shuffle(builder, *pair, [*order, *(k + 4 for k in order)]) for pair in pairs for order in orders]
+            return [shuffle(builder, *pair, [*order, *(k + 4 for k in order)]) for pair in pairs for order in orders]
 
         for column in (0, 4):
             halves = [builder.load(pointer(source, *values[:3], row, column, 4), align=4) for row in range(8)]
-            a, b, c, d = (_shuffle(builder, halves[row], halves[row + 4], range(8)) for row in range(4))
+            a, b, c, d = (shuffle(builder, halves[row], halves[row + 4], range(8)) for row in range(4))
             a, b, c, d = in_halves([(a, b), (c, d)], (0, 8, 1, 9), (2, 10, 3, 11))
             for row, result in enumerate(in_halves([(a, c), (b, d)], (0, 1, 8, 9), (2, 3, 10, 11))):
                 builder.store(result, pointer(target, *values[3:], column + row, 0, 8), align=4)

@@ -73,6 +73,13 @@ def task(member: Member) -> int:
 
 
 @kernel
+def few_tasks(member: Member) -> int:
+    """Return how many tasks keep the team busy. Only work whose results do not depend on its split may use this."""
+    threads = len(member[0]) - 1 if member[1] >= 0 else 1
+    return 1 if threads == 1 else 2 * threads
+
+
+@kernel
 def _wait(shared: np.ndarray, tasks: int) -> None:
     spins = 0
     while read_shared(shared, DONE) < tasks:

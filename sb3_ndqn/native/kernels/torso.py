@@ -29,7 +29,7 @@ def torso_forward(member: Member, convs: Table, background: Image, obs: Rows, mo
     """Fill the rows from 1 on, after `begin_torso`."""
     count = len(obs) + len(more_obs)
     while claim(member, min(PARTS, count)):
-        start, end = _rows_of(task(member), count)
+        start, end = _rows_of(task(member), min(PARTS, count), count)
         for first in range(start, end, CHUNK):
             _forward(convs, background, obs, more_obs, member[1], first, min(first + CHUNK, end))
 
@@ -37,12 +37,12 @@ def torso_forward(member: Member, convs: Table, background: Image, obs: Rows, mo
 @kernel
 def torso_backward(member: Member, convs: Table, background: Image, obs: Rows) -> None:
     """Take the rows from 1 on back. The weights' gradients are whole only after `finish_torso`."""
-    while claim(member, min(PARTS, len(obs))):
+    while claim(member, _backward_parts(obs)):
         part = task(member)
         for conv in convs:
             for sums in (part_of(floats(conv.d_packed), part), part_of(floats(conv.d_shared), part)):
                 clear(sums, 0, len(sums))
-        start, end = _rows_of(part, len(obs))
+        start, end = _rows_of(part, _backward_parts(obs), len(obs))
         for first in range(start, end, CHUNK):
             _backward(convs, background, obs, part, first, min(first + CHUNK, end))
 
@@ -52,12 +52,17 @@ def finish_torso(convs: Table, background: Image, obs: Rows) -> None:
     """Take the background back, and set the weights' gradients."""
     _backward(convs, background, obs, 0, 0, 1)
     for conv in convs:
-        convolution.unpack_gradients(conv, min(PARTS, len(obs)))
+        convolution.unpack_gradients(conv, _backward_parts(obs))
 
 
 @kernel
-def _rows_of(part: int, count: int) -> tuple[int, int]:
-    parts = min(PARTS, count)
+def _backward_parts(obs: Rows) -> int:
+    """Each part has gradients of its own to clear and to add up, which only a whole chunk of rows is worth."""
+    return min(PARTS, (len(obs) + CHUNK - 1) // CHUNK)
+
+
+@kernel
+def _rows_of(part: int, parts: int, count: int) -> tuple[int, int]:
     return 1 + part * count // parts, 1 + (part + 1) * count // parts
 
 
@@ -83,7 +88,7 @@ def _backward(convs: Table, background: Image, obs: Rows, part: int, first: int,
     for depth in range(len(convs) - 1, -1, -1):
         for row in range(first, end):
             if row == 0:
-                convolution.background_relu_backward(convs[depth], min(PARTS, len(obs)))
+                convolution.background_relu_backward(convs[depth], _backward_parts(obs))
             else:
                 convolution.relu_backward(convs[depth], part, row)
         if depth > 0:
