@@ -10,6 +10,7 @@ import torch as th
 
 from sb3_ndqn.acting.weights import PlayingWeights
 from sb3_ndqn.aliases import StateDict
+from sb3_ndqn.cores import leave_a_core_free
 from sb3_ndqn.devices import Download, arrived
 from sb3_ndqn.replay.replay import Replay
 from sb3_ndqn.transition import Cells
@@ -52,7 +53,7 @@ class Runner:
         self._weights.release()
         try:
             if starts_thread:
-                self._pool = futures.ThreadPoolExecutor(1, "ndqn-learner")
+                self._pool = futures.ThreadPoolExecutor(1, "ndqn-learner", leave_a_core_free)
                 self._pool.submit(_limit_threads, threads - 1).result()
                 _limit_threads(1)
             yield

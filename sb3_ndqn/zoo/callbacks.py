@@ -14,7 +14,7 @@ from stable_baselines3.common import callbacks
 
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, StopAtMean, StopWhenSolved
 from sb3_ndqn.callbacks.signals import StopRequest
-from sb3_ndqn.envs.atari.pool import usable_cores
+from sb3_ndqn.cores import usable_cores
 from sb3_ndqn.envs.state.vec_state import forgive_monitors
 from sb3_ndqn.log_failures import forgive
 from sb3_ndqn.ndqn import NDQN

@@ -117,3 +117,12 @@ def test_a_dead_worker_ends_the_run_with_a_saved_model(zoo, monkeypatch):
     with pytest.raises(EnvFailedError, match=r"envs \[1\] was ended by signal 9"):
         zoo("-params", "n_envs:2", "atari_workers:1", "stop_when_solved:None", "--eval-freq", "-1", env=PONG)
     NDQN.load(f"logs/ndqn/{PONG}_1/{PONG}.zip")
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="Only Linux lets a program choose its cores.")
+def test_workers_leave_a_core_to_the_main_process_which_keeps_all():
+    allowed = sorted(os.sched_getaffinity(0))
+    env = NativeAtariVecEnv(PONG, 2, workers=1, **NO_KERNELS)
+    assert sorted(os.sched_getaffinity(worker_of(env).pid)) == (allowed[1:] or allowed)
+    assert sorted(os.sched_getaffinity(0)) == allowed
+    env.close()

@@ -15,8 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
-import torch as th
-
+from sb3_ndqn.cores import leave_a_core_free, usable_cores
 from sb3_ndqn.envs.atari.group import GameGroup, Reply, frames_in
 from sb3_ndqn.envs.atari.rules import GameRules
 from sb3_ndqn.envs.source import EnvFailedError
@@ -24,12 +23,6 @@ from sb3_ndqn.envs.source import EnvFailedError
 _SCRIPT = Path(__file__).with_name("worker.py")
 _SAMPLES_PER_STEP = 16  # the compact network learns from so many in the time that one game takes a step
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"], "1")
-
-
-def usable_cores() -> int:
-    """Count the cores that this process should keep busy. Sweeps, Ray and `--num-threads` say so through torch."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(th.get_num_threads(), allowed)
 
 
 def share_out(n_envs: int, workers: int | None, parallel_batch: int) -> list[range]:
@@ -118,6 +111,7 @@ class Worker:
                 pass_fds=descriptors,
                 process_group=0,  # out of the reach of Ctrl-C, even while it starts
             )
+        leave_a_core_free(self.process.pid)
         self._socket.settimeout(None)  # whatever default the program has set
         self._replies = self._socket.makefile("rb")
         self.stop = weakref.finalize(self, _stop, self.process, self._socket, self._replies)
