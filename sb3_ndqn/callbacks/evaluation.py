@@ -1,5 +1,6 @@
 """Evaluating during training, as `ndqn eval` does afterwards."""
 
+import math
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -33,8 +34,8 @@ class Evaluation(EvalCallback):
         """Play `n_eval_episodes` games, and record them. Return whether the events let training go on."""
         return self.record(self.play(env, self.n_eval_episodes))
 
-    def play(self, env: VecEnv, count: int) -> list[Game]:
-        """Play `count` games with the present weights."""
+    def play(self, env: VecEnv, count: int, give_up_at: float = math.inf) -> list[Game]:
+        """Play `count` games with the present weights, or fewer if one's negative rewards add up to `give_up_at`."""
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, env)
         self.evaluations += 1
@@ -47,7 +48,7 @@ class Evaluation(EvalCallback):
         with ExitStack() as stack:
             if isinstance(self.model, NDQN):
                 stack.callback(prepare_to_play(env))
-            return list(play_games(env, act_and_show if self.render else act, count))
+            return list(play_games(env, act_and_show if self.render else act, count, give_up_at=give_up_at))
 
     def record(self, games: list[Game]) -> bool:
         """Log the games as one evaluation, keep the best model, and return whether the events let training go on."""

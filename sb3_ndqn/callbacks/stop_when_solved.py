@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.callbacks.evaluation import Evaluation, for_evaluation
-from sb3_ndqn.config.values import Count, Finite, Flag, Fraction, Range, check_each
+from sb3_ndqn.config.values import Count, Finite, Flag, Fraction, Positive, Range, check_each
 from sb3_ndqn.envs.adapters.adapting import AnyEnv
 from sb3_ndqn.use.scoring import Game, interval
 
@@ -24,6 +24,7 @@ class StopRule(TypedDict, total=False):
     games: Count
     epsilon: Fraction
     sequential: Flag
+    give_up_at: Positive | None
 
 
 def verdict(scores: list[float], training_scores: list[float], target: float, most: int) -> bool | None:
@@ -52,6 +53,7 @@ class StopWhenSolved(Evaluation):
     :param confirm_env: Where to play the games that confirm, if `eval_env` is only a faster stand-in for it
     :param sequential: Play one game on each env at a time, and decide as soon as the answer is clear. `games` is then
         the most that one test plays. Only whole sets of `n_eval_episodes` games are logged as evaluations.
+    :param give_up_at: With `sequential`, a test fails as soon as the negative rewards within one game add up to this
     :param kwargs: EvalCallback's other arguments
     """
 
@@ -66,12 +68,16 @@ class StopWhenSolved(Evaluation):
         eval_freq: int = 0,
         confirm_env: AnyEnv | None = None,
         sequential: bool = False,
+        give_up_at: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(eval_env, epsilon, eval_freq=1, **kwargs)  # `_on_step` decides when
         self.score, self.start_at, self.every, self.games, self.epsilon, self.sequential = check_each(
             StopRule, score=score, start_at=start_at, every=every, games=games, epsilon=epsilon, sequential=sequential
         )
+        (self.give_up_at,) = check_each(StopRule, give_up_at=give_up_at)
+        if give_up_at is not None and not sequential:
+            raise ValueError("give_up_at cuts short only sequential tests. Add sequential=True, or leave it out.")
         self.period = eval_freq
         self.confirm_env = None if confirm_env is None else for_evaluation(confirm_env)
         self.last_check = 0
@@ -118,7 +124,12 @@ class StopWhenSolved(Evaluation):
         env, games, solved = self.confirm_env or self.eval_env, list[Game](), None
         size, most = self.n_eval_episodes, max(self.games, self.n_eval_episodes)
         while solved is None:
-            games += self.play(env, min(env.num_envs, most - len(games)))
+            wanted = min(env.num_envs, most - len(games))
+            played = self.play(env, wanted, self.give_up_at or math.inf)
+            if len(played) < wanted:  # the games that did end are the better ones, so none is logged
+                self.solved = False
+                return True
+            games += played
             solved = verdict([game.score for game in games], self._training_scores(), self.score, most)
             if solved and len(games) < size:  # the best model and the log must not miss a success
                 solved = None

@@ -81,18 +81,20 @@ def play_games(
     frames: float = math.inf,
     frames_per_step: int = 1,
     with_checksums: bool = False,
+    give_up_at: float = math.inf,
 ) -> Iterator[Game]:
     """Start games until there are `episodes`, or the finished ones have used `frames`. Each is played to its end.
 
     Whether a game counts is settled before it starts, so short games are not favoured. A Monitor knows the raw score
-    and the whole game. Without one, a game is an episode as the wrappers show it.
+    and the whole game. Without one, a game is an episode as the wrappers show it. All play ends early
+    once the negative rewards within one game add up to `give_up_at`.
     """
     is_monitored = has_monitor(env)
     counts = np.arange(env.num_envs) < episodes  # whether each env's present game does
     started = int(counts.sum())
     used = 0
     checksums = [0] * env.num_envs
-    scores, steps = np.zeros((2, env.num_envs))
+    scores, steps, penalties = np.zeros((3, env.num_envs))
     dones = np.ones(env.num_envs, bool)
     abandon_games(env)
     obs: Any = env.reset()
@@ -104,6 +106,9 @@ def play_games(
         dones = np.asarray(dones, bool)
         scores += rewards
         steps += 1
+        penalties -= np.minimum(rewards, 0) * counts
+        if penalties.max() >= give_up_at:
+            return
         for index in np.flatnonzero(dones & counts):
             info = infos[index]
             if (game := info.get("episode") if is_monitored else {"r": scores[index], "l": steps[index]}) is not None:
@@ -111,7 +116,7 @@ def play_games(
                 used += length
                 is_cut = bool(info.get("TimeLimit.truncated"))
                 yield Game(float(game["r"]), length, is_cut, info.get("is_success"), checksums[index])
-                checksums[index] = 0
+                checksums[index] = penalties[index] = 0
                 counts[index] = started < episodes and used < frames
                 started += int(counts[index])
 

@@ -83,3 +83,22 @@ def test_a_sequential_success_is_logged_however_few_games_it_took(tmp_path):
     _, stop = run(games(0), games(11), sequential=True, games=2, n_eval_episodes=3, best_model_save_path=str(tmp_path))
     assert stop.best_mean_reward == 11 and NDQN.load(tmp_path / "best_model").num_timesteps == 10
     assert not run(games(0), games(11, 0, 0, 0), sequential=True, games=1, n_eval_episodes=2)[1].solved
+
+
+def rallies(*rewards):
+    """An env whose games all have these rewards, and then a last one of 20."""
+    script = [0, *[(0, reward, False, False) for reward in rewards], (0, 20, True, False)]
+    return make_vec_env(partial(ScriptedEnv, script))
+
+
+@pytest.mark.parametrize(("give_up_at", "is_solved"), [(3, False), (3.5, True), (None, True)])
+def test_a_test_is_given_up_by_the_negative_rewards_of_one_game(give_up_at, is_solved, tmp_path):
+    evaluation = rallies(-1, 5, -2)  # which scores 22
+    _, stop = run(games(0), evaluation, sequential=True, games=4, give_up_at=give_up_at, log_path=str(tmp_path))
+    assert stop.solved is is_solved
+    assert stop.evaluations_results == ([[22], [22]] if is_solved else [])
+
+
+def test_only_a_sequential_test_can_be_given_up():
+    with pytest.raises(ValueError, match="Add sequential=True"):
+        StopWhenSolved(games(0), 10, give_up_at=3)
