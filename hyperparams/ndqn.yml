@@ -30,16 +30,16 @@ PongNoFrameskip-v4:
   parallel: true
   n_timesteps: 1_000_000  # a limit: stop_when_solved ends the run
   # Weights that stand still play far better than the training games show, so it tests early and often.
-  stop_when_solved: {score: 19.5, start_at: 0, every: 6400, sequential: true, give_up_at: 4}
-  learning_rate: {0: 0.0007, 200_000: 0.0007, 600_000: 0.0002}
+  stop_when_solved: {score: 19.5, start_at: 3, every: 6400, sequential: true, give_up_at: 4}
+  learning_rate: {0: 0.0007, 130_000: 0.0007, 350_000: 0.00025}
   batch_size: 64
-  buffer_size: 40_000
+  buffer_size: 60_000
   replay_buffer_kwargs: {keep_decoded: true}
   prioritized: true
   learning_starts: 2000
   train_freq: 1
   gamma: 0.97
-  n_steps: 18
+  n_steps: 16
   double: false
   target_update_interval: 256
   exploration_fraction: 0.014
