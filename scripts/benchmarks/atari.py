@@ -8,7 +8,7 @@ from scipy.stats import trim_mean
 from benchmarks.ledger import kept
 from benchmarks.options import games_option, jobs_option, seeds_option, zoo_argument
 from benchmarks.tables import Row, print_table
-from benchmarks.zoo_runs import ONE_THREAD_NO_EVALUATIONS, compile_kernels, train, with_param
+from benchmarks.zoo_runs import ONE_THREAD_NO_EVALUATIONS, compile_kernels, evaluate, train, with_param
 
 GAMES = ["Assault", "Asterix", "Jamesbond", "KungFuMaster", "MsPacman", "RoadRunner"]  # none was used for tuning
 DEFAULT_WORDS = ("-conf", "fast", *ONE_THREAD_NO_EVALUATIONS)
@@ -19,7 +19,7 @@ def train_and_score(env_id: str, seed: int, minutes: float, games: int, zoo_word
         deadline = {"benchmarks.deadline.Deadline": {"seconds": 60 * minutes}}
         zoo_words = with_param(zoo_words, f"callback:[{deadline}]")
     run = train(env_id, seed, *DEFAULT_WORDS, *zoo_words)
-    result = run.evaluate(games)
+    result = evaluate(run.folder, games)
     figures = {"steps": run.steps(), "seconds": round(run.seconds), "score": round(result["mean"], 1)}
     return figures | {"human scale": result["human_normalized"], "scores": result["scores"]}
 

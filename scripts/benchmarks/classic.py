@@ -8,13 +8,14 @@ import click
 from benchmarks.ledger import kept
 from benchmarks.options import envs_option, games_option, jobs_option, seeds_option, zoo_argument
 from benchmarks.tables import Row, print_table
-from benchmarks.zoo_runs import ONE_THREAD_NO_EVALUATIONS, train
+from benchmarks.zoo_runs import ONE_THREAD_NO_EVALUATIONS, evaluate, train
 
 PUBLISHED = {"CartPole-v1": 500, "Acrobot-v1": -77, "MountainCar-v0": -101, "LunarLander-v3": 154}  # the Zoo's DQN
 
 
 def train_and_score(env_id: str, seed: int, games: int, zoo_words: tuple[str, ...]) -> Row:
-    scores = train(env_id, seed, *ONE_THREAD_NO_EVALUATIONS, *zoo_words).evaluate(games)["scores"]
+    run = train(env_id, seed, *ONE_THREAD_NO_EVALUATIONS, *zoo_words)
+    scores = evaluate(run.folder, games)["scores"]
     return {"mean": round(statistics.fmean(scores), 1), "deviation": round(statistics.pstdev(scores), 1)}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import click
@@ -16,7 +17,8 @@ from benchmarks.options import games_option, zoo_argument
 from benchmarks.settings import OUTPUT, PONG, ZOO_ATARI
 from benchmarks.tables import Row, print_table
 from benchmarks.turns import Turn, seconds, take_turns
-from benchmarks.zoo_runs import ZooRun, compile_kernels, train
+from benchmarks.zoo_runs import ZooRun, compile_kernels, evaluate, train
+from sb3_ndqn.cores import usable_cores
 
 STICKY_PONG = "ALE/Pong-v5"
 SEEDS = {PONG: (41, 42, 43, 44, 45), STICKY_PONG: (601, 602, 603)}  # none was used for tuning
@@ -49,22 +51,30 @@ def phases(run: ZooRun) -> dict[str, float]:
     return taken | {"start-up, last test and saving": run.seconds - sum(taken.values())}
 
 
-def timed_run(env_id: str, seed: int, games: int, zoo_words: tuple[str, ...]) -> Row:
-    compile_kernels(env_id, *zoo_words)
+def timed_run(env_id: str, seed: int, zoo_words: tuple[str, ...]) -> Row:
     rate_before = baseline_rate()
     run = train(env_id, seed, *zoo_words)
     rate = (rate_before + baseline_rate()) / 2  # a shared machine's speed drifts
     figures = {
-        "steps": run.steps(),
+        "steps": (steps := run.steps()),
         "minutes": round(run.seconds / 60, 1),
+        "steps per second": round(steps / run.seconds),
         "SB3's steps per second": round(rate),
         "cost": round(run.seconds * rate),
-        "score": run.evaluate(games)["mean"],
     }
-    if env_id == PONG:
-        for name, flags in OTHER_PROTOCOLS.items():
-            figures[name] = run.evaluate(min(games, OTHER_GAMES), *flags)["mean"]
-    return {"figures": figures, "curve": curve(run), "phases": phases(run)}
+    return {
+        "figures": figures,
+        "curve": curve(run),
+        "phases": phases(run),
+        "folder": run.folder.relative_to(OUTPUT).as_posix(),
+    }
+
+
+def scored_run(env_id: str, folder: str, games: int) -> Row:
+    scores = {"score": evaluate(OUTPUT / folder, games)["mean"]}
+    for name, flags in OTHER_PROTOCOLS.items() if env_id == PONG else ():
+        scores[name] = evaluate(OUTPUT / folder, min(games, OTHER_GAMES), *flags)["mean"]
+    return {"scores": scores}
 
 
 def plot(runs: list[Row]) -> None:
@@ -93,9 +103,12 @@ def pong(sticky: bool, seeds: list[int], games: int, zoo_words: tuple[str, ...])
     to benchmark-results/pong.png.
     """
     env_id = STICKY_PONG if sticky else PONG
-    runs = [
-        kept(timed_run, env_id=env_id, seed=seed, games=games, zoo_words=zoo_words) for seed in seeds or SEEDS[env_id]
-    ]
+    compile_kernels(env_id, *zoo_words)
+    runs = [kept(timed_run, env_id=env_id, seed=seed, zoo_words=zoo_words) for seed in seeds or SEEDS[env_id]]
+    with ThreadPoolExecutor(usable_cores()) as pool:  # scoring is not timed, so it may share the machine
+        scored = pool.map(lambda run: kept(scored_run, env_id=env_id, folder=run["folder"], games=games), runs)
+        for run, row in zip(runs, scored, strict=True):
+            run["figures"] |= row["scores"]
     print_table([{"seed": run["seed"], "cpu": run["cpu"]} | run["figures"] for run in runs])
     totals = pd.DataFrame([run["phases"] for run in runs]).sum()
     print_table([{"phase": phase, "share": f"{total / totals.sum():.0%}"} for phase, total in totals.items()])

@@ -27,11 +27,12 @@ class ZooRun(NamedTuple):
     def steps(self) -> int:
         return NDQN.load(self.folder / f"{self.env_id.replace('/', '-')}.zip", trust=True).num_timesteps
 
-    def evaluate(self, games: int, *flags: str) -> Row:
-        """Return what `ndqn eval --json` says of the final model."""
-        command = [str(Path(sys.executable).with_name("ndqn")), "eval", str(self.folder), "--json", "--trust"]
-        command += ["--episodes", str(games), "--seed", "10000", *flags]
-        return json.loads(subprocess.check_output(command, env=_variables() | {"OMP_NUM_THREADS": "1"}))
+
+def evaluate(folder: Path, games: int, *flags: str) -> Row:
+    """Return what `ndqn eval --json` says of a run's final model."""
+    command = [str(Path(sys.executable).with_name("ndqn")), "eval", str(folder), "--json", "--trust"]
+    command += ["--episodes", str(games), "--seed", "10000", *flags]
+    return json.loads(subprocess.check_output(command, env=_variables() | {"OMP_NUM_THREADS": "1"}))
 
 
 def train(env_id: str, seed: int, *words: str, algo: str = "ndqn") -> ZooRun:
