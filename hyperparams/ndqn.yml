@@ -22,30 +22,27 @@ PongNoFrameskip-v4:
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
   frame_stack: 4
   native_atari: true
-  n_envs: 16
+  n_envs: 8
   policy: CnnPolicy
   torso: compact
   downscale: 2
   center_frames: true
   parallel: true
-  n_timesteps: 1_000_000  # a limit: stop_when_solved ends the run
-  # Weights that stand still play far better than the training games show, so it tests early and often.
-  stop_when_solved: {score: 19.5, start_at: 3, every: 6400, sequential: true, give_up_at: 4}
-  learning_rate: {0: 0.0007, 130_000: 0.0007, 350_000: 0.00025}
+  n_timesteps: 550_000  # a limit: stop_when_solved ends the run
+  stop_when_solved: {score: 19.5, start_at: 10, every: 8000, sequential: true, give_up_at: 4}
+  learning_rate: {0: 0.001, 250_000: 0.0004, 550_000: 0.0001}
   batch_size: 64
-  buffer_size: 60_000
+  buffer_size: 100_000
   replay_buffer_kwargs: {keep_decoded: true}
-  prioritized: true
   learning_starts: 2000
   train_freq: 1
-  gamma: 0.97
-  n_steps: 16
-  double: false
-  target_update_interval: 256
-  exploration_fraction: 0.014
-  exploration_final_eps: 0.003
+  gamma: 0.98
+  n_steps: 5
+  target_update_interval: 1000
+  exploration_fraction: 0.03
+  exploration_final_eps: 0.005
   stats_window_size: 10
-  policy_kwargs: {optimizer_class: th.optim.AdamW, optimizer_kwargs: {eps: 0.000015, weight_decay: 0.5}}
+  policy_kwargs: {optimizer_kwargs: {eps: 0.000015}}
 
 ALE/Pong-v5:  # with sticky actions
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
