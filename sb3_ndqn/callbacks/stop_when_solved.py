@@ -101,7 +101,8 @@ class StopWhenSolved(Evaluation):
         return self._check(self.sequential) if self._is_promising() else True
 
     def _on_training_end(self) -> None:
-        if self.last_check < self.num_timesteps and self.best_model_save_path is not None:
+        has_best = self.best_mean_reward > -math.inf  # a sequential test that fails may log nothing
+        if self.best_model_save_path is not None and (self.last_check < self.num_timesteps or not has_best):
             self._check(in_turn=False)  # the final model may be the best, or the first to be evaluated
 
     def _is_promising(self) -> bool:

@@ -102,3 +102,11 @@ def test_a_test_is_given_up_by_the_negative_rewards_of_one_game(give_up_at, is_s
 def test_only_a_sequential_test_can_be_given_up():
     with pytest.raises(ValueError, match="Add sequential=True"):
         StopWhenSolved(games(0), 10, give_up_at=3)
+
+
+@pytest.mark.parametrize("give_up_at", [1, None])
+def test_a_run_that_ends_on_a_test_that_is_not_logged_still_gets_a_best_model(give_up_at, tmp_path):
+    rule = {"sequential": True, "give_up_at": give_up_at, "n_eval_episodes": 2}
+    _, stop = run(games(0), rallies(-17), **rule, best_model_save_path=str(tmp_path))
+    assert (stop.solved, stop.best_mean_reward) == (False, 3)
+    assert NDQN.load(tmp_path / "best_model").num_timesteps == 50
