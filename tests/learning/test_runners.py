@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -28,6 +29,16 @@ def test_updates_run_on_another_thread_and_the_thread_count_is_restored():
     assert len(seen) == 1
     assert threading.main_thread() not in seen
     assert th.get_num_threads() == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="Only Linux lets a program choose its cores.")
+def test_the_learners_thread_leaves_a_core_to_the_main_thread_which_keeps_all():
+    th.set_num_threads(2)
+    model, allowed, seen = small_model(parallel=True), sorted(os.sched_getaffinity(0)), set()
+    model.policy.optimizer.register_step_pre_hook(lambda *_: seen.update(os.sched_getaffinity(0)))
+    model.learn(40)
+    assert sorted(seen) == (allowed[1:] or allowed)
+    assert sorted(os.sched_getaffinity(0)) == allowed
 
 
 def test_predicting_and_saving_from_a_callback_change_nothing(tmp_path):

@@ -210,6 +210,18 @@ def test_dead_channels_agree_with_torch(density):
     assert_twins_agree(*models)
 
 
+def test_dead_channels_and_units_decay_and_revive_as_in_torch():
+    optimizer = {"optimizer_class": th.optim.AdamW, "optimizer_kwargs": {"eps": 1e-3, "weight_decay": 0.5}}
+    options = {"batch_size": 19, "torso": "compact", "policy_kwargs": optimizer}
+    models = twins(lambda: SpritesEnv((4, 30, 30), spaces.Discrete(4), 0.02), options)
+    for first_dead in (0, 1):
+        for model in models:
+            for name, parameter in model.q_net.features_extractor.named_parameters():
+                if name.endswith("bias"):
+                    parameter.data[first_dead::2], parameter.data[1 - first_dead :: 2] = -3, 0.1
+        assert_twins_agree(*models)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_boards_agree_with_torch(seed):
     rng = np.random.default_rng(seed)
