@@ -306,7 +306,7 @@ class NDQN(OffPolicyAlgorithm):
         return rollout.collect(env, replay_buffer, learning_starts)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        attributes.read_computed_options(self)
+        attributes.read_unassigned_changes(self)
         self.training_run.require_trainable(self.policy)
         self.training_run.train(gradient_steps, batch_size, self._update_learning_rate)
 

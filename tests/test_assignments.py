@@ -1,10 +1,11 @@
 """An option that is set on a built model is checked, and then applies or is refused."""
 
-import copy
+import io
 
 import numpy as np
 import pytest
 import torch as th
+import yaml
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -211,21 +212,31 @@ def test_a_model_that_is_set_up_again_still_lacks_the_code_that_it_was_loaded_wi
         model.learn(16)
 
 
+def test_edits_in_place_apply_as_assignments_do(tmp_path):
+    model = small_model(munchausen=True, prioritized=False, torso={"kind": "mlp", "layers": [4]})
+    settings = model.munchausen
+    settings["tau"] = 0.5
+    model.gamma = 0.9  # which must neither undo the edit, nor detach the dict
+    model.save(tmp_path / "model")
+    settings["alpha"] = 0.1
+    expected = small_model(munchausen={"tau": 0.5, "alpha": 0.1}, gamma=0.9, torso=model.torso)
+    assert th.equal(weights(model.learn(24)), weights(expected.learn(24)))
+    assert NDQN.load(tmp_path / "model").munchausen == {"tau": 0.5, "alpha": 0.9, "clip": -1}
+
+
 @pytest.mark.parametrize(
-    "edit",
+    ("edit", "message"),
     [
-        lambda model: model.munchausen.__setitem__("tau", 0.1),
-        lambda model: model.munchausen.update(tau=0.1),
-        lambda model: model.head.pop("kind"),
-        lambda model: model.torso["layers"].append(4),
-        lambda model: copy.deepcopy(model.munchausen).clear(),
+        (lambda model: model.munchausen.update(tau=-1), "tau"),
+        (lambda model: model.torso["layers"].append(4), "torso shapes the network"),
     ],
 )
-def test_an_edit_in_place_is_refused(edit):
+def test_a_bad_edit_in_place_is_refused_once_and_undone(edit, message):
     model = small_model(munchausen=True, torso={"kind": "mlp", "layers": [4]})
-    with pytest.raises(TypeError, match="cannot be edited in place"):
-        edit(model)
-    assert (model.munchausen["tau"], model.head, model.torso["layers"]) == (0.03, {"kind": "scalar"}, [4])
+    edit(model)
+    with pytest.raises(ValueError, match=message):
+        model.learn(8)
+    assert (model.learn(8).munchausen["tau"], model.torso["layers"]) == (0.03, [4])
 
 
 def test_one_setting_of_a_group_can_be_assigned_and_is_saved_as_plain_data(tmp_path):
@@ -238,6 +249,14 @@ def test_one_setting_of_a_group_can_be_assigned_and_is_saved_as_plain_data(tmp_p
     model.save(tmp_path / "model")
     loaded = NDQN.load(tmp_path / "model")
     assert (loaded.munchausen["tau"], loaded.torso) == (0.5, torso)
+
+
+def test_the_settings_of_an_option_are_written_as_plain_data():
+    model, file = small_model(torso=(torso := {"kind": "mlp", "layers": [4]})), io.BytesIO()
+    assert yaml.safe_dump(model.torso) == yaml.dump(model.torso) == "kind: mlp\nlayers:\n- 4\n"
+    th.save(model.torso, file)
+    file.seek(0)
+    assert th.load(file, weights_only=True) == torso
 
 
 class HalvesItsSchedule(NDQN):

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config import kinds
-from sb3_ndqn.config.read_only import plain
 from sb3_ndqn.config.rules import check_together
 from sb3_ndqn.config.values import (
     OR_OFF,
@@ -202,7 +201,7 @@ class Config(TargetOptions, NetworkOptions, UpdateOptions, ReplayOptions, Explor
 
     def changed(self, **changes: object) -> Self:
         """Return a Config with these other values, or raise a ValueError that says what is wrong with them."""
-        return self.with_checked({name: check(OPTIONS[name], name, plain(value)) for name, value in changes.items()})
+        return self.with_checked({name: check(OPTIONS[name], name, value) for name, value in changes.items()})
 
     def with_checked(self, changes: Settings) -> Self:
         """Do what `changed` does, for values that have each been checked."""

@@ -1,6 +1,7 @@
 """The model's attributes, by which SB3 and its users read and steer the Run.
 
 An option is a plain attribute that mirrors the Config. An assignment is checked, and then applies or is refused.
+So is an edit within an option's dict of settings, once training or saving next reads the options.
 """
 
 from collections.abc import Callable, Collection
@@ -13,7 +14,6 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.options import CHANGES, OPTIONS, Config, shape_of
-from sb3_ndqn.config.read_only import plain, read_only
 from sb3_ndqn.config.values import OR_OFF, Range, check
 from sb3_ndqn.networks.torch_private import uncompiled
 from sb3_ndqn.overrides import replaced
@@ -64,10 +64,11 @@ def views_of(model_class: type) -> dict[str, View]:
 def for_zip(model: Model) -> Settings:
     """Return the model's attributes with its counters. Also during `learn_offline`, those are the ones of `learn`."""
     run = model.training_run
+    read_again(model, run.dict_options)
     online = copy(run.progress)
     online.call = online.online
     counters = {name: each.read(online) for name, each in views_of(type(model)).items() if name != "_logger"}
-    return {name: plain(value) for name, value in vars(model).items()} | counters | {"_parts": run.saved_state()}
+    return vars(model) | counters | {"_parts": run.saved_state()}
 
 
 def take_up_counters(model: Model) -> None:
@@ -85,8 +86,21 @@ def take_up_counters(model: Model) -> None:
 def configure(model: Model, config: Config, assigned: Collection[str] = ()) -> None:
     """Give the model's Run another Config, and show its values as the model's attributes."""
     run = model.training_run
+    shown, before, now = vars(model), vars(run.config), vars(config)
+    # The user may hold one of these dicts, or have made an edit in it that is yet to be read.
+    unchanged = {name for name in run.dict_options if now[name] == before[name] and name not in assigned}
+    kept = {name: shown[name] for name in run.dict_options if name in unchanged or shown[name] == now[name]}
     run.configure(config, assigned)
-    vars(model).update(read_only(vars(config)), **run.schedules.by_name)
+    run.dict_options = [name for name, value in now.items() if type(value) is dict and not name.endswith("_kwargs")]
+    copies = {name: copy_of_settings(now[name]) for name in run.dict_options}
+    shown.update(now | copies | kept | run.schedules.by_name)
+
+
+def copy_of_settings(value: Any) -> Any:
+    """Copy an option's dicts and lists, and none of the objects within them."""
+    if type(value) is dict:
+        return {key: copy_of_settings(item) for key, item in value.items()}
+    return list(map(copy_of_settings, value)) if type(value) is list else value
 
 
 def set_by_user(model: Model, config: Config, names: Collection[str]) -> None:
@@ -106,15 +120,16 @@ def set_up_rates(model: Model) -> None:
 
 
 def read_again(model: Model, names: Collection[str] = OPTIONS) -> None:
-    """Follow options that have changed without an assignment, as a subclass's property may."""
+    """Follow options that have changed without an assignment, as a subclass's property or a dict of settings may."""
     for name in names:
         value = getattr(model, name)
         if value is not (present := getattr(model.training_run.config, name)) and value != present:
             _assign_option(model, name, value)
 
 
-def read_computed_options(model: Model) -> None:
-    read_again(model, _computed_options(type(model)))
+def read_unassigned_changes(model: Model) -> None:
+    """Do what `read_again` does, for the few options that can change without an assignment."""
+    read_again(model, _computed_options(type(model)) + model.training_run.dict_options)
 
 
 @cache
@@ -160,10 +175,15 @@ class _Assignment:
 
 def _assign_option(model: Model, name: str, value: object) -> None:
     run = model.training_run
-    value = check(OPTIONS[name], name, plain(value))
-    _refuse_if_fixed(run, name, value)
-    config = run.config.with_checked({name: value})
-    run.check(config, name)
+    try:
+        value = check(OPTIONS[name], name, value)
+        _refuse_if_fixed(run, name, value)
+        config = run.config.with_checked({name: value})
+        run.check(config, name)
+    except Exception:
+        if name in run.dict_options:  # undo any edit in place, so that the model can still be trained and saved
+            vars(model)[name] = copy_of_settings(getattr(run.config, name))
+        raise
     if name in OF_THE_DECAY and run.config.exploration["kind"] == "epsilon":
         _require_no_epsilon(run, name)
     set_by_user(model, config, {name})

@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.envs.source import Outcome
-from sb3_ndqn.run.attributes import Model, read_computed_options
+from sb3_ndqn.run.attributes import Model, read_unassigned_changes
 from sb3_ndqn.run.plain_steps import PlainSteps
 from sb3_ndqn.run.play import Choice
 
@@ -28,7 +28,7 @@ class Rollout:
     def __init__(
         self, model: Model, stepper: Stepper, callback: BaseCallback, length: TrainFreq, log_interval: int | None
     ) -> None:
-        read_computed_options(model)
+        read_unassigned_changes(model)
         self._model = model
         self._stepper = stepper
         self._callback = callback

@@ -88,6 +88,7 @@ class Run:
         self.n_envs = site.n_envs
         self.own_loop: OwnLoop | None = None
         self.withheld: dict[str, Withheld] = {}  # the settings of a zip that were not let in
+        self.dict_options: list[str] = []  # those that the model shows as dicts, which the user may edit
         self.while_waiting: list[Callable[[], None]] = []  # called between steps, if those are late
 
         self.actions = Actions(site.action_space)

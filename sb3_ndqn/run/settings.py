@@ -13,9 +13,8 @@ import cloudpickle
 from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.extensions import is_own_option
 from sb3_ndqn.config.options import NETWORK_OPTIONS, OPTIONS, checked, shape_of
-from sb3_ndqn.config.read_only import plain
 from sb3_ndqn.encoding.references import unpickle
-from sb3_ndqn.run.attributes import kept_by_buffer, set_by_user
+from sb3_ndqn.run.attributes import copy_of_settings, kept_by_buffer, set_by_user
 
 _LOGGED_ROWS = "the number of rows from add_data"
 _OF_THE_POLICY = ("optimizer_class", "optimizer_kwargs", "activation_fn", "normalize_images")
@@ -62,7 +61,7 @@ class RunSettings:
 
     def _options(self) -> Settings:
         names = (name for name in OPTIONS if name != "actors")  # a resume may have others
-        return {name: plain(getattr(self._model, name)) for name in names}
+        return {name: copy_of_settings(getattr(self._model, name)) for name in names}
 
 
 def _fixed_by_state(model: Any) -> Settings:
