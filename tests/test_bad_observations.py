@@ -187,9 +187,10 @@ def test_only_a_model_that_was_trained_on_fractions_takes_them_for_whole_numbers
         assert model.predict(fractions)[0] in model.action_space
 
 
-def test_no_transition_spans_a_step_that_ctrl_c_broke_off():
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ConnectionError])
+def test_no_transition_spans_a_step_that_was_broken_off(error):
     model = NDQN("MlpPolicy", DummyVecEnv([Counts, Counts]), seed=0, **TINY).learn(2)
-    with patch.object(model.env.envs[1], "step", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with patch.object(model.env.envs[1], "step", side_effect=error), pytest.raises(error):
         model.learn(2, reset_num_timesteps=False)
     sample = model.learn(8, reset_num_timesteps=False).replay_buffer.sample(200)
     assert (sample.next_observations - sample.observations == 1).all()

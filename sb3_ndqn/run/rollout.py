@@ -56,7 +56,7 @@ class Rollout:
                 lap("env")
                 self.show(choice, outcome, env, buffer)
                 self.store(choice, outcome, buffer)
-            except KeyboardInterrupt:
+            except BaseException:
                 self._run.progress.obs = None  # any env may have moved on unseen, so the next `learn` resets them
                 raise
         if self.was_stopped:
