@@ -92,7 +92,7 @@ def cartpole_model(n_envs: int, **options: Any) -> NDQN:
 QUICK_ENVS: dict[str, Callable[..., NDQN]] = {
     "cartpole-1": partial(cartpole_model, 1),
     "cartpole-8": partial(cartpole_model, 8),
-    "pong-8": partial(pong_entry_model, parallel=False),
+    "pong-8": pong_entry_model,
 }
 
 

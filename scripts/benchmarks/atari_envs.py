@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from benchmarks.settings import PONG, ROOT
 from sb3_ndqn import NDQN
 from sb3_ndqn.envs import NativeAtariVecEnv
+from sb3_ndqn.zoo.python_values import with_objects
 
 gym.register_envs(ale_py)
 
@@ -25,9 +26,8 @@ def native_atari(env_id: str, n_envs: int = 1, **settings: Any) -> VecEnv:
     return NativeAtariVecEnv(env_id, n_envs, seed=0, frame_stack=4, **settings)
 
 
-def pong_entry_model(**changes: Any) -> NDQN:
-    entry = YAML(typ="safe").load(ROOT / "hyperparams/ndqn.yml")[PONG]
+def pong_entry_model(n_envs: int = 8, **changes: Any) -> NDQN:
+    """Return a model with the settings of the Pong entry, which takes its updates on the main thread."""
+    entry = with_objects(YAML(typ="safe").load(ROOT / "hyperparams/ndqn.yml")[PONG])
     settings = {key: value for key, value in entry.items() if key not in _KEYS_OF_THE_ZOO}
-    settings |= changes
-    sharing = {"parallel_batch": settings["batch_size"]} if settings["parallel"] else {}
-    return NDQN(env=native_atari(PONG, entry["n_envs"], **sharing), **settings)
+    return NDQN(env=native_atari(PONG, n_envs), **settings | {"parallel": False} | changes)

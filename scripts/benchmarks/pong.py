@@ -3,10 +3,11 @@
 import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import click
 import pandas as pd
+import torch as th
 from matplotlib.figure import Figure
 from stable_baselines3 import DQN
 from stable_baselines3.common.monitor import load_results
@@ -18,12 +19,12 @@ from benchmarks.settings import OUTPUT, PONG, ZOO_ATARI
 from benchmarks.tables import Row, print_table
 from benchmarks.turns import Turn, seconds, take_turns
 from benchmarks.zoo_runs import ZooRun, compile_kernels, evaluate, train
-from sb3_ndqn.cores import usable_cores
 
 STICKY_PONG = "ALE/Pong-v5"
 SEEDS = {PONG: (61, 62, 63, 64, 65), STICKY_PONG: (601, 602, 603)}  # none was used for tuning
 OTHER_PROTOCOLS = {"ε 0.01": ("--epsilon", "0.01"), "sticky actions": ("--sticky", "0.25")}
 OTHER_GAMES = 5
+compile_once = cache(compile_kernels)
 
 
 def baseline_turn() -> Turn:
@@ -52,6 +53,7 @@ def phases(run: ZooRun) -> dict[str, float]:
 
 
 def timed_run(env_id: str, seed: int, zoo_words: tuple[str, ...]) -> Row:
+    compile_once(env_id, *zoo_words)
     rate_before = baseline_rate()
     run = train(env_id, seed, *zoo_words)
     rate = (rate_before + baseline_rate()) / 2  # a shared machine's speed drifts
@@ -103,9 +105,8 @@ def pong(sticky: bool, seeds: list[int], games: int, zoo_words: tuple[str, ...])
     to benchmark-results/pong.png.
     """
     env_id = STICKY_PONG if sticky else PONG
-    compile_kernels(env_id, *zoo_words)
     runs = [kept(timed_run, env_id=env_id, seed=seed, zoo_words=zoo_words) for seed in seeds or SEEDS[env_id]]
-    with ThreadPoolExecutor(usable_cores()) as pool:  # scoring is not timed, so it may share the machine
+    with ThreadPoolExecutor(th.get_num_threads()) as pool:  # scoring is not timed, so it may share the machine
         scored = pool.map(lambda run: kept(scored_run, env_id=env_id, folder=run["folder"], games=games), runs)
         for run, row in zip(runs, scored, strict=True):
             run["figures"] |= row["scores"]
