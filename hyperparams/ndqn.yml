@@ -22,27 +22,28 @@ PongNoFrameskip-v4:
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
   frame_stack: 4
   native_atari: true
-  n_envs: 8
+  n_envs: 16
   policy: CnnPolicy
   torso: compact
   downscale: 2
   center_frames: true
   parallel: true
-  n_timesteps: 550_000  # a limit: stop_when_solved ends the run
-  stop_when_solved: {score: 19.5, start_at: 10, every: 8000, sequential: true, give_up_at: 4}
-  learning_rate: {0: 0.001, 250_000: 0.0004, 550_000: 0.0001}
+  n_timesteps: 700_000  # a limit: stop_when_solved ends the run
+  # Training games lag, and weights that stand still play better than they show, so tests start at a low score.
+  stop_when_solved: {score: 19.5, start_at: 8, every: 8000, sequential: true, give_up_at: 6}
+  learning_rate: {0: 0.0009, 170_000: 0.0003, 400_000: 0.0001}
   batch_size: 64
-  buffer_size: 100_000
+  buffer_size: 80_000
   replay_buffer_kwargs: {keep_decoded: true}
   learning_starts: 2000
   train_freq: 1
   gamma: 0.98
-  n_steps: 5
-  target_update_interval: 1000
-  exploration_fraction: 0.03
-  exploration_final_eps: 0.005
+  n_steps: 7
+  target_update_interval: 256
+  exploration_fraction: 0.02
+  exploration_final_eps: 0.003
   stats_window_size: 10
-  policy_kwargs: {optimizer_kwargs: {eps: 0.000015}}
+  policy_kwargs: {optimizer_class: th.optim.AdamW, optimizer_kwargs: {eps: 0.000015, weight_decay: 0.15}}
 
 ALE/Pong-v5:  # with sticky actions
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
