@@ -17,6 +17,7 @@ UV_RUN = [find_uv_bin(), "run", "--no-sync", "--offline", "--python", sys.execut
 SCENARIOS = dict.fromkeys(["on_a_private_ray", "losses_on_two_nodes"], "tests.distributed.scenarios")
 SCENARIOS |= dict.fromkeys(["killed_learner", "losses_on_a_cluster"], "tests.distributed.actor_scenarios")
 SCENARIOS["commands_of_the_manual"] = "tests.distributed.manual_scenario"
+LONG = {"losses_on_two_nodes", "losses_on_a_cluster"}
 ON_THE_KERNELS = {"losses_on_a_cluster", "commands_of_the_manual"}
 
 
@@ -34,7 +35,9 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    "scenario", [pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in SCENARIOS]
+)
 def test_on_ray(scenario, project, monkeypatch):
     monkeypatch.setenv("RAY_worker_niceness", "0")  # at Ray's low default priority, other tests starve its workers
     if scenario not in ON_THE_KERNELS:
