@@ -7,6 +7,7 @@ from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ndqn.replay.samplers import Sampler
 from sb3_ndqn.transition import Sample
 from sb3_ndqn.use.agent import Agent
+from sb3_ndqn.use.validation import validate
 from sb3_ndqn.zoo.registration import register
 from sb3_ndqn.zoo.resuming import resume
 
@@ -22,4 +23,5 @@ __all__ = [
     "Target",
     "register",
     "resume",
+    "validate",
 ]

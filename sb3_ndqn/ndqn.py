@@ -47,8 +47,7 @@ from sb3_ndqn.run.overridden import Overridden, has_own_sample, users_choice
 from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.run.rollout import Rollout, Stepper
 from sb3_ndqn.run.run import Run
-from sb3_ndqn.spaces.actions import Actions
-from sb3_ndqn.spaces.checks import require_usable_space
+from sb3_ndqn.spaces.checks import require_usable_spaces
 from sb3_ndqn.spaces.observations import Observation
 from sb3_ndqn.transition import Infos
 
@@ -151,13 +150,14 @@ class NDQN(OffPolicyAlgorithm):
         recurrent: bool | Settings = DEFAULTS["recurrent"],
         average_weights: int = DEFAULTS["average_weights"],
         actors: int | Settings = DEFAULTS["actors"],
+        branches: bool | str = DEFAULTS["branches"],
+        bins: int = DEFAULTS["bins"],
     ) -> None:
         options = {name: value for name, value in locals().items() if name in OPTIONS}
         if env is not None:
             env = adapted(maybe_make_env(env, verbose))  # type: ignore[arg-type]
             policy = policy_for_layout(policy, env)
-            Actions(env.action_space)  # before SB3 trips over a space that it cannot store
-            require_usable_space(env.observation_space)
+            require_usable_spaces(env.observation_space, env.action_space)  # before SB3 trips over them
         self.training_progress = Progress()
         self._choices = Choices(policy == auto.NAME, vars(self).pop("given_arguments"))
         super().__init__(
@@ -186,7 +186,7 @@ class NDQN(OffPolicyAlgorithm):
         attributes.take_up_counters(self)
         config = DEFAULT.changed(**{name: getattr(self, name) for name in OPTIONS})
         if not saved:
-            config = self._choices.for_new_model(config, self.observation_space, self.get_vec_normalize_env())
+            config = self._choices.for_new_model(config, Site.of(self))
         super().set_random_seed(self.seed)
         self.training_run = run = Run(config, Site.of(self), self.training_progress, self._choices, RayCrew(), saved)
         run.withheld = earlier.withheld if earlier else {}
@@ -470,10 +470,10 @@ class NDQN(OffPolicyAlgorithm):
         :param action_masks: A flag for each action, true where it is legal
         :return: The action or actions, and the state for the next call
         """
-        observation = self.training_run.ready_to_predict(observation)
+        predictor, observation = self.training_run.ready_to_predict(observation)
         epsilon = None if deterministic else self.exploration_rate
         is_own = chooses_own_actions(self.policy)
-        return self.training_run.predictor.predict(observation, state, episode_start, action_masks, epsilon, is_own)
+        return predictor.predict(observation, state, episode_start, action_masks, epsilon, is_own)
 
     def q_values(
         self, observation: Observation, state: State = None, episode_start: np.ndarray | None = None
@@ -482,8 +482,8 @@ class NDQN(OffPolicyAlgorithm):
 
         For a `recurrent` model, pass the `state` and `episode_start` that `predict` gets with this observation.
         """
-        observation = self.training_run.ready_to_predict(observation)
-        return self.training_run.predictor.q_values(observation, state, episode_start)
+        predictor, observation = self.training_run.ready_to_predict(observation)
+        return predictor.q_values(observation, state, episode_start)
 
     def value_and_advantages(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean of the Q-values, and how far each lies above it: a dueling network's two streams."""

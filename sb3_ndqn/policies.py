@@ -30,8 +30,9 @@ from sb3_ndqn.networks.inputs import blank_batch, extractor_space
 from sb3_ndqn.networks.network import has_stock_forward
 from sb3_ndqn.networks.q_network import QNetwork, take_network_options
 from sb3_ndqn.networks.torch_private import player_of, q_net_of
-from sb3_ndqn.networks.torsos import TORSOS
+from sb3_ndqn.networks.torsos import SHAPED_TORSOS, TORSOS
 from sb3_ndqn.networks.watch import LayerWatch
+from sb3_ndqn.spaces.actions import flat_actions
 from sb3_ndqn.spaces.observations import Observation, by_key
 
 NETWORK_KEYS = {"net_arch", "features_extractor_class", "features_extractor_kwargs"}
@@ -90,7 +91,8 @@ class NDQNPolicy(dqn.DQNPolicy):
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         space = extractor_space(self.observation_space, self._extras)
-        return self.features_extractor_class(space, **self.features_extractor_kwargs)
+        actions: list[Any] = [self.action_space] if self.features_extractor_class in SHAPED_TORSOS else []
+        return self.features_extractor_class(space, *actions, **self.features_extractor_kwargs)
 
     def make_q_net(self) -> QNetwork:
         net_args = self._update_features_extractor(self.net_args, features_extractor=None)
@@ -108,7 +110,8 @@ class NDQNPolicy(dqn.DQNPolicy):
             return super().predict(observation, state, episode_start, deterministic)
         weights = PlayingWeights(self, may_use_kernels=False)
         q_values, is_batch, state = values_by_head(weights, observation, state, episode_start, deterministic)
-        actions = q_values[:, 0].argmax(axis=1) + cast(spaces.Discrete, self.action_space).start
+        flat = flat_actions(self.action_space)
+        actions = flat.from_index(flat.best(q_values[:, 0]))
         return actions if is_batch else actions.squeeze(0), state
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
@@ -249,6 +252,7 @@ def make_policy(
     if not issubclass(policy_class, NDQNPolicy):
         ignored = [name for name, value in extras.items() if value != NETWORK_OPTIONS[name]]
         ignored += ["average_weights"] if options["average_weights"] else []
+        ignored += ["branches"] if isinstance(action_space, spaces.MultiDiscrete) else []
         message = (
             f"{policy_class.__name__} builds its own network, so {', '.join(ignored)} will have no effect. "
             "Subclass a policy of sb3_ndqn instead, or switch that off."

@@ -35,6 +35,7 @@ class Transition(NamedTuple):
     left_out: np.ndarray | None = None  # [envs, K], true for each head of an ensemble that skips this step
     states: np.ndarray | None = None  # of a recurrent network, before it saw `obs`
     errors: np.ndarray | None = None  # first estimates of the TD errors, for priorities. NaN where there is none.
+    passes: np.ndarray | None = None  # in a game, whether `next_obs` is the opponent's, whose gain is our loss
 
     @property
     def timeouts(self) -> np.ndarray:
@@ -82,11 +83,11 @@ class Sample(NamedTuple):
     """A batch of B transitions of up to n steps each. It begins with the fields of SB3's samples."""
 
     observations: PyTorchObs
-    actions: Tensor  # [B, 1]
+    actions: Tensor  # [B, 1], or with branches [B, parts]
     next_observations: PyTorchObs
     dones: Tensor  # [B, 1], 1 where the episode terminated
     rewards: Tensor  # [B, 1], the discounted sum of the steps' rewards
-    discounts: Tensor  # [B, 1], of the value that follows them
+    discounts: Tensor  # [B, 1], of the value that follows them. It is negative if that is the opponent's.
     weights: Tensor | None = None  # of each loss: [B, 1], or [B, K] for an ensemble of K heads
     illegal: Tensor | None = None  # [B, A], if the env has action masks
     next_illegal: Tensor | None = None

@@ -1,8 +1,10 @@
 """Small PettingZoo games for the tests of self-play."""
 
+from copy import deepcopy
+
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import AECEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 PLAYERS = ["a", "b"]
 
@@ -112,3 +114,46 @@ class TugOfWar(Game):
         if abs(self.place) == 3:
             self.rewards = {"a": self.place / 3, "b": -self.place / 3}
             self.terminations = dict.fromkeys(self.agents, True)
+
+
+class Shifts(ParallelEnv):
+    """Agent "a" works throughout, "b" leaves after step 2, and "c" comes after step 3. The game is cut at step 5.
+
+    An agent sees its number and the time, and earns ten times its number plus its action.
+    """
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ("a", "b", "c")
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(4)
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, ["a", "b"]
+        return self._observations(self.agents), self._infos(self.agents)
+
+    def step(self, actions):
+        assert sorted(actions) == self.agents
+        assert all(self._infos(self.agents)[agent]["action_mask"][action] for agent, action in actions.items())
+        self.time += 1
+        seen = self.agents + ["c"] * (self.time == 3)
+        rewards = {agent: 10 * "abc".index(agent) + action for agent, action in actions.items()}
+        terminations = {agent: (agent, self.time) == ("b", 2) for agent in seen}
+        truncations = dict.fromkeys(seen, self.time == 5)
+        self.agents = [agent for agent in seen if not (terminations[agent] or truncations[agent])]
+        return self._observations(seen), rewards, terminations, truncations, self._infos(seen)
+
+    def state_dict(self):
+        return deepcopy(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+    def _observations(self, agents):
+        return {agent: np.float32(["abc".index(agent), self.time]) for agent in agents}
+
+    def _infos(self, agents):
+        return {agent: {"action_mask": np.arange(4) != "abc".index(agent)} for agent in agents}

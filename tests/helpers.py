@@ -46,6 +46,32 @@ class NoiseEnv(gym.Env):
         return self.observation_space.sample()
 
 
+class Forgetful(gym.Env):
+    """Each observation and reward is drawn anew. Games last 20 steps, unless they `may_be_lost` sooner."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, may_be_lost=False):
+        self.may_be_lost = may_be_lost
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.np_random.random(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        obs = self.np_random.random(1, np.float32)
+        return obs, self.np_random.random(), bool(self.may_be_lost and obs[0] < 0.1), self.steps == 20, {}
+
+    def state_dict(self):
+        return {"steps": self.steps, "rng": self.np_random.bit_generator.state}
+
+    def load_state_dict(self, state):
+        self.steps, self.np_random.bit_generator.state = state["steps"], state["rng"]
+
+
 class ScriptedEnv(gym.Env):
     """Plays back episodes, each a first observation and steps of (observation, reward, terminated, truncated)."""
 

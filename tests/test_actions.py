@@ -40,12 +40,6 @@ def test_joint_actions_train_load_and_predict(space, tmp_path):
     assert model.predict(np.zeros((5, 3)))[0].shape == (5, *space.shape)
 
 
-@pytest.mark.parametrize("space", [spaces.MultiBinary(13), spaces.MultiBinary(5000), spaces.MultiDiscrete([10**6] * 9)])
-def test_too_many_joint_actions_are_refused(space):
-    with pytest.raises(ValueError, match="up to 4,096"):
-        small_model(env=NoiseEnv(VECTOR, space))
-
-
 PIXELS = np.random.default_rng(0).integers(256, size=IMAGE.shape, dtype=np.uint8)
 
 
@@ -88,7 +82,6 @@ def test_value_and_advantages_are_the_dueling_streams():
 def test_an_action_is_a_row_of_parts():
     plain = Actions(spaces.Discrete(3, start=-1))
     joint = Actions(spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary(2)]))
-    assert (plain.parts, joint.parts) == ([range(-1, 2)], [range(-1, 2), range(2), range(2)])
-    assert (plain.choices[2].tolist(), joint.choices[6].tolist()) == ([2], [1, 1, 0])
+    assert (plain.numbers()[2].tolist(), joint.numbers()[6].tolist()) == ([1], [0, 1, 0])
     assert (plain.index_of(1), joint.index_of((0, [1, 0]))) == (2, 6)
     assert [joint.index_of(each) for each in ((2, [1, 0]), (0, [1]), (0.5, [1, 0]), 0)] == [None] * 4

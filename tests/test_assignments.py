@@ -38,7 +38,7 @@ APPLIED = {
     "reward_clip": 0.1,
     "conservative": 1,
 }
-REFUSED = {
+REFUSED = {"bins": 3, "branches": True} | {
     "dueling": False,
     "noisy": True,
     "head": "qr",

@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SnapshotCallback
 from sb3_ndqn.run import auto
+from sb3_ndqn.run.problem import Problem
 from tests.callbacks.test_snapshots import SavingEnv, interrupt
 from tests.helpers import IMAGE, MIXED, VECTOR, NoiseEnv, ScriptedEnv, small_model, weights
 from tests.learning.test_logged_losses import show
@@ -58,7 +59,7 @@ def test_what_is_given_stands_even_if_it_is_the_default():
 
     model = planned(Subclass(NoiseEnv()), 1000)
     assert (model.learning_rate, model.gamma, model.autoscale, model.epsilon) == (1e-4, 0.99, False, None)
-    assert model.batch_size == auto.choose(VECTOR, 1000)["batch_size"] != 32
+    assert model.batch_size == auto.choose(Problem(VECTOR), 1000)["batch_size"] != 32
     assert NDQN("auto", NoiseEnv(), policy_kwargs={"net_arch": [5]}).torso is None
 
 

@@ -18,6 +18,7 @@ from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import ControlFile, EpisodeLog, SnapshotCallback
 from sb3_ndqn.config.options import DEFAULTS, OPTIONS
 from sb3_ndqn.run import auto
+from sb3_ndqn.run.problem import Problem
 from scripts import options_page
 from tests.manual import FENCE, PAGES, ROOT, blocks_of, commands_of, missing_lines, run_block
 
@@ -116,7 +117,7 @@ def test_the_table_of_autos_budgets_is_true():
     names = "gamma", "learning_starts", "train_freq", "gradient_steps", "target_update_interval"
     assert rows
     for budget, *values in (map(float, row.replace(",", "").split("|")) for row in rows):
-        chosen = auto.choose(gym.spaces.Box(0, 1, (4,)), budget)
+        chosen = auto.choose(Problem(gym.spaces.Box(0, 1, (4,))), budget)
         assert values == [*map(chosen.get, names), max(chosen["epsilon"])]
 
 

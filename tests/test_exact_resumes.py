@@ -14,9 +14,9 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.callbacks import SelfPlay, SnapshotCallback, TrainingInterrupted
-from sb3_ndqn.envs import SelfPlayEnv
-from tests.games import SavedNim
-from tests.helpers import NoiseEnv, weights
+from sb3_ndqn.envs import BothSeatsEnv, SelfPlayEnv, TeamVecEnv
+from tests.games import SavedNim, Shifts
+from tests.helpers import Forgetful, NoiseEnv, weights
 from tests.logs import counting_log
 from tests.masked_envs import InfoMaskEnv
 
@@ -29,6 +29,13 @@ POLICIES = {
     "named": NAMED | {"batch_size": 8, "train_freq": 8, "policy_kwargs": {"net_arch": [8]}, "prioritized": True},
 }
 MEMORY = {"recurrent": {"size": 4, "length": 3, "burn_in": 1}}
+
+
+class TwoPendulumTorques(gym.ActionWrapper):
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def action(self, action):
+        return action.sum(keepdims=True)
 
 
 class KilledError(Exception):
@@ -102,6 +109,9 @@ RUNS = {
     "masks": (lambda: partial(on_env, InfoMaskEnv), 160),
     "recurrence": (lambda: partial(on_env, partial(gym.make, "CartPole-v1"), **MEMORY), 144),
     "self-play": (lambda: partial(on_env, lambda: SelfPlayEnv(SavedNim()), callbacks=lambda: [SelfPlay(48)]), 160),
+    "both seats": (lambda: partial(on_env, lambda: BothSeatsEnv(SavedNim())), 160),
+    "a team": (lambda: partial(on_env, lambda: TeamVecEnv(Shifts())), 168),
+    "branches": (lambda: partial(on_env, lambda: TwoPendulumTorques(gym.make("Pendulum-v1")), branches=True), 160),
     "own loop": (OwnLoop, 80),
     "offline": (lambda: offline, 40),
 }
@@ -125,3 +135,13 @@ def test_a_run_that_stops_at_random_steps_ends_with_the_same_bits(kind, policy, 
     assert whole._n_updates == resumed._n_updates > 0 and whole.exploration_rate == resumed.exploration_rate
     assert th.equal(weights(resumed), weights(whole))
     assert np.array_equal(resumed.replay_buffer.actions, whole.replay_buffer.actions)
+
+
+def test_a_resume_keeps_the_horizon_that_auto_has_found(tmp_path):
+    program = partial(on_env, Forgetful, 1400, "auto", train_freq=50)
+    whole = program([], None)
+    with pytest.raises(KilledError):
+        program([SnapshotCallback(tmp_path, steps=100, resume=True, verbose=0)], (1320, "kill"))
+    resumed = program([SnapshotCallback(tmp_path, steps=100, resume=True, verbose=0)], None)
+    assert resumed.gamma == resumed.training_run.choices.chosen["gamma"] == 0.75
+    assert th.equal(weights(resumed), weights(whole))

@@ -69,7 +69,7 @@ def test_an_exploration_fraction_of_zero_starts_at_the_final_rate():
     [
         (VECTOR, {"env": make_vec_env(NoiseEnv, 4), "buffer_size": 3}, "buffer_size=3 .* 4 envs"),
         (VECTOR, {"env": make_vec_env(NoiseEnv, 2), "train_freq": (1, "episode")}, "one env"),
-        (VECTOR, {"env": NoiseEnv(action_space=spaces.Box(-1, 1, (1,)))}, "Box.*SAC or TD3"),
+        (VECTOR, {"env": NoiseEnv(action_space=spaces.Text(3))}, "only supports.*not Text"),
         (VECTOR, {"policy_kwargs": {"dueling": True}}, "not in policy_kwargs"),
         (VECTOR, {"torso": "compact"}, "needs images"),
         (IMAGE, {"downscale": 5}, "must divide"),

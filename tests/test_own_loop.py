@@ -327,8 +327,8 @@ def test_bad_arguments_of_from_spaces():
         NDQN.from_spaces((3,), 2)
     with pytest.raises(ValueError, match="total_timesteps"):
         NDQN.from_spaces(VECTOR, spaces.Discrete(2), 0)
-    with pytest.raises(ValueError, match="continuous"):
-        NDQN.from_spaces(VECTOR, VECTOR)
+    with pytest.raises(ValueError, match="no bounds"):
+        NDQN.from_spaces(VECTOR, spaces.Box(0, np.inf))
 
 
 def test_a_model_that_needs_its_normaliser_takes_no_raw_observations(tmp_path):

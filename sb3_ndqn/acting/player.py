@@ -32,7 +32,7 @@ class Player:
         self.guides = guides
         self.last_values: np.ndarray | None = None  # of this step's legal actions, unless all envs acted at random
         self._actions, self._n_envs = actions, n_envs
-        self.explorer = Explorer(actions.flat, n_envs, max_repeat, np.random.default_rng(0))
+        self.explorer = Explorer(actions, n_envs, max_repeat, np.random.default_rng(0))
         self._downscale = getattr(weights.network, "options", {}).get("downscale", 1)
         width = state_width(weights.network)
         self._states = self._next_states = np.zeros((n_envs, width), np.float32) if width else None
@@ -46,7 +46,8 @@ class Player:
         """Each env's best value in `last_values`."""
         if (values := self.last_values) is None:
             return None
-        return (values[:, 0] if values.shape[1] == 1 else values.mean(axis=1)).max(axis=1)
+        best = self._actions.by_branch(values[:, 0] if values.shape[1] == 1 else values.mean(axis=1)).max(axis=-1)
+        return best if best.ndim == 1 else best.mean(axis=1)
 
     @property
     def steers(self) -> bool:
@@ -71,7 +72,7 @@ class Player:
             values = self.last_values = self.legal_values(obs, masks) if self.last_values is None else self.last_values
             for guide in self.guides:
                 values = guide.steer(values, stored_obs, now.progress)
-            return self._actions.from_index(values[:, 0].argmax(1))
+            return self._actions.from_index(self._actions.best(values[:, 0]))
 
         self.last_values = None if self._states is None else self.legal_values(obs, masks)  # a memory sees every step
         return self.explorer.act(greedy, now.epsilon, masks)

@@ -10,6 +10,7 @@ from sb3_ndqn.acting.epsilon import epsilon_greedy
 from sb3_ndqn.acting.recurrent import joined, parted
 from sb3_ndqn.acting.weights import PlayingWeights
 from sb3_ndqn.networks.ensemble import vote
+from sb3_ndqn.networks.network import as_network
 from sb3_ndqn.networks.q_network import state_width
 from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.spaces.actions import Actions
@@ -25,7 +26,8 @@ class Predictor:
 
     def __init__(self, policy: DQNPolicy, actions: Actions, masks: Masks, may_use_kernels: bool) -> None:
         self.weights = PlayingWeights(policy, may_use_kernels)
-        self._actions, self._masks = actions, masks
+        self.actions = actions
+        self.masks = masks
 
     def predict(
         self,
@@ -41,30 +43,32 @@ class Predictor:
         :param is_overridden: Whether the policy has a way of the user's to choose. Masks take precedence over it.
         """
         if _is_empty_batch(obs):
-            return self._actions.decode(np.zeros(0, np.int64)), state
+            return self.actions.decode(np.zeros((0, *self.actions.index_shape), np.int64)), state
         masks, deterministic = None, epsilon is None
-        if is_overridden and not self._masks.concern(obs, given_masks):
+        if is_overridden and not self.masks.concern(obs, given_masks):
             actions, state = self.weights.policy.predict(obs, state, episode_start, deterministic)
         else:
             values, is_batch, state = values_by_head(self.weights, obs, state, episode_start, deterministic)
-            if (masks := self._masks.to_obey(obs, given_masks, len(values))) is not None:
+            if (masks := self.masks.to_obey(obs, given_masks, len(values))) is not None:
                 values = np.where(masks[:, None], values, -np.inf)
             if values.shape[1] == 1:
-                actions = values[:, 0].argmax(axis=1)
+                actions = self.actions.best(values[:, 0])
             elif deterministic:
-                actions = vote(th.from_numpy(values)).numpy()
+                actions = vote(th.from_numpy(values), as_network(self.weights.network).branches).numpy()
             else:
-                actions, state = _follow_heads(values, state, episode_start)
-            actions = self._actions.from_index(actions if is_batch else actions.squeeze(0))
+                values, state = _follow_heads(values, state, episode_start)
+                actions = self.actions.best(values)
+            actions = self.actions.from_index(actions if is_batch else actions.squeeze(0))
         if epsilon is not None:
-            chosen, _ = epsilon_greedy(actions.ravel, epsilon, actions.size, self._actions.flat, np.random, masks)
+            rows = actions.reshape(-1, *self.actions.index_shape)
+            chosen, _ = epsilon_greedy(lambda: rows, epsilon, len(rows), self.actions, np.random, masks)
             actions = chosen.reshape(actions.shape)
-        return self._actions.decode(np.asarray(actions)), state
+        return self.actions.decode(np.asarray(actions)), state
 
     def q_values(self, obs: Observation, state: State = None, episode_start: np.ndarray | None = None) -> np.ndarray:
         """Return torch's Q-values, which for an ensemble are the mean of its heads'."""
         if _is_empty_batch(obs):
-            return np.zeros((0, self._actions.count), np.float32)
+            return np.zeros((0, self.actions.count), np.float32)
         on_torch = PlayingWeights(self.weights.policy, may_use_kernels=False)
         values, is_batch, _ = values_by_head(on_torch, obs, state, episode_start, deterministic=True)
         return (values if is_batch else values[0]).mean(axis=-2)
@@ -105,8 +109,8 @@ def _has_no_rows(values: object) -> bool:
 
 
 def _follow_heads(q_values: np.ndarray, state: State, episode_start: np.ndarray | None) -> tuple[np.ndarray, State]:
-    """Keep each env on one head of an ensemble until its episode ends."""
+    """Keep each env on one head of an ensemble until its episode ends. [B, K, A] -> [B, A]."""
     heads = np.random.randint(q_values.shape[1], size=len(q_values))
     if state is not None:
         heads = state[0] if episode_start is None else np.where(episode_start, heads, state[0])
-    return q_values[np.arange(len(heads)), heads].argmax(axis=1), (heads,)
+    return q_values[np.arange(len(heads)), heads], (heads,)

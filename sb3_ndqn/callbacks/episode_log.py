@@ -54,7 +54,9 @@ class EpisodeLog(RunHooks):
             no_actions = np.zeros((model.n_envs, model.training_run.actions.count), np.int64)
             self._tallies[actor["number"]] = no_actions, np.zeros(model.n_envs), np.zeros(model.n_envs)
         counts, q_sums, q_steps = self._tallies[actor["number"]]
-        counts[np.arange(model.n_envs), np.ravel(self.locals["buffer_actions"]) - model.training_run.actions.first] += 1
+        actions = model.training_run.actions
+        indices = actions.to_index(np.reshape(self.locals["buffer_actions"], (-1, *actions.index_shape)))
+        counts[np.arange(model.n_envs)[:, None], actions.outputs_of(indices)] += 1
         if (max_q := model.training_run.player.max_q) is not None:
             q_sums += max_q
             q_steps += 1

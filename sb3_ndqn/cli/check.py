@@ -14,6 +14,7 @@ from sb3_ndqn.cli.shared import Checked, env_options
 from sb3_ndqn.config.values import Count, Positive
 from sb3_ndqn.envs.recipes.recipe import import_packages, is_atari
 from sb3_ndqn.run import auto
+from sb3_ndqn.run.problem import Problem
 from sb3_ndqn.use.env_findings import Finding, findings_of, from_message
 from sb3_ndqn.use.env_survey import Survey, blaming
 from sb3_ndqn.zoo.python_values import classes_in
@@ -39,14 +40,14 @@ def check(env_id: str, gym_packages: tuple[str, ...], budget: int, **options: An
     packages = [*gym_packages, *modules]
     with redirect_stdout(sys.stderr):  # whatever the env prints stays out of the report
         import_packages({"env_id": env_id, "gym_packages": packages})
-        summary, findings, space = _examine(env_id, options)
+        summary, findings, shape = _examine(env_id, options)
     click.echo(f"{env_id}: {summary}")
     for level, problem, fix in findings:
         click.echo("\n" + _PARAGRAPH.fill(f"{level.capitalize()}: {problem}"))
         if fix:
             click.echo(_PARAGRAPH.fill(f"  Fix: {fix}"))
     levels = {finding.level for finding in findings}
-    if space is None or "error" in levels:
+    if shape is None or "error" in levels:
         raise click.ClickException("Training would fail or be wrong. Mend the errors above, and check again.")
     if "warning" not in levels:
         click.echo('\nNo problems found for "auto".' if findings else "\nNo problems found.")
@@ -55,13 +56,13 @@ def check(env_id: str, gym_packages: tuple[str, ...], budget: int, **options: An
         click.echo(f"\nFor Atari, the Zoo has a preset with the usual wrappers. Train with:\n  {command}")
     else:
         click.echo(f'\nFor {budget:,} steps, NDQN("auto", env) would choose:')
-        click.echo(auto.in_words(auto.choose(space, budget)).partition("\n")[2])
+        click.echo(auto.in_words(auto.choose(shape, budget)).partition("\n")[2])
         click.echo('\nThe Zoo uses "auto" too, unless it has an entry for this env. Train with:')
         click.echo(f"  {command} -n {budget}")
 
 
-def _examine(env_id: str, options: Settings) -> tuple[str, list[Finding], gym.Space | None]:
-    """Return a summary of the random games, the findings, and the model's observation space if training can start."""
+def _examine(env_id: str, options: Settings) -> tuple[str, list[Finding], Problem | None]:
+    """Return a summary of the random games, the findings, and the problem's shape if training can start."""
     try:
         with blaming("Making the env", "Mend it, or check its arguments."):
             env = gym.make(env_id, **{"disable_env_checker": True} | options["env_kwargs"])  # which would say less
@@ -80,7 +81,7 @@ def _examine(env_id: str, options: Settings) -> tuple[str, list[Finding], gym.Sp
         lines.append(f"A random game averages {fmean(found.scores):.4g} points and {fmean(found.lengths):,.1f} steps.")
     if masks.apply:
         lines.append(f"Legal actions are read from the env's {masks.source or 'observation'}.")
-    return "\n".join(lines), findings_of(found), model.observation_space
+    return "\n".join(lines), findings_of(found), Problem.of(model.observation_space, model.action_space, model.env)
 
 
 def _training_command(env_id: str, packages: list[str], env_kwargs: Settings, wrappers: list[str | Settings]) -> str:

@@ -78,6 +78,7 @@ def _with_both_ends(head: Kind) -> Kind:
 HEAD_KINDS = Kinds(_Scalar, _C51, _QR, _IQN)
 HEADS_WITH_OWN_LOSS = {"c51"}  # which take no `loss`
 HEADS_WITHOUT_MSE = {"qr", "iqn"}  # which would no longer learn quantiles
+HEADS_WITH_BRANCHES = {"scalar", "qr", "iqn"}  # whose outputs are returns, and so may be averaged
 HeadOption = Annotated[Kind, HEAD_KINDS, AfterValidator(_with_both_ends), _OR_OWN_CLASS]
 
 # Torsos. Their classes in networks/torsos.py have the defaults.
@@ -118,7 +119,19 @@ class _Mlp(TypedDict, total=False):
     norm: Annotated[_MlpNorm, choice(_MlpNorm)]
 
 
-TorsoOption = Annotated[Kind | None, Kinds(_Nature, _Compact, _Impala, _Mlp), _OR_OWN_CLASS, OR_OFF]
+class _Items(TypedDict, total=False):
+    kind: Required[Literal["items"]]
+    width: _Size
+    features_dim: _Size
+
+
+class _Board(TypedDict, total=False):
+    kind: Required[Literal["board"]]
+    convs: Annotated[_Convs, Field(min_length=1)]
+    features_dim: _Size
+
+
+TorsoOption = Annotated[Kind | None, Kinds(_Nature, _Compact, _Impala, _Mlp, _Items, _Board), _OR_OWN_CLASS, OR_OFF]
 
 # Ways to explore
 

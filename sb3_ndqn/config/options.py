@@ -15,6 +15,7 @@ from sb3_ndqn.config.values import (
     Fraction,
     Group,
     Kinds,
+    MustBe,
     NotNegative,
     Positive,
     Range,
@@ -22,6 +23,7 @@ from sb3_ndqn.config.values import (
     check,
     choice,
 )
+from sb3_ndqn.spaces.actions import BINS, MAX_COMBINATIONS
 
 # When an option may get another value: by assignment, as an argument of `NDQN.load`, or only for a new model.
 Changes = Literal["any time", "at load", "never"]
@@ -69,6 +71,21 @@ class TargetOptions(_Options):
     )
 
 
+class ActionOptions(_Options):
+    """Actions"""
+
+    branches: Annotated[Flag | Literal["auto"], MustBe("True, False or 'auto'")] = option(
+        "auto",
+        "`True` learns a value for each choice of each part of the action, and `False` one for each combination. "
+        '`"auto"` is `True` for more than 4,096 combinations.',
+        "actions.md#branches",
+        "never",
+    )
+    bins: Annotated[int, Range(2, MAX_COMBINATIONS)] = option(
+        BINS, "The choices for each number of a `Box` action", "actions.md#real-numbers", "never"
+    )
+
+
 class NetworkOptions(_Options):
     """The network"""
 
@@ -88,7 +105,8 @@ class NetworkOptions(_Options):
     torso: kinds.TorsoOption = option(
         None,
         'The layers that read an image: `"nature"`, `"data_efficient"`, `"compact"`, `"padded"` or `"impala"`. Or '
-        '`"mlp"` for other observations, or a features extractor\'s class.',
+        '`"items"` for [tables](items.md), `"board"` for grids, `"mlp"` for other observations, or a features '
+        "extractor's class.",
         "rainbow.md#torsos",
         "never",
     )
@@ -196,7 +214,9 @@ class SpeedOptions(_Options):
     )
 
 
-class Config(TargetOptions, NetworkOptions, UpdateOptions, ReplayOptions, ExplorationOptions, SpeedOptions):
+class Config(
+    TargetOptions, ActionOptions, NetworkOptions, UpdateOptions, ReplayOptions, ExplorationOptions, SpeedOptions
+):
     """The checked options of one model, each in its proper type and with its defaults filled in."""
 
     def changed(self, **changes: object) -> Self:
@@ -217,10 +237,12 @@ CHANGES: dict[str, Changes] = {
     for name, field in Config.model_fields.items()
 }
 DEFAULT = Config.model_construct().changed(**DEFAULTS)
-# The options that shape the network, with the values that leave it as SB3's.
-NETWORK_OPTIONS: Settings = {
+# The options that give the weights their shapes and their meaning, with the values that leave the network as SB3's.
+FIXED_OPTIONS: Settings = {
     name: getattr(DEFAULT, name) for name in OPTIONS if CHANGES[name] == "never" and name != "policy_kwargs"
 } | {"dueling": False}
+# Those of them that a policy takes. Of the others it sees only the space of flat actions.
+NETWORK_OPTIONS = {name: plain for name, plain in FIXED_OPTIONS.items() if name not in ActionOptions.model_fields}
 
 
 def checked(arguments: Mapping[str, object]) -> Settings:
@@ -231,7 +253,7 @@ def checked(arguments: Mapping[str, object]) -> Settings:
 
 
 def shape_of(name: str, option: Any) -> object:
-    """Return the part of one of the NETWORK_OPTIONS that the weights depend on."""
+    """Return the part of one of the FIXED_OPTIONS that the weights depend on."""
     return {"size": option["size"]} if name == "recurrent" and option else option
 
 

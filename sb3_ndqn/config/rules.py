@@ -6,8 +6,9 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
-from sb3_ndqn.config.kinds import HEADS_WITH_OWN_LOSS, HEADS_WITHOUT_MSE
-from sb3_ndqn.spaces.actions import UnsupportedEnvError
+from sb3_ndqn.config.kinds import HEADS_WITH_BRANCHES, HEADS_WITH_OWN_LOSS, HEADS_WITHOUT_MSE
+from sb3_ndqn.spaces.actions import MAX_COMBINATIONS
+from sb3_ndqn.spaces.fitting import UnsupportedEnvError
 from sb3_ndqn.spaces.observations import by_key, image_keys
 
 if TYPE_CHECKING:
@@ -34,6 +35,12 @@ def check_together(config: "Config") -> None:
         raise ValueError("prioritized and sampler both choose what is replayed. Drop one of them.")
     if config.recurrent and (has_ensemble or config.compile):
         raise ValueError("recurrent does not combine with ensemble or with compile. Drop one of them.")
+    is_shaped = config.torso and config.torso["kind"] in ("items", "board")
+    if is_shaped and (config.cell_codes or config.downscale > 1 or config.center_frames or config.augment):
+        raise ValueError(
+            f"torso={config.torso['kind']!r} prepares its own inputs. Drop cell_codes, downscale, center_frames and "  # type: ignore[index]
+            "augment."
+        )
     if config.cell_codes and (config.downscale > 1 or config.center_frames or config.augment):
         raise ValueError(
             "cell_codes is for grids, and downscale, center_frames and augment for pictures. Drop one kind."
@@ -46,6 +53,28 @@ def check_with_envs(config: "Config", n_envs: int) -> None:
         raise ValueError(f"buffer_size={config.buffer_size} cannot hold one step of {n_envs} envs. Raise it.")
     if n_envs > 1 and config.train_freq.unit is TrainFrequencyUnit.EPISODE:
         raise UnsupportedEnvError(f"A train_freq in episodes needs one env, not {n_envs}. Give it in steps.")
+
+
+class NoBranchesError(ValueError):
+    """An option needs a value for each combination of choices, and the actions have branches."""
+
+
+def against_branches(config: "Config") -> str | None:
+    """Name an option that needs one output for each whole action, if there is one."""
+    against = {
+        f"the head {config.head['kind']!r}": config.head["kind"] not in HEADS_WITH_BRANCHES,
+        "exploration='lll'": config.exploration["kind"] == "lll",
+        "bonus='e_values'": config.bonus and config.bonus["kind"] == "e_values",
+    }
+    return next(filter(against.get, against), None)
+
+
+def check_with_branches(config: "Config") -> None:
+    if what := against_branches(config):
+        raise NoBranchesError(
+            f"These actions have a branch for each part, and {what} needs a value for each combination. Drop it, or "
+            f"for up to {MAX_COMBINATIONS:,} combinations set branches=False."
+        )
 
 
 def check_with_space(config: "Config", space: spaces.Space) -> None:

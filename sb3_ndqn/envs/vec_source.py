@@ -12,13 +12,14 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_ndqn.aliases import Info, StateDict
 from sb3_ndqn.envs.adapters.gym_vector import PHASE, TERMINATED, TRUNCATED
 from sb3_ndqn.envs.adapters.last_step import stepper_for
+from sb3_ndqn.envs.games.amendments import amendment_for
 from sb3_ndqn.envs.masks import SOME_INFOS_LACK_MASKS, MaskReader, find_masks
 from sb3_ndqn.envs.source import EnvFailedError, Outcome, Source
 from sb3_ndqn.envs.state.vec_state import dump_statistics, load_statistics
 from sb3_ndqn.envs.vec_envs import final_observations
 from sb3_ndqn.infos import digest_of, eventful
 from sb3_ndqn.spaces.actions import Actions, choice_counts
-from sb3_ndqn.spaces.masks import FINAL_KEY, Masks, mask_in, mask_keys, require_legal_action
+from sb3_ndqn.spaces.masks import FINAL_KEY, Masks, mask_in, mask_keys
 from sb3_ndqn.spaces.observations import FEW, Observation, all_finite, by_key
 from sb3_ndqn.transition import Transition
 
@@ -37,6 +38,7 @@ class VecEnvSource(Source):
         self.env = env
         self._actions = actions
         self._masks = masks
+        self.amend = amendment_for(env)
         find_masks(masks, env)
         self._reader = MaskReader(env, masks.source)
         step = stepper_for(env, masks.source is not None)
@@ -70,7 +72,7 @@ class VecEnvSource(Source):
                 legal = self._legal(obs)
                 if self._awaiting_reset:  # the last observation may allow nothing, and the action is ignored
                     legal[self._awaiting_reset] = True
-                self._acted_under = require_legal_action(legal)
+                self._acted_under = self._actions.require_legal(legal)
                 if self._masks.source == "info" and not self._awaiting_reset:
                     self._masks.remember(obs, legal)
         except Exception as error:
@@ -102,17 +104,21 @@ class VecEnvSource(Source):
                 self._require_sound(arrived, rewards, step)
             if self._choices or isinstance(next_obs, dict) or not (all_finite(next_obs) and all_finite(rewards)):
                 self._require_sound(next_obs, rewards, step)
-            if self._acted_under is None:
-                if not digest_of(infos) and mask_in(infos[0]) is not None:
-                    raise ValueError(SOME_INFOS_LACK_MASKS)
-                return Transition(obs, actions, rewards, next_obs, dones, infos), arrived
-            self._awaiting_reset = [at for at, info in eventful(infos) if info.get(PHASE) in (TERMINATED, TRUNCATED)]
-            next_masks = self._legal_after(next_obs, infos)
-            return Transition(obs, actions, rewards, next_obs, dones, infos, self._acted_under, next_masks), arrived
+            transition = self._with_masks(Transition(obs, actions, rewards, next_obs, dones, infos))
+            return transition if self.amend is None else self.amend(transition), arrived
         except Exception as error:
             load_statistics(normalizer, self._statistics_before)  # a model saved with a NaN in them would be useless
             vars(error)[_FROM_ENV] = True
             raise
+
+    def _with_masks(self, step: Transition) -> Transition:
+        infos = step.infos
+        if self._acted_under is None:
+            if not digest_of(infos) and mask_in(infos[0]) is not None:
+                raise ValueError(SOME_INFOS_LACK_MASKS)
+            return step
+        self._awaiting_reset = [at for at, info in eventful(infos) if info.get(PHASE) in (TERMINATED, TRUNCATED)]
+        return step._replace(masks=self._acted_under, next_masks=self._legal_after(step.next_obs, infos))
 
     def _require_sound(self, obs: Observation, rewards: np.ndarray, step: int) -> None:
         require_finite("observation", obs, step)

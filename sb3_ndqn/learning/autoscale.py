@@ -46,7 +46,7 @@ class _StoredRewards(NamedTuple):
 
 def has_scales(policy: DQNPolicy) -> bool:
     network = q_net_of(policy)
-    return isinstance(network, QNetwork) and bool(network.value_scale or network.inputs.scale)
+    return isinstance(network, QNetwork) and bool(network.value_scale or network.inputs.scales)
 
 
 def fit_background(policy: DQNPolicy, replay: Replay) -> None:
@@ -83,11 +83,11 @@ def fit_scales(policy: DQNPolicy, replay: Replay, config: Config) -> None:
             network.convert_outputs(before, scale.units)
         for network in followers:
             network.value_scale.load_state_dict(scale.state_dict())  # type: ignore[union-attr]
-    if online.inputs.scale is not None:
-        batch = by_key(sample.observations)
-        online.inputs.scale.fit({key: batch[key].numpy(force=True) for key in online.inputs.scale.places})
+    if online.inputs.scales:
+        online.inputs.fit({key: part.numpy(force=True) for key, part in by_key(sample.observations).items()})
         for network in followers:
-            network.inputs.scale.load_state_dict(online.inputs.scale.state_dict())  # type: ignore[union-attr]
+            for own, fitted in zip(network.inputs.scales, online.inputs.scales, strict=True):
+                own.load_state_dict(fitted.state_dict())
 
 
 def _steps(sample: Sample, target: QNetwork) -> _Steps:
@@ -96,9 +96,10 @@ def _steps(sample: Sample, target: QNetwork) -> _Steps:
     else:
         features = target.remembering(target.inputs(sequences.observations), sequences)
         outputs = target.from_features(features[sequences.after])
-    values, best = only_legal(target.mean_of_heads(target.q_values_of(outputs)), sample.next_illegal).max(dim=1)
+    q_values = only_legal(target.mean_of_heads(target.q_values_of(outputs)), sample.next_illegal)
+    values = target.branches.best_values(q_values)
     if isinstance(target.value_scale, ValueRange):
-        values = pick(target.mean_of_heads(target.head.for_backup(outputs)), best[:, None])
+        values = pick(target.mean_of_heads(target.head.for_backup(outputs)), q_values.argmax(dim=1, keepdim=True))
     columns = sample.rewards.flatten(), (sample.discounts * (1 - sample.dones)).flatten(), values
     return _Steps._make(column.numpy(force=True).astype(np.float64) for column in columns)
 

@@ -26,8 +26,10 @@ _ALLOWED = {"double", "loss", "huber_delta", "munchausen", "conservative", "imit
 _ALLOWED |= {"gamma", "n_steps", "reward_scale", "reward_clip"}
 
 
-def is_fusable(config: Config) -> bool:
+def is_fusable(config: Config, has_branches: bool = False) -> bool:
     """Say whether the fused kernel computes the loss that the Objective would under these settings."""
+    if has_branches and (config.head["kind"] != "scalar" or config.munchausen or config.conservative):
+        return False
     others = TargetOptions.model_fields.keys() - _ALLOWED
     are_off = all(not getattr(config, name) and getattr(config, name) == getattr(DEFAULT, name) for name in others)
     needs_third_pass = config.head["kind"] == "iqn" and not config.double

@@ -73,7 +73,8 @@ class Learner:
         """Follow these settings from the next update on."""
         self._config = config
         self._updates.configure(config)
-        self._fused = FusedUpdates(config, self._updates, self._metrics, self._clock) if is_fusable(config) else None
+        fuses = is_fusable(config, has_branches=as_network(q_net_of(self._policy)).branches.sizes is not None)
+        self._fused = FusedUpdates(config, self._updates, self._metrics, self._clock) if fuses else None
         self._has_scales = autoscale.has_scales(self._policy)
 
     def choose_backend(self) -> str:

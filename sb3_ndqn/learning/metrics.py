@@ -29,8 +29,8 @@ class Metrics:
     def __len__(self) -> int:
         return len(self._pending)
 
-    def add(self, loss: Tensor, q_values: Tensor, errors: Tensor) -> None:
-        self._pending.append((loss, q_values, errors))
+    def add(self, loss: Tensor, best_values: Tensor, errors: Tensor) -> None:
+        self._pending.append((loss, best_values, errors))
 
     def add_totals(self, totals: list[float], updates: int) -> None:
         """Count updates whose means have already been added up on the CPU."""
@@ -75,8 +75,8 @@ class Metrics:
         self.last, self._totals, self._updates = state["last"], state["totals"], state["updates"]
 
     def _add_up_pending(self) -> None:
-        (losses, q_values, errors), count = zip(*self._pending, strict=True), len(self._pending)
-        means = [th.stack(losses).mean(), th.cat(q_values).amax(dim=1).mean(), th.cat(errors).abs().mean()]
+        (losses, best_values, errors), count = zip(*self._pending, strict=True), len(self._pending)
+        means = [th.stack(losses).mean(), th.cat(best_values).mean(), th.cat(errors).abs().mean()]
         self.add_totals([mean * count for mean in th.stack(means).tolist()], count)
         self._pending = []
 

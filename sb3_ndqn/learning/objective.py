@@ -1,9 +1,10 @@
 """The Objective: which passes of the networks an update needs, and the loss that it makes of them.
 
-B is the batch, with a row for each transition and each head of an ensemble. A is the actions.
+B is the batch, with a row for each transition and each head of an ensemble. A is the outputs, and P the branches.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ class Lesson(NamedTuple):
     """All that a sample teaches that does not depend on the online weights, its random numbers included."""
 
     sample: Sample
-    actions: Tensor  # [B, 1]
+    actions: Tensor  # [B, P]
     rewards: Tensor  # [B], in the units of the outputs
     discounts: Tensor  # [B], 0 after a terminal state
     weights: Tensor | None  # [B]
@@ -48,7 +49,7 @@ class Lesson(NamedTuple):
 
 class Losses(NamedTuple):
     mean: Tensor
-    q_values: Tensor  # [B, A]
+    best_values: Tensor  # [B]
     errors: Tensor  # [B]
     priorities: Tensor  # [B]
 
@@ -63,6 +64,7 @@ class Objective:
         self.td_loss = TDLoss(loss, options.huber_delta)
         self.extra_loss: ExtraLoss | None = imported("extra_loss", options.extra_loss)
         self._network = network
+        self._branches = network.branches
 
     def lesson(self, sample: Sample, target: Passes, rng: np.random.Generator) -> Lesson:
         """Do the first half of an update, which needs only the target network."""
@@ -77,8 +79,8 @@ class Objective:
         columns = sample.actions, sample.rewards.flatten(), discounts.flatten(), sample.next_illegal
         actions, rewards, discounts, next_illegal = map(self._per_head, columns)
         if self.options.munchausen:
-            q_values = self._legal_q_values(target.now(target_draws), sample)
-            rewards = rewards + targets.munchausen_bonus(q_values, actions, **self.options.munchausen)
+            bonus = partial(targets.munchausen_bonus, **self.options.munchausen)
+            rewards = rewards + self._against_rivals(bonus, target.now(target_draws), sample, actions)
         weights = None if sample.weights is None else sample.weights.expand(-1, self.heads).flatten()
         columns = actions, rewards, discounts, weights
         return Lesson(sample, *columns, next_illegal, target_next, chooser, draws, next_draws)
@@ -88,33 +90,40 @@ class Objective:
         options, sample = self.options, lesson.sample
         outputs = online.now(lesson.draws)
         chooser = online.after(lesson.next_draws) if options.double else lesson.target_chooser
-        losses, errors = self.head.loss(pick(outputs, lesson.actions), self._target(lesson, chooser), self.td_loss)
+        taken = self._branches.mean(pick(self._branches.apart(outputs), lesson.actions.reshape(-1, 1)))
+        losses, errors = self.head.loss(taken, self._target(lesson, chooser), self.td_loss)
         priorities = self.head.priorities(losses.detach(), errors.detach())
         if options.conservative:
-            penalties = targets.conservative_penalty(self._legal_q_values(outputs, sample), lesson.actions)
+            penalties = self._against_rivals(targets.conservative_penalty, outputs, sample, lesson.actions)
             losses = losses + options.conservative * penalties
         if options.imitation and sample.demonstrated is not None:
-            penalties = targets.margin_penalty(self._legal_q_values(outputs, sample), lesson.actions)
+            penalties = self._against_rivals(targets.margin_penalty, outputs, sample, lesson.actions)
             losses = losses + options.imitation * self._per_head(sample.demonstrated) * penalties
         if self.extra_loss is not None:
             by_head = self.head.q_values(outputs).unflatten(0, (-1, self.heads)).unbind(dim=1)
             losses = losses + th.stack([self.extra_loss(sample, own) for own in by_head], dim=1).flatten()
         if lesson.weights is not None:
             losses = losses * lesson.weights
-        return Losses(losses.mean(), self.head.q_values(outputs.detach()), errors.detach(), priorities)
+        best_values = self._branches.best_values(self.head.q_values(outputs.detach()))
+        return Losses(losses.mean(), best_values, errors.detach(), priorities)
 
     def _target(self, lesson: Lesson, chooser: Tensor) -> Target:
-        chooser_q = only_legal(self.head.q_values(chooser), lesson.next_illegal)
-        rewards, following = lesson.rewards, self.head.for_backup(lesson.target_next)
+        branches, rewards = self._branches, lesson.rewards
+        chooser_q = branches.rivals(only_legal(self.head.q_values(chooser), lesson.next_illegal))
+        following = branches.apart(self.head.for_backup(lesson.target_next))
         if self.options.munchausen:
             backup, entropy = targets.soft_backup(chooser_q, following, self.options.munchausen["tau"])
-            rewards = th.addcmul(rewards, lesson.discounts, entropy)
+            rewards = th.addcmul(rewards, lesson.discounts, branches.mean(entropy))
         else:
             backup = targets.greedy_backup(chooser_q, following)
-        return Target(rewards, lesson.discounts, backup, self._per_head(lesson.draws.fractions))
+        return Target(rewards, lesson.discounts, branches.mean(backup), self._per_head(lesson.draws.fractions))
 
-    def _legal_q_values(self, outputs: Tensor, sample: Sample) -> Tensor:
-        return only_legal(self.head.q_values(outputs), self._per_head(sample.illegal))
+    def _against_rivals(
+        self, measure: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, sample: Sample, actions: Tensor
+    ) -> Tensor:
+        """Measure each choice that was made against the legal ones of its branch, and average over the branches."""
+        q_values = only_legal(self.head.q_values(outputs), self._per_head(sample.illegal))
+        return self._branches.mean(measure(self._branches.rivals(q_values), actions.reshape(-1, 1)))
 
     def _per_head(self, rows: Any) -> Any:
         return rows if rows is None or self.heads == 1 else rows.repeat_interleave(self.heads, dim=0)

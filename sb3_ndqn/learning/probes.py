@@ -33,7 +33,8 @@ def probe_objective(objective: Objective, policy: DQNPolicy, downscale: int, mas
             q_values, form = th.ones(rows, actions, device=device, requires_grad=True), "f(batch, q_values)"
             obs, column = blank_batch(space, rows, device), th.zeros(rows, 1, device=device)
             illegal = th.zeros_like(q_values, dtype=th.bool) if masked else None
-            sample = Sample(obs, column.long(), obs, column, column, column + 1, column + 1, illegal, illegal)
+            taken = column.long().expand(rows, *policy.action_space.shape or (1,))
+            sample = Sample(obs, taken, obs, column, column, column + 1, column + 1, illegal, illegal)
             require_callable("extra_loss", extra_loss, form, sample, q_values)
             _require_losses(f"extra_loss, {form},", lambda: extra_loss(sample, q_values), rows, may_be_constant=True)
 

@@ -6,6 +6,8 @@ B is the batch, A the actions, and N the atoms or quantiles. A scalar head has n
 import torch as th
 from torch import Tensor
 
+from sb3_ndqn.networks.branches import NEVER
+
 MARGIN = 0.8
 
 
@@ -16,8 +18,8 @@ def pick(outputs: Tensor, actions: Tensor) -> Tensor:
 
 
 def only_legal(q_values: Tensor, illegal: Tensor | None) -> Tensor:
-    """Give each illegal action a value that is never chosen. It is finite, as 0 times infinity would be NaN."""
-    return q_values if illegal is None else q_values.masked_fill(illegal, -1e30)
+    """Give each illegal action a value that is never chosen."""
+    return q_values if illegal is None else q_values.masked_fill(illegal, NEVER)
 
 
 def greedy_backup(chooser_q: Tensor, target_next: Tensor) -> Tensor:

@@ -94,7 +94,7 @@ class Updates:
         engine.step(max_grad_norm)
         if self._has_graphs:  # whose next run overwrites their outputs
             losses = Losses._make(map(th.clone, losses))
-        self._metrics.add(losses.mean.detach(), losses.q_values, losses.errors)
+        self._metrics.add(losses.mean.detach(), losses.best_values, losses.errors)
         if lesson.sample.cells is None:
             return None
         return Report(lesson.sample.cells, download(mean_of_learning_heads(losses.priorities, lesson.weights, heads)))

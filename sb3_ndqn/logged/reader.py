@@ -38,7 +38,7 @@ class LogReader:
                 raise ValueError("Some episodes of the log have action masks, and some have none. Add them separately.")
             if steps.masks is not None and steps.next_masks is None:
                 next_masks = _following_masks(steps, following)
-                gaps += int(np.count_nonzero(~next_masks.any(axis=1) & ~steps.dones))
+                gaps += int(np.count_nonzero(~self._actions.any_legal(next_masks) & ~steps.dones))
                 steps = steps._replace(next_masks=next_masks)
             rows += len(steps.dones)
             yield steps
@@ -71,17 +71,16 @@ class LogReader:
     def _converted(self, fields: dict[str, Any], rows: int) -> Transition:
         obs, next_obs = (self._observations(name, fields[name], rows) for name in ("observations", "next_observations"))
         taken = _numbers_of(in_space("actions", _with_tuples(fields["actions"]), self._actions.space, rows))
-        choices = taken - [part.start for part in self._actions.parts]
-        actions = np.ravel_multi_index(choices.T.astype(int), self._actions.sizes)
+        actions = self._actions.from_choices(self._actions.parts.nearest(taken))
         rewards = in_space("rewards", fields["rewards"], REWARD, rows)
         terminated = in_space("terminations", fields["terminations"], FLAG, rows)
         dones = terminated | in_space("truncations", fields["truncations"], FLAG, rows)
         masks, next_masks = self._legal(MASKS[0], fields, obs, rows), self._legal(MASKS[1], fields, next_obs, rows)
-        if masks is not None and not masks[np.arange(rows), actions].all():
+        if masks is not None and not self._actions.are_legal(masks, actions).all():
             raise ValueError("it has an action that its mask forbids. A mask is true for the legal actions.")
         if next_masks is not None and masks is None:
             raise ValueError("it has next_action_masks but no action_masks. Add those too.")
-        if next_masks is not None and not (next_masks.any(axis=1) | dones).all():
+        if next_masks is not None and not (self._actions.any_legal(next_masks) | dones).all():
             raise ValueError("no action is legal after it, yet the episode has not ended.")
         infos: Any = np.where(dones & ~terminated, {"TimeLimit.truncated": True}, {})  # type: ignore[call-overload]
         return Transition(obs, actions, rewards, next_obs, dones, infos, masks, next_masks)

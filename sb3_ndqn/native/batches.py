@@ -35,7 +35,7 @@ def compile_sampler(replay: Replay) -> None:
 
 
 def draw(replay: Replay, count: int, network: CompiledNetwork) -> Drawn:
-    if type(replay) is OwnReplay and replay.is_plain:
+    if type(replay) is OwnReplay and replay.is_plain and not replay.actions.index_shape:
         return _draw_plain(replay, count, network)
     sample = replay.draw(count, planar=True)
     return Drawn(_from_sample(sample, count, network), sample.cells, lambda: sample)
@@ -45,7 +45,7 @@ def draw_sequences(replay: SequenceReplay, count: int, network: CompiledNetwork)
     """Draw for a recurrent network. It reads the sequences, so the batch may have no observations of its own."""
     chosen = replay.choose(count, planar=True)
     as_sample, count = partial(replay.sample_of, chosen), len(chosen.cells)
-    if replay.has_plain_returns:
+    if replay.has_plain_returns and not replay.actions.index_shape:
         whole, reals = _build_returns(replay, chosen.cells)
         blank, weights = _blank_batch(count, 0), _NO_WEIGHTS if chosen.weights is None else chosen.weights
         batch = _checked(
@@ -66,7 +66,7 @@ class FlatBatches:
         """Return None if the replay or the network needs the general `draw`."""
         if type(replay) is not OwnReplay or not network.rows.are_floats or not replay.is_plain:
             return None
-        if (memory := replay.buffer.flat_memory()) is None:
+        if replay.actions.index_shape or (memory := replay.buffer.flat_memory()) is None:
             return None
         if self._batch.obs.shape != (count, network.rows.width):
             self._batch = _blank_batch(count, network.rows.width)
@@ -115,7 +115,8 @@ def _draw_plain(replay: OwnReplay, count: int, network: CompiledNetwork) -> Draw
 
 
 def _from_sample(sample: Sample, count: int, network: CompiledNetwork) -> FusedBatch | None:
-    actions = np.array(sample.actions.numpy(force=True), np.int64).ravel()
+    choices, sizes = np.array(sample.actions.numpy(force=True), np.int64), network.network.branches.sizes
+    actions = choices.ravel() if sizes is None else np.zeros(len(choices), np.int64)
     columns = sample.rewards, sample.discounts, sample.dones
     rewards, discounts, dones = (np.array(column.numpy(force=True), np.float32).ravel() for column in columns)
     weights = _NO_WEIGHTS if sample.weights is None else sample.weights.numpy().ravel()
@@ -124,7 +125,16 @@ def _from_sample(sample: Sample, count: int, network: CompiledNetwork) -> FusedB
     if not len(rewards) == len(discounts) == len(dones) == len(actions) == count:
         return None
     obs, next_obs = sample.observations, sample.next_observations
-    return _batch(network, obs, next_obs, actions, rewards, discounts * (1 - dones), weights, *masks, demonstrated)
+    batch = _batch(network, obs, next_obs, actions, rewards, discounts * (1 - dones), weights, *masks, demonstrated)
+    return batch if batch is None or sizes is None else _with_branches(batch, choices, sizes)
+
+
+def _with_branches(batch: FusedBatch, choices: np.ndarray, sizes: list[int]) -> FusedBatch | None:
+    """Check the choices, as the kernels check no index. Demonstrations need a penalty that they lack for branches."""
+    fits = choices.shape[1:] == (len(sizes),) and ((choices >= 0) & (choices < sizes)).all()
+    return (
+        batch._replace(choices=choices, bounds=np.cumsum([0, *sizes])) if fits and not len(batch.demonstrated) else None
+    )
 
 
 def _batch(
@@ -133,7 +143,7 @@ def _batch(
     rows, next_rows, count = network.rows(obs), network.rows(next_obs), len(actions)
     if rows is None or next_rows is None or not len(rows) == len(next_rows) == count:
         return None
-    batch = FusedBatch._make((rows, next_rows, actions, *rest, np.empty(count, np.float32), np.zeros(3)))
+    batch = FusedBatch(*(rows, next_rows, actions, *rest, np.empty(count, np.float32), np.zeros(3)))
     return _checked(batch, network)
 
 

@@ -24,7 +24,9 @@ class RowMaker:
         self.are_boards = has_convs and not self.are_images
         self.are_bytes = self.are_images or self.are_boards
         self.width = inputs.flat_width * (4 if self.are_boards else 1)
-        self.are_floats = is_row_of_floats(from_keys(inputs.spaces))  # so that only the `units` change them
+        self.are_floats = (
+            is_row_of_floats(from_keys(inputs.spaces)) and not inputs.coders
+        )  # so that only the `units` change them
         self._inputs = inputs
         self.units = None if inputs.scale is None else (inputs.scale.mean.numpy(), inputs.scale.gain.numpy())
 
@@ -58,8 +60,8 @@ class RowMaker:
 
     def _floats(self, key: str, part: np.ndarray) -> np.ndarray:
         rows, space = part.reshape(len(part), -1), self._inputs.spaces[key]
-        if key in self._inputs.grids:
-            return self._inputs.grids[key].in_numpy(rows)
+        if key in self._inputs.coders:
+            return self._inputs.coders[key].in_numpy(rows)
         if isinstance(space, (spaces.Box, spaces.MultiBinary)):
             return rows
         if isinstance(space, spaces.Discrete) and space.n <= _FEW_STATES and rows.shape[1] == 1:

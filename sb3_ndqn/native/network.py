@@ -59,7 +59,7 @@ class CompiledNetwork:
             head.state_operations(operations, outputs)
         quantiles = 1 if network.embedding is None else head.acting_quantiles  # type: ignore[attr-defined]
         self.program = Program(operations, inputs, self.gradients, quantiles)
-        first, self.actions, self.heads = self.program.first, int(network.action_space.n), network.heads
+        first, self.actions, self.heads = self.program.first, network.output_count, network.heads
         compiled = compiled + first.parameters
         require(sorted(map(id, compiled)) == sorted(map(id, network.parameters())), "unused or shared parameters")
         is_per_action = first.outputs.width == self.actions * (head.size or quantiles)

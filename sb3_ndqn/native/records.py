@@ -86,6 +86,8 @@ class FusedBatch(NamedTuple):
     demonstrated: np.ndarray  # a flag for each row, or empty
     priorities: np.ndarray  # to be filled
     totals: np.ndarray  # to be added to: each update's loss, mean max Q and mean absolute TD error
+    choices: np.ndarray = np.zeros((0, 0), np.int64)  # with branches, [rows, branches] in place of `actions`
+    bounds: np.ndarray = np.zeros(0, np.int64)  # and the outputs at which the branches begin and end
 
 
 class FusedRule(NamedTuple):

@@ -32,7 +32,7 @@ _MAY_FOLLOW: dict[str, set[str]] = {
     "norm": {"linear"},
     "lstm": {"linear"},
     "copy": _DENSE,
-    "pool": _DENSE,
+    "pool": _DENSE | {"add"},
     "add": _DENSE | _OUTPUTS,
     "multiply": _DENSE | {"linear", "noise"},
     "arrange": _DENSE | _OUTPUTS | {"lstm"},
@@ -129,7 +129,7 @@ class Workspace:
         kind, layer = operation.kind, operation.layer
         match kind, *sources:
             case "pad" | "conv", str(key):
-                shape = self._inputs.spaces[key].shape or ()
+                shape = self._inputs.shapes[key]
                 require(len(shape) == 3 and math.prod(shape) == self._inputs.flat_width, MISFIT)
                 self.input_width *= 4  # a board comes as the bytes of its floats
                 return self._add(operation, Maps(shape))

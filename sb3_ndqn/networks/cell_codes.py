@@ -7,8 +7,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from torch import Tensor, nn
+from torch import Tensor
 
+from sb3_ndqn.networks.coders import Coder, space_after
 from sb3_ndqn.spaces.observations import by_key
 
 MAX_CODES = 16
@@ -30,7 +31,7 @@ def is_grid(space: Any) -> bool:
     return int(space.high.max()) - int(space.low.min()) < MAX_CODES
 
 
-class CellCodes(nn.Module):
+class CellCodes(Coder):
     """Gives each cell a flag for each code but the lowest. [B, ...] -> [B, width]."""
 
     table: Tensor
@@ -43,7 +44,7 @@ class CellCodes(nn.Module):
         # The lowest code's place is free. It takes larger numbers, which are likely to be brightness, by their size.
         table[0, 0], table[MAX_CODES:, 0] = 0, th.arange(codes)[MAX_CODES:] / 128
         self.register_buffer("table", table[:, int(1 < codes <= MAX_CODES) :].contiguous(), persistent=False)
-        self.width = math.prod(space.shape) * self.table.shape[1]
+        self.shape = (math.prod(space.shape) * self.table.shape[1],)
 
     def forward(self, grids: Tensor) -> Tensor:
         return self.table[(grids.long() - self.lowest).clamp(0, len(self.table) - 1)].flatten(1)
@@ -53,13 +54,11 @@ class CellCodes(nn.Module):
         return self.table.numpy().take(codes, axis=0, mode="clip").reshape(len(grids), -1)
 
 
-def grids_of(space: spaces.Space) -> dict[str, CellCodes]:
+def grids_of(space: spaces.Space) -> dict[str, Coder]:
     """Make a coder for each part of the space that is a grid, under its key in `by_key`."""
     return {key: CellCodes(part) for key, part in by_key(space).items() if is_grid(part)}
 
 
 def coded_space(space: spaces.Space) -> spaces.Space:
     """Return the space with each of its grids turned into flags."""
-    flags = {key: spaces.Box(0, 2, (codes.width,)) for key, codes in grids_of(space).items()}
-    parts = by_key(space) | flags
-    return spaces.Dict(list(parts.items())) if isinstance(space, spaces.Dict) else next(iter(parts.values()))
+    return space_after(grids_of(space), space)

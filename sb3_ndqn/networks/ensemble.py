@@ -11,6 +11,7 @@ from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_ndqn.networks.branches import Whole
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.networks.operations import Operations, Weights, columns, side_by_side
 from sb3_ndqn.networks.streams import Stream
@@ -94,10 +95,15 @@ class Prior(nn.Module):
         return self.layers(inputs) * self.scale
 
 
-def vote(q_values: Tensor) -> Tensor:
-    """Choose the action that most heads prefer, and of several such the best by their mean. [B, K, A] -> [B]."""
+def vote(q_values: Tensor, branches: Whole) -> Tensor:
+    """Return the index of the action that most heads prefer, and of several such the best by their mean.
+
+    :param q_values: [B, K, A]
+    """
+    q_values = branches.apart(q_values)
     if q_values.shape[1] == 1:
-        return q_values[:, 0].argmax(dim=1)
+        return branches.together(q_values[:, 0].argmax(dim=1))
     actions = th.arange(q_values.shape[2], device=q_values.device)
     votes = (q_values.argmax(dim=2, keepdim=True) == actions).sum(dim=1)
-    return q_values.mean(dim=1).masked_fill(votes < votes.amax(dim=1, keepdim=True), -th.inf).argmax(dim=1)
+    leaders = q_values.mean(dim=1).masked_fill(votes < votes.amax(dim=1, keepdim=True), -th.inf)
+    return branches.together(leaders.argmax(dim=1))

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.networks.cell_codes import coded_space, grids_of
+from sb3_ndqn.networks.coders import space_after
+from sb3_ndqn.networks.layers import ShapedTorso
 from sb3_ndqn.networks.scales import InputScale
 from sb3_ndqn.spaces.images import shrunk_space
 from sb3_ndqn.spaces.masks import KEY as MASK_KEY
@@ -42,14 +44,19 @@ class Centering(nn.Module):
 class InputLayer(nn.Module):
     """SB3's preprocessing, with images in the layout that convolutions run fastest on."""
 
-    def __init__(self, space: spaces.Space, normalize_images: bool, options: Settings) -> None:
+    def __init__(
+        self, space: spaces.Space, normalize_images: bool, options: Settings, torso: nn.Module | None = None
+    ) -> None:
         super().__init__()
         self.memory_format = th.channels_last
         self.spaces = by_key(space)
-        self.grids = grids_of(space) if options["cell_codes"] else {}
-        for index, codes in enumerate(self.grids.values()):  # a key may not be a valid name
-            self.add_module(f"grid_{index}", codes)
-        small = extractor_space(space, options)
+        self.coders = grids_of(space) if options["cell_codes"] else {}
+        if isinstance(torso, ShapedTorso):
+            self.coders = torso.coders(options["autoscale"])
+        for index, coder in enumerate(self.coders.values()):  # a key may not be a valid name
+            self.add_module(f"coder_{index}", coder)
+        small = space_after(self.coders, space) if self.coders else shrunk_space(space, options["downscale"])
+        self.shapes = {key: part.shape or () for key, part in by_key(small).items()}
         self.image_keys = {key for key, part in by_key(small).items() if is_image_space(part)}
         self._normalize_images = normalize_images
         self.downscale = options["downscale"]
@@ -57,12 +64,24 @@ class InputLayer(nn.Module):
         self.image_shape, self.flat_width = small.shape or (), spaces.flatdim(small)
         self.centering = Centering(self.image_shape) if options["center_frames"] else None
         rest = {key: part for key, part in by_key(small).items() if key not in self.image_keys}
-        unscaled = {*self.grids, MASK_KEY}
+        unscaled = {*self.coders, MASK_KEY}
         scaled = [key for key, part in rest.items() if isinstance(part, spaces.Box) and key not in unscaled]
         self.scale = InputScale(rest, scaled) if options["autoscale"] and scaled else None
 
     def forward(self, obs: PyTorchObs) -> PyTorchObs:
         return from_keys({key: self._convert(key, part) for key, part in by_key(obs).items()})
+
+    @property
+    def scales(self) -> list[InputScale]:
+        """All that `autoscale` fits here."""
+        return [module for module in self.modules() if isinstance(module, InputScale)]
+
+    def fit(self, batch: dict[str, np.ndarray]) -> None:
+        """Move the `scales` toward the statistics of a batch."""
+        if self.scale is not None:
+            self.scale.fit({key: batch[key] for key in self.scale.places})
+        for key, coder in self.coders.items():
+            coder.fit(batch[key])
 
     def pixels(self, images: Tensor) -> Tensor:
         """Return the grey levels as floats. Images at full size are shrunk as the replay shrinks them."""
@@ -78,8 +97,8 @@ class InputLayer(nn.Module):
         return None, 1 / 255 if self._normalize_images else 1.0
 
     def _convert(self, key: str, obs: Tensor) -> Any:
-        if key in self.grids:
-            return self.grids[key](obs)
+        if key in self.coders:
+            return self.coders[key](obs)
         if self.scale is not None and key in self.scale.places:
             return self.scale(obs, key)
         if key not in self.image_keys:

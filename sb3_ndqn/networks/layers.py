@@ -1,12 +1,15 @@
-"""The choices of normalisation, activation and initial weights that torsos offer."""
+"""What torsos are built of: their choices of normalisation, activation and initial weights, and common blocks."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch as th
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from sb3_ndqn.networks.coders import Coder
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": partial(nn.ReLU, inplace=True), "prelu": nn.PReLU}
 INITS: dict[str, Callable[[Tensor], object] | None] = {
@@ -16,6 +19,18 @@ INITS: dict[str, Callable[[Tensor], object] | None] = {
     "xavier": nn.init.xavier_uniform_,
 }
 _FIRST_POWER_ITERATIONS = 20
+
+
+class ShapedTorso(BaseFeaturesExtractor):
+    """A torso that follows the problem's shape. It is built from the observations and the flat actions."""
+
+    def coders(self, is_scaled: bool) -> dict[str, Coder]:
+        """Make the coders that prepare its inputs, by their keys. `is_scaled` is the option `autoscale`."""
+        raise NotImplementedError
+
+
+def dense_block(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU())
 
 
 class SpectralConv2d(nn.Conv2d):

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_ndqn.devices import upload
+from sb3_ndqn.networks.branches import Whole
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.scales import RAW
 
@@ -41,6 +42,7 @@ class _ForwardOnly:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
+        self.branches = getattr(module, "branches", Whole())
 
     def inputs(self, obs: PyTorchObs) -> PyTorchObs:
         return obs

@@ -4,6 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn
@@ -13,9 +14,11 @@ from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.options import NETWORK_OPTIONS
 from sb3_ndqn.devices import upload
 from sb3_ndqn.networks import torch_private
+from sb3_ndqn.networks.branches import branches_of
 from sb3_ndqn.networks.ensemble import Prior, make_ensemble_stream, vote
 from sb3_ndqn.networks.heads import CategoricalHead, Head, ImplicitQuantileHead, make_head, midpoints
 from sb3_ndqn.networks.inputs import InputLayer, blank_batch
+from sb3_ndqn.networks.items import ItemsTorso, RowStreams, against_picking_rows
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.networks.memory import Memory
 from sb3_ndqn.networks.network import NO_DRAWS, Draws, Random
@@ -37,12 +40,15 @@ def take_network_options(arguments: Settings) -> Settings:
 class QNetwork(dqn.QNetwork):
     """Takes the arguments of SB3's QNetwork, and NDQN's network options. Without those, it has SB3's weights."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, observation_space: spaces.Space, action_space: Any, *args: Any, **kwargs: Any) -> None:
         options = take_network_options(kwargs)
-        super().__init__(*args, **kwargs)
+        self.output_count = spaces.flatdim(action_space)  # for each atom
+        super().__init__(observation_space, spaces.Discrete(self.output_count), *args, **kwargs)
+        self.action_space = action_space
+        self.branches = branches_of(action_space)
         self.options = options
         extractor = self.features_extractor
-        self.inputs = InputLayer(self.observation_space, self.normalize_images, options)
+        self.inputs = InputLayer(self.observation_space, self.normalize_images, options, extractor)
         if self.inputs.scale is not None:
             self.inputs.scale.by_channel = any(isinstance(each, nn.Conv2d) for each in extractor.modules())
         self.head = make_head(options["head"])
@@ -50,14 +56,26 @@ class QNetwork(dqn.QNetwork):
         self.memory = Memory(self.features_dim, options["recurrent"]["size"]) if options["recurrent"] else None
         self.embedding: FractionEmbedding | None = None
         self.heads = 1 if options["ensemble"] == 1 else options["ensemble"]["heads"]
-        streams = self._make_streams()
+        picks_rows = isinstance(extractor, ItemsTorso) and extractor.tables.picked
+        if picks_rows and (name := against_picking_rows(options)):
+            raise ValueError(
+                f'The actions pick rows of a table, and torso="items" has no network for that with '
+                f'{name}={options[name]!r}. Leave {name} out, or set torso="mlp".'
+            )
+        streams = [] if picks_rows else self._make_streams()
         self.noise_width = make_noisy(streams, **options["noisy"]) if options["noisy"] else 0
         if isinstance(extractor, Torso):
             _follow_torso(streams, extractor)
-        self.q_net = DuelingStreams(*streams) if options["dueling"] else streams[0]  # type: ignore[assignment]
+        self.q_net: Any
+        if picks_rows:
+            self.q_net = RowStreams(cast(ItemsTorso, extractor), self.net_arch, self.activation_fn)
+        else:
+            self.q_net = (
+                DuelingStreams(streams[0], streams[1], self.branches.sizes) if options["dueling"] else streams[0]
+            )
         self.prior: Prior | None = None
         if self.heads > 1 and (prior_scale := options["ensemble"]["prior_scale"]):
-            stream = self._make_stream(self.features_dim, self.net_arch, int(self.action_space.n), None)
+            stream = self._make_stream(self.features_dim, self.net_arch, self.output_count, None)
             self.prior = Prior(extractor, stream, prior_scale, self.observation_space)
         self.choose_memory_format()
 
@@ -178,7 +196,8 @@ class QNetwork(dqn.QNetwork):
         return features_extractor(self.inputs(obs))
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True, rng: Random = np.random) -> Tensor:
-        return vote(self.by_head(observation, None if deterministic else rng)) + int(self.action_space.start)
+        indices = vote(self.by_head(observation, None if deterministic else rng), self.branches)
+        return indices if self.branches.sizes else indices + int(self.action_space.start)
 
     def _features(self, inputs: PyTorchObs) -> Tensor:
         extractor = self.features_extractor
@@ -196,7 +215,7 @@ class QNetwork(dqn.QNetwork):
         if atoms is None and self.embedding is None and self.heads == 1 and self.memory is None:
             actions = Stream(*self.q_net)  # as SB3 built it, so that a seed gives DQN's weights
         else:
-            actions = self._make_stream(width, hidden, int(self.action_space.n), atoms)
+            actions = self._make_stream(width, hidden, self.output_count, atoms)
         return [self._make_stream(width, hidden, 1, atoms), actions] if self.options["dueling"] else [actions]
 
     def _make_stream(self, width: int, hidden: list[int], actions: int, atoms: int | None) -> Stream:

@@ -57,10 +57,9 @@ def dueling_q(value: Tensor, advantages: Tensor) -> Tensor:
 class DuelingStreams(nn.Module):
     """With `branches`, the actions come in groups of these sizes, each of which has its own mean advantage."""
 
-    branches: list[int] | None = None
-
-    def __init__(self, value: Stream, advantage: Stream) -> None:
+    def __init__(self, value: Stream, advantage: Stream, branches: list[int] | None = None) -> None:
         super().__init__()
+        self.branches = branches
         self.value = value
         self.advantage = advantage
 
@@ -68,6 +67,8 @@ class DuelingStreams(nn.Module):
         value, advantages = self.value(features, noise), self.advantage(features, noise)
         if self.branches is None:
             return dueling_q(value, advantages)
+        if len(set(self.branches)) == 1:  # which spares a loop over up to 256 branches
+            return dueling_q(value[..., None], advantages.unflatten(-1, (len(self.branches), -1))).flatten(-2)
         return th.cat([dueling_q(value, branch) for branch in advantages.split(self.branches, dim=-1)], dim=-1)
 
     def state_operations(self, operations: Operations, source: str) -> str:

@@ -10,6 +10,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_ndqn.networks.board import BoardTorso
+from sb3_ndqn.networks.items import ItemsTorso
 from sb3_ndqn.networks.layers import ACTIVATIONS, conv, initialise
 from sb3_ndqn.networks.operations import Operations
 from sb3_ndqn.spaces.observations import by_key
@@ -193,8 +195,11 @@ class MlpTorso(BaseFeaturesExtractor):
         return operations.chain(self.linear, operations.add("join", *self.keys))
 
 
+SHAPED_TORSOS = (ItemsTorso, BoardTorso)  # which are built from the actions too
 TORSOS: dict[str, type[BaseFeaturesExtractor]] = {
     "mlp": MlpTorso,
+    "items": ItemsTorso,
+    "board": BoardTorso,
     "nature": ConvTorso,
     "data_efficient": DataEfficientTorso,
     "compact": CompactTorso,

@@ -6,8 +6,8 @@ from itertools import product
 
 from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.kinds import C51_ENDS
-from sb3_ndqn.config.options import NETWORK_OPTIONS, checked
-from sb3_ndqn.networks.torsos import TORSOS
+from sb3_ndqn.config.options import FIXED_OPTIONS, NETWORK_OPTIONS, checked
+from sb3_ndqn.networks.torsos import SHAPED_TORSOS, TORSOS
 from sb3_ndqn.persistence.model_file import ModelFile
 from sb3_ndqn.policies import make_policy
 from sb3_ndqn.spaces.actions import Actions
@@ -20,6 +20,7 @@ _SIGNS = {
     "center_frames": r"inputs\.centering\.",
 }
 _LAST_LAYERS = re.compile(r"q_net\.(advantage\.)?\d+\.bias")
+_TORSOS = [name for name, torso in TORSOS.items() if torso not in SHAPED_TORSOS]  # which came later
 _HEAD_SIZES = 51, 200  # the defaults of c51 and qr. Other sizes fit either head.
 
 
@@ -27,7 +28,7 @@ def options_by_weights(saved: ModelFile, attributes: StateDict, recorded: Settin
     """Find options under which the weights fit, and keep those `given`. Return none if the `recorded` ones fit."""
     weights = saved.parameters.get("policy", {})
     shapes = {key.removeprefix("q_net."): each.shape for key, each in weights.items() if key.startswith("q_net.")}
-    attributes = NETWORK_OPTIONS | attributes
+    attributes = FIXED_OPTIONS | attributes
     as_saved = attributes | {key: option for key, option in recorded.items() if key in given}
     if _shapes(as_saved) == shapes:
         return {}
@@ -66,7 +67,7 @@ def _choices(attributes: StateDict, shapes: StateDict) -> dict[str, list[object]
     heads: list[object] = [{"kind": "iqn", "cosines": count} for count in cosines]
     heads = heads or ["scalar", {"kind": "c51"} | C51_ENDS, "qr"]
     chosen = attributes["_parts"]["choices"]["chosen"]
-    others: Settings = {"head": heads, "ensemble": [1, *ensembles], "torso": [chosen.get("torso"), None, *TORSOS]}
+    others: Settings = {"head": heads, "ensemble": [1, *ensembles], "torso": [chosen.get("torso"), None, *_TORSOS]}
     others["recurrent"] = memory[:1] or [False]
     return choices | {key: [attributes[key], *values] for key, values in others.items()}
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.save_util import recursive_setattr
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
 
 from sb3_ndqn.aliases import Settings, StateDict
-from sb3_ndqn.config.options import NETWORK_OPTIONS, OPTIONS, checked, takes_weights_of
+from sb3_ndqn.config.options import FIXED_OPTIONS, OPTIONS, checked, takes_weights_of
 from sb3_ndqn.config.values import reject_unknown
 from sb3_ndqn.encoding.gate import Gate
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
@@ -23,7 +23,9 @@ from sb3_ndqn.persistence.generators import global_generators_kept
 from sb3_ndqn.persistence.model_file import REPLAY_MEMBER, ModelFile
 from sb3_ndqn.persistence.replay_file import file_of_pickled
 from sb3_ndqn.persistence.saved_code import OPTIMIZER, admit_attributes, names_code
+from sb3_ndqn.spaces.actions import actions_for
 from sb3_ndqn.spaces.observations import describe
+from sb3_ndqn.spaces.tables import differ_in_rows
 
 _SPACES = ("observation_space", "action_space")
 
@@ -65,7 +67,7 @@ def _load(builder: Builder, file: IO[bytes], gate: Gate, request: Request) -> An
         print("== CURRENT SYSTEM INFO ==", get_system_info(print_info=False)[1], sep="\n")
         print("== SAVED MODEL SYSTEM INFO ==", saved.system_info, sep="\n")
     decoded = saved.attributes()
-    recorded = {key: decoded.get(key, default) for key, default in NETWORK_OPTIONS.items()}
+    recorded = {key: decoded.get(key, default) for key, default in FIXED_OPTIONS.items()}
     given = _replacements(request, {*OPTIONS, *decoded}, builder.model_class)
     kept = {key: value for key, value in decoded.items() if key not in given}
     if request.env is not None:
@@ -123,6 +125,19 @@ def _spaces_like_gyms(saved: ModelFile, attributes: StateDict, env: object) -> S
     }
 
 
+def _spaces_of_longer_tables(attributes: StateDict, env: Any) -> StateDict:
+    """Take the env's spaces if the model reads tables row by row, and the env's differ only in their lengths."""
+    if (attributes.get("torso") or {}).get("kind") != "items":
+        return {}
+    present = {key: getattr(env, key) for key in _SPACES}
+    saved_flat, flat = (
+        actions_for(each["action_space"], attributes["bins"], attributes["branches"]).flat
+        for each in (attributes, present)
+    )
+    fits = differ_in_rows(attributes["observation_space"], saved_flat, present["observation_space"], flat)
+    return present if fits and type(present["action_space"]) is type(attributes["action_space"]) else {}
+
+
 def _require_same_network(name: str, recorded: Settings, given: Settings) -> None:
     for key, value in checked({key: given[key] for key in recorded.keys() & given.keys()}).items():
         # A user's class may have moved, so one can stand in for another. Its weights must still fit.
@@ -141,6 +156,7 @@ def _build(builder: Builder, attributes: StateDict, saved: ModelFile, request: R
     env = attributes.pop("env", None)
     if request.env is not None:
         env = builder.wrap_env(request.env, attributes.get("verbose", 0))
+        attributes |= _spaces_of_longer_tables(attributes, env)
         check_for_correct_spaces(env, *(attributes[key] for key in _SPACES))
         attributes |= {"n_envs": env.num_envs} | ({"_last_obs": None} if request.force_reset else {})
     policy = attributes["policy_class"]

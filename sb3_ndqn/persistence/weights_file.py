@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_ndqn.config.extensions import Kind, is_own_option, path_of
-from sb3_ndqn.config.options import NETWORK_OPTIONS, shape_of, takes_weights_of
+from sb3_ndqn.config.options import FIXED_OPTIONS, shape_of, takes_weights_of
 from sb3_ndqn.networks.torch_private import as_if_uncompiled
 from sb3_ndqn.networks.value_range import ValueRange
 from sb3_ndqn.persistence import migrations
@@ -27,7 +27,7 @@ _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
 def weights_layout(options: Mapping[str, Any], observations: spaces.Space, actions: spaces.Space) -> Kind:
     """Describe the spaces and the network, as JSON gives them back. A user's class is given by its import path."""
     layout: Kind = {"observation space": describe(observations), "action space": describe(actions)}
-    for name in NETWORK_OPTIONS:
+    for name in FIXED_OPTIONS:
         option: Any = shape_of(name, options[name])
         layout[name] = option | {"kind": path_of(option["kind"])} if is_own_option(option) else option
     return json.loads(
@@ -56,7 +56,7 @@ def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> s
         raise ValueError(f"{path} is not an sb3-ndqn weights file. Check the path.")
     check_version(path, metadata["version"], VERSION)
     metadata = migrations.weights(metadata)
-    saved = NETWORK_OPTIONS | metadata["layout"]
+    saved = FIXED_OPTIONS | metadata["layout"]
     if takes_weights_of("head", layout["head"], saved["head"]):
         saved["head"] = layout["head"]
     require_match(path, saved, layout)

@@ -18,8 +18,8 @@ from sb3_ndqn.replay.observations import StoredObservations
 from sb3_ndqn.replay.returns import RewardShaping, Windows, discounted_returns, find_windows
 from sb3_ndqn.replay.samplers import PrioritizedSampler, Sampler, checked_cells
 from sb3_ndqn.replay.table import Columns, Table
-from sb3_ndqn.spaces.actions import Actions
-from sb3_ndqn.spaces.masks import Masks, require_legal_action
+from sb3_ndqn.spaces.actions import flat_actions
+from sb3_ndqn.spaces.masks import Masks
 from sb3_ndqn.spaces.observations import Observation
 from sb3_ndqn.transition import Infos, Transition
 
@@ -31,6 +31,7 @@ _COLUMNS: Columns = {
     "timeouts": ((), np.float32),
     "ends": ((), bool),  # whether the env's next row belongs to another episode
 }
+_TURNS: Columns = {"passes": ((), bool)}
 
 
 def _column(name: str) -> Any:
@@ -83,7 +84,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.assume_legal = check(Flag, "assume_legal", assume_legal)
         self.sampler = sampler or Sampler()
         self.notes = notes or {}
-        self._actions = Actions(action_space)
+        self._actions = flat_actions(action_space)
         self.masks = Masks(self._actions, observation_space)  # a model puts its own here, which knows the env
         self.rng = rng or np.random.default_rng(np.random.randint(2**31))
         self.gathered: list[np.ndarray] | None = None  # while it is a list, `gather` adds its cells to it
@@ -96,7 +97,8 @@ class CompressedReplayBuffer(ReplayBuffer):
         self._masked_rows = 0  # how many of the newest rows have action masks
         self._masked_before = 0  # that count before the latest write, whose masks are noted after it
         self.sampler.reset(self.buffer_size * self.n_envs)
-        self.table = Table(self.buffer_size, self.n_envs, _COLUMNS | self.notes)
+        branches: Columns = {"actions": (shape, np.int16)} if (shape := self._actions.index_shape) else {}
+        self.table = Table(self.buffer_size, self.n_envs, _COLUMNS | branches | self.notes)
         self.stored_observations = StoredObservations(
             self.observation_space, self.buffer_size, self.n_envs, self.downscale, self._keep_decoded
         )
@@ -116,7 +118,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         step = checked_step(given, self.observation_space, self._actions, n_envs)
         if masks.has_key and masks.source is None:
             next_masks = masks.in_observations(step.next_obs, n_envs)
-            require_legal_action(next_masks | step.dones[:, None])
+            self._actions.require_legal(next_masks | step.dones[:, None])
             step = step._replace(masks=masks.in_observations(step.obs, n_envs), next_masks=next_masks)
         elif masks.apply and not self.assume_legal and not self.overrides("add"):  # training notes an override's masks
             raise _without_masks("these steps have none. Leave them out")
@@ -136,7 +138,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         row, n_envs, table = self.pos, self.n_envs, self.table
         count = len(steps.dones) // n_envs
         jumps = self.stored_observations.add(row, count, steps.obs, steps.next_obs)
-        actions, dones = self._actions.from_index(steps.actions).reshape(-1, 1), steps.dones
+        actions, dones = self._actions.from_index(steps.actions).reshape(len(steps.dones), -1), steps.dones
         timeouts = self.handle_timeout_termination and steps.timeouts
         table.write(row, count, actions=actions, rewards=steps.rewards, dones=dones, timeouts=timeouts, ends=dones)
         if self.notes:
@@ -145,7 +147,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             before = np.array(jumps) + (row - 1) * n_envs
             table["ends"].put(before if self.full else before[before >= 0], True)
         self._count_rows(count)
-        if self.notes or steps.masks is not None:
+        if self.notes or steps.masks is not None or steps.passes is not None:
             self.annotate(steps)
 
     def flat_memory(self) -> tuple[np.ndarray, ...] | None:
@@ -177,11 +179,13 @@ class CompressedReplayBuffer(ReplayBuffer):
         """Write the notes and the masks of the steps that were stored last."""
         count = len(steps.dones) // self.n_envs
         row = (self.pos - count) % self.buffer_size
-        notes = {"bonuses": steps.bonuses, "left_out": steps.left_out, "states": steps.states}
+        notes = {"bonuses": steps.bonuses, "left_out": steps.left_out, "states": steps.states, "passes": steps.passes}
+        if steps.passes is not None:
+            self._keep(_TURNS)
         if steps.masks is not None and steps.next_masks is not None:
             self._keep_masks()
             # A next mask that is all false is unknown, or leaves no action. No value is backed up from that state.
-            is_last = (steps.dones & ~steps.timeouts) | ~steps.next_masks.any(axis=1)
+            is_last = (steps.dones & ~steps.timeouts) | ~self._actions.any_legal(steps.next_masks)
             if is_last.any():
                 for name, value in {"dones": 1, "ends": True, "timeouts": 0}.items():
                     self.table[name][row : row + count][is_last.reshape(count, -1)] = value
@@ -250,7 +254,8 @@ class CompressedReplayBuffer(ReplayBuffer):
         rewards = self._normalize_reward(table["rewards"][windows.rows, envs[:, None]], env)
         if "bonuses" in self.notes:
             rewards = rewards + table["bonuses"][windows.rows, envs[:, None]]
-        returns, discounts = discounted_returns(self.shaping(rewards), windows.lengths, self.gamma)
+        passes = table["passes"][windows.rows, envs[:, None]] if "passes" in self.notes else None
+        returns, discounts = discounted_returns(self.shaping(rewards), windows.lengths, self.gamma, passes)
         dones = table["dones"][last_rows, envs] * (1 - table["timeouts"][last_rows, envs])
         obs, next_obs = self.read(rows, last_rows, envs, planar, env)
         columns = (column[:, None].astype(np.float32) for column in (dones, returns, discounts))
@@ -301,6 +306,8 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.rng.bit_generator.state = state["rng"]
         if "illegal" in state["table"]:  # logged data may have brought masks that the env does not have
             self._keep_masks()
+        if "passes" in state["table"]:
+            self._keep(_TURNS)
         self.table.load_state_dict(state["table"])
         self.stored_observations.load_state_dict(state)
         if state["demonstrations"] is not None:
@@ -319,10 +326,14 @@ class CompressedReplayBuffer(ReplayBuffer):
         return any(part._masked_rows < part.size() for part in self._parts())
 
     def _keep_masks(self) -> None:
-        if "illegal" not in self.notes:
-            bits = ((self._actions.count + 7) // 8,), np.uint8
-            self.notes = self.notes | {"illegal": bits, "next_illegal": bits}
-            self.table.add_columns(self.notes)
+        bits = ((self._actions.count + 7) // 8,), np.uint8
+        self._keep({"illegal": bits, "next_illegal": bits})
+
+    def _keep(self, notes: Columns) -> None:
+        """Add the notes that are not kept yet."""
+        if not notes.keys() <= self.notes.keys():
+            self.notes = self.notes | notes
+            self.table.add_columns(notes)
 
 
 _STOCK_METHODS = {name: getattr(CompressedReplayBuffer, name) for name in ("add", "sample", "gather")}

@@ -33,8 +33,17 @@ def find_windows(first_rows: np.ndarray, envs: np.ndarray, ends: np.ndarray, new
     return Windows(rows, stops.argmax(axis=1) + 1)
 
 
-def discounted_returns(rewards: np.ndarray, lengths: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """Compute each window's return, and the discount of what follows it. [B, n], [B] -> [B], [B]."""
-    steps = np.arange(rewards.shape[1])
-    returns = np.where(steps < lengths[:, None], rewards * gamma**steps, 0.0).sum(axis=1)
-    return returns, gamma**lengths
+def discounted_returns(
+    rewards: np.ndarray, lengths: np.ndarray, gamma: float, passes: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Compute each window's return, and the discount of what follows it. [B, n], [B] -> [B], [B].
+
+    :param passes: [B, n], whether the turn passed to the other player with each step. All that follows changes sign.
+    """
+    steps, discounts = np.arange(rewards.shape[1]), gamma**lengths
+    if passes is not None:
+        turns = 1 - 2 * passes.astype(np.int8)
+        signs_after = turns.cumprod(axis=1)
+        rewards = rewards * signs_after * turns
+        discounts = discounts * signs_after[np.arange(len(lengths)), lengths - 1]
+    return np.where(steps < lengths[:, None], rewards * gamma**steps, 0.0).sum(axis=1), discounts

@@ -10,13 +10,24 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.aliases import Settings
+from sb3_ndqn.config.options import DEFAULT, Config
+from sb3_ndqn.config.rules import against_branches
 from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE, coded_space, is_grid
+from sb3_ndqn.networks.items import against_picking_rows
 from sb3_ndqn.policies import NETWORK_KEYS
+from sb3_ndqn.run.gauge import Findings
+from sb3_ndqn.run.problem import Problem
+from sb3_ndqn.spaces.actions import MAX_COMBINATIONS, actions_for
 from sb3_ndqn.spaces.observations import by_key
+from sb3_ndqn.spaces.parts import Parts
+from sb3_ndqn.spaces.tables import tables_in
 
 NAME = "auto"
 Given = Mapping[str, object]
 _LONGEST_PLAN = 10**7  # steps. An endless run follows the plan for these.
+_FEW_COMBINATIONS = 64  # of the parts of an action. So many are each learnt on their own.
+_HORIZONS_PER_MEMORY, _SHORTEST_HORIZON = 2, 4
+_LOOKS, _FEWEST_STEPS_PER_LOOK = 20, 1000
 _UPDATES, _UPDATES_PER_SYNC, _STEPS_PER_ROLLOUT = 20_000, 100, 32
 # To give any key of a group is to take charge of the group.
 _GO_TOGETHER = (
@@ -30,6 +41,13 @@ _GO_TOGETHER = (
 OFFLINE: Settings = {"target_update_interval": _UPDATES_PER_SYNC, "conservative": 0.5}
 # And these in self-play. An opponent may lead anywhere, so all moves must stay known. They would bias longer returns.
 SELF_PLAY: Settings = {"exploration_final_eps": 0.5, "n_steps": 1}
+_REASONS = {
+    ("branches", True): "the parts of an action have too many combinations to learn each",
+    ("torso", "items"): 'the observations look like a table of items. If the order of its rows matters, set "mlp".',
+    ("torso", "board"): "the observations are planes of flags on a grid",
+    ("torso", "compact"): "the observations are images",
+    ("cell_codes", True): "a small grid of whole numbers is likely to name things",
+}
 _STREAM_KEYS = {"net_arch", "activation_fn"}
 _IMAGE_OPTIONS = {"torso", "downscale", "center_frames", "augment"}
 
@@ -59,11 +77,15 @@ class Outlook(NamedTuple):
     is_self_play: bool = False
     is_pretrained: bool = False  # whether the model had learnt before its step 0
     has_data: bool = False  # whether the replay held any then
+    plays_both_seats: bool = False
+    torso: object = None  # the kind of the model's
+    findings: Findings = Findings()  # of the run so far
 
 
-def choose(space: spaces.Space, budget: float) -> Settings:
-    """Return all that a new model on one env with these observations would choose."""
-    return {"policy": policy_for(space)} | for_spaces(space, {}) | for_run(space, Outlook(budget), {})
+def choose(problem: Problem, budget: float) -> Settings:
+    """Return all that a new model on one env would choose at the start."""
+    space, fixed = problem.observations, for_problem(problem, {})
+    return {"policy": policy_for(space)} | fixed | for_run(space, Outlook(budget, torso=fixed.get("torso")), {})
 
 
 def resolved(policy: Any, env: Any) -> Any:
@@ -81,13 +103,19 @@ def policy_for(space: spaces.Space) -> str:
     return "CnnPolicy" if _has_pictures(space) else "MlpPolicy"
 
 
-def for_spaces(space: spaces.Space, given: Given) -> Settings:
+def for_problem(problem: Problem, given: Given) -> Settings:
     """Choose what is fixed once the model is built."""
-    policy_kwargs = given.get("policy_kwargs")
+    space, policy_kwargs = problem.observations, given.get("policy_kwargs")
     own_layers = (NETWORK_KEYS | _STREAM_KEYS) & set(policy_kwargs if isinstance(policy_kwargs, Mapping) else ())
     chosen: Settings = {"autoscale": True, "loss": "mse", "n_steps": _n_steps(space, given)}
+    settings = DEFAULT.changed(**given)
+    if _wants_branches(problem, settings) and not own_layers - _STREAM_KEYS:
+        chosen |= {"branches": True, "average_weights": 200}  # without it, some part's choice is always off
     wants_pixels = own_layers - _STREAM_KEYS or _IMAGE_OPTIONS & {name for name in given if given[name]}
-    if any(map(is_grid, by_key(space).values())) and not wants_pixels:
+    keeps_layers = own_layers or wants_pixels or given.get("cell_codes")
+    if not keeps_layers and (shaped := _shaped_torso(problem, settings.changed(**not_given(chosen, given)))):
+        return not_given(chosen | {"torso": shaped}, given)
+    if any(map(is_grid, by_key(space).values())) and not (wants_pixels or problem.is_normalized):
         chosen["cell_codes"] = True
     if not own_layers and not _has_pictures(space):
         layers = [64] if given.get("recurrent") else [64 if _is_wide(space) else 128, 128]
@@ -97,30 +125,59 @@ def for_spaces(space: spaces.Space, given: Given) -> Settings:
     return not_given(chosen, given)
 
 
+def _wants_branches(problem: Problem, settings: Config) -> bool:
+    sizes = Parts(problem.actions, settings.bins).sizes
+    if math.prod(sizes) > MAX_COMBINATIONS or len(sizes) == 1:
+        return len(sizes) > 1
+    are_allowed = problem.mask_width in (0, sum(sizes)) and not against_branches(settings)
+    return are_allowed and math.prod(sizes) > _FEW_COMBINATIONS
+
+
+def _shaped_torso(problem: Problem, settings: Config) -> str | None:
+    flat = actions_for(problem.actions, settings.bins, settings.branches).flat
+    if problem.has_items(flat):
+        is_picked = tables_in(problem.observations, flat).picked
+        return None if is_picked and against_picking_rows(vars(settings)) else "items"
+    return "board" if problem.has_board else None
+
+
 def for_run(space: spaces.Space, run: Outlook, given: Given) -> Settings:
     """Choose what depends on the budget."""
     rate = 2e-3 if given.get("recurrent") else 1e-3
     left = run.budget / (run.start + run.budget) if 0 < run.budget < math.inf else 1.0
     chosen: Settings = {"learning_rate": Decay(rate, rate / 20, left)}
-    chosen["batch_size"] = 32 if _has_pictures(space) else 64 if _is_wide(space) else 128
-    chosen["n_steps"] = SELF_PLAY["n_steps"] if run.is_self_play else _n_steps(space, given)
+    is_costly = _is_wide(space) or _has_shaped_torso(run)
+    chosen["batch_size"] = 32 if _has_pictures(space) or _reads_many_rows(space, run) else 64 if is_costly else 128
+    chosen["n_steps"] = SELF_PLAY["n_steps"] if run.is_self_play or run.plays_both_seats else _n_steps(space, given)
     if run.is_offline:
         chosen |= {"gamma": 0.99} | OFFLINE
     else:
         total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
         horizon = float(np.clip(0.55 * total**0.5, 10, 200))  # looking further ahead takes more data
+        if (memory := run.findings.memory) is not None:
+            horizon = min(horizon, max(_HORIZONS_PER_MEMORY * memory, _SHORTEST_HORIZON))
+            chosen["n_steps"] = min(chosen["n_steps"], max(memory // 3, 1))
         chosen |= {"gamma": round(1 - 1 / horizon, 3), "conservative": 0.0}
-        chosen |= _pace(space, total, run.n_envs, given) | _exploration(total, run, given)
+        chosen |= _pace(total, run.n_envs, is_costly, given) | _exploration(total, run, given)
     return not_given(chosen, given)
 
 
+def steps_between_looks(total: float) -> int:
+    return int(np.clip(total, _LOOKS * _FEWEST_STEPS_PER_LOOK, _LONGEST_PLAN)) // _LOOKS
+
+
 def in_words(chosen: Settings) -> str:
-    return "\n".join(["auto chose:", *(f"  {name}: {value}" for name, value in chosen.items() if value)])
+    """List the choices, and give the reason for those that follow the problem's shape."""
+    lines = ["auto chose:"]
+    for name, value in chosen.items():
+        reason = _REASONS.get((name, value)) if isinstance(value, str | bool) else None
+        lines += [f"  {name}: {value}{f', as {reason}' if reason else ''}"] if value else []
+    return "\n".join(lines)
 
 
-def _pace(space: spaces.Space, total: int, n_envs: int, given: Given) -> Settings:
+def _pace(total: int, n_envs: int, is_costly: bool, given: Given) -> Settings:
     """A short run is taken to mean a slow env, whose steps are worth more updates."""
-    updates_per_step = float(np.clip(_UPDATES / (2 if _is_wide(space) else 1) / total, 1 / 8, 1))
+    updates_per_step = float(np.clip(_UPDATES / (2 if is_costly else 1) / total, 1 / 8, 1))
     updates_per_step /= 4 if given.get("recurrent") else 1
     train_freq = max(_STEPS_PER_ROLLOUT // n_envs, 1)
     return {
@@ -133,7 +190,7 @@ def _pace(space: spaces.Space, total: int, n_envs: int, given: Given) -> Setting
 def _exploration(total: int, run: Outlook, given: Given) -> Settings:
     warm_up = int(np.clip(total // 50, 100, 2000))
     decay = max(round(min(total / 5, 100 * total**0.5)), 1000)
-    last = SELF_PLAY["exploration_final_eps"] if run.is_self_play else 0.03
+    last = SELF_PLAY["exploration_final_eps"] if run.is_self_play else 0.25 if run.plays_both_seats else 0.03
     first = max(0.1, last) if run.is_pretrained else 1.0
     finds_rewards = any(map(given.get, ("bonus", "exploration", "replay_buffer_class")))  # if it may learn meanwhile
     waits = not (run.has_data or run.is_pretrained or finds_rewards or "learning_starts" in given)
@@ -159,6 +216,16 @@ def _downscale(sides: tuple[int, ...]) -> int:
 def _has_pictures(space: spaces.Space) -> bool:
     """Whether it has an image that is large enough for convolutions."""
     return any(is_image_space(part) and sorted(part.shape)[1] >= SMALLEST_PICTURE for part in by_key(space).values())
+
+
+def _has_shaped_torso(run: Outlook) -> bool:
+    return run.torso in ("items", "board")
+
+
+def _reads_many_rows(space: spaces.Space, run: Outlook) -> bool:
+    """Whether each transition goes through the network as dozens of rows."""
+    rows = sum(part.shape[0] for part in by_key(space).values() if len(part.shape or ()) == 2)
+    return run.torso == "items" and rows > 24
 
 
 def _is_wide(space: spaces.Space) -> bool:

@@ -12,11 +12,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_ndqn.acting.guides import LLL, Bootstrap, CountBonus, EValueBonus, Guide
 from sb3_ndqn.config.extensions import settings_of
 from sb3_ndqn.config.options import Config
+from sb3_ndqn.config.rules import check_with_branches
+from sb3_ndqn.envs.games.amendments import passes_turns
 from sb3_ndqn.networks.cell_codes import is_grid
 from sb3_ndqn.persistence.replay_file import check_sampler
 from sb3_ndqn.replay import making
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.spaces.actions import Actions
+from sb3_ndqn.spaces.actions import Actions, actions_for
 from sb3_ndqn.spaces.masks import Masks
 from sb3_ndqn.spaces.observations import by_key
 
@@ -35,6 +37,13 @@ class Site(NamedTuple):
     @classmethod
     def of(cls, model: object) -> "Site":
         return cls(*(getattr(model, name) for name in cls._fields))
+
+
+def make_actions(config: Config, space: spaces.Space) -> Actions:
+    actions = actions_for(space, config.bins, config.branches)
+    if actions.index_shape:
+        check_with_branches(config)
+    return actions
 
 
 def make_guides(config: Config, space: spaces.Space, actions: int) -> list[Guide]:
@@ -60,6 +69,16 @@ def make_buffer(config: Config, site: Site, actions: Actions, masks: Masks, guid
     if isinstance(buffer, CompressedReplayBuffer):
         buffer.masks = masks
     return buffer
+
+
+def check_turns(config: Config, env: VecEnv | None) -> None:
+    """Refuse the options that would take the opponent's moves in a game for the player's own."""
+    is_foreign = not issubclass(config.replay_buffer_class or CompressedReplayBuffer, CompressedReplayBuffer)
+    if (config.recurrent or is_foreign) and passes_turns(env):
+        raise ValueError(
+            f"{'recurrent' if config.recurrent else 'replay_buffer_class'} cannot follow a game from both seats. "
+            "Drop it, or train on sb3_ndqn.envs.SelfPlayEnv(game) with the callback SelfPlay."
+        )
 
 
 def check_cell_codes(config: Config, normalizer: VecNormalize | None) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ndqn.aliases import Settings, StateDict
-from sb3_ndqn.config.options import DEFAULT, DEFAULTS, NETWORK_OPTIONS, OPTIONS, Config
+from sb3_ndqn.config.options import DEFAULT, DEFAULTS, FIXED_OPTIONS, OPTIONS, Config
 from sb3_ndqn.run import auto
+from sb3_ndqn.run.build import Site
+from sb3_ndqn.run.gauge import Findings
+from sb3_ndqn.run.problem import Problem
 
 # While the choice on the right stands, the user's setting on the left would have no effect.
 _HIDDEN_BY = {
@@ -28,12 +30,12 @@ class Choices:
         self.head_start = [False, False]  # whether the model had learnt before its step 0, and whether it had data
         self._planned: tuple[spaces.Space, auto.Outlook] | None = None
 
-    def for_new_model(self, config: Config, space: spaces.Space, normalizer: VecNormalize | None) -> Config:
+    def for_new_model(self, config: Config, site: Site) -> Config:
         """Choose what is fixed once the model is built."""
         if not self.is_auto:
             return config
-        ruled_out = {"cell_codes": False} if normalizer and normalizer.norm_obs else {}  # it leaves no whole numbers
-        return self.adopt(config, auto.for_spaces(space, self._given_in(config) | ruled_out))
+        problem = Problem.of(site.observation_space, site.action_space, site.env)
+        return self.adopt(config, auto.for_problem(problem, self._given_in(config)))
 
     def for_run(self, config: Config, space: spaces.Space, outlook: auto.Outlook) -> Config:
         """Choose what depends on the budget.
@@ -59,12 +61,24 @@ class Choices:
         self.head_start = head_start
         return config if self._planned is None else self._choose(config, *self._planned)
 
+    @property
+    def follows_findings(self) -> bool:
+        """Whether "auto" has planned the present run, and so may plan it again."""
+        return self._planned is not None
+
+    def for_findings(self, config: Config, findings: Findings) -> Config:
+        """Choose again, with what the run has shown so far."""
+        if self._planned is None:
+            return config
+        space, outlook = self._planned
+        return self._choose(config, space, outlook._replace(findings=findings))
+
     def adopt(self, config: Config, chosen: Settings) -> Config:
         """Take up these choices. Earlier ones stay, unless the user has taken charge of their group."""
         everything = self.chosen | chosen
         if not self.is_auto:  # a named policy's offline choices end with their run
             everything = {name: value for name, value in everything.items() if name not in auto.OFFLINE}
-        return self._replace(config, auto.not_given(everything, self._given_in(config).keys() - NETWORK_OPTIONS))
+        return self._replace(config, auto.not_given(everything, self._given_in(config).keys() - FIXED_OPTIONS))
 
     def leave_to_user(self, config: Config, names: Collection[str]) -> Config:
         """Note that the user has set these options, and take back any choice that would hide them."""
@@ -85,7 +99,8 @@ class Choices:
 
     def _choose(self, config: Config, space: spaces.Space, outlook: auto.Outlook) -> Config:
         is_pretrained, has_data = self.head_start
-        outlook = outlook._replace(is_pretrained=is_pretrained, has_data=has_data)
+        torso = config.torso and config.torso["kind"]
+        outlook = outlook._replace(is_pretrained=is_pretrained, has_data=has_data, torso=torso)
         return self.adopt(config, auto.for_run(space, outlook, self._given_in(config)))
 
     def _replace(self, config: Config, chosen: Settings) -> Config:

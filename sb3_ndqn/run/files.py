@@ -9,6 +9,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.config.values import Flag, check
 from sb3_ndqn.encoding.gate import Gate
+from sb3_ndqn.envs.games.amendments import passes_turns
 from sb3_ndqn.logged.adding import add_log
 from sb3_ndqn.logged.formats import LogSource
 from sb3_ndqn.networks.torch_private import player_of
@@ -26,6 +27,8 @@ from sb3_ndqn.run.run import Run
 def add_data(run: Run, source: LogSource, demonstrations: bool) -> None:
     if demonstrations and run.config.recurrent:
         raise ValueError("recurrent takes no demonstrations. Add them as plain data, and set conservative.")
+    if passes_turns(run.env):
+        raise ValueError("A log cannot say whose turn follows each move. Add it to a model on a SelfPlayEnv instead.")
     if run.normalizer is None:
         run.record.require_no_normalization("add_data")
     demonstrations = check(Flag, "demonstrations", demonstrations)

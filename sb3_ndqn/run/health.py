@@ -1,4 +1,4 @@
-"""The Health part: it warns, once each, of values that diverge and of scores that stay under random play's."""
+"""The Health part: it warns, once each, of values that diverge and of scores that are no better than random play's."""
 
 import math
 import statistics
@@ -22,7 +22,16 @@ _MOSTLY_RANDOM = 0.8  # an epsilon at which games still count as the warm-up's
 _FEWEST_STEPS, _FEWEST_RANDOM_GAMES, _FEWEST_GAMES, _MOST_GAMES = 5_000, 5, 20, 100
 _STANDARD_ERRORS = 3
 _GAMES_PER_LOOK = 10
+_LATE = 0.75  # the share of a run after which a score should have risen
 _OPT_OUT = "opponent_changes"
+_WORSE = (
+    "The score stays under that of random play",
+    "Use the policy 'auto', or scale the observations and rewards to about 1.",
+)
+_FLAT = (
+    "The score stays flat, at about that of random play",
+    "Make sure that the observations show what the reward depends on, or train for longer.",
+)
 
 
 class ValueWatch:
@@ -69,32 +78,46 @@ class ScoreWatch:
         self.recent.extend([float(game["r"]) for game in games])
         self.games += len(games)
         is_due = self.games % _GAMES_PER_LOOK < len(games)
-        if not is_due or step < max(total / 2, _FEWEST_STEPS) or not self._is_clearly_worse():
+        if not is_due or step < max(total / 2, _FEWEST_STEPS) or not self._has_fair_samples():
+            return
+        is_worse = self._is_clearly_worse()
+        if not (is_worse or (step >= _LATE * total and self._is_flat())):
             return
         self.is_settled = True
         if env is None or not (members_have(env, _OPT_OUT) and any(env.get_attr(_OPT_OUT))):
+            verdict, advice = _WORSE if is_worse else _FLAT
             warnings.warn(
-                f"The score stays under that of random play: at step {step:,} the last {len(self.recent)} games "
-                f"average {statistics.fmean(self.recent):.4g}, and the {len(self.random)} of the warm-up "
-                f"{statistics.fmean(self.random):.4g}. Run `ndqn check` on the env. Use the policy 'auto', or scale "
-                "the observations and rewards to about 1.",
+                f"{verdict}: at step {step:,} the last {len(self.recent)} games average "
+                f"{statistics.fmean(self.recent):.4g}, and the {len(self.random)} of the warm-up "
+                f"{statistics.fmean(self.random):.4g}. Run `ndqn check` on the env. {advice}",
                 stacklevel=2,
             )
 
-    def _is_clearly_worse(self) -> bool:
-        # If most of the warm-up went into games that outlasted it, those that ended are the short ones: no fair sample.
+    def _has_fair_samples(self) -> bool:
+        # If most of the warm-up went into games that outlasted it, those that ended are the short ones.
         is_fair = 2 * self.random_steps >= self.warm_up_steps
-        if not is_fair or len(self.random) < _FEWEST_RANDOM_GAMES or len(self.recent) < _FEWEST_GAMES:
-            return False
-        if sum(self.recent) / len(self.recent) >= sum(self.random) / len(self.random):  # the usual case, seen quickly
-            return False
+        return is_fair and len(self.random) >= _FEWEST_RANDOM_GAMES and len(self.recent) >= _FEWEST_GAMES
+
+    def _errors(self) -> tuple[float, float]:
+        """Return the standard errors of the warm-up's mean, and of the recent games' lead over it."""
         random, recent = np.array(self.random), np.array(self.recent)
         random_error = random.std(ddof=1) / math.sqrt(len(random)) + 1e-6 * abs(random.mean())
-        error = math.hypot(random_error, recent.std(ddof=1) / math.sqrt(len(recent)))
-        margin = _STANDARD_ERRORS * (1 + (_STANDARD_ERRORS**2 + 1) / (4 * (len(random) - 1)))  # about Student's t
+        return random_error, math.hypot(random_error, recent.std(ddof=1) / math.sqrt(len(recent)))
+
+    def _lead(self) -> float:
+        return statistics.fmean(self.recent) - statistics.fmean(self.random)
+
+    def _is_flat(self) -> bool:
+        return len(self.random) >= _FEWEST_GAMES and self._lead() <= self._errors()[1] / 2
+
+    def _is_clearly_worse(self) -> bool:
+        if (lead := self._lead()) >= 0:  # the usual case, seen quickly
+            return False
+        random_error, error = self._errors()
+        margin = _STANDARD_ERRORS * (1 + (_STANDARD_ERRORS**2 + 1) / (4 * (len(self.random) - 1)))  # about Student's t
         # The mean alone would also fall from a rare penalty that the warm-up happened to miss.
-        is_usual = np.median(recent) < random.mean() - 2 * random_error
-        return bool(is_usual and random.mean() - recent.mean() > margin * error)
+        is_usual = statistics.median(self.recent) < statistics.fmean(self.random) - 2 * random_error
+        return bool(is_usual and -lead > margin * error)
 
 
 class Health:

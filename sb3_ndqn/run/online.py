@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.config.values import StepBudget, check
 from sb3_ndqn.envs.adapters.playing import in_training, prepare_to_play
+from sb3_ndqn.envs.games.amendments import passes_turns
 from sb3_ndqn.envs.games.self_play import require_league, self_play_envs
 from sb3_ndqn.envs.vec_source import require_finite
 from sb3_ndqn.persistence.hooks import announce_run, callbacks_in
@@ -54,7 +55,21 @@ def choose_for(model: Model, budget: float, start: int = 0, is_offline: bool = F
     run = model.training_run
     is_self_play = bool(self_play_envs(run.env))
     outlook = auto.Outlook(budget, run.n_envs, start, is_offline, is_self_play, run.progress.updates > 0, run.has_data)
+    outlook = outlook._replace(plays_both_seats=passes_turns(run.env))
     configure(model, run.choices.for_run(run.config, run.policy.observation_space, outlook))
+
+
+def follow_findings(model: Model) -> None:
+    """Let "auto" look at the run's steps and choose again, if that is due."""
+    run, progress = model.training_run, model.training_run.progress
+    is_due = progress.steps >= max(run.gauge.next_look, run.warm_up) and not progress.unfinished_rollout
+    if not (is_due and run.choices.follows_findings and run.has_data):
+        return
+    run.wait()
+    before, inputs = run.gauge.findings, getattr(run.policy.q_net, "inputs", None)
+    findings = run.gauge.look(progress, run.replay_buffer, inputs, auto.steps_between_looks(run.budget.final_step))
+    if findings != before:
+        configure(model, run.choices.for_findings(run.config, findings))
 
 
 def prepare_evaluations(run: Run, callback: BaseCallback) -> None:
@@ -88,6 +103,8 @@ def _begin(run: Run, budget: int, is_new: bool) -> int:
     run.metrics.clear()
     if is_new or run.progress.obs is None:
         run.restart_episodes()
+    if is_new or step >= run.progress.call.end:
+        run.gauge.restart()
     if is_new:
         run.health.restart()
         run.pacer.restart()

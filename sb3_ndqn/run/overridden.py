@@ -10,11 +10,10 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_ndqn.envs.source import Outcome
 from sb3_ndqn.run.play import Choice
 from sb3_ndqn.run.run import Run
+from sb3_ndqn.spaces.fitting import NUMERIC
 from sb3_ndqn.transition import is_exploring_actors
 
-_STOCK_SAMPLES = {
-    kind.sample for kind in (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Tuple, spaces.Dict)
-}
+_STOCK_SAMPLES = {kind.sample for kind in (*NUMERIC, spaces.Tuple, spaces.Dict)}
 
 
 class Overridden(NamedTuple):
@@ -50,6 +49,11 @@ def users_choice(run: Run, choose: Callable[[], tuple[np.ndarray, np.ndarray]]) 
         raise ValueError(
             "Training would choose actions through your own predict or sample, which knows nothing of action "
             "masks, ensemble, recurrent or exploration='lll'. Drop the override, or those."
+        )
+    if isinstance(run.actions.space, spaces.Box):
+        raise ValueError(
+            "Training would choose actions through your own predict or sample, which SB3 would then rescale as for "
+            "SAC. Drop the override, or make the actions discrete with an ActionWrapper."
         )
     run.player.last_values = None
     actions, _ = choose()

@@ -23,7 +23,6 @@ from sb3_ndqn.run.play import Choice
 from sb3_ndqn.run.reported import ReportedSource, read_flag, read_reward
 from sb3_ndqn.run.rollout import Rollout, Stepper
 from sb3_ndqn.run.run import Run
-from sb3_ndqn.spaces.masks import require_legal_action
 from sb3_ndqn.spaces.observations import Observation
 
 DEFAULT_STEPS = 50_000
@@ -105,7 +104,7 @@ class OwnLoop:
             )
         obs = source.read_obs(observation, "obs")
         if (legal := source.read_mask(obs, action_masks)) is not None:
-            require_legal_action(legal)
+            self._run.actions.require_legal(legal)
         elif run.masks.source is not None:
             raise run.masks.none_given()
         with self.busy():
@@ -147,7 +146,7 @@ class OwnLoop:
         is_cut = read_flag(truncated, "truncated")
         legal = source.read_mask(obs, action_masks)
         if legal is not None and not (is_terminal or is_cut):
-            require_legal_action(legal)
+            self._run.actions.require_legal(legal)
         choice = self._choice if action is None else source.read_action(action)
         lacks_mask = run.masks.source is not None and action_masks is None
         if lacks_mask and legal is None:

@@ -16,7 +16,7 @@ class Choice(NamedTuple):
     """An action for each env, under SB3's names."""
 
     actions: np.ndarray  # as the env takes them
-    buffer_actions: np.ndarray  # as single numbers
+    buffer_actions: np.ndarray  # as flat actions
 
 
 class Play:
@@ -44,7 +44,7 @@ class Play:
     def observe(self, buffer_actions: np.ndarray, outcome: Outcome) -> Transition:
         """Move on to where the actions led, and return the transition."""
         progress = self._progress
-        taken = self._actions.to_index(buffer_actions.ravel())
+        taken = self._actions.to_index(buffer_actions.reshape(-1, *self._actions.index_shape))
         transition, progress.raw_obs = self.source.collect(self._stored_obs(), taken, outcome, progress.steps)
         progress.obs = outcome.obs
         return self._player.observe(transition)

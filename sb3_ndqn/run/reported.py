@@ -52,9 +52,10 @@ class ReportedSource(Source):
     def read_action(self, action: object) -> Choice:
         if (index := self._actions.index_of(action)) is None:
             raise ValueError(f"action must lie in {self._actions.space}. Got {action!r:.100}.")
-        if self.legal is not None and not self.legal[0, index]:
+        indices = np.array([index])
+        if self.legal is not None and not self._actions.are_legal(self.legal, indices)[0]:
             raise ValueError(f"The action {action} is illegal under the mask that act was given.")
-        flat = self._actions.from_index(np.array([index]))
+        flat = self._actions.from_index(indices)
         return Choice(self._actions.decode(flat), flat)
 
     @property

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.envs.source import Outcome
 from sb3_ndqn.run.attributes import Model, read_unassigned_changes
+from sb3_ndqn.run.online import follow_findings
 from sb3_ndqn.run.plain_steps import PlainSteps
 from sb3_ndqn.run.play import Choice
 
@@ -29,6 +30,7 @@ class Rollout:
         self, model: Model, stepper: Stepper, callback: BaseCallback, length: TrainFreq, log_interval: int | None
     ) -> None:
         read_unassigned_changes(model)
+        follow_findings(model)
         self._model = model
         self._stepper = stepper
         self._callback = callback

@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_ndqn.acting.other_sizes import predictor_for
 from sb3_ndqn.acting.player import Exploring, Player
 from sb3_ndqn.acting.predictor import Predictor
 from sb3_ndqn.acting.weights import PlayingWeights
@@ -33,11 +34,11 @@ from sb3_ndqn.replay.making import make_replay
 from sb3_ndqn.replay.replay import Replay
 from sb3_ndqn.run import build
 from sb3_ndqn.run.choices import Choices
+from sb3_ndqn.run.gauge import Gauge
 from sb3_ndqn.run.health import Health, largest_return
 from sb3_ndqn.run.pacer import OF_THE_DECAY, Budget, Pacer, Schedules
 from sb3_ndqn.run.play import Choice, Play
 from sb3_ndqn.run.progress import Progress
-from sb3_ndqn.spaces.actions import Actions
 from sb3_ndqn.spaces.checks import check_observation
 from sb3_ndqn.spaces.masks import Masks
 from sb3_ndqn.spaces.observations import Observation, is_row_of_floats
@@ -50,7 +51,7 @@ _OF_THE_UPDATE = {"loss", "extra_loss", "munchausen", "augment"}
 _OF_THE_SCHEDULES = {"learning_rate", "epsilon", *OF_THE_DECAY}
 # The parts whose `state_dict` a model's zip keeps, and those that a snapshot does.
 IN_ZIPS = ("masks", "record", "choices", "budget", "pacer", "metrics")
-IN_SNAPSHOTS = ("masks", "progress", "pacer", "player", "learner", "metrics", "health", "crew")
+IN_SNAPSHOTS = ("masks", "progress", "pacer", "player", "learner", "metrics", "health", "gauge", "crew")
 
 
 class Crew(Protocol):
@@ -91,7 +92,7 @@ class Run:
         self.dict_options: list[str] = []  # those that the model shows as dicts, which the user may edit
         self.while_waiting: list[Callable[[], None]] = []  # called between steps, if those are late
 
-        self.actions = Actions(site.action_space)
+        self.actions = build.make_actions(config, site.action_space)
         self.masks = Masks(self.actions, site.observation_space)
         self.record = EnvRecord(site.observation_space, site.action_space)
         self.budget = Budget()
@@ -100,6 +101,7 @@ class Run:
         self.metrics = Metrics()
         self.clock = PhaseClock()
         self.health = Health()
+        self.gauge = Gauge()
         self.realigner = Realigner()
         for name in IN_ZIPS if saved else ():
             getattr(self, name).load_state_dict(saved[name])
@@ -217,6 +219,7 @@ class Run:
 
     def require_fit_envs(self) -> None:
         check_with_envs(self.config, self.n_envs)
+        build.check_turns(self.config, self.env)
 
     def wait(self) -> None:
         """Return once no update is touching the weights."""
@@ -268,13 +271,13 @@ class Run:
     def largest_return(self) -> float:
         return largest_return(self.replay_buffer, self.config, self.normalizer, self.progress.position)
 
-    def ready_to_predict(self, observation: object) -> Observation:
-        """Return a user's observation as the network takes it, once no update is touching the weights."""
+    def ready_to_predict(self, observation: object) -> tuple[Predictor, Observation]:
+        """Wait for the updates. Return the Predictor for a user's observation, and that as the network takes it."""
         converted = self.record.as_the_model_takes(observation)
         is_normalized = bool(self.normalizer or self.record.normalization)
         check_observation(converted, self.policy.observation_space, is_normalized, self.progress.obs)
         self.wait()
-        return converted
+        return predictor_for(converted, self.predictor), converted
 
     # What may change between steps
 
@@ -326,10 +329,12 @@ class Run:
             else:
                 source = self.crew.source(self, VecEnvSource(env, self.actions, self.masks))
             self._play = Play(source, self.player, self.actions, self.progress)
-            is_local = type(source) is VecEnvSource and is_stock_dummy(env) and is_row_of_floats(env.observation_space)
+            is_local = type(source) is VecEnvSource and source.amend is None and is_stock_dummy(env)
             takes_indices = self.actions.flat is self.actions.space and not self.actions.first
             needs_more = self.masks.apply or self.player.guides or self.player.steers
-            self._is_plain_play = is_local and takes_indices and not needs_more
+            self._is_plain_play = (
+                is_local and is_row_of_floats(env.observation_space) and takes_indices and not needs_more
+            )
             if self.masks.apply:
                 self.replay.require_masks()
         return self._play

@@ -12,7 +12,7 @@ import cloudpickle
 
 from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.config.extensions import is_own_option
-from sb3_ndqn.config.options import NETWORK_OPTIONS, OPTIONS, checked, shape_of
+from sb3_ndqn.config.options import FIXED_OPTIONS, OPTIONS, checked, shape_of
 from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.run.attributes import copy_of_settings, kept_by_buffer, set_by_user
 
@@ -30,7 +30,9 @@ class RunSettings:
         self._schedules_at_start = dict(self._model.training_run.schedules.assigned)
 
     def state_dict(self) -> StateDict:
-        changed = {name: now for name, now in self._options().items() if not _is_same(now, self._at_start[name])}
+        chosen = self._model.training_run.choices.chosen  # which a resume chooses again
+        options = {name: now for name, now in self._options().items() if name not in chosen}
+        changed = {name: now for name, now in options.items() if not _is_same(now, self._at_start[name])}
         began_with = {name: _described(self._at_start[name]) for name in changed}
         schedules = self._model.training_run.schedules.assigned.items()
         changed |= {
@@ -66,7 +68,7 @@ class RunSettings:
 
 def _fixed_by_state(model: Any) -> Settings:
     """Describe the settings whose effect lies in the weights, the optimiser, the replay or the generators."""
-    fixed: Settings = {name: shape_of(name, getattr(model, name)) for name in NETWORK_OPTIONS}
+    fixed: Settings = {name: shape_of(name, getattr(model, name)) for name in FIXED_OPTIONS}
     for name, option in fixed.items():
         if is_own_option(option):  # the user's class may have moved, and the weights must still fit it
             fixed[name] = option | {"kind": "a class of yours"}

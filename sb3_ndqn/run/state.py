@@ -83,6 +83,7 @@ class RunState:
         if restart is not None:
             _restart_episodes(run, model.env)
         self._settings.load_state_dict(state["settings"])
+        configure(model, run.choices.for_findings(run.config, run.gauge.findings))
         self._curves.load_state_dict(state["log"])
         change = platform_change(state["platform"], describe_platform(model.device, run.backend, state["env"]))
         obstacle = change if restart is None else f"{restart}, so the episodes restart"

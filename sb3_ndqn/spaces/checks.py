@@ -6,15 +6,16 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_ndqn.spaces.actions import MAX_CHOICES, UnsupportedEnvError, choice_counts
-from sb3_ndqn.spaces.fitting import bounds_of
+from sb3_ndqn.spaces.actions import MAX_CHOICES, actions_for, choice_counts
+from sb3_ndqn.spaces.fitting import UnsupportedEnvError, bounds_of
 from sb3_ndqn.spaces.observations import FEW, all_finite, by_key, describe
 
 LARGEST = 1e19  # of the numbers that a network takes. The square of a larger one overflows float32.
 
 
-def require_usable_space(space: spaces.Space) -> None:
-    """Refuse a flat observation space for which no network can be built."""
+def require_usable_spaces(space: spaces.Space, action_space: spaces.Space) -> None:
+    """Refuse a flat observation space, or an action space, for which no network can be built."""
+    actions_for(action_space)
     if all(0 in (part.shape or ()) for part in by_key(space).values()):
         raise UnsupportedEnvError(
             f"The observation space {describe(space)} holds no numbers. With nothing to observe, use Discrete(1)."

@@ -11,6 +11,10 @@ from sb3_ndqn.spaces.observations import all_finite
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+class UnsupportedEnvError(ValueError, AssertionError):
+    """NDQN cannot take this env. The error is also an AssertionError, as code written for SB3 catches that."""
+
+
 class NamedArray(NamedTuple):
     """One numeric part of a value, with its space."""
 

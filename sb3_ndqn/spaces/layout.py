@@ -1,5 +1,6 @@
-"""Observations of any fixed-size space, as the flat Dict of arrays that SB3 and the networks take."""
+"""Observations of any space of bounded size, as the flat Dict of arrays that SB3 and the networks take."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
@@ -9,8 +10,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_ndqn.aliases import Settings
-from sb3_ndqn.spaces.actions import UnsupportedEnvError
-from sb3_ndqn.spaces.fitting import NUMERIC
+from sb3_ndqn.spaces.fitting import NUMERIC, UnsupportedEnvError
 from sb3_ndqn.spaces.masks import masks_of, with_masks
 
 Node = Settings  # one space of the env's, as plain data. docs/formats.md lists the kinds.
@@ -40,12 +40,15 @@ class Layout:
         self.fields = {field.key: field for field in _leaves(data)}
 
     @classmethod
-    def of(cls, space: spaces.Space) -> tuple[Self | None, spaces.Space]:
-        """Return the layout and the model's space. A space that SB3 takes as it is has no layout."""
+    def of(cls, space: spaces.Space, max_rows: int | None = None) -> tuple[Self | None, spaces.Space]:
+        """Return the layout and the model's space. A space that SB3 takes as it is has no layout.
+
+        :param max_rows: The length to which each Sequence is padded
+        """
         parts = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
         if all(isinstance(part, NUMERIC) and _plain(part) is part for part in parts):
             return None, space
-        reader = _SpaceReader(space)
+        reader = _SpaceReader(space, max_rows)
         data = reader.read(space, ())
         if not reader.found:
             raise UnsupportedEnvError(
@@ -58,6 +61,10 @@ class Layout:
                 stacklevel=1,
             )
         return cls(data), spaces.Dict(reader.found)
+
+    @property
+    def has_sequence(self) -> bool:
+        return _has_sequence(self.data)
 
     def __call__(self, obs: Any) -> dict[str, np.ndarray]:
         if isinstance(obs, dict) and obs.keys() == self.fields.keys():
@@ -86,7 +93,8 @@ def _name(path: Path) -> str:
 class _SpaceReader:
     """Describes a space as nodes, and notes the arrays that it has `found` and the `texts` that it leaves out."""
 
-    def __init__(self, root: spaces.Space) -> None:
+    def __init__(self, root: spaces.Space, max_rows: int | None) -> None:
+        self._max_rows = max_rows
         self.found: dict[str, spaces.Space] = {}
         self.texts: list[str] = []
         self._own_keys = set(root.spaces) if isinstance(root, spaces.Dict) else set()
@@ -104,6 +112,8 @@ class _SpaceReader:
             return node | {"kind": "one_of" if is_choice else "tuple", "parts": parts}
         if isinstance(space, NUMERIC):
             return node | self._array(space, path, may_be_absent)
+        if isinstance(space, spaces.Sequence):
+            return node | {"kind": "sequence", "parts": [node | self._table(space, path)]}
         if isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind in "US"):
             self.texts.append(_name(path))
             return node | {"kind": "text", "parts": []}
@@ -113,9 +123,25 @@ class _SpaceReader:
             "Turn it into a Box with an ObservationWrapper, padded to the largest size."
         )
 
-    def _array(self, space: Any, path: Path, may_be_absent: bool) -> Node:
+    def _table(self, space: spaces.Sequence, path: Path) -> Node:
+        """Describe a Sequence as a table, whose last column is 1 in the rows that are not padding."""
+        if not isinstance(item := space.feature_space, spaces.Box):
+            raise UnsupportedEnvError(
+                f"NDQN takes a Sequence whose items are Boxes, and these are {item}. Convert them with an "
+                "ObservationWrapper."
+            )
+        if self._max_rows is None:
+            raise UnsupportedEnvError(
+                f"NDQN needs to know how long the Sequence space under {_name(path)!r} may get. Wrap the env, as in "
+                "sb3_ndqn.envs.PlainSpaces(env, max_rows=100)."
+            )
+        dtype = np.result_type(item.dtype, np.float32).type
+        table = spaces.Box(-np.inf, np.inf, (self._max_rows, math.prod(item.shape) + 1), dtype)
+        return self._array(table, path, may_be_absent=False, is_changed=True)
+
+    def _array(self, space: Any, path: Path, may_be_absent: bool, is_changed: bool = False) -> Node:
         plain: Any = _plain(space)
-        key, is_changed = _name(path).replace(".", "_"), plain is not space
+        key, is_changed = _name(path).replace(".", "_"), is_changed or plain is not space
         # A key of the env's stays only with its values, so the keys tell an observation that is converted already.
         is_kept = path == (key,) and not is_changed
         while key in self.found or (key in self._own_keys and not is_kept) or hasattr(nn.ModuleDict(), key):
@@ -138,6 +164,10 @@ def _leaves(node: Node) -> Iterator[Leaf]:
         yield from _leaves(part)
 
 
+def _has_sequence(node: Node) -> bool:
+    return node["kind"] == "sequence" or any(map(_has_sequence, node.get("parts", ())))
+
+
 def _arrays(node: Node, value: Any) -> Iterator[tuple[str, np.ndarray]]:
     match node["kind"]:
         case "array":
@@ -156,6 +186,8 @@ def _arrays(node: Node, value: Any) -> Iterator[tuple[str, np.ndarray]]:
                 _refuse(node, f"a tuple of {len(node['parts'])}", value)
             for part, item in zip(node["parts"], value, strict=True):
                 yield from _arrays(part, item)
+        case "sequence":
+            yield node["parts"][0]["key"], _padded(node["parts"][0], value)
         case "one_of":
             yield from _one_of(node, value).items()
 
@@ -171,6 +203,18 @@ def _array(node: Node, values: np.ndarray) -> np.ndarray:
             _refuse(node, f"whole numbers from {node['start']} to {np.subtract(node['end'], 1).tolist()}", values)
         values = np.asarray(values - np.asarray(node["start"]))
     return values.reshape(*batch, int(np.prod(node["shape"]))) if node["flat"] else values
+
+
+def _padded(node: Node, items: Any) -> np.ndarray:
+    table = np.zeros(node["shape"], node["dtype"])
+    most, width = len(table), node["shape"][1] - 1
+    if not hasattr(items, "__len__") or any(np.size(item) != width for item in items):
+        _refuse(node, f"a sequence of items of {width} numbers each", items)
+    if len(items) > most:
+        raise ValueError(f"A sequence has {len(items)} items, and max_rows is {most}. Raise that in PlainSpaces.")
+    table[: len(items), :width] = np.reshape(items, (len(items), width))
+    table[: len(items), width] = 1
+    return table
 
 
 def _one_of(node: Node, value: Any) -> dict[str, np.ndarray]:

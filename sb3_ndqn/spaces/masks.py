@@ -127,16 +127,6 @@ def _only_key(keys: list[str]) -> str:
     return keys[0]
 
 
-def require_legal_action(legal: np.ndarray) -> np.ndarray:
-    has_one: Any = legal.any(axis=1)
-    if False in has_one.tolist():
-        raise ValueError(
-            f"The action mask of env {has_one.argmin()} allows no action, yet its episode has not ended. "
-            "End the episode there, or add an action that does nothing."
-        )
-    return legal
-
-
 class Masks:
     """What a model knows of its env's masks: whether there are any, and where they come from."""
 
@@ -193,14 +183,14 @@ class Masks:
         """Return the legal actions for a user's observations, by the masks that were `given` or came with them."""
         given = masks_of(obs) if given is None else given
         if given is not None:
-            return require_legal_action(self.legal(given, rows))
+            return self._actions.require_legal(self.legal(given, rows))
         if self.has_key:
-            return require_legal_action(self.in_observations(obs, rows))
+            return self._actions.require_legal(self.in_observations(obs, rows))
         if self.source is None:
             return None
         if self.source == "info" and self.by_state is not None and len(self.by_state):
             known = self.by_state[np.ravel(obs).astype(int)]
-            if known.any(axis=1).all():
+            if self._actions.any_legal(known).all():
                 return known
         raise self.none_given()
 

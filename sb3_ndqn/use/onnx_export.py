@@ -20,7 +20,8 @@ from sb3_ndqn.networks.q_network import state_width
 from sb3_ndqn.networks.scales import InputScale
 from sb3_ndqn.networks.torch_private import player_of
 from sb3_ndqn.persistence.atomic import atomic_write
-from sb3_ndqn.spaces.checks import LARGEST, choice_counts
+from sb3_ndqn.spaces.actions import Actions, choice_counts
+from sb3_ndqn.spaces.checks import LARGEST
 from sb3_ndqn.spaces.masks import KEY as MASK_KEY
 from sb3_ndqn.spaces.observations import by_key, from_keys
 from sb3_ndqn.use.onnx_layers import exportable
@@ -88,6 +89,22 @@ def _is_in_range(batch: Tensor) -> Tensor:
     return (batch.reshape(batch.shape[0], -1).float().abs() <= LARGEST).all(dim=1)
 
 
+class _Actions(nn.Module):
+    """Turns indices into the env's numbers. The parts of a Tuple or Dict are laid out in one row."""
+
+    def __init__(self, actions: Actions) -> None:
+        super().__init__()
+        numbers, is_real = actions.numbers(), actions.parts.is_real.any()
+        self.numbers = th.from_numpy(numbers.astype(np.float32 if is_real else np.int64))
+        self.no_action = th.nan if is_real else min(-1, int(numbers.min()) - 1)  # as a file cannot raise an error
+        self.starts = th.from_numpy(actions.outputs_of(np.zeros(actions.index_shape, np.int64)))
+        self.shape = (len(actions.sizes),) if actions.space.shape is None else actions.space.shape
+
+    def forward(self, indices: Tensor, has_answer: Tensor) -> Tensor:
+        numbers = self.numbers[indices + self.starts].masked_fill(~has_answer[:, None], self.no_action)
+        return numbers.reshape(numbers.shape[0], *self.shape)
+
+
 class _Graph(nn.Module):
     """Takes the observations, then any mask that comes beside them, then a recurrent network's state."""
 
@@ -102,9 +119,7 @@ class _Graph(nn.Module):
         self.takes_mask = masks.source is not None and not masks.has_key
         self.mask_width = (masks.has_key and masks.width) or actions.count
         self.mask_columns = th.from_numpy(actions.mask_columns(self.mask_width))
-        numbers = actions.as_numbers().astype(np.int64)
-        no_action = np.full_like(numbers[:1], min(-1, numbers.min() - 1))  # as a file cannot raise an error
-        self.actions = th.from_numpy(np.concatenate([numbers, no_action]))
+        self.actions = _Actions(actions)
         self.outputs = ["q_values", "action", *["next_state"] * bool(self.state_width)]
         extras = [MASK_KEY] * self.takes_mask + ["state"] * bool(self.state_width)
         names = (each.name for each in self.observed.values())
@@ -121,15 +136,15 @@ class _Graph(nn.Module):
         else:
             by_head, state = as_network(self.network).by_head(obs), []
         allowed, has_answer = by_head, is_sound
+        branches = as_network(self.network).branches
         if self.takes_mask or self.mask_key:
             mask = given[self.mask_key] if self.mask_key else inputs[len(given)]
             flags = mask.flatten(1)[:, -self.mask_width :].float().abs()  # old runtimes compare no int8
             is_legal = flags[:, self.mask_columns].amin(dim=2) != 0
             allowed = by_head.masked_fill(~is_legal[:, None], -th.inf)
-            has_answer = is_sound & is_legal.any(dim=1)
-        choices = vote(allowed) if by_head.shape[1] > 1 else allowed[:, 0].argmax(dim=1)
-        choices = th.where(has_answer, choices, len(self.actions) - 1)
-        return by_head.mean(dim=1).masked_fill(~is_sound[:, None], th.nan), self.actions[choices], *state
+            has_answer = is_sound & (branches.best_values(is_legal.float() - 1) == 0)  # each branch has a legal choice
+        actions = self.actions(vote(allowed, branches), has_answer)
+        return by_head.mean(dim=1).masked_fill(~is_sound[:, None], th.nan), actions, *state
 
     def examples(self, rows: int) -> list[Tensor]:
         generator = th.Generator().manual_seed(rows)
@@ -174,7 +189,7 @@ def _check(session: onnxruntime.InferenceSession, graph: _Graph, rows: int) -> f
     own_q, own_actions, *own_state = map(Tensor.numpy, graph(inputs))
     error = float(np.abs(q_values - own_q).max())
     is_close_call = (np.diff(np.sort(own_q), axis=1) <= 2 * error).any(axis=1)
-    actions_agree = (actions == own_actions)[~is_close_call].all()
+    actions_agree = np.array_equal(actions[~is_close_call], own_actions[~is_close_call], equal_nan=True)
     if not (error <= _TOLERANCE * np.abs(own_q).max() and actions_agree and np.allclose(state, own_state, atol=1e-3)):
         raise ValueError(f"onnxruntime disagrees with the model (Q-values by {error:.3g}), so nothing was written.")
     return error

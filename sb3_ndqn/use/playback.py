@@ -20,7 +20,7 @@ class Moment(NamedTuple):
     frame: np.ndarray
     ram: np.ndarray | None
     q_values: np.ndarray
-    action: int  # counted from 0
+    action: int | list[int]  # counted from 0
     reward: float  # that the action earns, as the model's wrappers give it
     episode: int
     game: Info | None  # Monitor's record, if the action ends a game
@@ -30,6 +30,7 @@ def moments(model: NDQN, env: Any, policy: GreedyPolicy, episodes: int) -> Itera
     """Play whole games, and yield each step. `env` holds one env of this process, which renders to an array."""
     member, obs, episode = env.unwrapped.envs[0], env.reset(), 0
     starts = np.ones(1, bool)
+    known = model.training_run.actions
     while episode < episodes:
         if "rgb_array" not in member.metadata.get("render_modes", ()):
             raise ValueError(f"{member.spec.id} cannot draw itself as an array. Use `ndqn eval` to score it.")
@@ -37,7 +38,7 @@ def moments(model: NDQN, env: Any, policy: GreedyPolicy, episodes: int) -> Itera
         ram = member.unwrapped.ale.getRAM().copy() if hasattr(member.unwrapped, "ale") else None
         q_values, actions = model.q_values(obs, policy.state, starts)[0], policy.act(obs, starts)
         obs, rewards, starts, (info,) = env.step(actions)
-        action = int(model.training_run.actions.encode(actions)[0]) - model.training_run.actions.first
+        action = known.outputs_of(known.to_index(known.encode(actions)))[0].squeeze().tolist()
         yield Moment(frame, ram, q_values, action, float(rewards[0]), episode, info.get("episode"))
         episode += "episode" in info
 
@@ -67,9 +68,10 @@ class Painter:
         self._scale = max(0.99 * self._scale, float(np.abs(advantages).max()), 1e-9)
         draw.text((left, 10), f"value {value:+.3f}", _TEXT, self._font)
         draw.text((left, 38), "advantages", _TEXT, self._font)
-        ranks = np.where(np.arange(len(advantages)) == moment.action, np.inf, advantages)
+        chosen = np.isin(np.arange(len(advantages)), moment.action)
+        ranks = np.where(chosen, np.inf, advantages)
         for row, action in enumerate(sorted(np.argsort(-ranks)[:_MAX_ROWS])):
-            top, axis, is_chosen = 60 + row * _ROW, left + 135, action == moment.action
+            top, axis, is_chosen = 60 + row * _ROW, left + 135, chosen[action]
             end = axis + 32 * float(advantages[action]) / self._scale
             draw.text((left, top), self._names[action][:13], _CHOSEN if is_chosen else _TEXT, self._font)
             draw.rectangle((min(axis, end), top + 3, max(axis, end), top + 13), _CHOSEN if is_chosen else _BAR)

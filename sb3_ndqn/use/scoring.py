@@ -55,7 +55,7 @@ class GreedyPolicy:
             return best
         run, actions = model.training_run, model.training_run.actions
         masks = run.masks.to_obey(run.record.as_the_model_takes(obs), action_masks, len(best))
-        flat, _ = epsilon_greedy(lambda: actions.encode(best), self.epsilon, len(best), actions.flat, self._rng, masks)
+        flat, _ = epsilon_greedy(lambda: actions.encode(best), self.epsilon, len(best), actions, self._rng, masks)
         return actions.decode(flat)
 
 

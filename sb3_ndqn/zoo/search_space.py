@@ -23,6 +23,8 @@ _SWITCHES: dict[str, tuple[str, Callable[[Trial, str], object]]] = {
 def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) -> Entry:
     """Draw settings. `additional_args` may give the "entry", and "pinned": those of its settings to leave alone."""
     entry, pinned = additional_args.get("entry", {}), additional_args.get("pinned", {})
+    if trial.number == 0 and entry.get("policy") == auto.NAME:  # its own settings are the ones to beat
+        return {}
     pinned = {name: entry[name] for name in ("head", "loss") if is_own_option(entry.get(name))} | pinned
     images = entry.get("policy") == "CnnPolicy"
     # With images an update costs many env steps, so the ranges keep trials within a few times of each other's time.

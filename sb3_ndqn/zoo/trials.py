@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ndqn.callbacks.evaluation import Evaluation
 from sb3_ndqn.config.options import DEFAULT
+from sb3_ndqn.config.rules import NoBranchesError
 from sb3_ndqn.learning.metrics import DivergenceError
 from sb3_ndqn.run import auto
 from sb3_ndqn.zoo.entry import Entry
@@ -64,6 +65,12 @@ def read_trial(manager: ExperimentManager) -> Entry:
         raise ValueError(f"{storage} has no trial {number} in a study named {study!r}. Check all three.") from error
 
 
+def _failed(trial: optuna.Trial, error: Exception) -> float:
+    """Return the score at which Optuna records a failure, and goes on."""
+    warnings.warn(f"Trial {trial.number} failed. {error}", stacklevel=3)
+    return math.nan
+
+
 def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
     """Train a trial, and return its last evaluation. Unlike in the Zoo, an error is never passed off as pruning."""
     context = {"entry": manager._hyperparams, "pinned": manager.custom_hyperparams or {}}
@@ -80,14 +87,15 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
         closing(manager.create_envs(manager.n_envs, no_log=True)) as env,
         closing(manager.create_envs(manager.n_eval_envs, eval_env=True)) as eval_env,
     ):
-        with _GLOBAL_GENERATORS:
-            model: Any = ALGOS[manager.algo](
-                env=env,
-                seed=seed,
-                verbose=manager.verbose if manager.verbose >= 2 else 0,
-                device=manager.device,
-                **overlay_trial(manager._hyperparams, drawn),
-            )
+        verbose = manager.verbose if manager.verbose >= 2 else 0
+        settings = overlay_trial(manager._hyperparams, drawn)
+        try:
+            with _GLOBAL_GENERATORS:
+                model: Any = ALGOS[manager.algo](env=env, seed=seed, verbose=verbose, device=manager.device, **settings)
+        except NoBranchesError as error:
+            if "head" not in drawn:  # the entry itself is at fault
+                raise
+            return _failed(trial, error)
         evaluation = _TrialEvaluation(
             trial,
             eval_env,
@@ -102,8 +110,7 @@ def run_trial(manager: ExperimentManager, trial: optuna.Trial) -> float:
                 manager.n_timesteps, [*get_callback_list({"callback": manager.specified_callbacks}), evaluation]
             )
         except DivergenceError as error:
-            warnings.warn(f"Trial {trial.number} failed. {error}", stacklevel=2)
-            return math.nan  # Optuna records a failure, and goes on
+            return _failed(trial, error)
         trial.set_user_attr("updates", model.training_run.progress.updates)
         trial.set_user_attr("steps", model.num_timesteps)
         if evaluation.is_pruned:

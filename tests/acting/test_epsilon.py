@@ -1,8 +1,11 @@
+from itertools import groupby
+
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ndqn.acting.epsilon import Explorer
+from sb3_ndqn.spaces.actions import Actions
 from tests.helpers import NoiseEnv, small_model
 
 MANY = spaces.Discrete(1000)  # so that a random action is rarely the greedy one
@@ -31,9 +34,9 @@ def test_each_observation_draws_its_own_coin_in_predict():
 
 
 def test_held_actions_last_as_the_zeta_distribution_says():
-    explorer = Explorer(spaces.Discrete(10**9), 2, 3, np.random.default_rng(0))
+    explorer = Explorer(Actions(spaces.Discrete(4 * 10**6)), 2, 3, np.random.default_rng(0))
     actions = np.array([explorer.act(None, epsilon=1.0) for _ in range(4000)])
-    _, durations = np.unique(actions, return_counts=True)
+    durations = np.array([len(list(held)) for column in actions.T for _, held in groupby(column)])
     one = 6 / np.pi**2
     np.testing.assert_allclose(np.bincount(durations) / len(durations), [0, one, one / 4, 1 - 1.25 * one], atol=0.025)
     greedy = [explorer.act(lambda: np.array([7, 7]), epsilon=0.0).tolist() for _ in range(5)]

@@ -27,6 +27,7 @@ from sb3_ndqn.distributed.actors import env_calls, fleet, shell, source, worker
 from sb3_ndqn.distributed.actors.priorities import first_errors
 from sb3_ndqn.envs import NativeAtariVecEnv, SelfPlayEnv, VecCountBonus
 from sb3_ndqn.envs.state.copying import copy_of
+from sb3_ndqn.spaces.actions import Actions
 from tests.distributed.hosts_in_process import Hosts
 from tests.distributed.stamps import StampEnv, Witness, assert_each_step_is_stored_once
 from tests.games import Nim
@@ -272,7 +273,9 @@ def test_first_errors_by_hand():
     steps = [
         SimpleNamespace(values=q[:, None], transition=row, outcome=row) for q, row in zip(q_values, rows, strict=True)
     ]
-    errors = first_errors(steps, DEFAULT.changed(n_steps=2, gamma=0.5, reward_scale=2, reward_clip=5))
+    errors = first_errors(
+        steps, DEFAULT.changed(n_steps=2, gamma=0.5, reward_scale=2, reward_clip=5), Actions(gym.spaces.Discrete(2))
+    )
     targets = [2 + 4 / 2 + 3 / 4, 4 + 5 / 2, 5, 2 + 7 / 2, np.nan, 2 + 2 / 2, np.nan]
     np.testing.assert_allclose(errors[:, 0], np.abs(np.subtract(targets, [1, 2, 3, 6, 7, 9, 2])))
 

@@ -8,7 +8,7 @@ from gymnasium.utils.env_checker import check_env
 from pettingzoo.utils.conversions import parallel_to_aec
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.envs import SelfPlayEnv
+from sb3_ndqn.envs import BothSeatsEnv, SelfPlayEnv
 from tests.games import Game, Nim, Scripted, TugOfWar
 
 
@@ -186,7 +186,8 @@ def with_spaces(**methods):
     ],
 )
 def test_any_other_env_is_told_what_to_use(make, advice):
-    for take in (SelfPlayEnv, lambda game: NDQN("auto", game)):
+    takes_teams = "parallel API" in advice
+    for take in (SelfPlayEnv, BothSeatsEnv if takes_teams else lambda game: NDQN("auto", game)):
         with pytest.raises(ValueError, match=advice):
             take(make())
 
@@ -194,7 +195,7 @@ def test_any_other_env_is_told_what_to_use(make, advice):
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [
-        (lambda: NDQN("auto", Nim()), r"Pass sb3_ndqn.envs.SelfPlayEnv\(env\)"),
+        (lambda: NDQN("auto", Nim()), r"chance in it.*sb3_ndqn.envs.SelfPlayEnv\(game\)"),
         (lambda: SelfPlayEnv(Nim), "an instance of PettingZoo's AECEnv"),
         (lambda: SelfPlayEnv(Nim(), seat=2), r"one of \['a', 'b', 0, 1\]"),
         (lambda: SelfPlayEnv(Nim(), lambda observation: 0), "a function of two arguments"),

@@ -97,7 +97,15 @@ def test_a_score_under_that_of_random_play_warns_once():
     ],
 )
 def test_no_false_alarm_from_scores(case):
-    assert scores_warn(**case) == []
+    assert not [message for message in scores_warn(**case) if "stays under" in message]
+
+
+@pytest.mark.parametrize(("later", "warnings"), [(around(0), 1), (lambda _: 0, 1), (around(1), 0)])
+def test_a_score_that_stays_flat_warns_late_in_the_run(later, warnings):
+    messages = scores_warn(around(0.2), later)
+    assert ["stays flat, at about that of random play: at step 7,5" in message for message in messages] == [
+        True
+    ] * warnings
 
 
 def test_training_compares_its_scores_with_the_warm_ups(monkeypatch):

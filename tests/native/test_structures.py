@@ -10,9 +10,9 @@ from torch import nn
 
 from sb3_ndqn.native.inputs import NO_BACKGROUND
 from sb3_ndqn.native.program import Program
+from sb3_ndqn.networks.items import RowPooling
 from sb3_ndqn.networks.operations import Operations, columns
 from sb3_ndqn.networks.streams import DuelingStreams, make_stream
-from sb3_ndqn.networks.tables import RowPooling
 from tests.native.test_kernels import SIZES, assert_close, pick
 
 
@@ -73,6 +73,7 @@ def test_a_network_shared_by_rows_agrees_with_torch(seed):
 def test_branches_agree_with_torch(seed):
     rng, _ = np.random.default_rng(seed), th.manual_seed(seed)
     branches, atoms = [pick(rng, SIZES[:6]) for _ in range(1 + seed)], pick(rng, [None, 3])
-    streams = DuelingStreams(*(make_stream(7, [20], actions, atoms, nn.ReLU) for actions in (1, sum(branches))))
-    streams.branches = branches
+    streams = DuelingStreams(
+        *(make_stream(7, [20], actions, atoms, nn.ReLU) for actions in (1, sum(branches))), branches
+    )
     assert_passes_agree(streams, th.randn(pick(rng, SIZES), 7))

@@ -11,6 +11,7 @@ from torch import nn, tensor
 
 from sb3_ndqn import NDQN
 from sb3_ndqn.learning.targets import mean_of_learning_heads
+from sb3_ndqn.networks.branches import Whole
 from sb3_ndqn.networks.ensemble import GroupedLinear, make_ensemble_stream, vote
 from sb3_ndqn.networks.layers import initialise
 from sb3_ndqn.use.scoring import GreedyPolicy
@@ -20,8 +21,8 @@ from tests.helpers import VECTOR, NoiseEnv, ScriptedEnv, small_model
 
 
 def test_the_majority_wins_and_the_mean_breaks_a_tie():
-    assert vote(tensor([[[1.0, 0.0], [1.0, 0.0], [0.0, 99.0]]])).tolist() == [0]
-    assert vote(tensor([[[3.0, 0.0, 2.9], [0.0, 4.0, 3.9]]])).tolist() == [1]
+    assert vote(tensor([[[1.0, 0.0], [1.0, 0.0], [0.0, 99.0]]]), Whole()).tolist() == [0]
+    assert vote(tensor([[[3.0, 0.0, 2.9], [0.0, 4.0, 3.9]]]), Whole()).tolist() == [1]
 
 
 def test_a_grouped_layer_equals_a_layer_per_head():

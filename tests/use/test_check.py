@@ -24,7 +24,7 @@ class Flawed(gym.Env):
         self.observation_space = spaces.Box(-bound, bound, (2,))
         if flaw == "grid":
             self.observation_space = spaces.Box(0, 255, (5, 5, 3), np.uint8)
-        self.action_space = spaces.Box(-1, 1) if flaw == "continuous" else spaces.Discrete(3)
+        self.action_space = spaces.Box(-np.inf, 1) if flaw == "unbounded actions" else spaces.Discrete(3)
         masks = {"short mask": [1, 1], "empty mask": [0, 0, 0], "indices as mask": [0, 1, 2], "mask": LEGAL}
         if flaw in masks:
             self.action_masks = lambda: masks[flaw]
@@ -84,7 +84,7 @@ def check(*arguments, env="Flawed-v0", steps=500):
         ("misnamed method", ["Error: env.legal_moves() looks like an action mask"]),
         ("misnamed key", ["Error: info['legal_actions'] looks like an action mask"]),
         ("mask at reset only", ["Error: Some of the env's infos have an 'action_mask', and some have none"]),
-        ("continuous", ["Error: NDQN only supports Discrete"]),
+        ("unbounded actions", ["Error: NDQN cuts a Box of actions into bins"]),
         ("raises", ["Error: At step ?, on the action 1, step raised KeyError: 'no such move'"]),
         ("old step", ["Error: At step 1*`step` returns (obs, reward, terminated, truncated, info)"]),
     ],

@@ -92,3 +92,19 @@ def test_the_action_obeys_an_observed_mask_and_a_file_that_disagrees_is_not_writ
     with pytest.raises(ValueError, match="disagrees"):
         onnx_export.export_onnx(small_model(env.observation_space, env=env, seed=1), folder / "model.onnx")
     assert not any(folder.iterdir())
+
+
+def test_rows_branches_and_real_numbers_are_inside(tmp_path):
+    space = spaces.Dict(table=spaces.Box(900, 1000, (9, 2)), action_mask=spaces.MultiBinary(27))
+    env = NoiseEnv(space, spaces.Box(-1, 2, (9,)))
+    model = NDQN("auto", env, bins=3)
+    obs = {
+        "table": np.float32(np.random.default_rng(0).uniform(900, 1000, (3, 9, 2))),
+        "action_mask": np.ones((3, 27), np.int8),
+    }
+    model.q_net.inputs.fit(obs)
+    obs["action_mask"][0, :2] = obs["action_mask"][2, :3] = 0
+    _, actions = exported(model, tmp_path)(obs)
+    expected, _ = model.predict({key: part[:2] for key, part in obs.items()}, deterministic=True)
+    assert model.torso["kind"] == "items" and actions[0, 0] == 2
+    assert np.array_equal(actions[:2], expected) and np.isnan(actions[2]).all()

@@ -85,7 +85,7 @@ class ActorSource:
         if run.backend == "native":  # or each actor on this machine would compile the kernels
             run.player.legal_values(run.progress.obs, None)
         network = resting_copy(player_of(run.policy)).cpu()
-        blueprint = Blueprint(env_copy, network, config.backend != "torch", config.exploration_repeat)
+        blueprint = Blueprint(env_copy, run.actions, network, config.backend != "torch", config.exploration_repeat)
         starting = on_ray(cloudpickle.dumps(blueprint), actors["count"], seconds_to_start(actors["timeout"]))
         hosts = run.until_learn_ends.enter_context(starting)
         fleet = self._fleet = Fleet(hosts, calls, run.player.rng, run.while_waiting)
@@ -108,7 +108,8 @@ class ActorSource:
             told |= parcel.warnings
             steps = cloudpickle.loads(zstandard.decompress(parcel.content))
             if wants_errors:
-                errors = first_errors(steps, run.config) / as_network(player_of(run.policy)).units.deviation
+                unit = as_network(player_of(run.policy)).units.deviation
+                errors = first_errors(steps, run.config, run.actions) / unit
                 for played, row in zip(steps, errors, strict=True):
                     played.transition = played.transition._replace(errors=row)
             for played in steps:

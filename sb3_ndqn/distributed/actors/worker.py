@@ -37,6 +37,7 @@ class Blueprint(NamedTuple):
     """What every actor is built from."""
 
     env: bytes
+    actions: Actions
     network: nn.Module
     may_use_kernels: bool
     exploration_repeat: int
@@ -96,7 +97,7 @@ class Worker:
         self._progress.obs = deepcopy(self.env.reset())
         self._progress.raw_obs = self._normalizer and self._normalizer.get_original_obs()
         require_finite("observation", self._progress.obs, 0)
-        actions = Actions(self.env.action_space)
+        actions = blueprint.actions
         source = VecEnvSource(self.env, actions, Masks(actions, self.env.observation_space))
         self._player = _make_player(blueprint, self.env, actions)
         self._player.seed(np.random.default_rng(seed))

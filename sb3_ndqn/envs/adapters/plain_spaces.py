@@ -1,17 +1,19 @@
 """Wrappers that give an env's observations in the model's layout."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from sb3_ndqn.config.values import OR_OFF, Range, check
 from sb3_ndqn.envs.vec_envs import layers_of, members_have
 from sb3_ndqn.spaces.layout import Layout
 from sb3_ndqn.spaces.observations import by_key, from_keys
 
 LAYOUT = "ndqn_layout"
+MAX_ROWS = 100_000
 
 
 def in_space(obs: Any, layout: Layout | None, space: spaces.Space) -> Any:
@@ -25,11 +27,14 @@ class PlainSpaces(gym.ObservationWrapper):
 
     NDQN applies it by itself. You need it where SB3 gets the env first and cannot hold its observations, as in
     `make_vec_env("MiniGrid-Empty-5x5-v0", 4, wrapper_class=PlainSpaces)`. It leaves other observations as they are.
+
+    :param max_rows: The most items that a `Sequence` may hold. Each becomes a table of so many rows.
     """
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, max_rows: int | None = None) -> None:
         super().__init__(env)
-        self.ndqn_layout, self.observation_space = Layout.of(env.observation_space)
+        max_rows = check(Annotated[int, Range(1, MAX_ROWS), OR_OFF], "max_rows", max_rows)
+        self.ndqn_layout, self.observation_space = Layout.of(env.observation_space, max_rows)
 
     def observation(self, observation: Any) -> Any:
         layout = self.ndqn_layout

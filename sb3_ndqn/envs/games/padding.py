@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ndqn.envs.games.pettingzoo_games import Game
-from sb3_ndqn.spaces.actions import UnsupportedEnvError
+from sb3_ndqn.spaces.fitting import UnsupportedEnvError
 from sb3_ndqn.spaces.masks import NAMES, flags_in, with_changed_masks
 
 

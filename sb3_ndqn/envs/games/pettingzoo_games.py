@@ -1,4 +1,4 @@
-"""Which of PettingZoo's envs suit self-play, and saving one in mid-game. PettingZoo is optional, and never imported."""
+"""Which of PettingZoo's envs NDQN can play, and saving one in mid-game. PettingZoo is optional, and never imported."""
 
 from typing import Any
 
@@ -8,28 +8,45 @@ from gymnasium import spaces
 from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.envs.state.attributes import dump_attributes, load_attributes, saves_itself
 from sb3_ndqn.envs.vec_envs import layers_of
-from sb3_ndqn.spaces.actions import UnsupportedEnvError
+from sb3_ndqn.spaces.fitting import UnsupportedEnvError
 
 Game = Any  # an AECEnv
+MAX_AGENTS = 4096
 _MULTI_AGENT = "a multi-agent library such as RLlib, TorchRL or AgileRL"
 # These keep their whole state in attributes, which pickling the game itself may drop.
 _PLAIN_GAMES = ("pettingzoo.classic.tictactoe.", "pettingzoo.classic.connect_four.")
 
 
-def refuse_pettingzoo(env: object) -> None:
-    """Refuse a game of PettingZoo's where a Gymnasium env is expected, and say what to use."""
-    if _is_a(env, "AECEnv", "ParallelEnv"):
-        require_two_in_turns(env)
+def is_game(env: object) -> bool:
+    return _is_a(env, "AECEnv", "ParallelEnv")
+
+
+def moves_at_once(game: Game) -> bool:
+    return _is_a(game, "ParallelEnv")
+
+
+def require_like_agents(game: Game) -> None:
+    """Refuse what is not a ParallelEnv whose agents one network can play."""
+    if not moves_at_once(game):
         raise UnsupportedEnvError(
-            "This is a PettingZoo game, and NDQN plays one seat at a time. Pass sb3_ndqn.envs.SelfPlayEnv(env), "
-            "and give `learn` the callback sb3_ndqn.callbacks.SelfPlay()."
+            f"TeamVecEnv takes an instance of PettingZoo's ParallelEnv, as from parallel_env(), and got {game!r}."
         )
+    agents = list(getattr(game, "possible_agents", []))
+    if not 0 < len(agents) <= MAX_AGENTS:
+        raise UnsupportedEnvError(f"NDQN plays 1 to {MAX_AGENTS:,} agents, and possible_agents lists {len(agents):,}.")
+    for kind in ("observation", "action"):
+        space_of = getattr(game, f"{kind}_space")
+        for other in (agent for agent in agents if space_of(agent) != space_of(agents[0])):
+            raise UnsupportedEnvError(
+                f"One network plays all agents, and the {kind} spaces of {agents[0]!r} and {other!r} differ: "
+                f"{space_of(agents[0])} and {space_of(other)}. Pad them to one space, or use {_MULTI_AGENT}."
+            )
 
 
 def require_two_in_turns(game: Game) -> None:
-    if not _is_a(game, "AECEnv", "ParallelEnv"):
+    if not is_game(game):
         raise UnsupportedEnvError(
-            f"SelfPlayEnv takes an instance of PettingZoo's AECEnv, such as tictactoe_v3.env(), and got {game!r}. "
+            f"Self-play takes an instance of PettingZoo's AECEnv, such as tictactoe_v3.env(), and got {game!r}. "
             "A Gymnasium env goes to NDQN as it is. To get PettingZoo: pip install pettingzoo"
         )
     if (problem := _problem(game)) is not None:
@@ -40,17 +57,21 @@ def _problem(game: Game) -> str | None:
     if _is_a(game, "ParallelEnv"):
         return (
             "this env has PettingZoo's parallel API. If its players do take turns, pass its AEC form, as from env() "
-            f"in place of parallel_env(). If they move at once, use {_MULTI_AGENT}"
+            "in place of parallel_env(). If they move at once, give it to NDQN as it is"
         )
     if (players := getattr(game, "possible_agents", None)) is None:
         return "this env does not name its players. Set its possible_agents"
     if len(players) < 2:
         return f"this env has {len(players)}. Write it as a Gymnasium env, and pass that to NDQN"
     if len(players) > 2:
-        return f"this env has {len(players)} players. Use {_MULTI_AGENT}, or make the others part of a Gymnasium env"
+        return (
+            f"this env has {len(players)} players. If they are alike and move at once, pass its parallel_env(). "
+            f"Otherwise use {_MULTI_AGENT}, or make the others part of a Gymnasium env"
+        )
     if _is_a(game.unwrapped, "ParallelEnv") or getattr(game, "metadata", {}).get("is_parallelizable"):
         return (
-            f"this env's players move at once, where best play is often random. Use {_MULTI_AGENT}. "
+            "this env's players move at once. For a team, pass its parallel_env(). Against each other, best play is "
+            f"often random, so use {_MULTI_AGENT}. "
             "If they do take turns, write it as an AECEnv whose metadata has is_parallelizable False"
         )
     if any(isinstance(game.action_space(player), spaces.Box) for player in players):

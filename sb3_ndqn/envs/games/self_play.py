@@ -7,21 +7,16 @@ from typing import Any, NamedTuple, TypedDict
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ndqn.acting.predictor import State
 from sb3_ndqn.aliases import Info, StateDict
-from sb3_ndqn.config.values import Flag, check
-from sb3_ndqn.envs.games.padding import padded_mask
-from sb3_ndqn.envs.games.pettingzoo_games import Game, dump_game, load_game, require_two_in_turns
-from sb3_ndqn.envs.games.seats import SeatWatch
+from sb3_ndqn.envs.games.pettingzoo_games import Game, dump_game, load_game
+from sb3_ndqn.envs.games.view import GameView
 from sb3_ndqn.envs.vec_envs import members_have, members_of
-from sb3_ndqn.spaces.actions import Actions, UnsupportedEnvError
-from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, mask_in, with_changed_masks
+from sb3_ndqn.spaces.masks import FINAL_KEY, KEY, METHOD, with_changed_masks
 
-_SEAT = "seat"
 _MAX_MOVES_IN_A_ROW = 10_000
 
 
@@ -70,34 +65,18 @@ class SelfPlayEnv(gym.Env):
         seat: Hashable | None = None,
         show_seat: bool = False,
     ) -> None:
-        require_two_in_turns(aec_env)
         self.game = aec_env
-        self._players = list(aec_env.possible_agents)
+        self._view = view = GameView(aec_env, show_seat, plays_both_seats=seat is None)
+        self.observation_space = view.observation_space
+        self.action_space = view.action_space
         self.league: League | None = None
-        self.action_space = deepcopy(aec_env.action_space(self._players[0]))
-        self._actions = Actions(self.action_space)
         self.needs_opponents = opponent is None
         self._opponent: Any = _checked_opponent(opponent)
-        self._seat = None if seat is None else _place_of(seat, self._players)
-        self._show_seat = check(Flag, "show_seat", show_seat)
-        space = deepcopy(aec_env.observation_space(self._players[0]))
-        self.observation_space = _with_seat_space(space) if self._show_seat else space
+        self._seat = None if seat is None else _place_of(seat, view.players)
         self.metadata = {"render_modes": []} | getattr(aec_env, "metadata", {})
         self.render_mode = getattr(aec_env, "render_mode", None)
-        self._make_move = aec_env.step if self._show_seat or seat is not None else SeatWatch(aec_env).step
         self._match = _new_match(0, None)
-
-        aec_env.reset()  # only a game under way shows where its masks are
-        self._first_observation = deepcopy(aec_env.observe(aec_env.agent_selection))
-        if isinstance(self._first_observation, dict) != isinstance(space, spaces.Dict):
-            raise UnsupportedEnvError(
-                f"The game's observations do not fit its observation_space, {space}. "
-                f'For a dict with "observation" and "{KEY}", declare a Dict space with both keys.'
-            )
-        self._has_mask_key = isinstance(space, spaces.Dict) and mask_in(self._first_observation) is not None
-        first_info = aec_env.infos.get(aec_env.agent_selection, {})
-        self._has_mask_info = not self._has_mask_key and mask_in(first_info) is not None
-        if self._has_mask_info:  # having this method is what tells a model that there are masks
+        if view.has_mask_info:  # having this method is what tells a model that there are masks
             setattr(self, METHOD, self._learners_mask)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
@@ -114,23 +93,23 @@ class SelfPlayEnv(gym.Env):
             opening //= 2
         self._reply()
         observation, info = self._learners_view()
-        if self._is_out(self._learner):
+        if self._view.is_out(self._learner):
             return with_changed_masks(observation, np.ones_like), with_changed_masks(info, np.ones_like)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
         """Make the learner's move and the opponent's replies. The reward is all that the learner earned in them."""
         match, player = self._match, self._learner
-        if not self._is_out(player):
+        if not self._view.is_out(player):
             self._move(action)
             self._reply()
         observation, info = self._learners_view()
         own, others = match["scores"][match["seat"]], match["scores"][1 - match["seat"]]
         reward = own - match["paid"]
         match["paid"] = own
-        if not self._is_out(player):
+        if not self._view.is_out(player):
             return observation, reward, False, False, info
-        if self._has_mask_info:
+        if self._view.has_mask_info:
             info[FINAL_KEY] = info[KEY]
         info["outcome"] = (own > others) - (own < others)
         if self.league is not None:
@@ -154,10 +133,7 @@ class SelfPlayEnv(gym.Env):
 
     @property
     def _learner(self) -> Hashable:
-        return self._players[self._match["seat"]]
-
-    def _is_out(self, player: Hashable) -> bool:
-        return bool(self.game.terminations.get(player, True) or self.game.truncations.get(player, True))
+        return self._view.players[self._match["seat"]]
 
     def _start(self, match: Match, opening: int, options: dict[str, Any] | None) -> bool:
         """Begin with that many random moves. Returns whether the game outlasted them."""
@@ -165,25 +141,24 @@ class SelfPlayEnv(gym.Env):
         # Many games make a new generator at each reset, so each needs a seed for the run to repeat.
         self.game.reset(seed=int(self.np_random.integers(2**31)), options=options)
         for _ in range(opening):
-            self._move(self._random_action(self._turn(self.game.agent_selection)[2]))
-            if any(map(self._is_out, self._players)):
+            self._move(self._view.random_action(self._view.turn(self.game.agent_selection)[2], self.np_random))
+            if any(map(self._view.is_out, self._view.players)):
                 return False
         match["paid"] = match["scores"][match["seat"]]
         return True
 
     def _move(self, action: Any) -> None:
-        self._make_move(int(action) if self._actions.table is None else action)
-        rewards, match = self.game.rewards, self._match
+        match = self._match
         match["moves"] += 1
-        for seat, player in enumerate(self._players):
-            match["scores"][seat] += float(rewards.get(player, 0))
+        for seat, reward in enumerate(self._view.move(action)):
+            match["scores"][seat] += reward
 
     def _reply(self) -> None:
         learner = self._learner
         for _ in range(_MAX_MOVES_IN_A_ROW):
-            if (player := self.game.agent_selection) == learner or self._is_out(learner):
+            if (player := self.game.agent_selection) == learner or self._view.is_out(learner):
                 return
-            if self._is_out(player):
+            if self._view.is_out(player):
                 self.game.step(None)  # PettingZoo's way to retire a player
             else:
                 self._move(self._opponents_action(player))
@@ -193,7 +168,7 @@ class SelfPlayEnv(gym.Env):
         )
 
     def _opponents_action(self, player: Hashable) -> Any:
-        observation, mask, legal = self._turn(player)
+        observation, mask, legal = self._view.turn(player)
         if hasattr(self._opponent, "predict"):
             action = self._predict(observation, mask)
         elif callable(self._opponent):
@@ -201,8 +176,8 @@ class SelfPlayEnv(gym.Env):
         else:
             league = self.league if self.needs_opponents else None
             if league is None or (action := league.move(self._match, observation, mask, self.np_random)) is None:
-                return self._random_action(legal)
-        if (index := self._actions.index_of(action)) is None or not legal[index]:
+                return self._view.random_action(legal, self.np_random)
+        if (index := self._view.actions.index_of(action)) is None or not legal[index]:
             raise ValueError(f"The opponent chose {action!r} for {player}, which is not a legal action there.")
         return action
 
@@ -213,56 +188,17 @@ class SelfPlayEnv(gym.Env):
         action, self._match["memory"] = predict(observation, memory, starts, deterministic=True, **masks)
         return action
 
-    def _random_action(self, legal: np.ndarray) -> Any:
-        indices = np.flatnonzero(legal)
-        return self._actions.decode(self._actions.from_index(indices[self.np_random.integers(len(indices))]))
-
-    def _turn(self, player: Hashable) -> tuple[Any, np.ndarray | None, np.ndarray]:
-        """Return the observation, the mask and the legal actions of the player who is to move."""
-        observation = self.game.observe(player)
-        mask = self._mask(player, observation)
-        legal = np.ones(self._actions.count, bool) if mask is None else self._actions.masks(mask, 1)[0]
-        if not legal.any():
-            raise ValueError(
-                f"It is the turn of {player}, whose action mask allows no action. "
-                "End the game there, give the turn to the other player, or add an action that passes."
-            )
-        return self._shown(observation, player), mask, legal
-
-    def _mask(self, player: Hashable, observation: Any) -> np.ndarray | None:
-        """Return the player's flags as the game gives them: for each action, or for each choice of each part."""
-        mask = mask_in(observation if self._has_mask_key else self.game.infos.get(player, {}))
-        has_masks = self._has_mask_key or self._has_mask_info
-        if (mask is not None) != has_masks and not self._is_out(player):
-            raise ValueError(
-                f"Some of the game's infos have an {KEY}, and some have none. Give it to the player whose turn it is, "
-                "after reset and after every move."
-            )
-        return None if mask is None else padded_mask(self.game, player, mask)
-
-    def _shown(self, observation: Any, player: Hashable) -> Any:
-        if not self._show_seat:
-            return observation
-        parts = observation if isinstance(observation, dict) else {"observation": observation}
-        return parts | {_SEAT: self._players.index(player)}
-
     def _learners_view(self) -> tuple[Any, Info]:
         match, player = self._match, self._learner
         observation = deepcopy(self.game.observe(player))  # a game may hand out the board that it goes on to change
         if observation is None:  # which a game may give a player who is out
-            observation = self._first_observation if match["last_observation"] is None else match["last_observation"]
+            latest = match["last_observation"]
+            observation = self._view.first_observation if latest is None else latest
         match["last_observation"] = observation
-        info = self.game.infos.get(player, {}) | {_SEAT: match["seat"]}
-        if not self._has_mask_key and (mask := self._mask(player, observation)) is not None:
-            info[KEY] = mask.astype(np.int8)
-        elif self._has_mask_info:  # a player who is out has none, and so no value is backed up
-            info[KEY] = np.zeros(self._actions.count, np.int8)
-        return self._shown(observation, player), info
+        return self._view.seen_by(player, observation)
 
     def _learners_mask(self) -> np.ndarray:
-        """Allow everything to a learner who is out, as it may be asked for the one action that the env ignores."""
-        mask = None if self._is_out(self._learner) else self._mask(self._learner, None)
-        return np.ones(self._actions.count, bool) if mask is None else mask
+        return self._view.info_mask(self._learner)
 
 
 def self_play_envs(env: VecEnv | None) -> list[SelfPlayEnv]:
@@ -290,13 +226,6 @@ def _place_of(seat: object, players: list[Hashable]) -> int:
     if seat not in choices:
         raise ValueError(f"seat must be one of {choices}. Got {seat!r}.")
     return choices.index(seat) % 2
-
-
-def _with_seat_space(space: spaces.Space) -> spaces.Dict:
-    parts = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
-    if _SEAT in parts:
-        raise ValueError(f"The game's observations have the key {_SEAT!r} already. Leave out show_seat.")
-    return spaces.Dict({**parts, _SEAT: spaces.Discrete(2)})
 
 
 def _checked_opponent(opponent: Any) -> object:

@@ -15,7 +15,9 @@ from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.encoding.references import unpickle
 from sb3_ndqn.envs.atari.emulator import dump_ale_state, load_ale_state
 from sb3_ndqn.envs.atari.vec_env import NativeAtariVecEnv
+from sb3_ndqn.envs.games.both_seats import BothSeatsEnv
 from sb3_ndqn.envs.games.self_play import SelfPlayEnv
+from sb3_ndqn.envs.games.team import TeamVecEnv
 from sb3_ndqn.envs.state.attributes import dump_attributes, load_attributes, saves_itself
 from sb3_ndqn.envs.state.edits import Build, EditKeeper
 from sb3_ndqn.envs.vec_envs import layers_of
@@ -87,7 +89,7 @@ def _load_layers(layers: list[Any], state: StateDict) -> None:
 
 def _dump_base(base: Any) -> StateDict:
     """Return the part of the innermost layer's state that is not in its attributes."""
-    if isinstance(base, VecEnv):
+    if isinstance(base, VecEnv) and not isinstance(base, TeamVecEnv):
         return {"emulator": base.state_dict()} if isinstance(base, NativeAtariVecEnv) else {}
     if saves_itself(base):
         return {"own": cloudpickle.dumps((base.np_random, base.state_dict()))}
@@ -108,5 +110,5 @@ def _is_plain(base: object) -> bool:
 
 def _edit_keeper(layers: list[Any]) -> EditKeeper:
     *wrappers, base = layers
-    game = layers_of(base.game) if isinstance(base, SelfPlayEnv) else []
+    game = layers_of(base.game) if isinstance(base, SelfPlayEnv | BothSeatsEnv | TeamVecEnv) else []
     return EditKeeper(layers, []) if _is_plain(base) else EditKeeper(wrappers, [base, *game])

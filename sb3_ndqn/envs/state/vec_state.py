@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.envs.adapters.playing import abandon_games
 from sb3_ndqn.envs.atari.vec_env import NativeAtariVecEnv
+from sb3_ndqn.envs.games.team import TeamVecEnv
 from sb3_ndqn.envs.masks import MaskReader, mask_source
 from sb3_ndqn.envs.state.edits import Build
 from sb3_ndqn.envs.state.monitor_files import dump_monitors, forgive_writers, load_monitors, reread_monitors
@@ -43,7 +44,7 @@ class EnvState:
         """Return all of the env that can be saved. If that is not everything, the "obstacle" says why."""
         env, base = self._env, self._base
         stacks, obstacles = map(list, zip(*_on_stacks(env, capture_stack), strict=True))
-        if len(stacks) == 1 and not isinstance(base, NativeAtariVecEnv):
+        if len(stacks) == 1 and not isinstance(base, NativeAtariVecEnv | TeamVecEnv):
             advice = " unless its envs are wrapped in ResumableEnv" * isinstance(base, SubprocVecEnv)
             obstacles.append(f"{type(base).__name__} cannot save its state{advice}")
         masks = MaskReader(env, "info").info_masks if mask_source(env) == "info" else None

@@ -18,11 +18,17 @@ def is_legal(illegal: np.ndarray, row: int, action: int) -> bool:
 @kernel
 def best_action(q_values: np.ndarray, at: int, actions: int, illegal: np.ndarray, row: int) -> int:
     """Return the first of the best legal actions."""
+    return best_choice(q_values, at, 0, actions, illegal, row)
+
+
+@kernel
+def best_choice(q_values: np.ndarray, at: int, start: int, stop: int, illegal: np.ndarray, row: int) -> int:
+    """Return the first of the best legal outputs from `start` up to `stop`."""
     best = -1
-    for action in range(actions):
-        if is_legal(illegal, row, action) and (best < 0 or q_values[at + action] > q_values[at + best]):
-            best = action
-    return max(best, 0)
+    for output in range(start, stop):
+        if is_legal(illegal, row, output) and (best < 0 or q_values[at + output] > q_values[at + best]):
+            best = output
+    return max(best, start)
 
 
 @kernel
@@ -131,7 +137,10 @@ def loss_gradient(
         for head in range(heads):
             weight = batch.weights[row * weights_per_row + min(head, weights_per_row - 1)] if weights_per_row else 1.0
             own = 1 + (row - start) * heads + head
-            priority = _learn(online, target, batch, rule, row, own, size * heads, weight / size)
+            if len(batch.bounds):
+                priority = _learn_branches(online, target, batch, rule, row, own, size * heads, weight / size)
+            else:
+                priority = _learn(online, target, batch, rule, row, own, size * heads, weight / size)
             if weight > 0 or heads == 1:  # the error of a head that skips the row stays high
                 priorities, learners = priorities + priority, learners + 1
         batch.priorities[row] = priorities / max(learners, 1)
@@ -170,3 +179,35 @@ def _learn(
     batch.totals[1] += q_values[at + best_action(q_values, at, actions, batch.next_illegal[:0], row)] / rows
     batch.totals[2] += abs(error) / rows
     return priority
+
+
+@inlined
+def _learn_branches(
+    online: np.record,
+    target: np.record,
+    batch: FusedBatch,
+    rule: FusedRule,
+    row: int,
+    own: int,
+    rows: int,
+    weight: float,
+) -> float:
+    """Do what `_learn` does, for scalar outputs in branches, and with no penalty or bonus."""
+    q_values, bounds, discount = floats(online.y), batch.bounds, batch.discounts[row]
+    at, later_at, branches = own * padded(online.outputs), (own + rows) * padded(online.outputs), len(bounds) - 1
+    chooser, chooser_at = (q_values, later_at) if rule.double else (floats(target.y), at)
+    taken, backup, highest = 0.0, 0.0, 0.0
+    for branch in range(branches):
+        start, stop = bounds[branch], bounds[branch + 1]
+        taken += q_values[at + start + batch.choices[row, branch]]
+        backup += floats(target.y)[at + best_choice(chooser, chooser_at, start, stop, batch.next_illegal, row)]
+        highest += q_values[at + best_choice(q_values, at, start, stop, batch.next_illegal[:0], row)]
+    reward = (batch.rewards[row] - (1 - discount) * rule.mean) / rule.deviation
+    error = (taken - discount * backup) / branches - reward
+    loss, slope = td_loss(error, rule.huber_delta)
+    for branch in range(branches):
+        floats(online.dy)[at + bounds[branch] + batch.choices[row, branch]] = slope * weight / branches
+    batch.totals[0] += loss * weight / online.repeats
+    batch.totals[1] += highest / branches / rows
+    batch.totals[2] += abs(error) / rows
+    return abs(error)
