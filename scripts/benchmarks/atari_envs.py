@@ -30,4 +30,5 @@ def pong_entry_model(n_envs: int = 8, **changes: Any) -> NDQN:
     """Return a model with the settings of the Pong entry, which takes its updates on the main thread."""
     entry = with_objects(YAML(typ="safe").load(ROOT / "hyperparams/ndqn.yml")[PONG])
     settings = {key: value for key, value in entry.items() if key not in _KEYS_OF_THE_ZOO}
-    return NDQN(env=native_atari(PONG, n_envs), **settings | {"parallel": False} | changes)
+    settings.update({"parallel": False}, **changes)
+    return NDQN(env=native_atari(PONG, n_envs), **settings)

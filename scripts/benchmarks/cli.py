@@ -10,6 +10,7 @@ from benchmarks.compare import compare
 from benchmarks.compiling import compiling
 from benchmarks.equal_work import equal_work
 from benchmarks.exploration import exploration
+from benchmarks.gauntlet import gauntlet
 from benchmarks.offline import offline
 from benchmarks.pong import pong
 from benchmarks.predict import predict
@@ -18,7 +19,7 @@ from benchmarks.replay import replay
 from benchmarks.self_play import self_play
 
 SPEED = [compare, equal_work, predict, compiling, replay, actors]
-LEARNING = [pong, atari, classic, auto, recurrent, offline, self_play, exploration]
+LEARNING = [pong, atari, classic, auto, gauntlet, recurrent, offline, self_play, exploration]
 
 
 @click.group(commands=SPEED + LEARNING, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

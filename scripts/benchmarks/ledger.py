@@ -13,15 +13,16 @@ from benchmarks.tables import Row, cpu_name
 RESULTS = Path(__file__).with_name("results")
 
 
-def kept(measure: Callable[..., Row], **case: Any) -> Row:
+def kept(measure: Callable[..., Row], uses_package: bool = True, /, **case: Any) -> Row:
     """Return the case with the result of `measure(**case)`, which is called only if the ledger lacks that run.
 
     A ledger has a line of JSON for each run, and the name of the module of `measure`. A line counts only while the
-    package, its presets and any YAML file among the case's `zoo_words` are unchanged.
+    package, its presets and any YAML file among the case's `zoo_words` are unchanged. With `uses_package`
+    false, as for a rival's run, it outlasts changes to the package.
     """
     path = RESULTS / f"{measure.__module__.rpartition('.')[2]}.jsonl"
     own_settings = [Path(word) for word in case.get("zoo_words", ()) if word.endswith(".yml")]
-    key = {"measure": measure.__name__, "code": _checksum(own_settings, _package_checksum())}
+    key = {"measure": measure.__name__, "code": _checksum(own_settings, _package_checksum() * uses_package)}
     key |= json.loads(json.dumps(case))  # as it will be read back, with lists for tuples
 
     lines = path.read_text().splitlines() if path.exists() else []
