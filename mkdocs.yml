@@ -49,7 +49,10 @@ nav:
   - Go further:
       - own_loop.md
       - logged_data.md
+      - actions.md
+      - items.md
       - self_play.md
+      - teams.md
       - actors.md
       - recurrent.md
       - rainbow.md
