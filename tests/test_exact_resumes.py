@@ -145,3 +145,13 @@ def test_a_resume_keeps_the_horizon_that_auto_has_found(tmp_path):
     resumed = program([SnapshotCallback(tmp_path, steps=100, resume=True, verbose=0)], None)
     assert resumed.gamma == resumed.training_run.choices.chosen["gamma"] == 0.75
     assert th.equal(weights(resumed), weights(whole))
+
+
+def test_an_offline_resume_after_learn_keeps_the_offline_settings(tmp_path):
+    def program(*more):
+        model = on_env(Forgetful, 120, "auto", [], None)
+        return model.learn_offline(20, [SnapshotCallback(tmp_path, steps=4, resume=True, verbose=0), *more])
+
+    with pytest.raises(KilledError):
+        program(Stop(15, "kill"))
+    assert program().conservative == 0.5

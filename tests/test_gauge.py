@@ -35,6 +35,7 @@ def rare_prize(env):
     [
         (Forgetful(), {}, (0.75, 1)),
         (Forgetful(), {"gamma": 0.5}, (0.5, 1)),
+        (Forgetful(), {"recurrent": {"size": 4}}, (0.953, 5)),
         (rare_prize(Forgetful()), {}, (0.953, 5)),
         (Forgetful(may_be_lost=True), {}, (0.953, 5)),
     ],

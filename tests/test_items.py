@@ -128,7 +128,7 @@ def test_a_model_trained_on_10_rows_plays_200(tmp_path):
     assert tables[np.arange(20), actions, 0].mean() > 0.8
     assert model.predict(tables[0], action_masks=np.arange(200) == 150)[0] == 150
     model.save(tmp_path / "model")
-    larger = NDQN.load(tmp_path / "model", Largest(200))
+    larger = NDQN.load(tmp_path / "model", Largest(200), torso="items")
     assert larger.q_values(tables) == pytest.approx(model.q_values(tables), abs=1e-5)
     assert larger.learn(8).action_space == spaces.Discrete(200)
 

@@ -127,7 +127,8 @@ def _spaces_like_gyms(saved: ModelFile, attributes: StateDict, env: object) -> S
 
 def _spaces_of_longer_tables(attributes: StateDict, env: Any) -> StateDict:
     """Take the env's spaces if the model reads tables row by row, and the env's differ only in their lengths."""
-    if (attributes.get("torso") or {}).get("kind") != "items":
+    torso = checked({"torso": attributes.get("torso")})["torso"]
+    if not torso or torso["kind"] != "items":
         return {}
     present = {key: getattr(env, key) for key in _SPACES}
     saved_flat, flat = (

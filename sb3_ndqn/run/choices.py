@@ -45,10 +45,9 @@ class Choices:
         if not self.is_auto:
             needed = auto.OFFLINE if outlook.is_offline else auto.SELF_PLAY if outlook.is_self_play else {}
             return self._replace(config, auto.not_given(needed, self._given_in(config)))
-        if not outlook.is_offline:
-            self._planned = space, outlook
-            if outlook.start == 0:
-                self.head_start = [outlook.is_pretrained, outlook.has_data]
+        self._planned = None if outlook.is_offline else (space, outlook)
+        if not outlook.is_offline and outlook.start == 0:
+            self.head_start = [outlook.is_pretrained, outlook.has_data]
         config = self._choose(config, space, outlook)
         if outlook.start == 0:
             print(auto.in_words({"policy": auto.policy_for(space)} | self.chosen))

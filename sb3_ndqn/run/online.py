@@ -63,7 +63,8 @@ def follow_findings(model: Model) -> None:
     """Let "auto" look at the run's steps and choose again, if that is due."""
     run, progress = model.training_run, model.training_run.progress
     is_due = progress.steps >= max(run.gauge.next_look, run.warm_up) and not progress.unfinished_rollout
-    if not (is_due and run.choices.follows_findings and run.has_data):
+    shows_state = not run.config.recurrent  # or an action could act on through what the observations leave out
+    if not (is_due and shows_state and run.choices.follows_findings and run.has_data):
         return
     run.wait()
     before, inputs = run.gauge.findings, getattr(run.policy.q_net, "inputs", None)

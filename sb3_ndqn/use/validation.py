@@ -4,8 +4,10 @@ import math
 import statistics
 from typing import Annotated, NamedTuple
 
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
 from sb3_ndqn.config.values import Range, check
-from sb3_ndqn.envs.adapters.adapting import AnyEnv
+from sb3_ndqn.envs.adapters.adapting import AnyEnv, as_vec_env
 from sb3_ndqn.envs.adapters.playing import pass_masks
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.use.scoring import GreedyPolicy, interval, play_games
@@ -35,12 +37,23 @@ def validate(model: NDQN, training_env: AnyEnv, validation_env: AnyEnv, games: i
     """
     games = check(Annotated[int, Range(2)], "games", games)
     means, margins = [], []
-    for given in (training_env, validation_env):
-        env = pass_masks(given)
-        if model.env is not None and env.unwrapped is model.env.unwrapped:
-            raise ValueError("Playing in the model's own env would break off its training games. Pass a new copy.")
+    for env in [_ready(model, given) for given in (training_env, validation_env)]:
         env.seed(seed)
         scores = [game.score for game in play_games(env, GreedyPolicy(model, None, seed).act, games)]
         means.append(statistics.fmean(scores))
         margins.append(max(interval(scores) or ()) - means[-1])
     return Validation(means[0], means[1], gap=means[0] - means[1], margin=math.hypot(*margins))
+
+
+def _ready(model: NDQN, given: AnyEnv) -> VecEnv:
+    env, run = as_vec_env(given), model.training_run
+    if model.env is not None and env.unwrapped is model.env.unwrapped:
+        raise ValueError("Playing in the model's own env would break off its training games. Pass a new copy.")
+    normalizer = unwrap_vec_normalize(env)
+    needs_one = run.normalizer.norm_obs if run.normalizer else bool(run.record.normalization)
+    if (needs_one and normalizer is None) or (normalizer and (normalizer.training or normalizer.norm_reward)):
+        raise ValueError(
+            "A model that was trained under VecNormalize needs its own statistics, and raw rewards. Wrap each env with "
+            "VecNormalize.load, and set its training and norm_reward to False."
+        )
+    return pass_masks(env)

@@ -1,4 +1,5 @@
 import pytest
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_ndqn import validate
 from tests.helpers import ScriptedEnv, small_model
@@ -19,3 +20,14 @@ def test_the_models_own_env_is_left_alone():
     model = small_model(env=paying(0))
     with pytest.raises(ValueError, match="Pass a new copy"):
         validate(model, model.get_env(), paying(1))
+
+
+def test_a_normalised_model_needs_frozen_statistics():
+    def normalised(**settings):
+        return VecNormalize(DummyVecEnv([lambda: paying(3)]), **settings)
+
+    model, frozen = small_model(env=normalised()), {"training": False, "norm_reward": False}
+    for wrong in (paying(3), normalised()):
+        with pytest.raises(ValueError, match="its own statistics"):
+            validate(model, normalised(**frozen), wrong)
+    assert validate(model, normalised(**frozen), normalised(**frozen), games=2).validation == 3
