@@ -87,7 +87,7 @@ def test_the_roles_of_a_dicts_parts():
         (table(4, 8), 4, {}, "mlp"),  # four stacked frames
         (table(9, 9), 9, {}, "mlp"),  # a board
         (table(30), 3, {}, "mlp"),  # a window of prices
-        (spaces.Box(0, 1, (10, 10, 4), bool), 3, {}, "board"),
+        (spaces.Box(0, 1, (10, 10, 4), bool), 3, {}, "mlp"),
         (spaces.Box(0, 1, (3, 3, 2), np.int8), 9, {}, "mlp"),
     ],
 )

@@ -44,7 +44,7 @@ SELF_PLAY: Settings = {"exploration_final_eps": 0.5, "n_steps": 1}
 _REASONS = {
     ("branches", True): "the parts of an action have too many combinations to learn each",
     ("torso", "items"): 'the observations look like a table of items. If the order of its rows matters, set "mlp".',
-    ("torso", "board"): "the observations are planes of flags on a grid",
+    ("torso", "board"): "the game shows its pieces as planes of flags on a grid",
     ("torso", "compact"): "the observations are images",
     ("cell_codes", True): "a small grid of whole numbers is likely to name things",
 }
@@ -138,7 +138,7 @@ def _shaped_torso(problem: Problem, settings: Config) -> str | None:
     if problem.has_items(flat):
         is_picked = tables_in(problem.observations, flat).picked
         return None if is_picked and against_picking_rows(vars(settings)) else "items"
-    return "board" if problem.has_board else None
+    return "board" if problem.plays_both_seats and problem.has_board else None  # on MinAtar it only costs time
 
 
 def for_run(space: spaces.Space, run: Outlook, given: Given) -> Settings:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ndqn.envs.adapters.plain_spaces import layout_of
+from sb3_ndqn.envs.games.amendments import passes_turns
 from sb3_ndqn.envs.masks import mask_source
 from sb3_ndqn.envs.vec_envs import members_of
 from sb3_ndqn.networks.board import board_key, board_sides
@@ -28,6 +29,7 @@ class Problem(NamedTuple):
     mask_width: int | None = 0  # the flags in a mask: 0 if there is none, and None if that is not known yet
     has_sequence: bool = False
     is_normalized: bool = False  # by a VecNormalize, which leaves no whole numbers, and scales each row in its own way
+    plays_both_seats: bool = False
 
     @classmethod
     def of(cls, observations: spaces.Space, actions: spaces.Space, env: VecEnv | None) -> Self:
@@ -35,7 +37,7 @@ class Problem(NamedTuple):
             return cls(observations, actions)
         layout, normalizer = layout_of(env), unwrap_vec_normalize(env)
         has_sequence, is_normalized = bool(layout and layout.has_sequence), bool(normalizer and normalizer.norm_obs)
-        return cls(observations, actions, _mask_width(env), has_sequence, is_normalized)
+        return cls(observations, actions, _mask_width(env), has_sequence, is_normalized, passes_turns(env))
 
     def has_items(self, flat_actions: spaces.Space) -> bool:
         """Tell whether there is a table whose rows are likely to have no order that matters."""

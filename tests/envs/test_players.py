@@ -60,6 +60,11 @@ def test_a_move_is_worth_its_reward_less_the_best_answer(backend):
     assert q_values == pytest.approx(np.array(expected), abs=0.1)
 
 
+@pytest.mark.parametrize(("game", "torso"), [("connect_four", "board"), ("tictactoe", "mlp")])
+def test_auto_gives_convolutions_to_a_board_with_room_for_patterns(game, torso):
+    assert NDQN("auto", pettingzoo.make("aec", f"classic/{game}-v3")).torso["kind"] == torso
+
+
 def test_a_saved_replay_keeps_whose_turn_follows(tmp_path):
     NDQN("MlpPolicy", BothSeatsEnv(Nim()), n_steps=1, **QUICK).learn(20).save_replay_buffer(tmp_path / "replay")
     model = NDQN("MlpPolicy", BothSeatsEnv(Nim()), n_steps=1, **QUICK)
