@@ -19,10 +19,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ndqn import NDQN
 
-# The tests that ask for one of SB3's class names, each with that name. They must fail, and all others pass.
+# The tests or cases that ask for what only SB3's DQN has, each with that thing. They must fail, and all others pass.
 PINNED = {
     ("test_callbacks.py", "test_eval_callback_logs_are_written_with_the_correct_timestep"): "the folder DQN_1",
     ("test_n_step_replay.py", "test_run"): "NStepReplayBuffer",
+    ("test_spaces.py", "test_action_spaces[Pendulum-v1-NDQN]"): "a refusal of Box actions",
+    ("test_spaces.py", "test_action_spaces[env2-NDQN]"): "a refusal of Box actions",
 }
 
 
@@ -33,7 +35,7 @@ class OnlyDQN:
         config.hook.pytest_deselected(items=[item for item in items if not _is_of_dqn(item)])
         items[:] = filter(_is_of_dqn, items)
         for item in items:
-            if (name := PINNED.get((item.path.name, item.originalname))) is not None:
+            if name := PINNED.get((item.path.name, item.originalname)) or PINNED.get((item.path.name, item.name)):
                 item.add_marker(pytest.mark.xfail(reason=f"it asks for {name}", strict=True))
 
 
