@@ -473,3 +473,10 @@ def test_without_ray_actors_give_the_install_command_and_a_model_still_loads(tmp
         small_model(actors=2)
     assert NDQN.load(tmp_path / "model").q_values(th.zeros(3).numpy()).shape == (3,)
     assert NDQN.load(tmp_path / "model", NoiseEnv(), actors=0).learn(12).num_timesteps == 12
+
+
+def test_actors_play_the_models_bins_and_branches():
+    env = gym.wrappers.TransformAction(gym.make("Pendulum-v1"), lambda both: both[:1], gym.spaces.Box(-2, 2, (2,)))
+    model = NDQN("MlpPolicy", env, actors=1, branches=True, bins=3, prioritized=True, backend="torch", **QUICK)
+    stored = model.learn(80).replay_buffer.actions
+    assert stored.shape == (80, 1, 2) and set(stored.ravel().tolist()) == {0, 1, 2}

@@ -137,3 +137,9 @@ def test_an_error_is_a_failure_and_not_pruning(zoo):
     with pytest.raises(ValueError, match="needs uint8 images"):
         zoo(*SEARCH, *SQLITE, "--n-trials", 3, "-n", 80, "-params", "downscale:2")
     assert [trial.state for trial in trials()] == [TrialState.FAIL]
+
+
+@pytest.mark.parametrize(("policy", "expected"), [("auto", [False, True]), ("MlpPolicy", [True, True])])
+def test_a_search_tries_autos_own_settings_first(policy, expected):
+    study = optuna.create_study()
+    assert [bool(search_space.sample(study.ask(), 0, 1, {"entry": {"policy": policy}})) for _ in range(2)] == expected
