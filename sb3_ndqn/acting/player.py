@@ -46,8 +46,7 @@ class Player:
         """Each env's best value in `last_values`."""
         if (values := self.last_values) is None:
             return None
-        best = self._actions.by_branch(values[:, 0] if values.shape[1] == 1 else values.mean(axis=1)).max(axis=-1)
-        return best if best.ndim == 1 else best.mean(axis=1)
+        return self._actions.best_values(values[:, 0] if values.shape[1] == 1 else values.mean(axis=1))
 
     @property
     def steers(self) -> bool:

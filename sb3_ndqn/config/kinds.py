@@ -131,6 +131,7 @@ class _Board(TypedDict, total=False):
     features_dim: _Size
 
 
+TORSOS_WITH_OWN_INPUTS = ("items", "board")
 TorsoOption = Annotated[Kind | None, Kinds(_Nature, _Compact, _Impala, _Mlp, _Items, _Board), _OR_OWN_CLASS, OR_OFF]
 
 # Ways to explore

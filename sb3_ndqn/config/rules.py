@@ -6,7 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
-from sb3_ndqn.config.kinds import HEADS_WITH_BRANCHES, HEADS_WITH_OWN_LOSS, HEADS_WITHOUT_MSE
+from sb3_ndqn.config.kinds import HEADS_WITH_BRANCHES, HEADS_WITH_OWN_LOSS, HEADS_WITHOUT_MSE, TORSOS_WITH_OWN_INPUTS
 from sb3_ndqn.spaces.actions import MAX_COMBINATIONS
 from sb3_ndqn.spaces.fitting import UnsupportedEnvError
 from sb3_ndqn.spaces.observations import by_key, image_keys
@@ -35,7 +35,7 @@ def check_together(config: "Config") -> None:
         raise ValueError("prioritized and sampler both choose what is replayed. Drop one of them.")
     if config.recurrent and (has_ensemble or config.compile):
         raise ValueError("recurrent does not combine with ensemble or with compile. Drop one of them.")
-    is_shaped = config.torso and config.torso["kind"] in ("items", "board")
+    is_shaped = config.torso and config.torso["kind"] in TORSOS_WITH_OWN_INPUTS
     if is_shaped and (config.cell_codes or config.downscale > 1 or config.center_frames or config.augment):
         raise ValueError(
             f"torso={config.torso['kind']!r} prepares its own inputs. Drop cell_codes, downscale, center_frames and "  # type: ignore[index]

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_ndqn.networks.scales import INPUT_LIMIT, InputScale
-from sb3_ndqn.spaces.observations import by_key, from_keys
+from sb3_ndqn.spaces.observations import with_parts
 
 _KEY = "columns"
 
@@ -32,8 +32,7 @@ class Coder(nn.Module):
 
 def space_after(coders: dict[str, Coder], space: spaces.Space) -> spaces.Space:
     """Return the space in which each part that has a coder has the shape of that coder's result."""
-    parts = by_key(space) | {key: spaces.Box(0, 2, coder.shape) for key, coder in coders.items()}
-    return spaces.Dict(list(parts.items())) if isinstance(space, spaces.Dict) else from_keys(parts)
+    return with_parts(space, {key: spaces.Box(0, 2, coder.shape) for key, coder in coders.items()})
 
 
 class Columns(Coder):

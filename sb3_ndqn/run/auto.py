@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.aliases import Settings
+from sb3_ndqn.config.kinds import TORSOS_WITH_OWN_INPUTS
 from sb3_ndqn.config.options import DEFAULT, Config
 from sb3_ndqn.config.rules import against_branches
 from sb3_ndqn.networks.cell_codes import SMALLEST_PICTURE, coded_space, is_grid
@@ -146,7 +147,7 @@ def for_run(space: spaces.Space, run: Outlook, given: Given) -> Settings:
     rate = 2e-3 if given.get("recurrent") else 1e-3
     left = run.budget / (run.start + run.budget) if 0 < run.budget < math.inf else 1.0
     chosen: Settings = {"learning_rate": Decay(rate, rate / 20, left)}
-    is_costly = _is_wide(space) or _has_shaped_torso(run)
+    is_costly = _is_wide(space) or run.torso in TORSOS_WITH_OWN_INPUTS
     chosen["batch_size"] = 32 if _has_pictures(space) or _reads_many_rows(space, run) else 64 if is_costly else 128
     chosen["n_steps"] = SELF_PLAY["n_steps"] if run.is_self_play or run.plays_both_seats else _n_steps(space, given)
     if run.is_offline:
@@ -216,10 +217,6 @@ def _downscale(sides: tuple[int, ...]) -> int:
 def _has_pictures(space: spaces.Space) -> bool:
     """Whether it has an image that is large enough for convolutions."""
     return any(is_image_space(part) and sorted(part.shape)[1] >= SMALLEST_PICTURE for part in by_key(space).values())
-
-
-def _has_shaped_torso(run: Outlook) -> bool:
-    return run.torso in ("items", "board")
 
 
 def _reads_many_rows(space: spaces.Space, run: Outlook) -> bool:

@@ -116,12 +116,17 @@ class Actions:
         """Return the index of the best action in each row of Q-values."""
         return self.by_branch(q_values).argmax(axis=-1)
 
+    def best_values(self, q_values: np.ndarray) -> np.ndarray:
+        """Return the value of the best action in each row of Q-values."""
+        best = self.by_branch(q_values).max(axis=-1)
+        return best.mean(axis=-1) if self.index_shape else best
+
     # Masks, which have a flag for each output
 
     def masks(self, flags: Any, rows: int) -> np.ndarray:
         """Return the legal outputs, [rows, count], from a flag for each action or for each choice of each part."""
         flags = np.asarray(flags).astype(bool).reshape(rows, -1)
-        if flags.shape[1] == self.count == sum(self.sizes) and (self.index_shape or len(self.sizes) == 1):
+        if flags.shape[1] == self.count and (self.index_shape or len(self.sizes) == 1):
             return flags
         return flags[:, self.mask_columns(flags.shape[1])].min(axis=2)
 

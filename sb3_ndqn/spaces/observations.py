@@ -23,6 +23,12 @@ def from_keys(parts: dict[str, Any]) -> Any:
     return parts.get(_ONLY_KEY, parts)
 
 
+def with_parts(space: spaces.Space, changed: dict[str, Any]) -> spaces.Space:
+    """Return the space with other parts under some of the keys of `by_key`. The order of its keys stays."""
+    parts = by_key(space) | changed
+    return spaces.Dict(list(parts.items())) if isinstance(space, spaces.Dict) else from_keys(parts)
+
+
 def image_keys(space: spaces.Space) -> list[str]:
     """List the keys, as in `by_key`, of the parts with three axes."""
     return [key for key, part in by_key(space).items() if len(part.shape or ()) == 3]

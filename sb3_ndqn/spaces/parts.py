@@ -29,11 +29,10 @@ class Parts:
             )
         self.lows, self.highs = np.hstack([_bounds(leaf) for leaf in leaves])
         self.is_real = np.repeat([leaf.dtype.kind == "f" for leaf in leaves], counts)
-        self._is_binned = np.repeat([isinstance(leaf, spaces.Box) for leaf in leaves], counts)
-        self.has_bins = bool(self._is_binned.any())
+        is_binned = np.repeat([isinstance(leaf, spaces.Box) for leaf in leaves], counts)
         spans = self.highs - self.lows
         values = np.where(self.is_real & (spans > 0), np.inf, spans + 1)
-        self.sizes: list[int] = np.where(self._is_binned, np.minimum(values, bins), values).astype(int).tolist()
+        self.sizes: list[int] = np.where(is_binned, np.minimum(values, bins), values).astype(int).tolist()
         self._gaps = np.maximum(np.array(self.sizes) - 1, 1)
 
     def numbers(self, choices: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ndqn.spaces.masks import mask_keys
-from sb3_ndqn.spaces.observations import by_key, from_keys
+from sb3_ndqn.spaces.observations import by_key, with_parts
 
 MAX_EXTRA_ACTIONS = 8
 
@@ -50,8 +50,7 @@ def _has_rows(part: Any, rows: int) -> bool:
 
 def with_lengths(space: spaces.Space, lengths: Mapping[str, int]) -> spaces.Space:
     """Return a space in which the parts of these keys have these lengths along their first axis."""
-    parts = {key: _with_length(part, lengths[key]) if key in lengths else part for key, part in by_key(space).items()}
-    return spaces.Dict(list(parts.items())) if isinstance(space, spaces.Dict) else from_keys(parts)
+    return with_parts(space, {key: _with_length(by_key(space)[key], length) for key, length in lengths.items()})
 
 
 def _with_length(part: Any, length: int) -> spaces.Space:

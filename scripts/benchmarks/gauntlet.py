@@ -13,6 +13,7 @@ from typing import Any
 import click
 import gymnasium as gym
 import numpy as np
+import torch as th
 from sb3_contrib import MaskablePPO
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from sb3_contrib.common.wrappers import ActionMasker
@@ -22,7 +23,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from benchmarks.deadline import Deadline
-from benchmarks.learning import prepare, timed_learning
+from benchmarks.learning import timed_learning
 from benchmarks.ledger import kept
 from benchmarks.options import jobs_option, length_option, scaled, seeds_option
 from benchmarks.problems.catalogue import PROBLEMS, Problem
@@ -115,7 +116,7 @@ def run_ppo(name: str, seed: int, seconds: float, games: int) -> Row:
 
 def compared(name: str, seeds: list[int], length: float, has_ppo: bool) -> Row:
     """Return a problem's row of the table, with the medians over the seeds."""
-    prepare()
+    th.set_num_threads(1)
     problem = PROBLEMS[name]
     games, steps = scaled(problem.games, length), scaled(problem.steps, length)
     ours = [kept(run_auto, name=name, seed=seed, steps=steps, games=games) for seed in seeds]

@@ -22,7 +22,7 @@ def first_errors(steps: list[Played], config: Config, actions: Actions) -> np.nd
     is_open[-1] |= ~dones[-1]
     ends = dones | is_open
     gains = np.where(is_open, taken, RewardShaping(config.reward_scale, config.reward_clip)(rewards))
-    following = np.where(ends, 0, np.roll(actions.values_of(q_values, actions.best(q_values)), -1, axis=0))
+    following = np.where(ends, 0, np.roll(actions.best_values(q_values), -1, axis=0))
     times, envs = np.divmod(np.arange(taken.size), taken.shape[1])
     windows = find_windows(times, envs, ends, len(taken) - 1, min(config.n_steps, len(taken)))
     sums, discounts = discounted_returns(gains[windows.rows, envs[:, None]], windows.lengths, config.gamma)

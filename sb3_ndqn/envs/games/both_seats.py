@@ -74,18 +74,13 @@ class BothSeatsEnv(gym.Env):
 
     def _movers_view(self) -> tuple[Any, Info]:
         player = self.game.agent_selection
-        observation = self.game.observe(player)  # which a game may leave out for a player who is out
-        return self._view.seen_by(player, _copied(self._view.first_observation if observation is None else observation))
+        observation = self.game.observe(player)
+        if observation is None:  # which a game may give a player who is out
+            observation = self._view.first_observation
+        return self._view.seen_by(player, deepcopy(observation))  # as a game may go on to change its board
 
     def _movers_mask(self) -> np.ndarray:
         return self._view.info_mask(self.game.agent_selection)
-
-
-def _copied(observation: Any) -> Any:
-    """Copy an observation, as a game may hand out the board that it goes on to change."""
-    if isinstance(observation, dict):
-        return {key: _copied(part) for key, part in observation.items()}
-    return observation.copy() if isinstance(observation, np.ndarray) else deepcopy(observation)
 
 
 def require_no_chance(game: Game) -> None:
