@@ -1,6 +1,7 @@
 """Taking a run's TensorBoard curves back to a snapshot, so that no point is lost or doubled."""
 
 import os
+import time
 import zlib
 from pathlib import Path
 from typing import Any
@@ -44,9 +45,15 @@ class Curves:
         self._first = fresh.parent.with_name(state["folder"]) / state["first"]
         for path in self._files():
             os.truncate(path, min(state["sizes"].get(path.name, 0), path.stat().st_size))
+        self._outlast_newest_file()
         # Callbacks may already hold the output, so only its writer is replaced.
         self._logger.dir = str(self._first.parent)
         self._output.writer = type(writer)(self._logger.dir, filename_suffix=self._suffix())
+
+    def _outlast_newest_file(self) -> None:
+        """Wait for a new second. TensorBoard reads files by their names, which show the order only to the second."""
+        opened = max((int(path.name.split(".")[3]) for path in self._files()), default=0)
+        time.sleep(min(max(opened + 1 - time.time(), 0), 1))
 
     def _suffix(self) -> str:
         return f".resumes-{zlib.crc32(self._first.name.encode()):08x}"
