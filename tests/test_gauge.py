@@ -1,4 +1,4 @@
-"""The horizon that "auto" takes from a run."""
+"""The horizon and the exploration that "auto" takes from a run."""
 
 import gymnasium as gym
 import numpy as np
@@ -33,7 +33,7 @@ def rare_prize(env):
 @pytest.mark.parametrize(
     ("env", "given", "expected"),
     [
-        (Forgetful(), {}, (0.75, 1)),
+        (Forgetful(), {}, (0.938, 1)),
         (Forgetful(), {"gamma": 0.5}, (0.5, 1)),
         (Forgetful(), {"recurrent": {"size": 4}}, (0.953, 5)),
         (rare_prize(Forgetful()), {}, (0.953, 5)),
@@ -43,3 +43,67 @@ def rare_prize(env):
 def test_auto_looks_less_far_only_where_that_loses_nothing(env, given, expected):
     model = NDQN("auto", env, seed=0, train_freq=100, gradient_steps=0, **given).learn(1500)
     assert (model.gamma, model.n_steps) == expected
+
+
+class Timed(gym.Env):
+    """Shows the time, which is never forgotten. A game ends after `length()` steps, and pays at a `share` of them."""
+
+    observation_space = gym.spaces.Box(0, np.inf, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, length, is_limit=False, share=1.0):
+        self.length, self.is_limit, self.share = length, is_limit, share
+        self.games = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.games += 1
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = self.np_random.random() * (self.np_random.random() < self.share)
+        is_over = self.steps == self.length(self.games)
+        return np.float32([self.steps]), reward, is_over and not self.is_limit, is_over and self.is_limit, {}
+
+
+def watched(env, steps, **given):
+    return NDQN("auto", env, seed=0, train_freq=100, gradient_steps=0, **given).learn(steps)
+
+
+@pytest.mark.parametrize(("is_limit", "expected"), [(True, (0.96, 2)), (False, (0.971, 5))])
+def test_auto_looks_no_further_than_a_time_limit(is_limit, expected):
+    """The budget's horizon is 0.55 times the root of 4,000, or 34.8. A real end may hold a payoff."""
+    model = watched(Timed(lambda game: 25, is_limit), 4000)
+    assert (model.gamma, model.n_steps) == expected
+
+
+def test_auto_explores_for_longer_where_no_game_can_be_lost():
+    assert watched(Timed(lambda game: 25, is_limit=True), 4000).epsilon == ((100, 1), (2000, 0.1), (4000, 0.03))
+
+
+@pytest.mark.parametrize(
+    ("env", "is_careful"),
+    [
+        (Timed(lambda game: 40 + game % 2), True),
+        (Timed(lambda game: 40 if game < 30 else 60), True),  # at first, and again at last, all have one length
+        (Timed(lambda game: 40), False),
+        (Timed(lambda game: 20 + game % 2), False),
+        (Timed(lambda game: 40 + game % 2, is_limit=True), False),
+        (Timed(lambda game: 40 + game % 2, share=0.3), False),
+    ],
+)
+def test_auto_takes_care_only_in_long_games_that_pay_often_and_can_be_lost(env, is_careful):
+    model = watched(env, 9000)
+    assert (bool(model.munchausen), model.exploration_rate) == (is_careful, 0.002 if is_careful else 0.03)
+
+
+def test_the_users_settings_stand_in_a_game_that_can_be_lost():
+    model = watched(Timed(lambda game: 40 + game % 2), 2000, munchausen=False, epsilon=0.2)
+    assert (bool(model.munchausen), model.exploration_rate) == (False, 0.2)
+
+
+def test_learning_offline_leaves_munchausen_out():
+    model = watched(Timed(lambda game: 40 + game % 2), 2000)
+    assert model.munchausen and not model.learn_offline(1).munchausen

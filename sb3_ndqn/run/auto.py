@@ -27,7 +27,9 @@ NAME = "auto"
 Given = Mapping[str, object]
 _LONGEST_PLAN = 10**7  # steps. An endless run follows the plan for these.
 _FEW_COMBINATIONS = 64  # of the parts of an action. So many are each learnt on their own.
-_HORIZONS_PER_MEMORY, _SHORTEST_HORIZON = 2, 4
+_SHORTEST_HORIZON, _LONGEST_HORIZON = 10, 200
+_RETURNS_PER_GAME, _RETURNS_PER_HORIZON = 10, 16
+_MODEST_EPSILON, _USUAL_EPSILON, _LEAST_EPSILON = 0.1, 0.03, 0.002
 _LOOKS, _FEWEST_STEPS_PER_LOOK = 20, 1000
 _UPDATES, _UPDATES_PER_SYNC, _STEPS_PER_ROLLOUT = 20_000, 100, 32
 # To give any key of a group is to take charge of the group.
@@ -79,8 +81,18 @@ class Outlook(NamedTuple):
     is_pretrained: bool = False  # whether the model had learnt before its step 0
     has_data: bool = False  # whether the replay held any then
     plays_both_seats: bool = False
+    has_branches: bool = False
     torso: object = None  # the kind of the model's
     findings: Findings = Findings()  # of the run so far
+
+    @property
+    def has_two_players(self) -> bool:
+        return self.is_self_play or self.plays_both_seats
+
+    @property
+    def needs_care(self) -> bool:
+        """Whether random actions cost more than they find. Two players must go on trying all moves in any case."""
+        return bool(self.findings.is_fragile) and not self.has_two_players
 
 
 def choose(problem: Problem, budget: float) -> Settings:
@@ -149,17 +161,14 @@ def for_run(space: spaces.Space, run: Outlook, given: Given) -> Settings:
     chosen: Settings = {"learning_rate": Decay(rate, rate / 20, left)}
     is_costly = _is_wide(space) or run.torso in TORSOS_WITH_OWN_INPUTS
     chosen["batch_size"] = 32 if _has_pictures(space) or _reads_many_rows(space, run) else 64 if is_costly else 128
-    chosen["n_steps"] = SELF_PLAY["n_steps"] if run.is_self_play or run.plays_both_seats else _n_steps(space, given)
+    chosen["n_steps"] = SELF_PLAY["n_steps"] if run.has_two_players else _n_steps(space, given)
     if run.is_offline:
-        chosen |= {"gamma": 0.99} | OFFLINE
+        chosen |= {"gamma": 0.99, "munchausen": False} | OFFLINE
     else:
         total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
-        horizon = float(np.clip(0.55 * total**0.5, 10, 200))  # looking further ahead takes more data
-        if (memory := run.findings.memory) is not None:
-            horizon = min(horizon, max(_HORIZONS_PER_MEMORY * memory, _SHORTEST_HORIZON))
-            chosen["n_steps"] = min(chosen["n_steps"], max(memory // 3, 1))
-        chosen |= {"gamma": round(1 - 1 / horizon, 3), "conservative": 0.0}
+        chosen |= _horizon(total, chosen["n_steps"], run) | {"conservative": 0.0}
         chosen |= _pace(total, run.n_envs, is_costly, given) | _exploration(total, run, given)
+        chosen["munchausen"] = run.needs_care and not run.has_branches  # with which it has no fused kernel
     return not_given(chosen, given)
 
 
@@ -176,6 +185,18 @@ def in_words(chosen: Settings) -> str:
     return "\n".join(lines)
 
 
+def _horizon(total: int, n_steps: int, run: Outlook) -> Settings:
+    """Look as far ahead as the data allows, but no further than a game lasts or its state remembers."""
+    horizon = min(0.55 * total**0.5, _LONGEST_HORIZON)
+    if (time_limit := run.findings.time_limit) is not None:
+        n_steps = min(n_steps, max(time_limit // _RETURNS_PER_GAME, 1))
+        horizon = min(horizon, time_limit)
+    if (memory := run.findings.memory) is not None:
+        n_steps = 1 if run.has_branches else min(n_steps, max(memory - 1, 1))  # some part is random at most steps
+        horizon = min(horizon, _RETURNS_PER_HORIZON * n_steps)  # each return adds the luck of a maximum
+    return {"gamma": round(1 - 1 / max(horizon, _SHORTEST_HORIZON), 3), "n_steps": n_steps}
+
+
 def _pace(total: int, n_envs: int, is_costly: bool, given: Given) -> Settings:
     """A short run is taken to mean a slow env, whose steps are worth more updates."""
     updates_per_step = float(np.clip(_UPDATES / (2 if is_costly else 1) / total, 1 / 8, 1))
@@ -190,16 +211,21 @@ def _pace(total: int, n_envs: int, is_costly: bool, given: Given) -> Settings:
 
 def _exploration(total: int, run: Outlook, given: Given) -> Settings:
     warm_up = int(np.clip(total // 50, 100, 2000))
-    decay = max(round(min(total / 5, 100 * total**0.5)), 1000)
-    last = SELF_PLAY["exploration_final_eps"] if run.is_self_play else 0.25 if run.plays_both_seats else 0.03
-    first = max(0.1, last) if run.is_pretrained else 1.0
     finds_rewards = any(map(given.get, ("bonus", "exploration", "replay_buffer_class")))  # if it may learn meanwhile
     waits = not (run.has_data or run.is_pretrained or finds_rewards or "learning_starts" in given)
-    return {
-        "learning_starts": warm_up,
-        "wait_for_rewards": 8 * waits,
-        "epsilon": {warm_up: first, warm_up + decay: last},
-    }
+    return {"learning_starts": warm_up, "wait_for_rewards": 8 * waits, "epsilon": _epsilon(total, warm_up, run)}
+
+
+def _epsilon(total: int, warm_up: int, run: Outlook) -> dict[int, float]:
+    """Explore for longer where no random action can lose the game, and far less where one soon does."""
+    decay = max(round(min(total / 5, 100 * total**0.5)), 1000)
+    last = SELF_PLAY["exploration_final_eps"] if run.is_self_play else 0.25 if run.plays_both_seats else _USUAL_EPSILON
+    first = max(_MODEST_EPSILON, last) if run.is_pretrained else 1.0
+    if run.needs_care:
+        return {warm_up: first, warm_up + decay // 3: _MODEST_EPSILON, warm_up + 2 * decay: _LEAST_EPSILON}
+    if run.findings.time_limit is not None and total // 2 > warm_up + decay:
+        return {warm_up: first, total // 2: max(_MODEST_EPSILON, last), total: last}
+    return {warm_up: first, warm_up + decay: last}
 
 
 def _n_steps(space: spaces.Space, given: Given) -> int:

@@ -1,6 +1,6 @@
-"""The Gauge: what a run's own steps show of its problem, for "auto" to set the horizon by."""
+"""The Gauge: what a run's own steps show of its problem, for "auto" to set the horizon and ε by."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -18,10 +18,15 @@ _PAIRS_PER_INPUT = 60
 _LAGS = 1, 2, 3, 4, 6, 8, 12, 16
 _FADED = 0.4  # a correlation
 _PRIZE = 5  # standard deviations above the mean reward
+_FEWEST_GAMES = 4
+_LOOKS_TO_LAST_LONGER = 3  # than random play, which may lose every game at the same step
+_LONG_GAME = 33  # steps, of which an ε of 0.03 makes one random
 
 
 class Findings(NamedTuple):
     memory: int | None = None  # the steps after which an observation says little of a later one, if that is known
+    time_limit: int | None = None  # the steps after which every game is cut off
+    is_fragile: bool | None = None  # whether long games with a reward at most steps can be lost, once that is known
 
 
 class Gauge:
@@ -36,13 +41,22 @@ class Gauge:
 
     def look(self, progress: Progress, buffer: ReplayBuffer, inputs: InputLayer | None, interval: int) -> Findings:
         self.next_look = progress.steps + interval
-        has_ends = len({game["l"] for game in progress.games or ()}) != 1  # other than a limit, as far as is known
+        if type(buffer) is not CompressedReplayBuffer:
+            return self.findings
+        lengths = {int(game["l"]) for game in progress.games or ()}
+        length = lengths.pop() if len(lengths) == 1 else None  # if all recent games have the same
+        memory, time_limit, is_fragile = None, None, self.findings.is_fragile
         # Where a game can be lost or a rare prize won, looking further pays, however short the memory.
-        is_readable = type(buffer) is CompressedReplayBuffer and inputs is not None and inputs.flat_width <= _WIDEST
-        memory = None
-        if is_readable and not has_ends and _are_steady(buffer.rewards):
-            memory = _memory_in(cast(CompressedReplayBuffer, buffer), cast(InputLayer, inputs)) or self.findings.memory
-        self.findings = Findings(memory)
+        if length and _are_steady(buffer.rewards):
+            if inputs is not None and inputs.flat_width <= _WIDEST:
+                memory = _memory_in(buffer, inputs) or self.findings.memory
+            if np.array_equal(buffer.dones, buffer.timeouts):
+                time_limit = length
+        if is_fragile is None:  # the first games decide, as better play hides the danger
+            is_fragile = _is_fragile(buffer)
+        if length and progress.steps > _LOOKS_TO_LAST_LONGER * interval and _all_last(buffer, length):
+            is_fragile = False  # these games end by the calendar
+        self.findings = Findings(memory, time_limit, is_fragile)
         return self.findings
 
     def state_dict(self) -> StateDict:
@@ -51,6 +65,20 @@ class Gauge:
     def load_state_dict(self, state: StateDict) -> None:
         self.findings = Findings(*state["findings"])
         self.next_look = state["next_look"]
+
+
+def _is_fragile(buffer: CompressedReplayBuffer) -> bool | None:
+    rewards, dones, timeouts = (column[: buffer.size()] for column in (buffer.rewards, buffer.dones, buffer.timeouts))
+    if (games := np.count_nonzero(dones)) < _FEWEST_GAMES:
+        return None
+    are_long = dones.size >= _LONG_GAME * games
+    end_early = np.count_nonzero(timeouts) < games / 2
+    return bool(are_long and end_early and np.count_nonzero(rewards) > rewards.size / 2)
+
+
+def _all_last(buffer: CompressedReplayBuffer, length: int) -> bool:
+    """Tell whether each game in the replay has so many steps."""
+    return all((np.diff(np.flatnonzero(ends)) == length).all() for ends in buffer.dones[: buffer.size()].T)
 
 
 def _are_steady(rewards: np.ndarray) -> bool:

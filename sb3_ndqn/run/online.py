@@ -55,7 +55,7 @@ def choose_for(model: Model, budget: float, start: int = 0, is_offline: bool = F
     run = model.training_run
     is_self_play = bool(self_play_envs(run.env))
     outlook = auto.Outlook(budget, run.n_envs, start, is_offline, is_self_play, run.progress.updates > 0, run.has_data)
-    outlook = outlook._replace(plays_both_seats=passes_turns(run.env))
+    outlook = outlook._replace(plays_both_seats=passes_turns(run.env), has_branches=bool(run.actions.index_shape))
     configure(model, run.choices.for_run(run.config, run.policy.observation_space, outlook))
 
 
