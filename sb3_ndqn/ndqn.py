@@ -17,7 +17,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, Schedule, TrainFreq
-from stable_baselines3.common.utils import configure_logger, get_parameters_by_name
+from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
@@ -152,6 +152,7 @@ class NDQN(OffPolicyAlgorithm):
         actors: int | Settings = DEFAULTS["actors"],
         branches: bool | str = DEFAULTS["branches"],
         bins: int = DEFAULTS["bins"],
+        weight_decay: float = DEFAULTS["weight_decay"],
     ) -> None:
         options = {name: value for name, value in locals().items() if name in OPTIONS}
         if env is not None:
@@ -191,11 +192,7 @@ class NDQN(OffPolicyAlgorithm):
         self.training_run = run = Run(config, Site.of(self), self.training_progress, self._choices, RayCrew(), saved)
         run.withheld = earlier.withheld if earlier else {}
         attributes.configure(self, config)
-        self.replay_buffer = run.replay_buffer
-        self.policy = run.policy
-        self.q_net, self.q_net_target = self.policy.q_net, self.policy.q_net_target
-        self.batch_norm_stats = get_parameters_by_name(self.q_net, ["running_"])
-        self.batch_norm_stats_target = get_parameters_by_name(self.q_net_target, ["running_"])
+        attributes.show_parts(self)
         run.schedules.set_up = methodcaller("_setup_lr_schedule")
         attributes.set_up_rates(self)
         online.warn_of_odd_syncs(run)

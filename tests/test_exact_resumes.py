@@ -137,13 +137,22 @@ def test_a_run_that_stops_at_random_steps_ends_with_the_same_bits(kind, policy, 
     assert np.array_equal(resumed.replay_buffer.actions, whole.replay_buffer.actions)
 
 
-def test_a_resume_keeps_the_horizon_that_auto_has_found(tmp_path):
-    program = partial(on_env, Forgetful, 1400, "auto", train_freq=50)
+class Fragile(Forgetful):
+    """Its games are long, and end at different steps."""
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward, bool(self.steps > 40 and obs[0] < 0.5), False, {}
+
+
+@pytest.mark.parametrize(("env", "name", "value"), [(Forgetful, "n_steps", 1), (Fragile, "munchausen", True)])
+def test_a_resume_keeps_what_auto_has_found(tmp_path, env, name, value):
+    program = partial(on_env, env, 1400, "auto", train_freq=50)
     whole = program([], None)
     with pytest.raises(KilledError):
         program([SnapshotCallback(tmp_path, steps=100, resume=True, verbose=0)], (1320, "kill"))
     resumed = program([SnapshotCallback(tmp_path, steps=100, resume=True, verbose=0)], None)
-    assert resumed.gamma == resumed.training_run.choices.chosen["gamma"] == 0.75
+    assert resumed.training_run.choices.chosen[name] == value
     assert th.equal(weights(resumed), weights(whole))
 
 

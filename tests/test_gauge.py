@@ -79,8 +79,9 @@ def test_auto_looks_no_further_than_a_time_limit(is_limit, expected):
     assert (model.gamma, model.n_steps) == expected
 
 
-def test_auto_explores_for_longer_where_no_game_can_be_lost():
+def test_auto_explores_for_longer_where_no_game_can_be_lost_and_says_so(capsys):
     assert watched(Timed(lambda game: 25, is_limit=True), 4000).epsilon == ((100, 1), (2000, 0.1), (4000, 0.03))
+    assert "auto chose at step 100, as every game is cut off after 25 steps: " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

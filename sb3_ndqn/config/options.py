@@ -143,6 +143,7 @@ class UpdateOptions(_Options):
     max_grad_norm: Annotated[float, Range(0, above_low=True, may_be_infinite=True)] = option(
         10, "A longer gradient is shortened to this length"
     )
+    weight_decay: NotNegative = option(0.0, "As in AdamW, each update shrinks weights by this times the learning rate")
 
 
 class ReplayOptions(_Options):

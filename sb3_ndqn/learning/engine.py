@@ -8,7 +8,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
-from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments
+from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments, shrink_weights
 from sb3_ndqn.networks.augment import random_shifts
 from sb3_ndqn.networks.network import Draws, as_network
 from sb3_ndqn.spaces.observations import image_keys
@@ -33,8 +33,8 @@ class Engine(Protocol):
     def backward(self, loss: Tensor) -> None:
         """Set the online network's gradients, for a loss that was computed from that pass."""
 
-    def step(self, max_grad_norm: float) -> None:
-        """Clip the gradients, and step the optimiser."""
+    def step(self, max_grad_norm: float, weight_decay: float) -> None:
+        """Clip the gradients, shrink the weights, and step the optimiser."""
 
 
 class TorchEngine:
@@ -64,7 +64,9 @@ class TorchEngine:
         self._policy.optimizer.zero_grad()
         loss.backward()
 
-    def step(self, max_grad_norm: float) -> None:
+    def step(self, max_grad_norm: float, weight_decay: float) -> None:
+        if weight_decay:
+            shrink_weights(self._policy.optimizer, weight_decay)
         clipped_step(self._policy.optimizer, max_grad_norm)
         flush_vanishing_moments(self._policy.optimizer)
 

@@ -47,6 +47,7 @@ class FusedUpdates:
             double=config.double,
             huber_delta=0.0 if config.loss == "mse" else config.huber_delta,
             max_norm=config.max_grad_norm,
+            weight_decay=config.weight_decay,
             conservative=config.conservative,
             imitation=config.imitation,
             margin=MARGIN,

@@ -40,6 +40,15 @@ def clipped_step(optimizer: th.optim.Optimizer, max_norm: float) -> None:
     del optimizer.grad_scale  # type: ignore[attr-defined]
 
 
+@th.no_grad()
+def shrink_weights(optimizer: th.optim.Optimizer, weight_decay: float) -> None:
+    """Do what AdamW does before its step, for any optimiser. Frozen layers have no gradients, and stay."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                parameter.mul_(1 - group["lr"] * weight_decay)
+
+
 def flush_vanishing_moments(optimizer: th.optim.Optimizer) -> None:
     """Now and then, zero the moments that are too small to move a weight.
 

@@ -88,8 +88,8 @@ class NativeEngine:
             workspace.results.gradient_rows(len(features))[:] = features.grad
             self.online.memory.backward(workspace, len(features))
 
-    def step(self, max_grad_norm: float) -> None:
-        adam = adam_settings(self._policy.optimizer)
+    def step(self, max_grad_norm: float, weight_decay: float) -> None:
+        adam = adam_settings(self._policy.optimizer, weight_decay)
         team.run(kernels("passes").step, 8 * self.online.size, self._pieces, adam, float(max_grad_norm))
 
     def fused_updates(
@@ -101,7 +101,7 @@ class NativeEngine:
         """
         online, target, rule = self._prepare(rule, batch.next_obs[:size], background, draws)
         networks = online.layers, online.convs, target.layers, target.convs
-        adam = self.adam.table(self._policy.optimizer), adam_settings(self._policy.optimizer)
+        adam = self.adam.table(self._policy.optimizer), adam_settings(self._policy.optimizer, rule.weight_decay)
         kernel, work = kernels("passes").fused_updates, self.online.program.shared_work * len(batch.actions)
         scratches = max(online.scratches, target.scratches, key=np.size)  # which serve both networks
         self._fused.run(kernel, work, *networks, background, batch, rule, size, *adam, scratches)
@@ -126,7 +126,7 @@ class NativeEngine:
         gradient[:] = 0
         gradient[now] = online.source.gradient_rows(size)
         cast(Program, self.online.memory).backward(memory, len(rows))
-        self.step(rule.max_norm)
+        self.step(rule.max_norm, rule.weight_decay)
 
     def _prepare(
         self, rule: FusedRule, after: np.ndarray, background: np.ndarray, draws: Sequence[Draws]

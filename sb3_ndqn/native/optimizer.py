@@ -78,10 +78,11 @@ class SharedAdam:
         self._table = np.array(pieces, PIECE)
 
 
-def adam_settings(optimizer: th.optim.Optimizer) -> AdamSettings:
+def adam_settings(optimizer: th.optim.Optimizer, weight_decay: float) -> AdamSettings:
+    """Return the optimiser's settings, with the model's own `weight_decay` on top of any that it has."""
     (group,) = optimizer.param_groups
-    decays = (0, group["weight_decay"]) if group.get("decoupled_weight_decay") else (group["weight_decay"], 0)
-    return _settings(*map(float, (group["lr"], *group["betas"], group["eps"], *decays)))
+    l2, decay = (0, group["weight_decay"]) if group.get("decoupled_weight_decay") else (group["weight_decay"], 0)
+    return _settings(*map(float, (group["lr"], *group["betas"], group["eps"], l2, decay + weight_decay)))
 
 
 _settings = lru_cache(16)(AdamSettings)  # equal settings are then one object, to which a call can stay bound

@@ -99,6 +99,7 @@ class FusedRule(NamedTuple):
     conservative: float
     imitation: float
     margin: float
+    weight_decay: float = 0.0
     mean: float = 0.0  # with `deviation`, the units of the outputs
     deviation: float = 1.0
     tau: float = 0.0  # with `alpha` and `clip`, the settings of `munchausen`. 0 turns it off.

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Annotated, Any, Protocol, TypeVar
 
 from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import get_parameters_by_name
 
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.options import CHANGES, OPTIONS, Config, shape_of
@@ -109,6 +110,15 @@ def set_by_user(model: Model, config: Config, names: Collection[str]) -> None:
     configure(model, run.choices.leave_to_user(config, names), assigned=names)
     for name in names:
         run.withheld.pop(name, None)
+
+
+def show_parts(model: Any) -> None:
+    """Give the model the attributes by which DQN's users reach the replay and the networks."""
+    model.replay_buffer = model.training_run.replay_buffer
+    model.policy = model.training_run.policy
+    model.q_net, model.q_net_target = model.policy.q_net, model.policy.q_net_target
+    model.batch_norm_stats = get_parameters_by_name(model.q_net, ["running_"])
+    model.batch_norm_stats_target = get_parameters_by_name(model.q_net_target, ["running_"])
 
 
 def set_up_rates(model: Model) -> None:

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ndqn.aliases import Settings
+from sb3_ndqn.config.extensions import is_own
 from sb3_ndqn.config.kinds import TORSOS_WITH_OWN_INPUTS
 from sb3_ndqn.config.options import DEFAULT, Config
 from sb3_ndqn.config.rules import against_branches
@@ -163,11 +164,12 @@ def for_run(space: spaces.Space, run: Outlook, given: Given) -> Settings:
     chosen["batch_size"] = 32 if _has_pictures(space) or _reads_many_rows(space, run) else 64 if is_costly else 128
     chosen["n_steps"] = SELF_PLAY["n_steps"] if run.has_two_players else _n_steps(space, given)
     if run.is_offline:
-        chosen |= {"gamma": 0.99, "munchausen": False} | OFFLINE
+        chosen |= {"gamma": 0.99, "munchausen": False, "weight_decay": 0.0} | OFFLINE
     else:
         total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
         chosen |= _horizon(total, chosen["n_steps"], run) | {"conservative": 0.0}
         chosen |= _pace(total, run.n_envs, is_costly, given) | _exploration(total, run, given)
+        chosen["weight_decay"] = _weight_decay(space, run, given)
         chosen["munchausen"] = run.needs_care and not run.has_branches  # with which it has no fused kernel
     return not_given(chosen, given)
 
@@ -185,6 +187,17 @@ def in_words(chosen: Settings) -> str:
     return "\n".join(lines)
 
 
+def change_in_words(step: int, findings: Findings, changed: Settings) -> str:
+    """Say what the run has shown, and which choices follow from that."""
+    reasons = {
+        "a random action can lose a long game": findings.is_fragile,
+        f"every game is cut off after {findings.time_limit} steps": findings.time_limit,
+        f"the state forgets within {findings.memory} steps": findings.memory,
+    }
+    why = " and ".join(filter(reasons.get, reasons)) or "its earlier finding no longer holds"
+    return f"auto chose at step {step:,}, as {why}: " + ", ".join(f"{name}={value}" for name, value in changed.items())
+
+
 def _horizon(total: int, n_steps: int, run: Outlook) -> Settings:
     """Look as far ahead as the data allows, but no further than a game lasts or its state remembers."""
     horizon = min(0.55 * total**0.5, _LONGEST_HORIZON)
@@ -195,6 +208,13 @@ def _horizon(total: int, n_steps: int, run: Outlook) -> Settings:
         n_steps = 1 if run.has_branches else min(n_steps, max(memory - 1, 1))  # some part is random at most steps
         horizon = min(horizon, _RETURNS_PER_HORIZON * n_steps)  # each return adds the luck of a maximum
     return {"gamma": round(1 - 1 / max(horizon, _SHORTEST_HORIZON), 3), "n_steps": n_steps}
+
+
+def _weight_decay(space: spaces.Space, run: Outlook, given: Given) -> float:
+    """It keeps a small network from fitting noise. Games of two players have none, and lose by it."""
+    may_be_pretrained = is_own(run.torso) or given.get("policy_kwargs")
+    would_fade = given.get("noisy") or given.get("recurrent")
+    return 0.0 if may_be_pretrained or would_fade or run.has_two_players or _has_pictures(space) else 0.3
 
 
 def _pace(total: int, n_envs: int, is_costly: bool, given: Given) -> Settings:

@@ -70,7 +70,10 @@ def follow_findings(model: Model) -> None:
     before, inputs = run.gauge.findings, getattr(run.policy.q_net, "inputs", None)
     findings = run.gauge.look(progress, run.replay_buffer, inputs, auto.steps_between_looks(run.budget.final_step))
     if findings != before:
+        earlier = run.choices.chosen
         configure(model, run.choices.for_findings(run.config, findings))
+        if changed := {name: value for name, value in run.choices.chosen.items() if value != earlier.get(name)}:
+            print(auto.change_in_words(run.progress.steps, findings, changed))
 
 
 def prepare_evaluations(run: Run, callback: BaseCallback) -> None:
