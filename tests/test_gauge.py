@@ -1,11 +1,14 @@
 """The horizon and the exploration that "auto" takes from a run."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ndqn import NDQN
-from sb3_ndqn.run.gauge import memory_of
+from sb3_ndqn.run.gauge import Games, memory_of
 from tests.helpers import Forgetful
 
 STEPS = 4000
@@ -68,6 +71,10 @@ class Timed(gym.Env):
         return np.float32([self.steps]), reward, is_over and not self.is_limit, is_over and self.is_limit, {}
 
 
+def varied(game):
+    return 40 + game % 2
+
+
 def watched(env, steps, **given):
     return NDQN("auto", env, seed=0, train_freq=100, gradient_steps=0, **given).learn(steps)
 
@@ -87,12 +94,12 @@ def test_auto_explores_for_longer_where_no_game_can_be_lost_and_says_so(capsys):
 @pytest.mark.parametrize(
     ("env", "is_careful"),
     [
-        (Timed(lambda game: 40 + game % 2), True),
+        (Timed(varied), True),
         (Timed(lambda game: 40 if game < 30 else 60), True),  # at first, and again at last, all have one length
         (Timed(lambda game: 40), False),
         (Timed(lambda game: 20 + game % 2), False),
-        (Timed(lambda game: 40 + game % 2, is_limit=True), False),
-        (Timed(lambda game: 40 + game % 2, share=0.3), False),
+        (Timed(varied, is_limit=True), False),
+        (Timed(varied, share=0.3), False),
     ],
 )
 def test_auto_takes_care_only_in_long_games_that_pay_often_and_can_be_lost(env, is_careful):
@@ -101,10 +108,39 @@ def test_auto_takes_care_only_in_long_games_that_pay_often_and_can_be_lost(env, 
 
 
 def test_the_users_settings_stand_in_a_game_that_can_be_lost():
-    model = watched(Timed(lambda game: 40 + game % 2), 2000, munchausen=False, epsilon=0.2)
+    model = watched(Timed(varied), 2000, munchausen=False, epsilon=0.2)
     assert (bool(model.munchausen), model.exploration_rate) == (False, 0.2)
 
 
 def test_learning_offline_leaves_munchausen_out():
-    model = watched(Timed(lambda game: 40 + game % 2), 2000)
+    model = watched(Timed(varied), 2000)
     assert model.munchausen and not model.learn_offline(1).munchausen
+
+
+def test_whole_games_are_read_across_the_replays_seam_and_a_reset():
+    model = watched(Timed(lambda game: 40), 1100, buffer_size=1010).learn(100)
+    games = Games.of(model.replay_buffer)
+    assert (games.common_length, len(games.lengths)) == (40, 22 + 2)  # the steps 200 to 1,080, and 80 after the reset
+
+
+def test_many_envs_are_not_judged_by_their_shortest_games():
+    envs = [partial(Timed, lambda game: 40)] * 4 + [partial(Timed, lambda game: 50, is_limit=True)] * 12
+    model = NDQN("auto", DummyVecEnv(envs), learning_starts=700, train_freq=1, gradient_steps=0).learn(2000)
+    assert model.training_run.gauge.findings.is_fragile is False
+
+
+def test_good_play_does_not_undo_the_care():
+    env = Timed(varied)
+    model = watched(env, 2000, buffer_size=500)
+    env.length, env.is_limit = (lambda game: 50), True
+    model.learn(6000, reset_num_timesteps=False)
+    assert model.munchausen and model.exploration_rate == 0.002
+
+
+def test_a_finding_leaves_the_rest_of_an_assigned_group():
+    def assign(names, _):
+        names["self"].tau = 0.5
+        return True
+
+    model = NDQN("auto", Timed(varied), gradient_steps=0).learn(1500, assign)
+    assert model.munchausen and (model.tau, model.target_update_interval) == (0.5, 100)

@@ -61,7 +61,7 @@ class Updates:
     def configure(self, config: Config) -> None:
         """Follow these settings, and the online network's present layers, from the next batch on."""
         self.objective = Objective(config, as_network(self._policy.q_net))
-        self._limits = config.max_grad_norm, config.weight_decay
+        self._config = config
         self._shift = config.augment["shift"] if config.augment else 0
         self._depends_on_mode = depends_on_mode(self._policy.q_net)
 
@@ -82,16 +82,16 @@ class Updates:
             lesson = self.objective.lesson(sample, self._passes(engine, self._policy.q_net_target, inputs), rng)
         parts = zip(_split(inputs, count), _split(lesson, count), strict=True) if count > 1 else [(inputs, lesson)]
         self._clock.lap("update")
-        return [partial(self._step, engine, self.objective, self._limits, *part) for part in parts]
+        return [partial(self._step, engine, self.objective, self._config, *part) for part in parts]
 
     def _step(
-        self, engine: Engine, objective: Objective, limits: tuple[float, float], inputs: Inputs, lesson: Lesson
+        self, engine: Engine, objective: Objective, config: Config, inputs: Inputs, lesson: Lesson
     ) -> Report | None:
         if self._has_graphs:
             th.compiler.cudagraph_mark_step_begin()
         losses, heads = self._losses(engine, objective, inputs, lesson), objective.heads
         engine.backward(losses.mean if heads == 1 else losses.mean * heads)  # each head gets its loss's whole gradient
-        engine.step(*limits)
+        engine.step(config.max_grad_norm, config.weight_decay)
         if self._has_graphs:  # whose next run overwrites their outputs
             losses = Losses._make(map(th.clone, losses))
         self._metrics.add(losses.mean.detach(), losses.best_values, losses.errors)

@@ -170,7 +170,7 @@ def for_run(space: spaces.Space, run: Outlook, given: Given) -> Settings:
         chosen |= _horizon(total, chosen["n_steps"], run) | {"conservative": 0.0}
         chosen |= _pace(total, run.n_envs, is_costly, given) | _exploration(total, run, given)
         chosen["weight_decay"] = _weight_decay(space, run, given)
-        chosen["munchausen"] = run.needs_care and not run.has_branches  # with which it has no fused kernel
+        chosen["munchausen"] = run.needs_care and not run.has_branches  # together they take twice the time
     return not_given(chosen, given)
 
 
@@ -205,7 +205,8 @@ def _horizon(total: int, n_steps: int, run: Outlook) -> Settings:
         n_steps = min(n_steps, max(time_limit // _RETURNS_PER_GAME, 1))
         horizon = min(horizon, time_limit)
     if (memory := run.findings.memory) is not None:
-        n_steps = 1 if run.has_branches else min(n_steps, max(memory - 1, 1))  # some part is random at most steps
+        longest = 1 if run.has_branches else max(memory - 1, 1)  # with branches, some part is random at most steps
+        n_steps = min(n_steps, longest)
         horizon = min(horizon, _RETURNS_PER_HORIZON * n_steps)  # each return adds the luck of a maximum
     return {"gamma": round(1 - 1 / max(horizon, _SHORTEST_HORIZON), 3), "n_steps": n_steps}
 

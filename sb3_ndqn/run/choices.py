@@ -66,11 +66,14 @@ class Choices:
         return self._planned is not None
 
     def for_findings(self, config: Config, findings: Findings) -> Config:
-        """Choose again, with what the run has shown so far."""
+        """Choose again, with what the run has shown so far. No choice is added or dropped in mid-run."""
         if self._planned is None:
             return config
         space, outlook = self._planned
-        return self._choose(config, space, outlook._replace(findings=findings))
+        fresh = self._fresh(config, space, outlook._replace(findings=findings))
+        revised = {name: value for name, value in fresh.items() if name in self.chosen}
+        self.chosen = self.chosen | revised
+        return config.changed(**revised)
 
     def adopt(self, config: Config, chosen: Settings) -> Config:
         """Take up these choices. Earlier ones stay, unless the user has taken charge of their group."""
@@ -97,10 +100,13 @@ class Choices:
         self.head_start = state["head_start"]
 
     def _choose(self, config: Config, space: spaces.Space, outlook: auto.Outlook) -> Config:
+        return self.adopt(config, self._fresh(config, space, outlook))
+
+    def _fresh(self, config: Config, space: spaces.Space, outlook: auto.Outlook) -> Settings:
         is_pretrained, has_data = self.head_start
         torso = config.torso and config.torso["kind"]
         outlook = outlook._replace(is_pretrained=is_pretrained, has_data=has_data, torso=torso)
-        return self.adopt(config, auto.for_run(space, outlook, self._given_in(config)))
+        return auto.for_run(space, outlook, self._given_in(config))
 
     def _replace(self, config: Config, chosen: Settings) -> Config:
         undone = {name: DEFAULTS[name] for name in self.chosen.keys() - chosen.keys() - self.given}

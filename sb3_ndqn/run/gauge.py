@@ -1,6 +1,6 @@
 """The Gauge: what a run's own steps show of its problem, for "auto" to set the horizon and ε by."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch as th
@@ -9,7 +9,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.networks.inputs import InputLayer
 from sb3_ndqn.replay.buffer import CompressedReplayBuffer
-from sb3_ndqn.run.progress import Progress
 from sb3_ndqn.spaces.observations import by_key
 
 _STEPS_READ = 4096
@@ -29,8 +28,30 @@ class Findings(NamedTuple):
     is_fragile: bool | None = None  # whether long games with a reward at most steps can be lost, once that is known
 
 
+class Games(NamedTuple):
+    """The games that a replay holds whole, with an entry for each."""
+
+    envs: np.ndarray
+    lengths: np.ndarray
+    are_truncated: np.ndarray
+
+    @classmethod
+    def of(cls, buffer: CompressedReplayBuffer) -> Self:
+        rows = _newest_rows(buffer, buffer.size())
+        envs, steps = np.nonzero(buffer.table["ends"][rows].T)
+        is_first = np.diff(envs, prepend=-1) != 0
+        lengths = np.where(is_first, steps + 1, np.diff(steps, prepend=0))
+        has_lost_start = is_first & buffer.full
+        is_whole = (buffer.dones[rows[steps], envs] > 0) & ~has_lost_start
+        return cls(envs[is_whole], lengths[is_whole], buffer.timeouts[rows[steps], envs][is_whole] > 0)
+
+    @property
+    def common_length(self) -> int | None:
+        return int(self.lengths[0]) if len(np.unique(self.lengths)) == 1 else None
+
+
 class Gauge:
-    """Looks at the newest steps, from the end of the warm-up on. It draws no random number."""
+    """Looks at the replay, from the end of the warm-up on. It draws no random number."""
 
     def __init__(self) -> None:
         self.restart()
@@ -39,25 +60,20 @@ class Gauge:
         self.findings = Findings()
         self.next_look = 0
 
-    def look(self, progress: Progress, buffer: ReplayBuffer, inputs: InputLayer | None, interval: int) -> Findings:
-        self.next_look = progress.steps + interval
+    def look(self, step: int, buffer: ReplayBuffer, inputs: InputLayer | None, interval: int) -> Findings:
+        self.next_look = step + interval
         if type(buffer) is not CompressedReplayBuffer:
             return self.findings
-        lengths = {int(game["l"]) for game in progress.games or ()}
-        length = lengths.pop() if len(lengths) == 1 else None  # if all recent games have the same
-        memory, time_limit, is_fragile = None, None, self.findings.is_fragile
+        games = Games.of(buffer)
+        found = Findings(is_fragile=self._is_fragile(games, buffer, step > _LOOKS_TO_LAST_LONGER * interval))
         # Where a game can be lost or a rare prize won, looking further pays, however short the memory.
-        if length and _are_steady(buffer.rewards):
+        if games.common_length and _are_steady(buffer.rewards):
             if inputs is not None and inputs.flat_width <= _WIDEST:
-                memory = _memory_in(buffer, inputs) or self.findings.memory
-            if np.array_equal(buffer.dones, buffer.timeouts):
-                time_limit = length
-        if is_fragile is None:  # the first games decide, as better play hides the danger
-            is_fragile = _is_fragile(buffer)
-        if length and progress.steps > _LOOKS_TO_LAST_LONGER * interval and _all_last(buffer, length):
-            is_fragile = False  # these games end by the calendar
-        self.findings = Findings(memory, time_limit, is_fragile)
-        return self.findings
+                found = found._replace(memory=_memory_in(buffer, inputs) or self.findings.memory)
+            if games.are_truncated.all() and not found.is_fragile:
+                found = found._replace(time_limit=games.common_length)
+        self.findings = found
+        return found
 
     def state_dict(self) -> StateDict:
         return {"findings": list(self.findings), "next_look": self.next_look}
@@ -66,19 +82,20 @@ class Gauge:
         self.findings = Findings(*state["findings"])
         self.next_look = state["next_look"]
 
+    def _is_fragile(self, games: Games, buffer: CompressedReplayBuffer, has_had_time: bool) -> bool | None:
+        """The first games decide, as better play hides the danger."""
+        if has_had_time and games.common_length and not games.are_truncated.any():
+            return False  # these games end by the calendar
+        if self.findings.is_fragile is not None:
+            return self.findings.is_fragile
+        if len(games.lengths) < _FEWEST_GAMES or len(np.unique(games.envs)) < buffer.n_envs:
+            return None  # only the shortest have ended yet
+        pay_often = np.count_nonzero(buffer.rewards) > buffer.rewards.size / 2
+        return bool(pay_often and games.lengths.mean() >= _LONG_GAME and games.are_truncated.mean() < 1 / 2)
 
-def _is_fragile(buffer: CompressedReplayBuffer) -> bool | None:
-    rewards, dones, timeouts = (column[: buffer.size()] for column in (buffer.rewards, buffer.dones, buffer.timeouts))
-    if (games := np.count_nonzero(dones)) < _FEWEST_GAMES:
-        return None
-    are_long = dones.size >= _LONG_GAME * games
-    end_early = np.count_nonzero(timeouts) < games / 2
-    return bool(are_long and end_early and np.count_nonzero(rewards) > rewards.size / 2)
 
-
-def _all_last(buffer: CompressedReplayBuffer, length: int) -> bool:
-    """Tell whether each game in the replay has so many steps."""
-    return all((np.diff(np.flatnonzero(ends)) == length).all() for ends in buffer.dones[: buffer.size()].T)
+def _newest_rows(buffer: CompressedReplayBuffer, count: int) -> np.ndarray:
+    return (buffer.pos - count + np.arange(count)) % buffer.buffer_size
 
 
 def _are_steady(rewards: np.ndarray) -> bool:
@@ -89,7 +106,7 @@ def _are_steady(rewards: np.ndarray) -> bool:
 @th.no_grad()
 def _memory_in(buffer: CompressedReplayBuffer, inputs: InputLayer) -> int | None:
     count = min(buffer.size(), max(_STEPS_READ // buffer.n_envs, 2 * _LAGS[-1]))
-    rows = (buffer.pos - count + np.arange(count)) % buffer.buffer_size
+    rows = _newest_rows(buffer, count)
     cell_rows, envs = rows.repeat(buffer.n_envs), np.tile(np.arange(buffer.n_envs), count)
     obs, _ = buffer.read(cell_rows, cell_rows, envs, planar=False)
     parts = by_key(inputs(buffer.to_device(obs))).values()

@@ -56,6 +56,8 @@ def choose_for(model: Model, budget: float, start: int = 0, is_offline: bool = F
     is_self_play = bool(self_play_envs(run.env))
     outlook = auto.Outlook(budget, run.n_envs, start, is_offline, is_self_play, run.progress.updates > 0, run.has_data)
     outlook = outlook._replace(plays_both_seats=passes_turns(run.env), has_branches=bool(run.actions.index_shape))
+    if start > 0:
+        outlook = outlook._replace(findings=run.gauge.findings)
     configure(model, run.choices.for_run(run.config, run.policy.observation_space, outlook))
 
 
@@ -68,7 +70,8 @@ def follow_findings(model: Model) -> None:
         return
     run.wait()
     before, inputs = run.gauge.findings, getattr(run.policy.q_net, "inputs", None)
-    findings = run.gauge.look(progress, run.replay_buffer, inputs, auto.steps_between_looks(run.budget.final_step))
+    interval = auto.steps_between_looks(run.budget.final_step)
+    findings = run.gauge.look(progress.steps, run.replay_buffer, inputs, interval)
     if findings != before:
         earlier = run.choices.chosen
         configure(model, run.choices.for_findings(run.config, findings))
@@ -107,9 +110,8 @@ def _begin(run: Run, budget: int, is_new: bool) -> int:
     run.metrics.clear()
     if is_new or run.progress.obs is None:
         run.restart_episodes()
-    if is_new or step >= run.progress.call.end:
-        run.gauge.restart()
     if is_new:
+        run.gauge.restart()
         run.health.restart()
         run.pacer.restart()
     elif step > 0 and not run.has_data:

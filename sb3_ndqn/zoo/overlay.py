@@ -45,6 +45,7 @@ def with_auto_settings(arguments: Entry, env: VecEnv, steps: int, n_envs: int) -
         return arguments | {"policy": auto.NAME}
     run = auto.Outlook(steps, n_envs, is_self_play=bool(self_play_envs(env)))
     chosen = auto.for_run(env.observation_space, run, arguments)
+    chosen.pop("weight_decay", None)  # the user's network may be pretrained
     print(auto.in_words(chosen))
     return chosen | arguments
 

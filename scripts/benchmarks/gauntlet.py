@@ -114,7 +114,7 @@ def run_ppo(name: str, seed: int, seconds: float, games: int) -> Row:
     return timed_learning(model, 10**9, Deadline(seconds, cpu=True)) | scores(problem, act, games, for_ppo=True)
 
 
-def compared(name: str, seeds: list[int], length: float, has_ppo: bool) -> Row:
+def compared(name: str, seeds: list[int], length: float, ppo_seeds: int) -> Row:
     """Return a problem's row of the table, with the medians over the seeds."""
     th.set_num_threads(1)
     problem = PROBLEMS[name]
@@ -124,8 +124,9 @@ def compared(name: str, seeds: list[int], length: float, has_ppo: bool) -> Row:
     row: Row = {"problem": name, "kind": problem.kind, "set aside": "yes" * problem.is_set_aside, "steps": steps}
     row |= {"CPU seconds": seconds, "seeds": "; ".join(f"{run['score']:.5g}" for run in ours), "auto": _median(ours)}
     row["rule"] = kept(run_rule, False, name=name, games=games)["score"]
-    if has_ppo:
-        rivals = [kept(run_ppo, False, name=name, seed=seed, seconds=seconds, games=games) for seed in seeds]
+    if ppo_seeds:
+        case = {"name": name, "seconds": seconds, "games": games}
+        rivals = [kept(run_ppo, False, **case, seed=seed) for seed in seeds[:ppo_seeds]]
         row["PPO"] = _median(rivals)
     return row | ({"auto against random": _median(ours, "easier score")} if problem.make_easier_test else {})
 
@@ -139,16 +140,16 @@ def _median(runs: list[Row], key: str = "score") -> float:
     "--problem", "names", type=click.Choice(list(PROBLEMS)), multiple=True, help="By default all that are open."
 )
 @click.option("--set-aside", is_flag=True, help="Also run the problems that no setting may be chosen by.")
-@click.option("--ppo/--no-ppo", default=True, help="Also train PPO, for the CPU time that auto took.")
+@click.option("--ppo-seeds", default=3, help="On how many of the seeds PPO trains, for the CPU time that auto took.")
 @seeds_option(201, 202, 203)
 @length_option
 @jobs_option
-def gauntlet(names: list[str], set_aside: bool, ppo: bool, seeds: list[int], length: float, jobs: int) -> None:
+def gauntlet(names: list[str], set_aside: bool, ppo_seeds: int, seeds: list[int], length: float, jobs: int) -> None:
     """What "auto" scores on many kinds of problem, beside a rule and PPO."""
     names = names or [name for name, problem in PROBLEMS.items() if set_aside or not problem.is_set_aside]
     with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
-        rows = list(pool.map(partial(compared, seeds=seeds, length=length, has_ppo=ppo), names))
+        rows = list(pool.map(partial(compared, seeds=seeds, length=length, ppo_seeds=ppo_seeds), names))
     print_table(rows)
-    for rival in ("rule", "PPO")[: 1 + ppo]:
+    for rival in ("rule", "PPO")[: 1 + bool(ppo_seeds)]:
         level = sum(row["auto"] >= row[rival] - LEVEL * abs(row[rival]) for row in rows)
         print(f'"auto" is level with or ahead of {rival} on {level} of {len(rows)} problems.')
