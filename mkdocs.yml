@@ -48,6 +48,7 @@ nav:
       - sweeps.md
   - Go further:
       - own_loop.md
+      - tables.md
       - logged_data.md
       - actions.md
       - items.md

@@ -1,6 +1,7 @@
 """DQN for Stable-Baselines3 and RL Zoo, with n-step returns, double targets and a dueling network."""
 
 from sb3_ndqn import callbacks, envs  # noqa: F401 (so that `import sb3_ndqn` is enough to reach them)
+from sb3_ndqn.logged.tables.reading import read_table
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.networks.heads import Head, Target
 from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
@@ -21,6 +22,7 @@ __all__ = [
     "Sample",
     "Sampler",
     "Target",
+    "read_table",
     "register",
     "resume",
     "validate",

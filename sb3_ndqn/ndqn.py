@@ -39,7 +39,7 @@ from sb3_ndqn.overrides import is_stock
 from sb3_ndqn.persistence import loading, model_file, replay_file
 from sb3_ndqn.persistence.atomic import PathOrFile
 from sb3_ndqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, chooses_own_actions
-from sb3_ndqn.run import attributes, auto, files, offline, online, own_loop
+from sb3_ndqn.run import attributes, auto, files, from_table, offline, online, own_loop
 from sb3_ndqn.run.attributes import view
 from sb3_ndqn.run.build import Site
 from sb3_ndqn.run.choices import Choices
@@ -411,12 +411,15 @@ class NDQN(OffPolicyAlgorithm):
 
     # Training on logged data
 
+    from_data = classmethod(from_table.from_data)
+    estimate_return = from_table.estimate_return
+
     def add_data(self, source: LogSource, demonstrations: bool = False) -> Self:
         """Put logged transitions into the replay, and return the model. They count towards `learning_starts`.
 
-        :param source: A local Minari dataset or its id, the path of an .npz, or a dict. The last two have the keys
-            observations, actions, rewards, next_observations, terminations and truncations, and may have action_masks
-            and next_action_masks.
+        :param source: What `read_table` returns, a local Minari dataset or its id, the path of an .npz, or a dict. The
+            last two have the keys observations, actions, rewards, next_observations, terminations and truncations, and
+            may have action_masks and next_action_masks.
         :param demonstrations: Whether they are an expert's, to be imitated and never overwritten
         :raises ValueError: For bad data, naming the row. Nothing is stored then.
         """

@@ -13,8 +13,8 @@ from sb3_ndqn.networks import torch_private
 PACKAGE = Path(sb3_ndqn.__file__).parent
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Each may import those after it.
-ORDER = """cli distributed.jobs __init__ zoo report callbacks use ndqn distributed run persistence policies logged envs
-    learning acting native replay networks encoding config transition infos spaces devices cores
+ORDER = """cli distributed.jobs __init__ zoo report callbacks use ndqn distributed run persistence policies estimation
+    logged envs learning acting native replay networks encoding config transition infos spaces devices cores
     log_failures overrides aliases""".split()  # noqa: SIM905
 
 

@@ -15,6 +15,7 @@ from sb3_ndqn.cli.check import check
 from sb3_ndqn.cli.cluster import sweep, tune
 from sb3_ndqn.cli.playing import evaluate, play
 from sb3_ndqn.cli.shared import FILE, model_argument
+from sb3_ndqn.cli.tables import estimate, fit
 from sb3_ndqn.persistence.atomic import atomic_write
 from sb3_ndqn.persistence.snapshot_folder import FolderInUseError
 from sb3_ndqn.use.models import open_model
@@ -97,5 +98,5 @@ def report(folders: tuple[Path, ...], out: Path) -> None:
     click.echo(f"Wrote {out}, with {len(runs)} run{'s' * (len(runs) > 1)}.")
 
 
-for command in (check, evaluate, play, sweep, tune):
+for command in (check, estimate, evaluate, fit, play, sweep, tune):
     main.add_command(command)

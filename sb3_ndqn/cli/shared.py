@@ -31,7 +31,7 @@ class Checked(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
-def _key_values(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Settings:
+def key_values(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Settings:
     if not all("=" in text for text in given):
         raise click.BadParameter("Write each as KEY=VALUE, with the value in YAML.")
     return {key: parse_yaml(value, key) for key, value in (text.split("=", 1) for text in given)}
@@ -52,7 +52,7 @@ def stacked(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 _repeatable = partial(click.option, multiple=True)
 env_options = stacked(
     _repeatable("--gym-packages", metavar="MODULE", help="Import this first, to register the env."),
-    _repeatable("--env-kwarg", "env_kwargs", callback=_key_values, metavar="KEY=VALUE", help="An argument of the env."),
+    _repeatable("--env-kwarg", "env_kwargs", callback=key_values, metavar="KEY=VALUE", help="An argument of the env."),
     _repeatable("--wrapper", "wrappers", callback=_wrappers, metavar="MODULE.NAME", help="Each wrapper, inner first."),
 )
 model_argument = stacked(

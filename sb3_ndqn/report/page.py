@@ -1,14 +1,12 @@
 """Putting runs on a page."""
 
-from importlib.resources import files
-
 import pandas as pd
-from jinja2 import Environment, StrictUndefined
 
 from sb3_ndqn.learning.phases import PHASES
 from sb3_ndqn.report.charts import colour, line_chart, smoothed
 from sb3_ndqn.report.comparison import compare
 from sb3_ndqn.report.runs import LoggedRun
+from sb3_ndqn.report.templates import filled
 
 _MAX_ACTIONS_SHOWN = 18
 
@@ -16,10 +14,8 @@ _MAX_ACTIONS_SHOWN = 18
 def render(runs: list[LoggedRun]) -> str:
     methods = list(dict.fromkeys(run.method for run in runs))
     envs = dict.fromkeys(run.env for run in runs)
-    template = files(__package__).joinpath("page.html").read_text("utf-8")
-    page = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(template)
     sections = [_section(env, [run for run in runs if run.env == env], methods) for env in envs]
-    return page.render(sections=sections, comparison=compare(runs, methods), colour=colour)
+    return filled("page.html", sections=sections, comparison=compare(runs, methods), colour=colour)
 
 
 def _section(env: str, runs: list[LoggedRun], methods: list[str]) -> dict[str, object]:

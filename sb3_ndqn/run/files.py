@@ -12,6 +12,7 @@ from sb3_ndqn.encoding.gate import Gate
 from sb3_ndqn.envs.games.amendments import passes_turns
 from sb3_ndqn.logged.adding import add_log
 from sb3_ndqn.logged.formats import LogSource
+from sb3_ndqn.logged.tables.table import Table, TableLog
 from sb3_ndqn.networks.torch_private import player_of
 from sb3_ndqn.persistence import replay_file
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
@@ -32,8 +33,14 @@ def add_data(run: Run, source: LogSource, demonstrations: bool) -> None:
     if run.normalizer is None:
         run.record.require_no_normalization("add_data")
     demonstrations = check(Flag, "demonstrations", demonstrations)
+    log = (
+        TableLog(source, run.provenance_for(source).coding, run.actions.first) if isinstance(source, Table) else source
+    )
     with undisturbed(run):
-        run.progress.logged_rows += add_log(source, run.replay, run.player.guides, run.record.layout, demonstrations)
+        run.progress.logged_rows += add_log(log, run.replay, run.player.guides, run.record.layout, demonstrations)
+    if isinstance(source, Table):
+        run.table, run.provenance = source, run.provenance_for(source)
+        run.provenance.note_learning(source)
 
 
 def checked_parameters(

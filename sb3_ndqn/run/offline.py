@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from sb3_ndqn.config.values import Whole, check
 from sb3_ndqn.overrides import replaced
 from sb3_ndqn.persistence.hooks import announce_run, callbacks_in
+from sb3_ndqn.run import tryouts
 from sb3_ndqn.run.attributes import Model, configure, read_again
 from sb3_ndqn.run.online import choose_for, prepare_evaluations
 from sb3_ndqn.run.own_loop import undisturbed
@@ -41,6 +42,8 @@ def learn(
     kept = run.choices.chosen if is_interlude else {}
     with undisturbed(run):
         choose_for(model, updates, is_offline=True)
+        if tried := tryouts.settings_for(model, updates, bar):
+            configure(model, run.choices.adopt(run.config, tried))
         with _offline_call(run, updates, log()):
             run.until_learn_ends.callback(lambda: configure(model, run.choices.adopt(run.config, kept)))
             _warn_if_never_synced(run)

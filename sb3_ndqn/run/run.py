@@ -26,6 +26,8 @@ from sb3_ndqn.envs.vec_source import VecEnvSource
 from sb3_ndqn.learning.learner import Learner
 from sb3_ndqn.learning.metrics import Metrics, require_finite_weights
 from sb3_ndqn.learning.phases import PhaseClock
+from sb3_ndqn.logged.tables.provenance import Provenance
+from sb3_ndqn.logged.tables.table import Table
 from sb3_ndqn.native.support import why_not_kernels
 from sb3_ndqn.persistence.saved_code import Withheld
 from sb3_ndqn.policies import make_policy
@@ -103,6 +105,8 @@ class Run:
         self.health = Health()
         self.gauge = Gauge()
         self.realigner = Realigner()
+        self.provenance = Provenance.from_state_dict(saved["table"]) if saved.get("table") else None
+        self.table: Table | None = None  # the latest that went into the replay
         for name in IN_ZIPS if saved else ():
             getattr(self, name).load_state_dict(saved[name])
         if site.env is not None:
@@ -279,6 +283,10 @@ class Run:
         self.wait()
         return predictor_for(converted, self.predictor), converted
 
+    def provenance_for(self, table: Table) -> Provenance:
+        """Return how the model reads tables. One that was made for an env reads this one as it is."""
+        return self.provenance or Provenance.for_spaces(table, self.policy.observation_space, self.actions.space)
+
     # What may change between steps
 
     def check(self, config: Config, changed: str) -> None:
@@ -374,5 +382,6 @@ class Run:
 
     def saved_state(self) -> StateDict:
         """Return the parts' states for a zip, as the constructor takes them."""
+        table = self.provenance and self.provenance.state_dict()
         guides = {"guides": self.player.state_dict()["guides"]}
-        return {name: getattr(self, name).state_dict() for name in IN_ZIPS} | {"player": guides}
+        return {name: getattr(self, name).state_dict() for name in IN_ZIPS} | {"player": guides, "table": table}

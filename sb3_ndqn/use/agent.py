@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env.stacked_observations import StackedObserva
 
 from sb3_ndqn.config.values import OR_OFF, Count, Fraction, check
 from sb3_ndqn.envs.vec_envs import layers_of, members_of
+from sb3_ndqn.logged.tables.coding import Coding
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.spaces.checks import check_observation
 from sb3_ndqn.spaces.masks import METHOD
@@ -27,6 +28,7 @@ class Agent:
     """A trained model with its preprocessing, for a loop of your own on the env without any wrappers.
 
     Give `act` each observation as the env returns it. The agent resizes, normalises and stacks it as in training.
+    For a model from `NDQN.from_data`, give it a dict with a value for each column, and it returns the action's name.
 
     :param model: A model, or its zip or run folder
     :param epsilon: Chance of a random action: by default 0.001 for Atari, and otherwise 0
@@ -50,7 +52,10 @@ class Agent:
         self.model = model if isinstance(model, NDQN) else open_model(model, trust=trust)
         self._policy = GreedyPolicy(self.model, check(Annotated[Fraction, OR_OFF], "epsilon", epsilon), seed)
         self._env = env
-        if env is None:
+        provenance = self.model.training_run.provenance
+        if env is None and provenance is not None and self.model.training_run.record.recipe is None:
+            self._take_rows(provenance.coding)
+        elif env is None:
             with closing(self.model.make_env()) as rebuilt:
                 self._read_layers(rebuilt, stepped=members_of(rebuilt)[0].unwrapped)
         elif isinstance(env, gym.Env):
@@ -113,11 +118,19 @@ class Agent:
             return np.asarray(observation, space.dtype)
         return observation
 
+    def _take_rows(self, coding: Coding) -> None:
+        """Take a table's rows in place of an env's observations, and answer with the names of its actions."""
+        self._raw_space: gym.Space | None = None
+        self._stack: StackedObservations | None = None
+        self._normalizer: VecNormalize | None = None
+        self._observers: list[Any] = [coding]
+        self._translators: list[Any] = [coding]
+        self._presses_fire, self._trained_skip = False, 1
+
     def _read_layers(self, env: VecEnv, stepped: gym.Env) -> None:
         """Take over the work of the wrappers between `env` and the env inside it that the user steps."""
         self._raw_space = stepped.observation_space
-        self._stack: StackedObservations | None = None
-        self._normalizer: VecNormalize | None = None
+        self._stack = self._normalizer = None
         for layer in layers_of(env)[:-1]:
             if isinstance(layer, VecFrameStack) and self._stack is None and self._normalizer is None:
                 self._stack = layer.stacked_obs

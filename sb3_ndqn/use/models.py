@@ -10,6 +10,7 @@ from sb3_ndqn.envs.recipes import recipe as recipes
 from sb3_ndqn.ndqn import NDQN
 from sb3_ndqn.use.run_arguments import evaluation_kwargs
 
+TABLE_MODEL = "model.zip"  # in the folder of `ndqn fit`
 _CHANGES_NO_PLAY = re.compile("^((Clip|Normalize|Transform)Reward|RecordVideo|HumanRendering|RenderCollection)$")
 
 
@@ -79,7 +80,7 @@ def find_zip(path: Path) -> Path:
         return path
     finals = [config.parent.with_name(f"{config.parent.name}.zip") for config in path.glob("*/config.yml")]
     checkpoints = sorted(path.glob("rl_model_*_steps.zip"), key=lambda file: -file.stat().st_mtime)
-    for candidate in [*finals, path / "best_model.zip", path / "best_mean_model.zip", *checkpoints]:
+    for candidate in [*finals, path / "best_model.zip", path / "best_mean_model.zip", *checkpoints, path / TABLE_MODEL]:
         if candidate.is_file():
             return candidate
     raise FileNotFoundError(f"{path} holds no model. Name a zip, or one run's folder, such as logs/ndqn/CartPole-v1_1.")

@@ -172,6 +172,8 @@ def export_onnx(model: NDQN, path: Path) -> dict[str, Any]:
         except th.onnx.OnnxExporterError as error:
             raise ValueError(f"torch cannot export this network, so nothing was written: {error.__cause__}") from error
         program.model.metadata_props["env"] = json.dumps(model.training_run.record.recipe, default=str)
+        if (provenance := model.training_run.provenance) is not None:
+            program.model.metadata_props["table"] = json.dumps(provenance.coding._asdict())
         for node in program.model.graph:
             node.metadata_props.clear()  # stack traces, with the paths of this machine
         content = program.model_proto.SerializeToString()

@@ -8,6 +8,7 @@ from benchmarks.auto import auto
 from benchmarks.classic import classic
 from benchmarks.compare import compare
 from benchmarks.compiling import compiling
+from benchmarks.decisions import decisions
 from benchmarks.equal_work import equal_work
 from benchmarks.exploration import exploration
 from benchmarks.gauntlet import gauntlet
@@ -19,7 +20,7 @@ from benchmarks.replay import replay
 from benchmarks.self_play import self_play
 
 SPEED = [compare, equal_work, predict, compiling, replay, actors]
-LEARNING = [pong, atari, classic, auto, gauntlet, recurrent, offline, self_play, exploration]
+LEARNING = [pong, atari, classic, auto, gauntlet, recurrent, offline, decisions, self_play, exploration]
 
 
 @click.group(commands=SPEED + LEARNING, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

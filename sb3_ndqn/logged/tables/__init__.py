@@ -1,0 +1,1 @@
+"""Tables of past decisions, as people export them: reading them, and turning their names into numbers and back."""

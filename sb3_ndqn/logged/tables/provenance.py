@@ -1,0 +1,55 @@
+"""What a model keeps of the table that it was made from."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_ndqn.aliases import Settings, StateDict
+from sb3_ndqn.logged.tables.coding import Coding
+from sb3_ndqn.logged.tables.table import KEYS, Table
+
+_KEYS_KEPT = 256  # for each table. Another that shares 2% of its episodes has one of them, but for 1 time in 180.
+
+
+@dataclass
+class Provenance:
+    """A model's columns and names, and enough of its episodes' keys to tell whether another table has them too."""
+
+    coding: Coding
+    arguments: Settings  # those of `read_table` that name the columns
+    learnt: list[list] = field(default_factory=list)  # for each table: the share of keys that it reached, and some
+    chosen: Settings | None = None  # by the tryouts of "auto"
+
+    @classmethod
+    def for_spaces(cls, table: Table, observations: spaces.Space, actions: spaces.Space) -> Self:
+        """Describe a model that was made for an env, whose numbers the table must hold as they are."""
+        names = table.action_names
+        fits = isinstance(observations, spaces.Box) and observations.shape == (len(table.coding.numbers),)
+        if table.coding.categories or not fits or not isinstance(actions, spaces.Discrete):
+            raise ValueError(
+                f"The model takes {observations} and acts in {actions}. A table suits a Box with a number for each of "
+                f"its observations, {table.coding.columns}, and a Discrete. Make the model with NDQN.from_data."
+            )
+        if not all(isinstance(name, int) for name in names):
+            raise ValueError(f"The model knows its actions by number, and the table has {names}. Number them.")
+        numbered = [int(actions.start) + index for index in range(actions.n)]
+        return cls(Coding(table.coding.numbers, {}, list(numbered)), table.arguments)
+
+    def note_learning(self, table: Table) -> None:
+        entry = [float(table.keys[-1] + 1) / KEYS, table.keys[:_KEYS_KEPT].tolist()]
+        if entry not in self.learnt:
+            self.learnt.append(entry)
+
+    def unseen(self, table: Table) -> Table:
+        """Return the table's episodes that the model has not learnt from."""
+        reached = [share for share, keys in self.learnt if np.isin(table.keys, keys).any()]
+        return table.share(max(reached, default=0), 1)
+
+    def state_dict(self) -> StateDict:
+        return vars(self) | {"coding": self.coding._asdict()}
+
+    @classmethod
+    def from_state_dict(cls, state: StateDict) -> Self:
+        return cls(**state | {"coding": Coding(**state["coding"])})
