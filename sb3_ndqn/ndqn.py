@@ -411,7 +411,7 @@ class NDQN(OffPolicyAlgorithm):
 
     # Training on logged data
 
-    from_data = classmethod(from_table.from_data)
+    from_data: ClassVar[Any] = classmethod(from_table.from_data)
     estimate_return = from_table.estimate_return
 
     def add_data(self, source: LogSource, demonstrations: bool = False) -> Self:

@@ -48,8 +48,8 @@ table_options = stacked(
 
 
 def _read(path: Path, given: Settings, earlier: Settings) -> Any:
-    arguments = earlier | {name: value for name, value in given.items() if value is not None}
-    if missing := [name for name in _NEEDED if name not in arguments]:
+    arguments = earlier | {name: None if value == "" else value for name, value in given.items() if value is not None}
+    if missing := [name for name in _NEEDED if not arguments.get(name)]:
         raise click.UsageError(f"Name the table's columns with --{' and --'.join(missing)}.")
     data = read_table(path, **arguments)
     click.echo(f"Read {data}.")
@@ -88,8 +88,8 @@ def fit(table: Path, folder: Path, updates: int, held_out: float, seed: int, opt
 def estimate(model_path: Path, trust: bool, table: Path, **columns: Any) -> None:
     """Estimate what a MODEL would have earned in the episodes of a TABLE.
 
-    A model from `ndqn fit` knows its columns, so name only those that differ. The exit status is 3 if the table
-    cannot tell.
+    A model from `ndqn fit` knows its columns, so name only those that differ, with '' for one that is absent. The
+    exit status is 3 if the table cannot tell.
     """
     model = open_model(model_path, trust=trust)
     provenance = model.training_run.provenance

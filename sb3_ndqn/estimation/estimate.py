@@ -18,7 +18,7 @@ LONGEST_EPISODE = 1000
 LEAST_COVERAGE = 0.9
 _FITS = 8
 _CONFIDENCE = 0.9
-_WIDEST = 2  # standard deviations of the logged returns, to either side of an estimate
+_WIDEST = 3  # standard deviations of the logged returns, to either side of an estimate
 
 
 class Estimate(NamedTuple):
@@ -86,7 +86,9 @@ class Estimator:
 
     def _why_not(self, coverage: float) -> str | None:
         if len(self.episodes.lengths) < FEWEST_EPISODES:
-            return f"it takes at least {FEWEST_EPISODES} episodes. Split long ones, as by month, with ended=False."
+            return (
+                f"it takes {FEWEST_EPISODES} episodes that the model has not learnt from. Raise held_out, or add data."
+            )
         if self.episodes.lengths.max() > LONGEST_EPISODE:
             return f"an episode has over {LONGEST_EPISODE:,} rows. Split long ones, as by month, with ended=False."
         if coverage < LEAST_COVERAGE:

@@ -14,6 +14,7 @@ from sb3_ndqn.estimation.regressors import Regressors
 from sb3_ndqn.logged.tables.table import Episodes
 
 _UPDATES, _FEWEST_UPDATES_PER_ROUND, _BATCH = 1600, 8, 128
+_ENOUGH_LAST_ROWS = 30
 _FIRST_RATE, _LAST_RATE = 0.005, 0.002
 
 
@@ -34,13 +35,16 @@ def fit(episodes: Episodes, inputs: np.ndarray, choices: np.ndarray, action_coun
     counts = rng.multinomial(len(episodes.lengths), np.full(len(episodes.lengths), 1 / len(episodes.lengths)), count)
     # The longest episodes may have met a time limit, which only a fit that knows the step can take for an end.
     has_known_sequel = np.where(steps == horizon - 1, knows_step, ~episodes.have_no_sequel)
+    # The first round learns only rewards. Without the step, it stands for the last one, which may hold a payoff.
+    are_few_last = np.count_nonzero(steps == horizon - 1) < _ENOUGH_LAST_ROWS
+    teach_first = knows_step | (steps == horizon - 1) | are_few_last
     repeats = counts.repeat(episodes.lengths, axis=1)
     units = np.where(knows_step, horizon - steps, 1)
     lowest, highest = min(episodes.rewards.min(), 0), max(episodes.rewards.max(), 0)
     goes_on, both = ~episodes.are_last, np.column_stack([episodes.actions, choices])
     values = np.zeros(repeats.shape)
     for done, rate in enumerate(np.linspace(_LAST_RATE, _FIRST_RATE, horizon)[::-1]):
-        is_known = has_known_sequel | (done == 0)  # the first round learns only rewards
+        is_known = has_known_sequel if done else teach_first
         weights = repeats * is_known
         targets = (episodes.rewards + goes_on * np.roll(values, -1, axis=1)) / units
         mean = _mean(targets, weights)

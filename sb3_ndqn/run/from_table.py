@@ -34,6 +34,8 @@ def from_data(cls: type[AnyModel], data: Table, *, held_out: float = HELD_OUT, *
     learnt = data.share(0, 1 - check(Annotated[float, Range(0, 0.9)], "held_out", held_out))
     if not learnt.episodes:
         raise ValueError(f"All of the table's {data.episodes} episodes would be held out. Pass held_out=0.")
+    if len(learnt) == np.count_nonzero(learnt.are_cut):
+        raise ValueError("Each episode is one row that was cut off, so nothing shows where a row led. Pass ended=True.")
     options = {"buffer_size": max(len(learnt), DEFAULTS["buffer_size"])} | options
     model = cls.from_spaces(data.coding.observation_space, data.coding.action_space, **options)  # type: ignore[attr-defined]
     model.training_run.provenance = Provenance(data.coding, data.arguments)

@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 from sb3_ndqn.aliases import Settings
 from sb3_ndqn.estimation.estimate import FEWEST_EPISODES, MOST_ROWS, Estimate, Estimator
 from sb3_ndqn.logged.tables.table import KEYS, Table
+from sb3_ndqn.persistence.generators import global_generators_kept
 from sb3_ndqn.run.from_table import choosing
 from sb3_ndqn.run.run import Run
 
@@ -69,13 +70,14 @@ def _hold(model: Any, table: Table, given: Settings, updates: int, bar: bool) ->
         return candidates[0]
     estimator, estimates = Estimator(judging.load(), table.coding), []
     for candidate in tqdm(candidates, "Trying settings", disable=not bar):
-        with redirect_stdout(StringIO()):
+        with redirect_stdout(StringIO()), global_generators_kept():
             options = given | candidate | {"seed": model.seed or 0, "device": model.device}
             pilot = type(model).from_data(learnt, held_out=0, **options)
             pilot.training_run.provenance.chosen = {}
             pilot.learn_offline(updates)
         estimates.append(estimator.estimate(*choosing(pilot, judging, estimator.episodes.features)[1:], _FITS))
     best = best_of(estimates)
-    why = "it can be shown to earn most" if best else "nothing can be shown to earn more than the logged behaviour"
+    fallback = "that" if "conservative" in given else "the logged behaviour"
+    why = "it can be shown to earn most" if best else f"nothing can be shown to earn more than {fallback}"
     print(f"auto chose {candidates[best]} of {len(candidates)} settings, as {why}.")
     return candidates[best]

@@ -87,3 +87,12 @@ def test_a_candidate_must_lead_clearly(figures, expected):
     """Each has a mean and a margin. The log earned 12."""
     bounds = [(each[0], each[0] - each[1], each[0] + each[1]) if each else (None,) * 3 for each in figures]
     assert best_of([Estimate(*each, 12, 1, 100) for each in bounds]) == expected
+
+
+def test_a_payoff_in_the_last_row_counts_though_no_feature_shows_the_step():
+    rng, (ids, steps) = np.random.default_rng(0), np.indices((200, 4)).reshape(2, -1)
+    columns = {"id": ids, "step": steps, "noise": rng.random(800), "action": rng.integers(2, size=800)}
+    table = read_table(
+        pd.DataFrame(columns | {"reward": 10 * (steps == 3)}), ["noise"], "action", "reward", "id", "step"
+    )
+    assert always(Estimator(table.load(), table.coding), 1).mean == pytest.approx(10, abs=0.5)

@@ -1,4 +1,5 @@
 import json
+from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +12,7 @@ from click.testing import CliRunner
 from sb3_ndqn import NDQN, Agent, read_table
 from sb3_ndqn.cli import main
 from sb3_ndqn.estimation import coverage, fitted_q
+from sb3_ndqn.logged.tables import provenance
 from sb3_ndqn.run import tryouts
 from tests.helpers import ndqn, weights
 
@@ -80,7 +82,10 @@ def test_the_logged_behaviour_stays_where_nothing_better_can_be_shown(monkeypatc
     original = tryouts.choosing
     monkeypatch.setattr(tryouts, "choosing", lambda *given: judged.append(given[:2]) or original(*given))
     data = read_table(offers(chance=0), **COLUMNS)
-    model = NDQN.from_data(data, seed=0).learn_offline(100)
+    model = NDQN.from_data(data, seed=1)
+    before = th.get_rng_state()
+    model.learn_offline(100)
+    assert th.equal(th.get_rng_state(), before)
     assert model.conservative == 10
     assert {Agent(model).act({"age": 40, PLAN: plan}) for plan in ("gold", "basic")} == {"none"}
 
@@ -116,6 +121,27 @@ def test_a_model_that_was_made_for_an_env_reads_numbered_actions():
     model = NDQN.from_spaces(gym.spaces.Box(0, 99, (1,)), gym.spaces.Discrete(2, start=5), seed=0)
     data = read_table(frame, **COLUMNS | {"observations": ["age"]})
     assert model.estimate_return(data).mean == pytest.approx(10, abs=0.5)
-    assert model.add_data(data).replay_buffer.actions.sum() == frame.offer.sum()
     with pytest.raises(ValueError, match=r"NDQN\.from_data"):
         model.estimate_return(read_table(frame, **COLUMNS))
+    assert model.add_data(data).replay_buffer.actions.sum() == frame.offer.sum()
+
+
+def test_a_longer_export_of_rows_that_stand_alone_leaks_nothing():
+    frame = offers().assign(age=np.arange(800))
+    earlier, later = (read_table(rows, ["age", PLAN], "offer", "profit") for rows in (frame[100:], frame))
+    run = NDQN.from_data(earlier).training_run
+    learnt, unseen = (set(part.load().features[:, 0]) for part in (run.table, run.provenance.unseen(later)))
+    assert len(unseen) > 150 and not learnt & unseen
+
+
+def test_a_model_with_too_many_episodes_to_list_uses_only_the_held_out_share(monkeypatch):
+    monkeypatch.setattr(provenance, "_MOST_KEYS_KEPT", 10)
+    unseen = quick_model(offers()).training_run.provenance.unseen(read_table(offers(first_id=400), **COLUMNS))
+    assert unseen.episodes == pytest.approx(100, abs=30)
+
+
+def test_a_model_and_its_table_can_be_copied():
+    model = quick_model(offers(8))
+    assert (
+        deepcopy(model).training_run.table.load().rewards.tolist() == model.training_run.table.load().rewards.tolist()
+    )

@@ -1,4 +1,5 @@
 import random
+import re
 from io import StringIO
 
 import duckdb
@@ -112,7 +113,11 @@ def test_a_table_as_people_save_it_gives_the_clean_result(read, text):
         (CLEAN.replace("none", "mail"), {}, "Every row has the action 'mail'"),
         (CLEAN.replace("2026-01-19,5", "soon,5"), {}, "Row 5 .* 'soon' in the column 'day'"),
         (with_dates("%d/%m/%Y").replace("19/", "03/"), {}, "It may be written as .* date_format"),
-        (CLEAN.replace(".25", "").replace(".5", "").replace("1234", '"1,234"'), {}, "Row 3 .* decimals or thousands"),
+        (
+            CLEAN.replace(".25", "").replace(".5", "").replace("1234", '"1,234"'),
+            {},
+            "Row 3 .* before decimals, or between thousands",
+        ),
         (CLEAN.replace("gold", "doré"), {"saved_as": "latin-1"}, "encoding"),
         (CLEAN, {"reward": "gain"}, "no column 'gain'. Its header is .*'profit'"),
         (CLEAN.replace("plan", "SPEND"), {"observations": ["spend"]}, "2 columns named 'spend'"),
@@ -121,6 +126,10 @@ def test_a_table_as_people_save_it_gives_the_clean_result(read, text):
         (CLEAN.replace("gold", "yes").replace("basic", "no"), {"observations": ["spend"], "ended": "plan"}, "goes on"),
         (CLEAN, {"order": None}, "both episode and order"),
         (HEADER, {}, "0 rows"),
+        (CLEAN.replace(".25", "").replace(".5", "").replace("1234", "1.234"), {}, "Row 3 .* between thousands"),
+        (re.sub(r",[456],|,1.5,", ",NA,", CLEAN), {}, "Row 1 .* 'NA' in the column 'spend'"),
+        (re.sub(",(gold|basic)", r" kr,\1", CLEAN), {}, "Row 1 .* '1.5 kr' in the column 'spend'"),
+        (with_dates("%y-%m-%d"), {}, "It may be written as"),
     ],
 )
 def test_a_faulty_table_is_refused_with_its_place_and_cause(read, text, arguments, message):
@@ -163,3 +172,23 @@ def test_the_limits_on_size(read, monkeypatch):
     monkeypatch.setattr(sheet, "MAX_ROWS", 5)
     with pytest.raises(ValueError, match=r"has 6 rows .* from 1 to 5"):
         read(CLEAN)
+
+
+def test_two_apostrophes_are_no_quotes(read):
+    text = CLEAN.replace("\n", ",x\n").replace("10,x", "10,'t Hart").replace("-2,x", "-2,Jones'")
+    assert content(read(text)) == content(read(CLEAN))
+
+
+@pytest.mark.parametrize("months", [("11.2025", "12.2025", "01.2026"), ("202511", "202512", "202601")])
+def test_months_keep_their_order_across_a_new_year(read, months):
+    text = CLEAN.replace("c,2026-01-05", "c,2026-01-12")
+    expected = content(read(text))
+    for day, month in zip(("05", "12", "19"), months, strict=True):
+        text = text.replace(f"2026-01-{day}", month)
+    assert content(read(text)) == expected
+
+
+def test_a_column_of_objects_is_not_rounded():
+    rewards = pd.Series([1] * 4999 + [2.6], dtype=object)
+    frame = pd.DataFrame({"x": 0, "action": np.arange(5000) % 2, "reward": rewards})
+    assert read_table(frame, "x", "action", "reward").load().rewards.max() == 2.6

@@ -5,7 +5,11 @@ from sb3_ndqn.logged.tables.sheet import Sheet
 from sb3_ndqn.spaces.checks import LARGEST
 
 MAX_CATEGORIES = 1000
-_LIKE_A_NUMBER = r"[^\pL\d]*\d[^\pL]*([eE][-+]?\d+)?( ?\pL{3})?"  # also with a sign of its unit, or as a date
+_LIKE_A_NUMBER = (
+    r"([A-Z]{3} |[^\pL\d]*)\d[^\pL]*([eE][-+]?\d+)?( \pL{1,3})?"  # also with a sign of its unit, or as a date
+)
+_FOR_NOTHING = "('na', 'n/a', '#n/a', 'null', 'none', '-', '?')"
+_MONTH = r"(0?[1-9]|1[0-2])\.(19|20)\d\d"  # as in 12.2025, which also reads as a number
 _EITHER_WAY = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # such as 1,234
 _WITH_COMMA = r"[-+]?(\d*|[1-9]\d{0,2}([. \x{a0}\x{202f}]\d{3})+)(,\d*)?([eE][-+]?\d+)?"
 _WITH_POINT = r"[-+]?(\d*|[1-9]\d{0,2}([, \x{a0}\x{202f}]\d{3})+)(\.\d*)?([eE][-+]?\d+)?"
@@ -15,7 +19,8 @@ _DAYS = [
     for mark in "/.-"
     for year in ("%y", "%Y")
 ]
-_DAYS += ["%d %b %Y", "%d %B %Y", "%d-%b-%y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%Y-%m", "%b %Y", "%B %Y"]
+_DAYS += ["%d %b %Y", "%d %B %Y", "%d-%b-%y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%y-%m-%d"]
+_DAYS += ["%Y-%m", "%m.%Y", "%m/%Y", "%b %Y", "%B %Y"]
 _DATE_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
 _TRUE, _FALSE = "('1', '1.0', 'true', 't', 'yes', 'y')", "('0', '0.0', 'false', 'f', 'no', 'n')"
 
@@ -31,7 +36,8 @@ def holds_numbers(sheet: Sheet, name: str) -> bool:
     """Go by most cells, so that a stray word among numbers is a fault, and does not turn them all into categories."""
     cell = sheet.cells[name]
     is_like = f"CASE WHEN try_cast({cell} AS DOUBLE) IS NULL THEN regexp_full_match({cell}, ?) ELSE true END"
-    return bool(sheet.one(f"SELECT avg(({is_like})::INT) >= 0.5 FROM cells", _LIKE_A_NUMBER)[0])
+    query = f"SELECT avg(({is_like})::INT) >= 0.5 FROM cells WHERE lower({cell}) NOT IN {_FOR_NOTHING}"
+    return bool(sheet.one(query, _LIKE_A_NUMBER)[0])
 
 
 def decimal_mark(sheet: Sheet, names: list[str]) -> str:
@@ -48,8 +54,9 @@ def decimal_mark(sheet: Sheet, names: list[str]) -> str:
     if shows(",", _WITH_COMMA):
         return ","
     for name, cell in zip(names, cells, strict=True):
-        cause = 'Its comma may mark decimals or thousands. Say which, with decimal "," or ".".'
-        sheet.refuse_where(f"contains({cell}, ',') AND regexp_full_match({cell}, ?)", name, cause, _EITHER_WAY)
+        cause = "That mark may come before decimals, or between thousands. Say which is for decimals, with decimal."
+        is_open = f"regexp_full_match({cell}, ?) AND (contains({cell}, ',') OR {sheet.was_text})"
+        sheet.refuse_where(is_open, name, cause, _EITHER_WAY)
     return "."
 
 
@@ -106,7 +113,8 @@ def time(sheet: Sheet, name: str, decimal: str, date_format: str | None) -> str:
     """Read numbers or dates as numbers in the same order."""
     cell = sheet.cells[name]
     (first,) = sheet.one(f"SELECT {cell} FROM cells LIMIT 1")
-    if date_format is None:
+    is_by_month = not sheet.all(f"SELECT 1 FROM cells WHERE NOT regexp_full_match({cell}, ?) LIMIT 1", _MONTH)
+    if date_format is None and not is_by_month:
         as_iso = rf"CASE WHEN regexp_matches({cell}, '^\d{{4}}\D') THEN epoch(try_cast({cell} AS TIMESTAMPTZ)) END"
         for value in (_as_number(cell, decimal), as_iso):
             if sheet.one(f"SELECT {value} IS NOT NULL FROM cells LIMIT 1")[0]:

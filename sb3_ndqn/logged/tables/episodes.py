@@ -21,7 +21,7 @@ class Fields(NamedTuple):
     action: str
     reward: str
     propensity: str
-    episode: str | None  # without it, each row is an episode
+    episode: str
     time: str
     ended: str
 
@@ -58,11 +58,8 @@ def in_order(sheet: Sheet, fields: Fields, order: str | None, ended: str | bool 
 def _sort(sheet: Sheet, fields: Fields, features: list[str]) -> None:
     """Make the table `ordered`. An episode is known by two parts of its id's hash, which no two ids share."""
     parts = [f"({value})::FLOAT AS {name}" for value, name in zip(fields.features, features, strict=True)]
-    parts += [f"{value} AS {name}" for name, value in fields._asdict().items() if value and name != "features"]
+    parts += [f"{value} AS {name}" for name, value in fields._asdict().items() if name != "features"]
     rows = f"SELECT row, {', '.join(parts)} FROM cells"
-    if fields.episode is None:
-        content = ", ".join([*features, "action", "reward", "propensity"])
-        rows = f"SELECT *, (row_number() OVER (ORDER BY {content}))::VARCHAR AS episode FROM ({rows})"
     hashes = f"(md5_number_upper(episode) % {KEYS})::BIGINT AS key, md5_number_lower(episode) AS tie"
     sheet.all(f"CREATE TABLE ordered AS SELECT * EXCLUDE episode, {hashes} FROM ({rows}) ORDER BY key, tie, time")
 
@@ -80,9 +77,9 @@ def _refuse_repeats(sheet: Sheet, order: str) -> None:
 def _is_cut(sheet: Sheet, ended: str | bool | None) -> str:
     if ended is not None:
         return "ended_at IS NULL" if isinstance(ended, str) else str(not ended)
-    began_together, usual_gap = sheet.one(
-        "SELECT min(first) = max(first), median((last - first) / nullif(length - 1, 0)) FROM episodes"
-    )
+    (began_together,) = sheet.one("SELECT min(first) = max(first) FROM episodes")
+    gaps = "SELECT time - lag(time) OVER (PARTITION BY key ORDER BY time) AS gap FROM (FROM ordered LIMIT 100000)"
+    (usual_gap,) = sheet.one(f"SELECT median(gap) FROM ({gaps})")
     if began_together or usual_gap is None:
         return "false"
     return f"last + {0.75 * usual_gap} > (SELECT max(last) FROM episodes)"  # its next row was not due yet

@@ -45,16 +45,22 @@ def _read_columns(
     action_code, action_names = cells.code(sheet, action, MAX_ACTIONS, cells.number_if_all_are(sheet, action, decimal))
     if len(action_names) < 2:
         raise ValueError(f"Every row has the action {action_names[0]!r}, so the table cannot show what others earn.")
-    fields = Fields(
-        features,
-        action_code,
-        cells.number(sheet, reward, decimal),
-        "'NaN'::FLOAT" if propensity is None else _chance(sheet, propensity, decimal),
-        None if episode is None else cells.label(sheet, episode),
-        "0" if order is None else cells.time(sheet, order, decimal, date_format),
-        cells.flag(sheet, ended) if isinstance(ended, str) else "false",
-    )
+    earned = cells.number(sheet, reward, decimal)
+    chance = "'NaN'::FLOAT" if propensity is None else _chance(sheet, propensity, decimal)
+    if episode is None:
+        content = [*features[: len(numbers)], earned, *(cells.label(sheet, name) for name in (*categories, action))]
+        identity, time = _own_identity(content, chance), "0"
+    else:
+        identity, time = cells.label(sheet, episode), cells.time(sheet, order, decimal, date_format)
+    has_ended = cells.flag(sheet, ended) if isinstance(ended, str) else "false"
+    fields = Fields(features, action_code, earned, chance, identity, time, has_ended)
     return Coding(numbers, categories, action_names), fields
+
+
+def _own_identity(content: list[str], chance: str) -> str:
+    """Know a row that stands alone by its content, so that it has the same id in a later, longer export."""
+    text = f"concat_ws('|', {', '.join(content)})"
+    return f"concat({text}, '|', row_number() OVER (PARTITION BY {text} ORDER BY {chance}))"
 
 
 def _chance(sheet: Sheet, name: str, decimal: str) -> str:

@@ -10,7 +10,7 @@ from sb3_ndqn.aliases import Settings, StateDict
 from sb3_ndqn.logged.tables.coding import Coding
 from sb3_ndqn.logged.tables.table import KEYS, Table
 
-_KEYS_KEPT = 256  # for each table. Another that shares 2% of its episodes has one of them, but for 1 time in 180.
+_MOST_KEYS_KEPT = 20_000
 
 
 @dataclass
@@ -19,7 +19,8 @@ class Provenance:
 
     coding: Coding
     arguments: Settings  # those of `read_table` that name the columns
-    learnt: list[list] = field(default_factory=list)  # for each table: the share of keys that it reached, and some
+    reached: float = 0.0  # the share of all keys below which it may have learnt from an episode
+    keys: list[int] | None = field(default_factory=list)  # of those that it has learnt from, unless they are too many
     chosen: Settings | None = None  # by the tryouts of "auto"
 
     @classmethod
@@ -38,18 +39,18 @@ class Provenance:
         return cls(Coding(table.coding.numbers, {}, list(numbered)), table.arguments)
 
     def note_learning(self, table: Table) -> None:
-        entry = [float(table.keys[-1] + 1) / KEYS, table.keys[:_KEYS_KEPT].tolist()]
-        if entry not in self.learnt:
-            self.learnt.append(entry)
+        self.reached = max(self.reached, float(table.keys[-1] + 1) / KEYS)
+        is_listed = self.keys is not None and len(self.keys) + table.episodes <= _MOST_KEYS_KEPT
+        self.keys = sorted({*(self.keys or ()), *table.keys.tolist()}) if is_listed else None
 
     def unseen(self, table: Table) -> Table:
-        """Return the table's episodes that the model has not learnt from."""
-        reached = [share for share, keys in self.learnt if np.isin(table.keys, keys).any()]
-        return table.share(max(reached, default=0), 1)
+        """Return episodes that the model has not learnt from: all, if the table is known to be wholly new."""
+        is_new = self.keys is not None and not np.isin(table.keys, self.keys).any()
+        return table if is_new else table.share(self.reached, 1)
 
     def state_dict(self) -> StateDict:
         return vars(self) | {"coding": self.coding._asdict()}
 
     @classmethod
     def from_state_dict(cls, state: StateDict) -> Self:
-        return cls(**state | {"coding": Coding(**state["coding"])})
+        return cls(Coding(**state["coding"]), **{key: value for key, value in state.items() if key != "coding"})

@@ -19,13 +19,14 @@ _MEMORY = 256  # megabytes, beyond which DuckDB works on disk
 _MEMORY_PER_COLUMN = 4
 _ROWS_ABOVE_HEADER = 50
 _BLANKS = "' ' || chr(9) || chr(160)"
+# Left to guess the quotes, DuckDB may take two apostrophes for a pair, and all lines between them for one cell.
 _CSV = (
     "read_csv($path, encoding=$encoding, header=false, all_varchar=true, comment='', hive_partitioning=false, "
-    "buffer_size=8388608, store_rejects={})"
+    """quote='"', escape='"', buffer_size=8388608, store_rejects={})"""
 )
 _FAULTY_LINES = {
     "MISSING COLUMNS": "has fewer cells than the header. Complete it, or delete it if it is a note or a total.",
-    "TOO MANY COLUMNS": "has more cells than the header. Put quotes around any cell that holds the separator.",
+    "TOO MANY COLUMNS": "has more cells than those above. Quote cells that hold the separator, and delete any title.",
     "INVALID ENCODING": 'is not in that encoding. Save the file as UTF-8, or give encoding "latin-1" or "utf-16".',
 }
 
@@ -41,6 +42,7 @@ class Sheet:
         self.connection = connection
         self.cells = {name: f"c{place}" for place, name in enumerate(wanted)}  # each name's column in queries
         self.known_categories: list[str] = []  # the columns whose type says so
+        self.was_text = False  # whether its numbers were written by someone, and did not have a type
         self.landmarks: list[str] = []  # the columns by which a user finds a row
 
     def all(self, query: str, *parameters: object) -> list[Any]:
@@ -62,7 +64,9 @@ class Sheet:
         frame = frame.reset_index(drop=not set(frame.index.names) - {None, *frame.columns})
         frame = frame.iloc[:, self._places_in(list(frame.columns))].set_axis(list(self.cells.values()), axis=1)
         self.known_categories = [name for name, cell in self.cells.items() if frame[cell].dtype == "category"]
-        self.connection.register("frame", frame)
+        # DuckDB would take the type of a column of objects from a sample, and round the rest to fit.
+        as_text = {cell: "string" for cell in frame if frame[cell].dtype.kind == "O"}
+        self.connection.register("frame", frame.astype(as_text))
         self._load("frame", range(len(self.cells)))
 
     def load_parquet(self, path: str) -> None:
@@ -71,6 +75,7 @@ class Sheet:
         self._load(reader, self._places_in(header), path=path)
 
     def load_csv(self, path: str, encoding: str) -> None:
+        self.was_text = True
         try:
             self._load_below_header(_CSV.format(False), path=path, encoding=encoding)
         except (duckdb.Error, MissingColumnError):

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import IO, NamedTuple, Self
+from io import BytesIO
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -76,6 +77,11 @@ class Table:
         cut = f"{np.count_nonzero(self.are_cut):,} of them cut off"
         return f"{len(self):,} rows in {self.episodes:,} episodes, {cut}, with the actions {self.action_names}"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the rows themselves, as an open file cannot be."""
+        fields = vars(self) | {"file": self._bytes(), "bounds": self.bounds - self.bounds[0]}
+        return _unpickled, (fields,)
+
     def share(self, start: float, stop: float) -> Self:
         """Return the episodes between two shares of all keys. An id falls into the same share in every table."""
         return self._between(*self.keys.searchsorted([start * KEYS, stop * KEYS]))
@@ -86,8 +92,7 @@ class Table:
 
     def load(self) -> Episodes:
         kind = row_type(len(self.coding.columns))
-        self.file.seek(int(self.bounds[0]) * kind.itemsize)
-        rows = np.frombuffer(self.file.read(len(self) * kind.itemsize), kind)
+        rows = np.frombuffer(self._bytes(), kind)
         return Episodes._make([*(rows[name].copy() for name in kind.names or ()), np.diff(self.bounds), self.are_cut])
 
     def blocks(self) -> Iterator[Episodes]:
@@ -98,12 +103,21 @@ class Table:
             yield self._between(start, stop).load()
             start = stop
 
+    def _bytes(self) -> bytes:
+        row_size = row_type(len(self.coding.columns)).itemsize
+        self.file.seek(int(self.bounds[0]) * row_size)
+        return self.file.read(len(self) * row_size)
+
     def _reach(self, start: int, rows: int) -> int:
         return min(int(self.bounds.searchsorted(self.bounds[start] + rows)), self.episodes)
 
     def _between(self, start: int, stop: int) -> Self:
         own = slice(start, stop)
         return replace(self, keys=self.keys[own], bounds=self.bounds[start : stop + 1], are_cut=self.are_cut[own])
+
+
+def _unpickled(fields: dict[str, Any]) -> Table:
+    return Table(**{**fields, "file": BytesIO(fields["file"])})
 
 
 @dataclass(frozen=True)
