@@ -6,6 +6,7 @@ from torch import nn
 
 _UPDATES, _BATCH, _WIDTH, _RATE = 500, 256, 64, 0.01
 _HASTE = 10  # lets the share of an action that is never random fall to nothing within those updates
+_LARGEST_ERROR = 0.15  # of a share of the rows
 _RAREST = 0.01  # of the chance that an action would have under uniform choices
 
 
@@ -22,12 +23,23 @@ class _Behaviour(nn.Module):
         return shares[0] * self.rule(inputs).softmax(dim=1) + shares[1:] + 1e-12
 
 
-def covered_actions(inputs: np.ndarray, actions: np.ndarray, action_count: int) -> np.ndarray:
-    """Return for each row and action whether the log tried that action in rows like it. [N, inputs], [N] -> [N, A]."""
-    was_tried = np.bincount(actions, minlength=action_count) > 0
-    return was_tried & (
-        _chances(th.from_numpy(inputs), th.from_numpy(actions).long(), action_count) >= _RAREST / action_count
-    )
+def covered_actions(inputs: np.ndarray, actions: np.ndarray, propensities: np.ndarray, action_count: int) -> np.ndarray:
+    """Return for each row and action whether the log tried that action in rows like it, as [rows, actions]."""
+    was_taken = actions[:, None] == np.arange(action_count)
+    chances = _chances(th.from_numpy(inputs), th.from_numpy(actions).long(), action_count)
+    is_likely = was_taken.any(axis=0) & (chances >= _RAREST / action_count)
+    had_a_chance = ~(propensities >= 1)[:, None]
+    return was_taken | (had_a_chance & (is_likely | possible_everywhere(was_taken, propensities)))
+
+
+def possible_everywhere(was_taken: np.ndarray, propensities: np.ndarray) -> np.ndarray:
+    """Tell for each action whether the propensities show that it had a chance in every row. NaNs show nothing.
+
+    The mean of 1 / propensity where it was taken, and of 0 elsewhere, is the share of rows in which it had a chance.
+    """
+    weights = was_taken / propensities[:, None]
+    error = weights.std(axis=0) / np.sqrt(len(weights))
+    return (weights.mean(axis=0) + 2 * error >= 1) & (error < _LARGEST_ERROR)
 
 
 @th.enable_grad()

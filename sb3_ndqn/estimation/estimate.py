@@ -58,7 +58,7 @@ class Estimator:
     @cached_property
     def covered(self) -> np.ndarray:
         """Whether the log tried each action in rows like each of its rows."""
-        return covered_actions(self._inputs, self.episodes.actions, self._action_count)
+        return covered_actions(self._inputs, self.episodes.actions, self.episodes.propensities, self._action_count)
 
     def are_covered(self, choices: np.ndarray) -> np.ndarray:
         return (choices >= 0) & self.covered[np.arange(len(choices)), choices]

@@ -1,6 +1,10 @@
 """From tables of past decisions to policies: what those truly earn, and how near the estimate comes."""
 
+import json
+import os
 import statistics
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, redirect_stdout
@@ -8,6 +12,8 @@ from functools import partial
 from io import StringIO
 from itertools import product
 from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,7 +29,9 @@ from benchmarks.options import jobs_option, length_option, scaled, seeds_option
 from benchmarks.problems.logs import LOGS, Log
 from benchmarks.tables import Row, print_table
 from sb3_ndqn import NDQN, read_table
+from sb3_ndqn.estimation.inputs import inputs_of, standardised
 from sb3_ndqn.logged.tables.table import Table
+from sb3_ndqn.run.from_table import choosing, unseen_part
 
 UPDATES = 10_000
 GAMES = 1500
@@ -51,7 +59,21 @@ def true_returns(model: NDQN, log: Log, data: Table, games: int) -> list[float]:
         return evaluate_policy(player, env, games, return_episode_rewards=True)[0]  # type: ignore[return-value]
 
 
-def run_log(name: str, seed: int, length: float) -> Row:
+def peers_estimate(model: NDQN, data: Table, updates: int, folder: str) -> Row:
+    """d3rlpy gets the same episodes and scaled inputs, with the step, and rewards in units of a return's spread."""
+    unseen = unseen_part(model.training_run, data)
+    episodes = unseen.load()
+    inputs = np.column_stack([inputs_of(episodes.features, data.coding), standardised(episodes.steps[:, None])])
+    log: Any = {key: getattr(episodes, key) for key in ("actions", "rewards", "are_last", "first_rows")}
+    log |= {"unit": np.add.reduceat(episodes.rewards, episodes.first_rows).std() or 1}
+    with TemporaryDirectory() as scratch:
+        np.savez(f"{scratch}/log", inputs=inputs, choices=choosing(model, unseen, episodes.features).choices, **log)
+        command = [sys.executable, "-P", str(Path(__file__).with_name("d3rlpy_fqe_peer.py")), "log.npz", str(updates)]
+        variables = os.environ | {"PYTHONPATH": folder, "OMP_NUM_THREADS": "1"}
+        return json.loads(subprocess.check_output(command, cwd=scratch, env=variables, text=True).splitlines()[-1])
+
+
+def run_log(name: str, seed: int, length: float, d3rlpy: str | None) -> Row:
     log = LOGS[name]
     data = written_by(log, seed, scaled(log.episodes, length))
     with redirect_stdout(StringIO()):
@@ -62,11 +84,13 @@ def run_log(name: str, seed: int, length: float) -> Row:
     row: Row = {"CPU seconds": round(learnt - start, 1), "estimate's seconds": round(time.process_time() - learnt, 1)}
     row |= {"conservative": model.conservative, "n_steps": model.n_steps}
     row |= {"truth": statistics.fmean(true_returns(model, log, data, scaled(GAMES, length)))}
+    row |= peers_estimate(model, data, scaled(UPDATES, length), d3rlpy) if d3rlpy else {}
     return row | estimate._asdict() | {"logged": float(data.load().rewards.sum() / data.episodes)}
 
 
-def kept_run(case: tuple[str, int], length: float) -> Row:
-    return kept(run_log, name=case[0], seed=case[1], length=length)
+def kept_run(case: tuple[int, str], length: float, d3rlpy: str | None, first_seed: int) -> Row:
+    seed, name = case
+    return kept(run_log, name=name, seed=seed, length=length, d3rlpy=d3rlpy if seed == first_seed else None)
 
 
 def summary(name: str, runs: list[Row]) -> Row:
@@ -87,12 +111,22 @@ def _prepare_quietly() -> None:
 
 @click.command()
 @click.option("--log", "names", type=click.Choice(list(LOGS)), multiple=True, default=list(LOGS))
+@click.option(
+    "--d3rlpy",
+    type=click.Path(exists=True, resolve_path=True),
+    help="Its folder, as for `offline`. It then estimates the first seed's models too.",
+)
 @seeds_option(*range(301, 311))
 @length_option
 @jobs_option
-def decisions(names: list[str], seeds: list[int], length: float, jobs: int) -> None:
+def decisions(names: list[str], d3rlpy: str | None, seeds: list[int], length: float, jobs: int) -> None:
     """What "auto" learns from tables of past decisions, and how honest its estimates are."""
     with ProcessPoolExecutor(jobs, get_context("spawn"), _prepare_quietly) as pool:
-        runs = list(pool.map(partial(kept_run, length=length), ((name, seed) for seed, name in product(seeds, names))))
+        run = partial(kept_run, length=length, d3rlpy=d3rlpy, first_seed=seeds[0])
+        runs = list(pool.map(run, product(seeds, names)))
     rows = [summary(name, [run for run in runs if run["name"] == name]) for name in names]
     print_table([*rows, summary("all", runs) | dict.fromkeys(("logged", "earned", "least"))])
+    if d3rlpy:
+        print_table(
+            runs[: len(names)], "name", "truth", "mean", "d3rlpy's mean", "estimate's seconds", "d3rlpy's seconds"
+        )

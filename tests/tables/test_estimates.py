@@ -4,6 +4,7 @@ import pytest
 
 from sb3_ndqn import read_table
 from sb3_ndqn.estimation import fitted_q
+from sb3_ndqn.estimation.coverage import possible_everywhere
 from sb3_ndqn.estimation.estimate import Estimate, Estimator, doubly_robust_terms, logged_return
 from sb3_ndqn.logged.tables.table import Episodes
 from sb3_ndqn.run.tryouts import best_of
@@ -96,3 +97,10 @@ def test_a_payoff_in_the_last_row_counts_though_no_feature_shows_the_step():
         pd.DataFrame(columns | {"reward": 10 * (steps == 3)}), ["noise"], "action", "reward", "id", "step"
     )
     assert always(Estimator(table.load(), table.coding), 1).mean == pytest.approx(10, abs=0.5)
+
+
+def test_propensities_show_which_actions_always_had_a_chance():
+    """Each row tosses a coin: between 0 and 1 in the first half, and between 0 and 2 in the second."""
+    was_taken = np.array([0, 1] * 100 + [0, 2] * 100)[:, None] == np.arange(3)
+    assert possible_everywhere(was_taken, np.full(400, 0.5)).tolist() == [True, False, False]
+    assert not possible_everywhere(was_taken, np.full(400, np.nan)).any()
