@@ -85,6 +85,7 @@ class Outlook(NamedTuple):
     has_branches: bool = False
     torso: object = None  # the kind of the model's
     findings: Findings = Findings()  # of the run so far
+    tried: Settings | None = None  # those that have won the tryouts on a table
 
     @property
     def has_two_players(self) -> bool:
@@ -164,7 +165,7 @@ def for_run(space: spaces.Space, run: Outlook, given: Given) -> Settings:
     chosen["batch_size"] = 32 if _has_pictures(space) or _reads_many_rows(space, run) else 64 if is_costly else 128
     chosen["n_steps"] = SELF_PLAY["n_steps"] if run.has_two_players else _n_steps(space, given)
     if run.is_offline:
-        chosen |= {"gamma": 0.99, "munchausen": False, "weight_decay": 0.0} | OFFLINE
+        chosen |= {"gamma": 0.99, "munchausen": False, "weight_decay": 0.0} | OFFLINE | (run.tried or {})
     else:
         total = int(np.clip(run.start + run.budget, 1, _LONGEST_PLAN))
         chosen |= _horizon(total, chosen["n_steps"], run) | {"conservative": 0.0}

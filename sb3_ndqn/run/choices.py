@@ -35,7 +35,7 @@ class Choices:
         if not self.is_auto:
             return config
         problem = Problem.of(site.observation_space, site.action_space, site.env)
-        return self.adopt(config, auto.for_problem(problem, self._given_in(config)))
+        return self.adopt(config, auto.for_problem(problem, self.given_in(config)))
 
     def for_run(self, config: Config, space: spaces.Space, outlook: auto.Outlook) -> Config:
         """Choose what depends on the budget.
@@ -44,7 +44,7 @@ class Choices:
         """
         if not self.is_auto:
             needed = auto.OFFLINE if outlook.is_offline else auto.SELF_PLAY if outlook.is_self_play else {}
-            return self._replace(config, auto.not_given(needed, self._given_in(config)))
+            return self._replace(config, auto.not_given(needed, self.given_in(config)))
         self._planned = None if outlook.is_offline else (space, outlook)
         if not outlook.is_offline and outlook.start == 0:
             self.head_start = [outlook.is_pretrained, outlook.has_data]
@@ -80,7 +80,7 @@ class Choices:
         everything = self.chosen | chosen
         if not self.is_auto:  # a named policy's offline choices end with their run
             everything = {name: value for name, value in everything.items() if name not in auto.OFFLINE}
-        return self._replace(config, auto.not_given(everything, self._given_in(config).keys() - FIXED_OPTIONS))
+        return self._replace(config, auto.not_given(everything, self.given_in(config).keys() - FIXED_OPTIONS))
 
     def leave_to_user(self, config: Config, names: Collection[str]) -> Config:
         """Note that the user has set these options, and take back any choice that would hide them."""
@@ -106,7 +106,7 @@ class Choices:
         is_pretrained, has_data = self.head_start
         torso = config.torso and config.torso["kind"]
         outlook = outlook._replace(is_pretrained=is_pretrained, has_data=has_data, torso=torso)
-        return auto.for_run(space, outlook, self._given_in(config))
+        return auto.for_run(space, outlook, self.given_in(config))
 
     def _replace(self, config: Config, chosen: Settings) -> Config:
         undone = {name: DEFAULTS[name] for name in self.chosen.keys() - chosen.keys() - self.given}
@@ -114,7 +114,7 @@ class Choices:
         self.chosen = chosen
         return config
 
-    def _given_in(self, config: Config) -> Settings:
+    def given_in(self, config: Config) -> Settings:
         """Return the user's own settings: those passed or assigned, and any that differ from what was left there."""
         left = DEFAULT.changed(**self.chosen)
         self.given |= {name for name in OPTIONS.keys() - self.given if getattr(config, name) != getattr(left, name)}

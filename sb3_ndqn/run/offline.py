@@ -41,9 +41,7 @@ def learn(
     is_interlude = run.progress.steps < run.progress.online.end or (run.own_loop is not None and run.own_loop.has_begun)
     kept = run.choices.chosen if is_interlude else {}
     with undisturbed(run):
-        choose_for(model, updates, is_offline=True)
-        if tried := tryouts.settings_for(model, updates, bar):
-            configure(model, run.choices.adopt(run.config, tried))
+        choose_for(model, updates, is_offline=True, tried=tryouts.settings_for(model, updates, bar))
         with _offline_call(run, updates, log()):
             run.until_learn_ends.callback(lambda: configure(model, run.choices.adopt(run.config, kept)))
             _warn_if_never_synced(run)

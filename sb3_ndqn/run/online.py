@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.config.values import StepBudget, check
 from sb3_ndqn.envs.adapters.playing import in_training, prepare_to_play
 from sb3_ndqn.envs.games.amendments import passes_turns
@@ -50,12 +51,18 @@ def set_up(
     return total, ready
 
 
-def choose_for(model: Model, budget: float, start: int = 0, is_offline: bool = False) -> None:
-    """Settle the options that depend on the budget of a run that begins at step `start`."""
+def choose_for(
+    model: Model, budget: float, start: int = 0, is_offline: bool = False, tried: Settings | None = None
+) -> None:
+    """Settle the options that depend on the budget of a run that begins at step `start`.
+
+    :param tried: The settings that have won the tryouts on a table
+    """
     run = model.training_run
     is_self_play = bool(self_play_envs(run.env))
     outlook = auto.Outlook(budget, run.n_envs, start, is_offline, is_self_play, run.progress.updates > 0, run.has_data)
     outlook = outlook._replace(plays_both_seats=passes_turns(run.env), has_branches=bool(run.actions.index_shape))
+    outlook = outlook._replace(tried=tried)
     if start > 0:
         outlook = outlook._replace(findings=run.gauge.findings)
     configure(model, run.choices.for_run(run.config, run.policy.observation_space, outlook))

@@ -25,7 +25,7 @@ def settings_for(model: Any, updates: int, bar: bool) -> Settings:
     if run.provenance is None or not run.choices.is_auto:
         return {}
     if run.provenance.chosen is None and run.table is not None and updates:
-        given = {name: getattr(run.config, name) for name in run.choices.given}
+        given = run.choices.given_in(run.config)
         run.provenance.chosen = _hold(model, run.table, given, min(updates, _MOST_UPDATES), bar)
     return run.provenance.chosen or {}
 
@@ -36,8 +36,8 @@ def candidates_for(table: Table) -> list[Settings]:
     gamma = round(1 - 1 / min(max(length, _SHORTEST_HORIZON), _LONGEST_HORIZON), 3)
     rows = [
         (10.0, 1, gamma, 0.0),
-        (0.0, 3, gamma, 0.0),
-        (0.1, 3, gamma, 0.0),
+        (0.02, 3, gamma, 0.0),
+        (0.07, 3, gamma, 0.0),
         (0.0, 1, 1 - 1 / _LONGEST_HORIZON, 0.0),
         (0.3, 1, gamma, 0.3),
     ]
@@ -79,5 +79,5 @@ def _hold(model: Any, table: Table, given: Settings, updates: int, bar: bool) ->
     best = best_of(estimates)
     fallback = "that" if "conservative" in given else "the logged behaviour"
     why = "it can be shown to earn most" if best else f"nothing can be shown to earn more than {fallback}"
-    print(f"auto chose {candidates[best]} of {len(candidates)} settings, as {why}.")
+    print(f"auto tried {len(candidates)} settings and takes {candidates[best]}, as {why}.")
     return candidates[best]
