@@ -14,6 +14,7 @@ from sb3_ndqn.spaces.images import shrink, shrunk_space
 from sb3_ndqn.spaces.observations import Observation, by_key, from_keys, is_row_of_floats
 
 MIN_COMPRESSED_BYTES = 512  # below this, zstd's cost per frame outweighs the saving
+MIN_COMPRESSED_BOARD_BYTES = 1024  # of flags. Unpacking a smaller one takes several times as long as learning from it.
 MIN_COMPRESSED_TABLE_BYTES = 4096  # a larger one may be a grey picture, and would take over 8 GB for a million steps
 MAX_OBSERVATION_BYTES = 2**24  # keeps the offsets in a block within 32 bits
 _MAX_DECOMPRESSED_BYTES = 2 * 10**9
@@ -115,4 +116,6 @@ def _is_like_a_picture(space: Any) -> bool:
     """A small table of floats does not count, as it hardly shrinks."""
     is_table = len(space.shape) == 2 and space.dtype.kind == "f"
     smallest = MIN_COMPRESSED_TABLE_BYTES if is_table else MIN_COMPRESSED_BYTES
+    if space.dtype.kind != "f" and np.max(getattr(space, "high", 1)) == 1:
+        smallest = MIN_COMPRESSED_BOARD_BYTES
     return len(space.shape) >= 2 and bytes_of(space) >= smallest
