@@ -28,6 +28,7 @@ APPLIED = {
     "exploration_initial_eps": 0,
     "exploration_final_eps": 0.9,
     "max_grad_norm": 1e-9,
+    "weight_decay": 10,
     "double": False,
     "loss": "mse",
     "extra_loss": lambda batch, q_values: q_values.square().mean(1),

@@ -164,7 +164,7 @@ def snapshot(content: StateDict) -> StateDict:
         "replay": replay(saved_replay, assume_legal=True) if isinstance(saved_replay, dict) else saved_replay,
         "env": env,
         "crew": {"env_calls": []},
-        "gauge": {"findings": [], "next_look": 0},
+        "gauge": {"findings": [None, None, None], "next_look": 0},
         "random": {key: state for key, state in training["random"].items() if key not in ("exploration", "updates")},
         **_part_states(training),
         "head_start": None,

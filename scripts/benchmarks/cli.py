@@ -18,8 +18,9 @@ from benchmarks.predict import predict
 from benchmarks.recurrent import recurrent
 from benchmarks.replay import replay
 from benchmarks.self_play import self_play
+from benchmarks.table_size import table_size
 
-SPEED = [compare, equal_work, predict, compiling, replay, actors]
+SPEED = [compare, equal_work, predict, compiling, replay, table_size, actors]
 LEARNING = [pong, atari, classic, auto, gauntlet, recurrent, offline, decisions, self_play, exploration]
 
 
