@@ -48,9 +48,8 @@ table_options = stacked(
 
 
 def _read(path: Path, given: Settings, earlier: Settings) -> Any:
-    arguments: Settings = earlier | {
-        name: None if value == "" else value for name, value in given.items() if value is not None
-    }
+    arguments: Settings = earlier | {name: value for name, value in given.items() if value is not None}
+    arguments |= {name: None for name, value in given.items() if value == ""}
     if missing := [name for name in _NEEDED if not arguments.get(name)]:
         raise click.UsageError(f"Name the table's columns with --{' and --'.join(missing)}.")
     data = read_table(path, **arguments)
