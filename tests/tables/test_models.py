@@ -8,8 +8,10 @@ import pandas as pd
 import pytest
 import torch as th
 from click.testing import CliRunner
+from stable_baselines3.common.callbacks import ConvertCallback
 
 from sb3_ndqn import NDQN, Agent, read_table
+from sb3_ndqn.callbacks import SnapshotCallback
 from sb3_ndqn.cli import main
 from sb3_ndqn.estimation import coverage, fitted_q
 from sb3_ndqn.logged.tables import provenance
@@ -145,3 +147,16 @@ def test_a_model_and_its_table_can_be_copied():
     assert (
         deepcopy(model).training_run.table.load().rewards.tolist() == model.training_run.table.load().rewards.tolist()
     )
+
+
+def test_an_offline_run_on_a_table_resumes_with_the_settings_that_won(tmp_path):
+    data = read_table(offers(40), **COLUMNS)
+
+    def program(*callbacks):
+        return NDQN.from_data(data, seed=0).learn_offline(20, list(callbacks))
+
+    whole = program()
+    stop = ConvertCallback(lambda names, _: names["self"].num_timesteps < 12)
+    program(SnapshotCallback(tmp_path, steps=4, resume=True, verbose=0), stop)
+    resumed = program(SnapshotCallback(tmp_path, steps=4, resume=True, verbose=0))
+    assert resumed.conservative == 10 and th.equal(weights(resumed), weights(whole))
