@@ -192,3 +192,9 @@ def test_a_column_of_objects_is_not_rounded():
     rewards = pd.Series([1] * 4999 + [2.6], dtype=object)
     frame = pd.DataFrame({"x": 0, "action": np.arange(5000) % 2, "reward": rewards})
     assert read_table(frame, "x", "action", "reward").load().rewards.max() == 2.6
+
+
+def test_ids_and_accents_are_the_same_however_they_are_stored(read):
+    plain = CLEAN.replace("\na,", "\n1001,").replace("gold", "dor\u00e9")
+    other = plain.replace("1001", '"1,001"', 2).replace("\u00e9", "e\u0301", 1)
+    assert content(read(other)) == content(read(plain))

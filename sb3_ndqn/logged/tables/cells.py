@@ -88,7 +88,15 @@ def flag(sheet: Sheet, name: str) -> str:
 def label(sheet: Sheet, name: str) -> str:
     """A whole number is the same label with decimals, which it gets from a column of floats."""
     cell = sheet.cells[name]
-    return rf"CASE WHEN suffix({cell}, '.0') THEN regexp_replace({cell}, '^(-?\d+)\.0$', '\1') ELSE {cell} END"
+    whole = rf"regexp_replace({cell}, '^(-?\d+)\.0$', '\1')"
+    return f"CASE WHEN suffix({cell}, '.0') THEN {whole} ELSE nfc_normalize({cell}) END"
+
+
+def identity(sheet: Sheet, name: str, decimal: str) -> str:
+    """An id is the same with marks between its thousands, which it gets from a spreadsheet."""
+    cell, mark = sheet.cells[name], "," if decimal == "." else "."
+    is_grouped = rf"regexp_full_match({cell}, '[1-9]\d{{0,2}}([{mark} \x{{a0}}\x{{202f}}]\d{{3}})+')"
+    return rf"CASE WHEN {is_grouped} THEN regexp_replace({cell}, '\D', '', 'g') ELSE {label(sheet, name)} END"
 
 
 def code(sheet: Sheet, name: str, most: int, value: str | None = None) -> tuple[str, list[Name]]:

@@ -51,7 +51,7 @@ def _read_columns(
         content = [*features[: len(numbers)], earned, *(cells.label(sheet, name) for name in (*categories, action))]
         identity, time = _own_identity(content, chance), "0"
     else:
-        identity, time = cells.label(sheet, episode), cells.time(sheet, order, decimal, date_format)
+        identity, time = cells.identity(sheet, episode, decimal), cells.time(sheet, order, decimal, date_format)
     has_ended = cells.flag(sheet, ended) if isinstance(ended, str) else "false"
     fields = Fields(features, action_code, earned, chance, identity, time, has_ended)
     return Coding(numbers, categories, action_names), fields
