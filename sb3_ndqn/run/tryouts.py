@@ -1,5 +1,6 @@
 """How "auto" chooses its penalty and its returns for a table: by training a few small runs, and estimating each."""
 
+import math
 from contextlib import redirect_stdout
 from io import StringIO
 from typing import Any
@@ -50,6 +51,8 @@ def best_of(estimates: list[Estimate]) -> int:
     """Return the place of the best. A later one must lead by half its margin, and have the higher lower bound."""
     first = estimates[0]
     best, mean, low = (0, first.logged, first.logged) if first.mean is None else (0, first.mean, first.low)
+    if mean < first.logged:  # the log gained by its rarer actions, so to copy its usual one is no safe choice
+        low = -math.inf
     for place, each in enumerate(estimates[1:], 1):
         if each.mean is not None and (each.low + each.mean) / 2 > mean and each.low > low:  # type: ignore[operator]
             best, mean, low = place, each.mean, each.low

@@ -116,7 +116,7 @@ def _prepare_quietly() -> None:
     type=click.Path(exists=True, resolve_path=True),
     help="Its folder, as for `offline`. It then estimates the first seed's models too.",
 )
-@seeds_option(*range(301, 311))
+@seeds_option(*range(311, 321))
 @length_option
 @jobs_option
 def decisions(names: list[str], d3rlpy: str | None, seeds: list[int], length: float, jobs: int) -> None:
