@@ -24,7 +24,7 @@ def write(path: Path, rows: int) -> None:
     numbers = ", ".join(f"round(random(), 4) AS {name}" for name in ("a", "b", "c", "reward"))
     names = "['basic', 'gold'][1 + (random() < 0.5)::INT] AS plan, ['mail', 'none'][1 + (random() < 0.5)::INT] AS offer"
     places = f"range % {customers} AS customer, DATE '2026-01-05' + 7 * (range // {customers})::INT AS day"
-    duckdb.sql(f"SELECT {places}, {numbers}, {names} FROM range({rows})").write_csv(str(path))
+    duckdb.execute(f"COPY (SELECT {places}, {numbers}, {names} FROM range({rows})) TO ?", [str(path)])
 
 
 def peak_megabytes() -> float:
