@@ -79,7 +79,7 @@ class Estimator:
         margin = float(
             stdtrit(fits - 1, (1 + _CONFIDENCE) / 2) * np.sqrt(figures.var(ddof=1) + corrections.var() / count)
         )
-        spread = np.add.reduceat(self.episodes.rewards, self.episodes.first_rows).std()
+        spread = self.episodes.returns.std()
         if not margin <= max(_WIDEST * spread, abs(mean - self.logged), abs(self.logged) / 10):
             return declined._replace(reason="the fits disagree, as the model leads where the log has seldom been.")
         return declined._replace(mean=mean, low=mean - margin, high=mean + margin)

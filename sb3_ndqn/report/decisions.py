@@ -31,7 +31,7 @@ def render(model: NDQN, data: Table, title: str) -> tuple[str, Estimate]:
     unseen = unseen_part(model.training_run, data)
     estimator = Estimator(unseen.load(), data.coding)
     episodes, names = estimator.episodes, data.action_names
-    _, choices, hints = choosing(model, unseen, episodes.features)
+    choices, hints = choosing(model, unseen, episodes.features)
     estimate = estimator.estimate(choices, hints)
     rows = pd.DataFrame({"logged": episodes.actions, "chosen": choices, "covered": estimator.are_covered(choices)})
     bands = {

@@ -19,8 +19,7 @@ AnyModel = TypeVar("AnyModel")
 class Choosing(NamedTuple):
     """What a model does in each row of a table."""
 
-    actions: np.ndarray  # indices into the model's own action names
-    choices: np.ndarray  # the same as indices into the table's, or -1 for an action that the table lacks
+    choices: np.ndarray  # indices into the table's action names, or -1 for an action that the table lacks
     hints: np.ndarray
 
 
@@ -49,7 +48,7 @@ def estimate_return(self: Any, data: Table) -> Estimate:
     """
     unseen = unseen_part(self.training_run, data)
     estimator = Estimator(unseen.load(), unseen.coding)
-    return estimator.estimate(*choosing(self, unseen, estimator.episodes.features)[1:])
+    return estimator.estimate(*choosing(self, unseen, estimator.episodes.features))
 
 
 def unseen_part(run: Run, data: Table) -> Table:
@@ -72,7 +71,7 @@ def choosing(model: Any, table: Table, features: np.ndarray) -> Choosing:
     q_values = np.concatenate([model.q_values(obs) for obs in batches])
     best = q_values.max(axis=1)
     hints = np.column_stack([best, best - q_values.mean(axis=1)])
-    return Choosing(actions, table.coding.actions_from(own)[actions], hints)
+    return Choosing(table.coding.actions_from(own)[actions], hints)
 
 
 def _require_table(data: object, method: str) -> None:

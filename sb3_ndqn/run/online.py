@@ -17,6 +17,7 @@ from sb3_ndqn.envs.vec_source import require_finite
 from sb3_ndqn.persistence.hooks import announce_run, callbacks_in
 from sb3_ndqn.run import auto
 from sb3_ndqn.run.attributes import Model, configure, read_again
+from sb3_ndqn.run.gauge import Findings
 from sb3_ndqn.run.run import Run
 
 SetUp = Callable[..., tuple[int, BaseCallback]]  # takes and returns what SB3's `_setup_learn` does
@@ -59,12 +60,19 @@ def choose_for(
     :param tried: The settings that have won the tryouts on a table
     """
     run = model.training_run
-    is_self_play = bool(self_play_envs(run.env))
-    outlook = auto.Outlook(budget, run.n_envs, start, is_offline, is_self_play, run.progress.updates > 0, run.has_data)
-    outlook = outlook._replace(plays_both_seats=passes_turns(run.env), has_branches=bool(run.actions.index_shape))
-    outlook = outlook._replace(tried=tried)
-    if start > 0:
-        outlook = outlook._replace(findings=run.gauge.findings)
+    outlook = auto.Outlook(
+        budget,
+        run.n_envs,
+        start,
+        is_offline,
+        is_self_play=bool(self_play_envs(run.env)),
+        is_pretrained=run.progress.updates > 0,
+        has_data=run.has_data,
+        plays_both_seats=passes_turns(run.env),
+        has_branches=bool(run.actions.index_shape),
+        findings=run.gauge.findings if start > 0 else Findings(),
+        tried=tried,
+    )
     configure(model, run.choices.for_run(run.config, run.policy.observation_space, outlook))
 
 

@@ -78,7 +78,7 @@ def _hold(model: Any, table: Table, given: Settings, updates: int, bar: bool) ->
             pilot = type(model).from_data(learnt, held_out=0, **options)
             pilot.training_run.provenance.chosen = {}
             pilot.learn_offline(updates)
-        estimates.append(estimator.estimate(*choosing(pilot, judging, estimator.episodes.features)[1:], _FITS))
+        estimates.append(estimator.estimate(*choosing(pilot, judging, estimator.episodes.features), _FITS))
     best = best_of(estimates)
     fallback = "that" if "conservative" in given else "the logged behaviour"
     why = "it can be shown to earn most" if best else f"nothing can be shown to earn more than {fallback}"

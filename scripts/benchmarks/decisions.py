@@ -65,7 +65,7 @@ def peers_estimate(model: NDQN, data: Table, updates: int, folder: str) -> Row:
     episodes = unseen.load()
     inputs = np.column_stack([inputs_of(episodes.features, data.coding), standardised(episodes.steps[:, None])])
     log: Any = {key: getattr(episodes, key) for key in ("actions", "rewards", "are_last", "first_rows")}
-    log |= {"unit": np.add.reduceat(episodes.rewards, episodes.first_rows).std() or 1}
+    log |= {"unit": episodes.returns.std() or 1}
     with TemporaryDirectory() as scratch:
         np.savez(f"{scratch}/log", inputs=inputs, choices=choosing(model, unseen, episodes.features).choices, **log)
         command = [sys.executable, "-P", str(Path(__file__).with_name("d3rlpy_fqe_peer.py")), "log.npz", str(updates)]

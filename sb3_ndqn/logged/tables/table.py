@@ -35,6 +35,11 @@ class Episodes(NamedTuple):
         return self.lengths.cumsum() - self.lengths
 
     @property
+    def returns(self) -> np.ndarray:
+        """The sum of each episode's rewards."""
+        return np.add.reduceat(self.rewards, self.first_rows)
+
+    @property
     def steps(self) -> np.ndarray:
         """The place of each row in its episode."""
         return np.arange(len(self.actions)) - self.first_rows.repeat(self.lengths)
