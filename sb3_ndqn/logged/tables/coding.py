@@ -71,7 +71,7 @@ class Coding(NamedTuple):
 
     def features_from(self, other: "Coding", features: np.ndarray) -> np.ndarray:
         """Convert rows of features from another table's coding, whose columns and categories may lie otherwise."""
-        if other[:2] == self[:2]:
+        if other.columns == self.columns and other.categories == self.categories:
             return features
         places = {plain_name(name): place for place, name in enumerate(other.columns)}
         columns = []
