@@ -15,12 +15,14 @@ from sb3_ndqn.config.yaml_text import parse_yaml
 from sb3_ndqn.distributed.jobs.cluster import Cluster
 from sb3_ndqn.distributed.jobs.jobs import Job
 from sb3_ndqn.distributed.jobs.runner import Runner
-from sb3_ndqn.distributed.jobs.sweep import sweep_jobs
+from sb3_ndqn.distributed.jobs.sweep import score_table, sweep_jobs
+from sb3_ndqn.distributed.jobs.variants import Variants, read_named
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from sb3_ndqn.distributed.ray_nodes import require_ray
 from sb3_ndqn.persistence.atomic import atomic_write
 
 _LISTS = ("--env", "--algo")
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -103,11 +105,14 @@ def _varied(_: click.Context, option: click.Parameter, given: tuple[str, ...]) -
 @click.option(
     "--vary", "varied", multiple=True, callback=_varied, metavar="KEY=A,B", help="Try each value, in every combination."
 )
+@click.option("--variants", "named", type=_FILE, help="Try each of the named sets of settings in this YAML file.")
 @_cluster_options
-def sweep(folder: Path, first_seed: int, seeds: int, **options: Any) -> None:
+def sweep(
+    folder: Path, first_seed: int, seeds: int, named: Path | None, varied: dict[str, list[object]], **options: Any
+) -> None:
     """Train envs x seeds x settings on Ray.
 
-    --vary, -conf and -params go to the first algorithm alone.
+    --vary, --variants, -conf and -params go to the first algorithm alone.
 
     The same command again skips finished jobs and resumes the others. A resume runs the program that the job
     recorded, so the folder must be your own.
@@ -115,17 +120,20 @@ def sweep(folder: Path, first_seed: int, seeds: int, **options: Any) -> None:
     cluster, zoo = _take_cluster_and_zoo(options)
     if cluster.address is not None and cluster.workers is not None:
         raise click.UsageError("On a cluster, a sweep runs as many jobs as fit. Leave --workers out.")
-    jobs = sweep_jobs(folder, seeds=range(first_seed, first_seed + seeds), zoo=zoo, **options)
+    variants = Variants(read_named(named) if named else {}, varied)
+    jobs = sweep_jobs(folder, seeds=range(first_seed, first_seed + seeds), variants=variants, zoo=zoo, **options)
     if all(job.result() is not None for job in jobs):
-        return click.echo(f"All {len(jobs)} jobs are done already.")
-    with _driving(folder), cluster.connected(jobs):
-        _run_all(Runner(cluster), jobs)
+        click.echo(f"All {len(jobs)} jobs are done already.")
+    else:
+        with _driving(folder), cluster.connected(jobs):
+            _run_all(Runner(cluster), jobs)
+    click.echo(score_table(folder, jobs))
 
 
 @click.command()
 @click.option("--env", required=True, metavar="ID", help="The env.")
 @click.option("--n-trials", required=True, type=click.IntRange(1, 5000), help="Trials in all, earlier ones included.")
-@click.option("--space", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A search space in YAML.")
+@click.option("--space", type=_FILE, help="A search space in YAML.")
 @click.option("--seeds", type=click.IntRange(1, 100), default=1, help="Seeds that each trial averages.")
 @click.option("--target", type=Checked(Finite), help="Minimise the time to this score, not the final score.")
 @click.option("--evaluations", type=click.IntRange(1), default=5, help="Per trial, for pruning and for --target.")

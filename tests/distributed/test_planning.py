@@ -3,16 +3,19 @@ import pytest
 
 from sb3_ndqn.distributed import ray_nodes
 from sb3_ndqn.distributed.jobs.space import Space
-from sb3_ndqn.distributed.jobs.sweep import sweep_jobs
+from sb3_ndqn.distributed.jobs.sweep import score_table, sweep_jobs
 from sb3_ndqn.distributed.jobs.task import _changes
+from sb3_ndqn.distributed.jobs.variants import Variants, read_named
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from tests.helpers import ndqn
 
 SWEEP = ("sweep", "--env", "CartPole-v1", "Acrobot-v1")
 
 
-def planned(root, *words, varied=None, algos=("ndqn",)):
-    return sweep_jobs(root, algos, ["CartPole-v1"], range(1, 3), varied or {}, ZooArguments.parse(words), 5)
+def planned(root, *words, named=None, varied=None, algos=("ndqn",)):
+    return sweep_jobs(
+        root, algos, ["CartPole-v1"], range(1, 3), Variants(named or {}, varied or {}), ZooArguments.parse(words), 5
+    )
 
 
 def test_settings_go_to_the_first_algorithm_alone(tmp_path):
@@ -24,6 +27,42 @@ def test_settings_go_to_the_first_algorithm_alone(tmp_path):
         ("dqn/CartPole-v1_1", "--eval-freq 7 -n 5000"),
     ]
     assert [job.seed for job in jobs] == [1, 1, 1, 2, 2, 2]
+
+
+def test_named_variants_combine_with_varied_values_and_stay_within_the_folder(tmp_path):
+    text = "as it is:\n../deep:\n  learning_rate: 1e-3\n  policy_kwargs: {net_arch: [8, 8]}\n"
+    (file := tmp_path / "variants.yml").write_text(text, "utf-8-sig", newline="\r\n")
+    jobs = planned(tmp_path, named=read_named(file), varied={"n_steps": [1]})
+    assert [(job.root.relative_to(tmp_path).as_posix(), " ".join(job.arguments)) for job in jobs[:2]] == [
+        ("as_it_is,n_steps=1", "-params n_steps:1 -n -1"),
+        ("deep,n_steps=1", "-params learning_rate:0.001 policy_kwargs:{'net_arch': [8, 8]} n_steps:1 -n -1"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "has no variants"),
+        ("- {gamma: 0.9}", "has no variants"),
+        ("gamma: 0.9", "indented below it"),
+        ("a: {gama: 0.9}", "Did you mean 'gamma'"),
+        ("a: {n_steps: 2}", "and so does --vary"),
+        ("a b: {}\na_b: {}", "one folder's name"),
+        ("..: {}", "cannot name a folder"),
+    ],
+)
+def test_a_bad_file_of_variants_is_refused(tmp_path, monkeypatch, text, cause):
+    monkeypatch.setattr("sb3_ndqn.cli.cluster.Cluster.connected", None)
+    (file := tmp_path / "variants.yml").write_text(text)
+    assert cause in ndqn(*SWEEP, "-f", tmp_path / "out", "--variants", file, "--vary", "n_steps=1", fails=True)
+
+
+def test_the_table_of_scores_averages_the_seeds(tmp_path):
+    jobs = planned(tmp_path, named={"short": {"gamma": 0.9}}, algos=("ndqn", "dqn"))
+    for job, score in zip(jobs, [10, 1500, 15, 2000], strict=True):
+        job.claim_folder()
+        (job.folder / "result.json").write_text(f'{{"mean": {score}}}')
+    assert score_table(tmp_path, jobs).split() == ["CartPole-v1", "short/ndqn", "12.5", "dqn", "1,750"]
 
 
 def test_a_folder_with_other_work_in_it_is_refused(tmp_path):

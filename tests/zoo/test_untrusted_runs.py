@@ -9,6 +9,7 @@ import pytest
 
 from sb3_ndqn import NDQN, resume
 from sb3_ndqn.distributed.jobs.sweep import sweep_jobs
+from sb3_ndqn.distributed.jobs.variants import Variants
 from sb3_ndqn.distributed.jobs.zoo_arguments import ZooArguments
 from tests.helpers import enjoy, ndqn
 
@@ -40,7 +41,7 @@ def test_the_help_of_a_command_that_resumes_says_whose_the_folder_must_be(comman
 
 def test_a_report_and_a_finished_sweep_run_no_code(zoo):
     run = zoo(*SHORT, "normalize:True") / f"{ENV}_1"
-    (job,) = sweep_jobs(Path("unused"), ["ndqn"], [ENV], range(1, 2), {}, ZooArguments.parse(()), 20)
+    (job,) = sweep_jobs(Path("unused"), ["ndqn"], [ENV], range(1, 2), Variants({}, {}), ZooArguments.parse(()), 20)
     job.claim_folder()
     (job.folder / "job.json").rename(run / "job.json")
     (run / "result.json").write_text(json.dumps({"mean": 9, "seconds": 1}))
