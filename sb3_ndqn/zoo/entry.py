@@ -1,7 +1,7 @@
 """An entry holds the settings of one Zoo run. This module declares its keys and checks their values."""
 
 import inspect
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, WrapValidator
 from stable_baselines3.common.atari_wrappers import AtariWrapper
@@ -34,7 +34,7 @@ class OwnKeys(BaseModel, defer_build=True):
 
     auto_settings: Flag = False
     trust: Flag = False
-    native_atari: Flag | None = False
+    native_atari: Annotated[Flag | Literal["auto"], MustBe("true, false or auto")] | None = False
     atari_workers: Whole | None = None
     episode_cap: Annotated[Cap, Group(), OR_OFF] | None = None
     stop_when_solved: Annotated[StopRule, Group(), _score_or_settings({"score": None}), OR_OFF] | None = None
@@ -78,12 +78,16 @@ def clean(given: Entry) -> Entry:
         checked({"learning_rate": options.pop("learning_rate").removeprefix("lin_")})
     # The Zoo reads some options itself, and takes no quoted number.
     entry |= {key: value for key, value in checked(options).items() if type(value) in (int, float)}
-    if entry.get("native_atari") and [wrapper for wrapper, _ in classes_in(entry, "env_wrapper")] != [AtariWrapper]:
+    if entry.get("native_atari") is True and not has_only_atari_wrapper(entry):
         raise ValueError(
             "native_atari stands in for SB3's AtariWrapper, which must be the only env_wrapper. "
             "To use other wrappers, set native_atari to false."
         )
     return entry
+
+
+def has_only_atari_wrapper(entry: Entry) -> bool:
+    return [wrapper for wrapper, _ in classes_in(entry, "env_wrapper")] == [AtariWrapper]
 
 
 def reject_unknown_keys(entry: Entry) -> None:

@@ -23,9 +23,10 @@ from sb3_ndqn.config.options import DEFAULT
 from sb3_ndqn.envs import NativeAtariVecEnv, ReportFinalMask, ResumableEnv
 from sb3_ndqn.envs.adapters.episode_cap import cap_inside
 from sb3_ndqn.envs.adapters.plain_spaces import plain
+from sb3_ndqn.envs.atari.ids import is_playable
 from sb3_ndqn.envs.recipes.recipe import Recipe, warn_of_lost_statistics
 from sb3_ndqn.envs.state.copying import FACTORY
-from sb3_ndqn.zoo.entry import Entry, OwnKeys
+from sb3_ndqn.zoo.entry import Entry, OwnKeys, has_only_atari_wrapper
 from sb3_ndqn.zoo.python_values import classes_in
 
 _PACE_OF_UPDATES = ("parallel", "batch_size", "gradient_steps", "train_freq")
@@ -36,6 +37,13 @@ def implied_env_kwargs(env_id: str, entry: Entry) -> Settings:
     wrapper = _atari_wrapper_kwargs(entry)
     env_skips = gym.spec(env_id).kwargs.get("frameskip", 1) != 1
     return {"frameskip": 1} if env_skips and wrapper is not None and wrapper.get("frame_skip") != 1 else {}
+
+
+def suits_native_atari(manager: Any, entry: Entry) -> bool:
+    """Say whether native Atari can do all that the run asks of its envs."""
+    if not has_only_atari_wrapper(entry) or entry.get("monitor_kwargs") or manager.vec_env_class is not DummyVecEnv:
+        return False
+    return all(is_playable(manager.env_name.gym_id, kwargs) for kwargs in (manager.env_kwargs, manager.eval_env_kwargs))
 
 
 def recipe_for(env_id: str, entry: Entry, env_kwargs: Settings, packages: list[str]) -> Recipe:

@@ -87,7 +87,6 @@ class NDQNManager(ExperimentManager):
     def read_hyperparameters(self) -> tuple[Entry, Entry]:
         env_id = self.env_name.gym_id
         entry = self._entry = self._entry if self._is_resumed else self.resolve_entry()
-        self._keys = OwnKeys.model_construct(**entry)
         # The Zoo would let one --env-kwargs drop all of the entry's, and would evaluate and watch without them.
         implied = envs.implied_env_kwargs(env_id, entry)
         self.env_kwargs = implied | entry.get("env_kwargs", {}) | self.env_kwargs
@@ -95,6 +94,9 @@ class NDQNManager(ExperimentManager):
         self.args.env_kwargs = self.env_kwargs or None
         if "env_kwargs" in entry:
             entry["env_kwargs"] = self.env_kwargs
+        if entry.get("native_atari") == "auto":
+            entry["native_atari"] = envs.suits_native_atari(self, entry)
+        self._keys = OwnKeys.model_construct(**entry)
         self._recipe = envs.recipe_for(env_id, entry, self.env_kwargs, list(getattr(self.args, "gym_packages", ())))
         pprint(saved := OrderedDict(sorted(entry.items())))
         return {key: value for key, value in entry.items() if key not in OwnKeys.model_fields}, saved

@@ -13,9 +13,8 @@ SWEEP = ("sweep", "--env", "CartPole-v1", "Acrobot-v1")
 
 
 def planned(root, *words, named=None, varied=None, algos=("ndqn",)):
-    return sweep_jobs(
-        root, algos, ["CartPole-v1"], range(1, 3), Variants(named or {}, varied or {}), ZooArguments.parse(words), 5
-    )
+    variants = Variants(named or {}, varied or {})
+    return sweep_jobs(root, algos, ["CartPole-v1"], range(1, 3), variants, ZooArguments.parse(words), 5)
 
 
 def test_settings_go_to_the_first_algorithm_alone(tmp_path):

@@ -88,6 +88,28 @@ def test_a_named_policy_gets_the_other_settings_of_auto(zoo, policy, has_autos_n
     assert (named.batch_size, named.torso) == (4, auto.torso if has_autos_network else None)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "is_native"),
+    [
+        ({}, True),
+        ({"env_kwargs": {"mode": 1}}, True),
+        ({"env_kwargs": {"obs_type": "rgb"}}, False),
+        ({"eval_env_kwargs": {"render_mode": "rgb_array"}}, False),
+        ({"vec_env_type": "subproc"}, False),
+        ({"params": {"monitor_kwargs": {"info_keywords": ["lives"]}}}, False),
+        ({"params": {"env_wrapper": ["stable_baselines3.common.atari_wrappers.WarpFrame"]}}, False),
+    ],
+    ids=str,
+)
+def test_auto_takes_native_atari_only_where_it_can_do_all_that_is_asked(arguments, is_native):
+    assert chosen_entry(config="fast", **arguments)["native_atari"] is is_native
+
+
+def test_fast_is_the_entry_for_other_games():
+    fast, usual = (parse_yaml((SHIPPED / name).read_bytes(), name) for name in ("fast.yml", "ndqn.yml"))
+    assert fast == {"atari": usual["atari"]}
+
+
 def test_fast_keeps_a_torso_that_takes_small_frames():
     assert chosen_entry({"downscale": 6}, config="fast")["torso"] == "compact"
 

@@ -96,7 +96,7 @@ def test_a_drawn_option_keeps_the_entrys_other_settings(zoo, monkeypatch):
 
 
 def test_a_short_atari_trial_trains(zoo):
-    short = ["--env-kwargs", "max_num_frames_per_episode:100", "-params", "batch_size:4"]
+    short = ["--env-kwargs", "max_num_frames_per_episode:100", "-conf", "long", "-params", "batch_size:4"]
     zoo(*SEARCH, *SQLITE, "--n-trials", 1, "-n", 40, *short, env="BreakoutNoFrameskip-v4")
     assert trials()[0].user_attrs["updates"] == 9
 

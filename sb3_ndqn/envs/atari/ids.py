@@ -21,6 +21,16 @@ _FIXED: Settings = {"obs_type": "rgb", "continuous": False, "sound_obs": False}
 _USE_WRAPPERS = "Use SB3's make_atari_env, or in the Zoo add -params native_atari:False."
 
 
+def is_playable(env_id: str, env_kwargs: Settings) -> bool:
+    """Say whether native Atari takes this id with these arguments."""
+    try:
+        game_settings(env_id, env_kwargs)
+        frame_limit(env_id, env_kwargs)
+    except ValueError:
+        return False
+    return True
+
+
 def game_settings(env_id: str, env_kwargs: Settings) -> Settings:
     """Return the arguments of `AtariEnv` that are `GameRules`. Refuses an id that those would not describe in full."""
     spec = gym.spec(env_id)
