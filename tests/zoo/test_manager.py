@@ -116,7 +116,7 @@ def test_fast_keeps_a_torso_that_takes_small_frames():
 
 @pytest.mark.parametrize("native", [False, True])
 def test_an_action_lasts_four_frames_in_v5_games(zoo, native):
-    params = ["-params", "learning_starts:10", f"native_atari:{native}", "torso:'compact'"]
+    params = ["-conf", "long", "-params", "learning_starts:10", f"native_atari:{native}", "torso:'compact'"]
     zoo("-n", 60, "--eval-freq", -1, *SHORT_GAMES, *params, env="ALE/Boxing-v5")
     model = NDQN.load("logs/ndqn/ALE-Boxing-v5_1/ALE-Boxing-v5")
     assert model._episode_num == 1  # at 16 frames an action, 60 steps would be five games of 200 frames
