@@ -123,11 +123,12 @@ def sweep(
     variants = Variants(read_named(named) if named else {}, varied)
     jobs = sweep_jobs(folder, seeds=range(first_seed, first_seed + seeds), variants=variants, zoo=zoo, **options)
     if all(job.result() is not None for job in jobs):
-        click.echo(f"All {len(jobs)} jobs are done already.")
-    else:
-        with _driving(folder), cluster.connected(jobs):
+        return click.echo(f"All {len(jobs)} jobs are done already.\n{score_table(folder, jobs)}")
+    with _driving(folder), cluster.connected(jobs):
+        try:
             _run_all(Runner(cluster), jobs)
-    click.echo(score_table(folder, jobs))
+        finally:  # a job that failed must not hide the scores of the others
+            click.echo(score_table(folder, jobs))
 
 
 @click.command()

@@ -41,7 +41,7 @@ def implied_env_kwargs(env_id: str, entry: Entry) -> Settings:
 
 def suits_native_atari(manager: Any, entry: Entry) -> bool:
     """Say whether native Atari can do all that the run asks of its envs."""
-    if not has_only_atari_wrapper(entry) or entry.get("monitor_kwargs") or manager.vec_env_class is not DummyVecEnv:
+    if not has_only_atari_wrapper(entry) or entry.get("monitor_kwargs"):
         return False
     return all(is_playable(manager.env_name.gym_id, kwargs) for kwargs in (manager.env_kwargs, manager.eval_env_kwargs))
 

@@ -44,7 +44,8 @@ def test_named_variants_combine_with_varied_values_and_stay_within_the_folder(tm
         ("", "has no variants"),
         ("- {gamma: 0.9}", "has no variants"),
         ("gamma: 0.9", "indented below it"),
-        ("a: {gama: 0.9}", "Did you mean 'gamma'"),
+        ("a: {gama: 0.9}", "For a,n_steps=1: 'gama'"),
+        ("a: {gamma:0.9}", "a space after its colon"),
         ("a: {n_steps: 2}", "and so does --vary"),
         ("a b: {}\na_b: {}", "one folder's name"),
         ("..: {}", "cannot name a folder"),
@@ -58,6 +59,7 @@ def test_a_bad_file_of_variants_is_refused(tmp_path, monkeypatch, text, cause):
 
 def test_the_table_of_scores_averages_the_seeds(tmp_path):
     jobs = planned(tmp_path, named={"short": {"gamma": 0.9}}, algos=("ndqn", "dqn"))
+    assert score_table(tmp_path, jobs) == "No job has a score."
     for job, score in zip(jobs, [10, 1500, 15, 2000], strict=True):
         job.claim_folder()
         (job.folder / "result.json").write_text(f'{{"mean": {score}}}')
@@ -92,6 +94,7 @@ def test_a_folder_with_other_work_in_it_is_refused(tmp_path):
         (["--vary", "gamma"], "KEY=A,B"),
         (["--vary", "learning_starts=1,000,5,000"], "1,000, which YAML reads as two numbers"),
         (["--vary", "callback=nowhere.Own"], "callback names 'nowhere.Own'"),
+        (["--vary", "n_timesteps=10,20", "--", "-n", 30], "-n would replace"),
         (["--seeds", 10**9], "up to 2,000 jobs"),
         (["--", "--seed", 3], "--first-seed"),
         (["--", "--see", 3], "no argument --see"),

@@ -95,7 +95,7 @@ def test_a_named_policy_gets_the_other_settings_of_auto(zoo, policy, has_autos_n
         ({"env_kwargs": {"mode": 1}}, True),
         ({"env_kwargs": {"obs_type": "rgb"}}, False),
         ({"eval_env_kwargs": {"render_mode": "rgb_array"}}, False),
-        ({"vec_env_type": "subproc"}, False),
+        ({"vec_env_type": "subproc"}, True),
         ({"params": {"monitor_kwargs": {"info_keywords": ["lives"]}}}, False),
         ({"params": {"env_wrapper": ["stable_baselines3.common.atari_wrappers.WarpFrame"]}}, False),
     ],

@@ -31,9 +31,9 @@ class Variants(NamedTuple):
         for (name, settings), *values in product((self.named or {"": {}}).items(), *self.varied.values()):
             combination = dict(zip(self.varied, values, strict=True))
             folder = _folder_name([name, *(f"{key}={value}" for key, value in combination.items())])
+            if folder in found:
+                raise ValueError(f"Two variants are the same, or would get one folder's name, {folder}. Drop one.")
             found[folder] = settings | combination
-        if len(found) < self.size:
-            raise ValueError("Two of the values to vary are the same, or would get one folder's name. Drop one.")
         return found
 
 
@@ -46,6 +46,8 @@ def read_named(path: Path) -> dict[str, Settings]:
     for name, settings in given.items():
         if not isinstance(settings, dict | None):
             raise ValueError(f"In {path}, {name} is {settings!r}, which is no mapping of settings. {form}")
+        for key in (key for key in settings or () if ":" in str(key)):
+            raise ValueError(f"In {path}, {name} has the key {key!r}. Put a space after its colon.")
         if not _folder_name([str(name)]):
             raise ValueError(f"In {path}, the name {name!r} cannot name a folder. Give it a letter or a digit.")
     return {str(name): settings or {} for name, settings in given.items()}
