@@ -28,8 +28,8 @@ class Variants(NamedTuple):
             for key in settings.keys() & self.varied.keys():
                 raise ValueError(f"The variant {name} sets {key}, and so does --vary. Leave it out of one.")
         found = {}
-        for (name, settings), *values in product((self.named or {"": {}}).items(), *self.varied.values()):
-            combination = dict(zip(self.varied, values, strict=True))
+        combinations = [dict(zip(self.varied, values, strict=True)) for values in product(*self.varied.values())]
+        for (name, settings), combination in product((self.named or {"": {}}).items(), combinations):
             folder = _folder_name([name, *(f"{key}={value}" for key, value in combination.items())])
             if folder in found:
                 raise ValueError(f"Two variants are the same, or would get one folder's name, {folder}. Drop one.")
