@@ -150,9 +150,6 @@ def test_the_table_of_defaults_is_true_and_has_each_difference(zoo, monkeypatch)
         name: [ast.literal_eval(cell.strip("`")) if "`" in cell else cell for cell in cells.split(" | ")]
         for name, cells in rows
     }
-    actual = {name: [column.get(name, "none") for column in columns] for name in table}
-    for name, cells in table.items():  # an option's cell names only the settings that were given
-        for cell, value in zip(cells, actual[name], strict=True):
-            assert cell.items() <= value.items() if cell and isinstance(cell, dict) else cell == value, name
+    assert table == {name: [column.get(name, "none") for column in columns] for name in table}
     unlisted = inspect.signature(NDQN).parameters.keys() - table.keys() - {"policy", "env", "policy_kwargs"}
     assert not [name for name in unlisted if len({repr(column.get(name)) for column in columns[1:]}) > 1]

@@ -29,7 +29,9 @@ def sweep_jobs(
         raise ValueError(f"A sweep holds up to {_MAX_JOBS:,} jobs, and this has {count:,}. Split it.")
     by_folder = variants.by_folder()
     methods = [(root / name, first, _checked(name, zoo, settings, first, envs)) for name, settings in by_folder.items()]
-    methods += [(root, algo, _checked("", zoo.without_settings(), {}, algo, envs)) for algo in baselines]
+    for algo, env in product(baselines, envs):
+        zoo.without_settings().entry(algo, env)
+    methods += [(root, algo, zoo.without_settings()) for algo in baselines]
     jobs = [
         Job(folder, algo, env, seed, own.words(), own.config_file(), episodes)
         for seed, env, (folder, algo, own) in product(seeds, envs, methods)
