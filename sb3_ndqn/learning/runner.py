@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch as th
@@ -12,6 +12,7 @@ from sb3_ndqn.acting.weights import PlayingWeights
 from sb3_ndqn.aliases import StateDict
 from sb3_ndqn.cores import leave_a_core_free
 from sb3_ndqn.devices import Download, arrived
+from sb3_ndqn.native.spare_thread import SpareThread
 from sb3_ndqn.replay.replay import Replay
 from sb3_ndqn.transition import Cells
 
@@ -39,6 +40,7 @@ class Runner:
         self.pending: list[futures.Future[list[Report]]] = []
         self._weights, self._parallel, self._lags = weights, parallel, lags or parallel
         self._pool: futures.ThreadPoolExecutor | None = None
+        self._waiter: SpareThread | None = None
         self._reports: list[Report] = []
         self._replay: Replay | None = None  # that the reports are for
 
@@ -55,6 +57,8 @@ class Runner:
             if starts_thread:
                 self._pool = futures.ThreadPoolExecutor(1, "ndqn-learner", leave_a_core_free)
                 self._pool.submit(_limit_threads, threads - 1).result()
+                self._waiter = SpareThread()
+                self._pool.submit(self._waiter.borrow).result()
                 _limit_threads(1)
             yield
             self._tell_replay()
@@ -62,7 +66,7 @@ class Runner:
             futures.wait(self.pending)
             if starts_thread and self._pool is not None:
                 self._pool.shutdown()
-                self._pool = None
+                self._pool = self._waiter = None
                 th.set_num_threads(threads)
             self.pending, self._replay, self._reports = [], None, []
             self._weights.release()
@@ -90,7 +94,9 @@ class Runner:
             self.pending.append(self._pool.submit(_take, jobs))
 
     def wait(self) -> None:
+        """Return once the jobs have ended. Until then, this thread takes part in their kernels."""
         while self.pending:
+            cast(SpareThread, self._waiter).work_until(self.pending[0])
             self._reports += self.pending[0].result()
             del self.pending[0]
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
@@ -14,6 +14,7 @@ import numpy as np
 import torch as th
 
 from sb3_ndqn.native.records import COUNTERS, DONE, ISSUED, MAX_THREADS, Member
+from sb3_ndqn.native.spare_thread import BORROWED
 
 _WORTH_A_THREAD = 10**6  # weights times rows. Less is done before another thread has woken.
 _ABANDONED = 2**60  # as a count of tasks, it ends every loop
@@ -27,23 +28,24 @@ def kernels(name: str) -> ModuleType:
 
 def run(kernel: Callable[..., None], work: int, *arguments: object) -> None:
     """Call `kernel(member, *arguments)`. A helper that comes late finds nothing left to do, and is not waited for."""
-    threads = min(th.get_num_threads(), MAX_THREADS) if work >= _WORTH_A_THREAD else 1
-    counters = np.zeros((1 + threads, COUNTERS), np.int64)
-    if threads == 1:
+    submitters = _submitters() if work >= _WORTH_A_THREAD else []
+    counters = np.zeros((2 + len(submitters), COUNTERS), np.int64)
+    if not submitters:
         kernel((counters, 0), *arguments)
         return
     helpers = []
     try:
-        for rank in range(1, threads):
+        for rank, submit in enumerate(submitters, start=1):
             with suppress(RuntimeError):  # pools close when the main thread ends
-                helpers.append(_pool(os.getpid()).submit(_take_part, kernel, (counters, rank), arguments))
+                helpers.append(submit(partial(_take_part, kernel, (counters, rank), arguments)))
         _take_part(kernel, (counters, 0), arguments)
     except BaseException:  # after Ctrl-C too, no helper may go on with memory that the caller is about to let go of
         _abandon(counters)
-        wait(helpers)
+        wait(_call_off(helpers))
         raise
+    begun = _call_off(helpers)
     if counters[0, DONE] >= _ABANDONED:
-        for helper in helpers:
+        for helper in begun:
             helper.result()
 
 
@@ -72,6 +74,18 @@ class Repeater:
         else:
             self._latest, self._bound = arguments, None
             run(kernel, work, *arguments)
+
+
+def _submitters() -> list[Callable[[Callable[[], None]], Future[None]]]:
+    """Return for each helper of the calling thread the function that hands it a call."""
+    pooled = [_pool(os.getpid()).submit] * (th.get_num_threads() - 1)
+    spare = [] if (borrowed := BORROWED.get()) is None else [borrowed.submit]
+    return [*pooled, *spare][: MAX_THREADS - 1]
+
+
+def _call_off(helpers: list[Future[None]]) -> list[Future[None]]:
+    """Cancel the helpers that have not begun, and return the others."""
+    return [helper for helper in helpers if not helper.cancel()]
 
 
 def _take_part(kernel: Callable[..., None], member: Member, arguments: tuple[object, ...]) -> None:
