@@ -31,7 +31,7 @@ def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) ->
     draws: dict[str, Callable[[], object]] = {
         "learning_rate": lambda: trial.suggest_float("learning_rate", 5e-5, 2e-3 if images else 5e-3, log=True),
         "gamma": lambda: trial.suggest_float("one_minus_gamma", 0.003 if images else 0.001, 0.03, log=True),
-        "batch_size": lambda: trial.suggest_int("batch_size_pow", 5, 6 if images else 8),
+        "batch_size": lambda: trial.suggest_int("batch_size_pow", 5, 7 if images else 8),
         "n_steps": lambda: trial.suggest_int("n_steps", 1, 10),
         "double": lambda: trial.suggest_categorical("double", [True, False]),
         "dueling": lambda: trial.suggest_categorical("dueling", [True, False]),
@@ -56,7 +56,7 @@ def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) ->
     applies = {
         "prioritized": not (entry.get("replay_buffer_class") or (entry | pinned).get("sampler")),
         "noisy": stock_policy and (ensemble == 1 or ensemble["shared"]),
-        "augment": images,
+        "augment": images and not (entry | pinned).get("center_frames"),  # together they would train on torch
     }
     for name, (setting, draw_setting) in _SWITCHES.items():
         if applies.get(name, True) and name not in pinned and trial.suggest_categorical(name, [False, True]):
