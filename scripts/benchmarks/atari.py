@@ -3,15 +3,16 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import click
+import torch as th
 from scipy.stats import trim_mean
 
 from benchmarks.ledger import kept
-from benchmarks.options import games_option, jobs_option, seeds_option, zoo_argument
+from benchmarks.options import games_option, seeds_option, zoo_argument
 from benchmarks.tables import Row, print_table
-from benchmarks.zoo_runs import ONE_THREAD_NO_EVALUATIONS, compile_kernels, evaluate, train, with_param
+from benchmarks.zoo_runs import compile_kernels, evaluate, train, with_param
 
 GAMES = ["Assault", "Asterix", "Jamesbond", "KungFuMaster", "MsPacman", "RoadRunner"]  # none was used for tuning
-DEFAULT_WORDS = ("-conf", "fast", *ONE_THREAD_NO_EVALUATIONS)
+DEFAULT_WORDS = ("-conf", "fast", "--eval-freq", "-1")
 
 
 def train_and_score(env_id: str, seed: int, minutes: float, games: int, zoo_words: tuple[str, ...]) -> Row:
@@ -28,18 +29,18 @@ def train_and_score(env_id: str, seed: int, minutes: float, games: int, zoo_word
 @click.option("--game", "names", multiple=True, default=GAMES)
 @click.option("--sticky/--no-sticky", default=True, help="Whether training and scoring have sticky actions.")
 @click.option("--minutes", type=click.FloatRange(0), default=10, help="The limit on training, or 0 for none.")
-@seeds_option(501)
+@seeds_option(501, 502)
 @games_option(30)
-@jobs_option
+@click.option("--jobs", type=click.IntRange(1), default=1, help="Runs at a time, which share the cores.")
 @zoo_argument
 def atari(
     names: list[str], sticky: bool, minutes: float, seeds: list[int], games: int, jobs: int, zoo_words: tuple[str, ...]
 ) -> None:
     """A preset's scores on Atari, and their interquartile mean.
 
-    It trains `-conf fast` on one thread, unless the Zoo's arguments say otherwise. To give each run two cores, write
-    `--jobs 1 -- --num-threads 2`.
+    It trains `-conf fast`, unless the Zoo's arguments say otherwise.
     """
+    zoo_words = ("--num-threads", str(max(th.get_num_threads() // jobs, 1)), *zoo_words)
     env_ids = [f"ALE/{name}-v5" if sticky else f"{name}NoFrameskip-v4" for name in names]
     compile_kernels(env_ids[0], *DEFAULT_WORDS, *zoo_words)
     cases = [{"env_id": env_id, "seed": seed} for seed in seeds for env_id in env_ids]
