@@ -1,6 +1,6 @@
 """The Engine, which is the seam between the backends, and torch's own. The kernels' is in native/engine.py."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch as th
@@ -47,9 +47,12 @@ class TorchEngine:
         np.empty(31 * 2**20, np.uint8)
 
     def inputs(self, obs: PyTorchObs, shift: int, rng: np.random.Generator) -> PyTorchObs:
-        inputs = as_network(self._policy.q_net).inputs(obs)
+        layer = as_network(self._policy.q_net).inputs
+        if not shift:
+            return layer(obs)
         # Shifts come after centring, which must see the background where it is.
-        return random_shifts(inputs, self._image_keys, shift, rng) if shift else inputs
+        shifted = random_shifts(layer(obs), self._image_keys, shift, rng)
+        return shifted if layer.centering is None else layer.centering.clip(cast(Tensor, shifted))
 
     def forward(self, network: nn.Module, inputs: PyTorchObs, draws: Draws) -> Tensor:
         return as_network(network).outputs(inputs, draws)

@@ -49,8 +49,6 @@ class NativeEngine:
             return "a network that does not fit recurrent"
         if shifts and not self.online.rows.are_images:
             return "augment of other inputs than uint8 images"
-        if shifts and self.online.network.inputs.centering is not None:  # they would shift the background too
-            return "augment with center_frames"
         return self.adam.lacking(self._policy.optimizer)
 
     def inputs(self, obs: PyTorchObs, shift: int, rng: np.random.Generator) -> Tensor | None:

@@ -54,9 +54,12 @@ class RowMaker:
         return find_background(rows) if len(rows) > 1 else rows[0]
 
     def shifted(self, rows: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        images = rows.reshape(-1, *self._inputs.image_shape)
-        kernels("pixels").shift(images, offsets, shifted := np.empty_like(images))
-        return shifted.reshape(rows.shape)
+        """Move each image by its offsets. The background of `center_frames` stays where it is."""
+        shape, centering = self._inputs.image_shape, self._inputs.centering
+        still = np.zeros(shape) if centering is None else centering.background.numpy().round()
+        shifted = np.empty_like(rows)
+        kernels("shifts").shift(rows, still.astype(np.uint8).ravel(), *shape[1:], offsets, shifted)
+        return shifted
 
     def _floats(self, key: str, part: np.ndarray) -> np.ndarray:
         rows, space = part.reshape(len(part), -1), self._inputs.spaces[key]

@@ -34,11 +34,16 @@ class Centering(nn.Module):
         self.register_buffer("fitted", th.tensor(False))
 
     def fit(self, pixels: Tensor) -> None:
-        self.background.copy_(pixels.mean(dim=0))
+        """Take each pixel's median. A mean would hold a trace of all that has moved there."""
+        self.background.copy_(pixels.cpu().median(dim=0).values)  # CUDA has no deterministic median
         self.fitted.fill_(True)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels.sub_(self.background).mul_(1 / _CENTERED_SCALE)
+
+    def clip(self, centred: Tensor) -> Tensor:
+        """Keep each number within what a grey level from 0 to 255 gives at its place."""
+        return centred.clamp(-self.background / _CENTERED_SCALE, (255 - self.background) / _CENTERED_SCALE)
 
 
 class InputLayer(nn.Module):

@@ -56,7 +56,7 @@ def sample(trial: Trial, n_actions: int, n_envs: int, additional_args: Entry) ->
     applies = {
         "prioritized": not (entry.get("replay_buffer_class") or (entry | pinned).get("sampler")),
         "noisy": stock_policy and (ensemble == 1 or ensemble["shared"]),
-        "augment": images and not (entry | pinned).get("center_frames"),  # together they would train on torch
+        "augment": images,
     }
     for name, (setting, draw_setting) in _SWITCHES.items():
         if applies.get(name, True) and name not in pinned and trial.suggest_categorical(name, [False, True]):

@@ -39,7 +39,6 @@ def no_loss(batch, q_values):
         (VECTOR, {"policy_kwargs": {"optimizer_class": th.optim.SGD}}, "SGD"),
         (VECTOR, {"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "amsgrad"),
         (IMAGE, {"torso": "impala"}, "ImpalaTorso"),
-        (IMAGE, {"augment": True, "center_frames": True}, "augment with center_frames"),
         (MIXED, {}, "images within a Dict"),
     ],
 )
@@ -186,7 +185,7 @@ def test_a_change_between_steps_has_the_effect_that_it_has_on_torch(change, opti
 
 
 def test_an_assignment_that_would_leave_the_native_backend_is_refused():
-    model = small_model(IMAGE, backend="native", center_frames=True)
+    model = small_model(spaces.Box(0, 1, (2, 5, 5)), backend="native", torso={"kind": "nature", "convs": [[2, 3, 1]]})
     with pytest.raises(ValueError, match="backend='native' cannot be used"):
         model.augment = True
 

@@ -1,6 +1,10 @@
 import numpy as np
+import pytest
 import torch as th
+from gymnasium import spaces
 
+from sb3_ndqn.learning.engine import TorchEngine
+from sb3_ndqn.native.inputs import RowMaker
 from sb3_ndqn.networks.augment import random_shifts, shift
 from tests.helpers import IMAGE, small_model
 
@@ -20,6 +24,29 @@ def test_each_image_has_its_own_shift_and_its_frames_move_together():
     assert first == second
     assert set(first) == {6, 7, 8, 11, 12, 13, 16, 17, 18}
     assert shifted["vector"] is vector
+
+
+class OneLeft:
+    """Stands in for a generator, and always draws a shift of one pixel to the left."""
+
+    def integers(self, low, high, size):
+        return np.array([[0, 1]])
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_a_centred_image_moves_over_its_background_and_stays_within_the_grey_levels(backend):
+    torso = {"kind": "nature", "convs": [[1, 1, 1]]}
+    model = small_model(spaces.Box(0, 255, (1, 2, 6), np.uint8), torso=torso, center_frames=True)
+    layer = model.q_net.inputs
+    background = th.tensor([200.0, 10, 10, 10, 90, 10]).expand(1, 1, 2, 6)
+    layer.centering.fit(background)
+    image = th.tensor([200, 110, 10, 40, 10, 15], dtype=th.uint8).expand(1, 1, 2, 6)
+    if backend == "torch":
+        moved = TorchEngine(model.policy).inputs(image, 1, OneLeft()) * 64 + background
+    else:
+        moved = RowMaker(layer).shifted(image.reshape(1, -1).numpy(), np.array([[0, 1]]))
+    # The differences 0, 100, 0, 30, -80, 5 become 100, 0, 30, -80, 5, 5.
+    assert moved.reshape(2, 6).tolist() == [[255, 10, 40, 0, 95, 15]] * 2
 
 
 def test_predictions_are_not_shifted():

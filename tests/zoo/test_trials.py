@@ -51,7 +51,6 @@ def test_draws_are_valid_cover_our_options_and_convert_back(policy):
         ({}, {"loss": "mse"}, {"head", "loss", "huber_delta"}),
         ({}, {"head": {"kind": "c51"}, "noisy": True}, {"head", "noisy", "loss", "huber_delta"}),
         ({"policy": "own.Policy"}, {}, {"head", "noisy"}),
-        ({"policy": "CnnPolicy", "center_frames": True}, {}, {"augment"}),
         ({"replay_buffer_class": "HerReplayBuffer"}, {}, {"prioritized"}),
     ],
 )

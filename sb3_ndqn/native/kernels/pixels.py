@@ -185,21 +185,3 @@ def _halve(bands: np.ndarray, small: np.ndarray) -> None:
         for x in range(len(line)):
             left, right = np.uint64(2 * x), np.uint64(2 * x + 1)
             line[x] = np.uint16(top[left] + top[right] + bottom[left] + bottom[right] + np.uint8(2)) >> 2
-
-
-@entry_point
-def shift(images: np.ndarray, offsets: np.ndarray, shifted: np.ndarray) -> None:
-    """Move each image up and left by its offsets, and repeat the edge. [B, C, H, W], [B, 2] -> [B, C, H, W]."""
-    count, channels, height, width = images.shape
-    for row in range(count):
-        across = offsets[row, 1]
-        first, end = min(max(-across, 0), width), max(min(width - across, width), 0)
-        for channel in range(channels):
-            for y in range(height):
-                line, to = images[row, channel, min(max(y + offsets[row, 0], 0), height - 1)], shifted[row, channel, y]
-                for x in range(first):
-                    to[x] = line[0]
-                for x in range(first, end):
-                    to[np.uint64(x)] = line[np.uint64(x + across)]
-                for x in range(end, width):
-                    to[x] = line[width - 1]
