@@ -222,7 +222,7 @@ def test_edits_in_place_apply_as_assignments_do(tmp_path):
     settings["alpha"] = 0.1
     expected = small_model(munchausen={"tau": 0.5, "alpha": 0.1}, gamma=0.9, torso=model.torso)
     assert th.equal(weights(model.learn(24)), weights(expected.learn(24)))
-    assert NDQN.load(tmp_path / "model").munchausen == {"tau": 0.5, "alpha": 0.9, "clip": -1, "online": False}
+    assert NDQN.load(tmp_path / "model").munchausen == {"tau": 0.5, "alpha": 0.9, "clip": -1}
 
 
 @pytest.mark.parametrize(

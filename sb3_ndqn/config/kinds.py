@@ -187,7 +187,6 @@ class Munchausen(TypedDict):
     tau: Annotated[float, Range(1e-6), Field(0.03)]
     alpha: Annotated[Fraction, Field(0.9)]
     clip: Annotated[float, Range(-math.inf, 0), Field(-1.0)]
-    online: Annotated[Flag, Field(False)]
 
 
 class Augment(TypedDict):

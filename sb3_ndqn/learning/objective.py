@@ -78,8 +78,9 @@ class Objective:
             sample = sample._replace(rewards=units.rewards(sample.rewards, discounts))
         columns = sample.actions, sample.rewards.flatten(), discounts.flatten(), sample.next_illegal
         actions, rewards, discounts, next_illegal = map(self._per_head, columns)
-        if self.options.munchausen and not self.options.munchausen["online"]:
-            rewards = rewards + self._munchausen_bonus(target.now(target_draws), sample, actions)
+        if self.options.munchausen:
+            bonus = partial(targets.munchausen_bonus, **self.options.munchausen)
+            rewards = rewards + self._against_rivals(bonus, target.now(target_draws), sample, actions)
         weights = None if sample.weights is None else sample.weights.expand(-1, self.heads).flatten()
         columns = actions, rewards, discounts, weights
         return Lesson(sample, *columns, next_illegal, target_next, chooser, draws, next_draws)
@@ -88,9 +89,6 @@ class Objective:
         """Do the second half, as far as the loss."""
         options, sample = self.options, lesson.sample
         outputs = online.now(lesson.draws)
-        if options.munchausen and options.munchausen["online"]:
-            bonus = self._munchausen_bonus(outputs.detach(), sample, lesson.actions)
-            lesson = lesson._replace(rewards=lesson.rewards + bonus)
         chooser = online.after(lesson.next_draws) if options.double else lesson.target_chooser
         taken = self._branches.mean(pick(self._branches.apart(outputs), lesson.actions.reshape(-1, 1)))
         losses, errors = self.head.loss(taken, self._target(lesson, chooser), self.td_loss)
@@ -119,10 +117,6 @@ class Objective:
         else:
             backup = targets.greedy_backup(chooser_q, following)
         return Target(rewards, lesson.discounts, branches.mean(backup), self._per_head(lesson.draws.fractions))
-
-    def _munchausen_bonus(self, outputs: Tensor, sample: Sample, actions: Tensor) -> Tensor:
-        settings = {name: self.options.munchausen[name] for name in ("tau", "alpha", "clip")}
-        return self._against_rivals(partial(targets.munchausen_bonus, **settings), outputs, sample, actions)
 
     def _against_rivals(
         self, measure: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, sample: Sample, actions: Tensor

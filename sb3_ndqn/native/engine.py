@@ -114,7 +114,7 @@ class NativeEngine:
         features, target_features = memory.results.rows(len(rows)), target_memory.results.rows(len(rows))
         online, target, rule = self._prepare(rule, features[after], NO_BACKGROUND, draws)
         online_rows = np.concatenate([now, after]) if rule.double and not rule.has_chosen else now
-        target_rows = np.concatenate([after, now]) if _target_passes(rule) == 2 else after
+        target_rows = np.concatenate([after, now]) if rule.tau else after
         self.online.program.forward(online, features[online_rows], NO_BACKGROUND)
         self.target.program.forward(target, target_features[target_rows], NO_BACKGROUND)
         kernels("passes").set_loss_gradient(online.layers, target.layers, batch, rule)
@@ -135,7 +135,7 @@ class NativeEngine:
         """
         size, shape = len(after), draws[0] if draws else NO_DRAWS
         online = self.online.program.workspace(size * (2 if rule.double else 1), True, shape)
-        target = self.target.program.workspace(size * _target_passes(rule), False, shape)
+        target = self.target.program.workspace(size * (2 if rule.tau else 1), False, shape)
         if not draws:
             return online, target, rule
         if rule.double:
@@ -144,7 +144,7 @@ class NativeEngine:
             chosen = online.results.rows(size)
             online.results.rows(2 * size)[len(chosen) :] = chosen
         online.set_draws(0, size, draws[0])
-        for first in range(0, size * _target_passes(rule), size):
+        for first in (0, size) if rule.tau else (0,):
             target.set_draws(first, size, draws[2])
         return online, target, _having_chosen(rule)
 
@@ -159,10 +159,6 @@ class NativeEngine:
         if th.is_grad_enabled():
             self._pass = workspace, inputs, outputs.requires_grad_()
         return compiled.for_head(outputs)
-
-
-def _target_passes(rule: FusedRule) -> int:
-    return 2 if rule.tau and not rule.online else 1
 
 
 @lru_cache(1)  # the same object each time lets a call stay bound

@@ -102,8 +102,7 @@ class FusedRule(NamedTuple):
     weight_decay: float = 0.0
     mean: float = 0.0  # with `deviation`, the units of the outputs
     deviation: float = 1.0
-    tau: float = 0.0  # with the next three, the settings of `munchausen`. 0 turns it off.
+    tau: float = 0.0  # with `alpha` and `clip`, the settings of `munchausen`. 0 turns it off.
     alpha: float = 0.0
     clip: float = 0.0
-    online: bool = False
     has_chosen: bool = False  # whether the pass for `double` was made beforehand, and its Q-values are in place

@@ -37,9 +37,3 @@ def test_the_whole_target(double, terminated, soft_value):
     settings = {"munchausen": {"tau": 1, "alpha": 0.5, "clip": -2}, "double": double}
     log = first_update([0, (0, 3, terminated, False)], [0.0, 0.0], [0.0, LOG_3], **settings)
     assert log["train/td_error"] == pytest.approx(3 + 0.5 * math.log(0.25) + 0.5 * soft_value)
-
-
-def test_an_online_bonus_reads_the_trained_networks_policy():
-    settings = {"munchausen": {"tau": 1, "alpha": 0.5, "clip": -2, "online": True}, "double": False}
-    log = first_update([0, (0, 3, False, False)], [0.0, 0.0], [0.0, LOG_3], **settings)
-    assert log["train/td_error"] == pytest.approx(3 + 0.5 * math.log(0.5) + 0.5 * math.log(4))

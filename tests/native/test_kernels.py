@@ -1,6 +1,5 @@
 """The kernels against torch, on seeded random networks and batches."""
 
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,7 +146,6 @@ def test_scales_grids_and_the_losses_for_logged_data_agree_with_torch(seed):
 def test_munchausen_agrees_with_torch(seed):
     rng = np.random.default_rng(seed)
     settings = {"tau": pick(rng, [1e-3, 0.03, 1.0]), "alpha": pick(rng, [0.5, 0.9]), "clip": [-1.0, -0.02][seed // 4]}
-    settings["online"] = seed in (1, 2, 4, 5)
     options = random_options(rng) | {"munchausen": settings, "double": bool(seed % 2), "autoscale": seed == 5}
     if seed % 4 == 2:
         models = twins(lambda: SpritesEnv((4, 40, 40), spaces.Discrete(4), 0.02), options | {"torso": "compact"})
@@ -290,8 +288,6 @@ def test_heads_noise_ensembles_and_memory_agree_with_torch_in_any_combination(se
     else:
         options["noisy"] = pick(rng, [False, True])
     options |= pick(rng, [{}, {"munchausen": True}, {"conservative": 0.5}, {"autoscale": True}, {"extra_loss": spread}])
-    if "munchausen" in options:
-        options["munchausen"] = {"online": pick(rng, [False, True])}
     if seed % 5 == 0:
         options |= {"torso": {"kind": "nature", "convs": [[5, 4, 3], [17, 3, 2]]}, "augment": seed % 2 == 0}
         models = twins(lambda: SpritesEnv((4, 24, 24), spaces.Discrete(4), 0.02), options)
@@ -360,13 +356,11 @@ def test_an_error_on_a_helping_thread_reaches_the_caller():
 
 
 def test_no_helper_waits_on_for_a_caller_that_ctrl_c_kept_from_its_tasks():
-    seen, has_begun = [], threading.Event()
+    seen = []
 
     def kernel(member):
         if member[1] == 0:
-            has_begun.wait()
             raise KeyboardInterrupt
-        has_begun.set()
         for _ in range(5000):
             if member[0][0, records.DONE]:
                 return seen.append("the end")

@@ -85,7 +85,7 @@ def fused_updates(
     scratch = scratches[member[1]]
     for start in range(0, len(batch.actions), size):
         obs, next_obs = batch.obs[start : start + size], batch.next_obs[start : start + size]
-        for_munchausen = obs if rule.tau and not rule.online else obs[:0]
+        for_munchausen = obs if rule.tau else obs[:0]
         for_double = next_obs if rule.double and not rule.has_chosen else next_obs[:0]
         if convs is not None and target_convs is not None:
             while claim(member, 2):

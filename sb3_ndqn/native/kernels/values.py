@@ -89,12 +89,12 @@ def scalar_loss(
 
 
 @kernel
-def munchausen_bonus(layer: np.record, at: int, batch: FusedBatch, row: int, rule: FusedRule) -> float:
+def munchausen_bonus(target: np.record, at: int, batch: FusedBatch, row: int, rule: FusedRule) -> float:
     """Return `alpha` times the scaled log-policy of the action taken, which stops at `clip`."""
-    q_values, action = floats(layer.y), batch.actions[row]
+    q_values, action = floats(target.y), batch.actions[row]
     if not is_legal(batch.illegal, row, action):
         return rule.alpha * rule.clip
-    top = soft_maximum(q_values, at, layer.outputs, batch.illegal, row, rule.tau)
+    top = soft_maximum(q_values, at, target.outputs, batch.illegal, row, rule.tau)
     return rule.alpha * max(q_values[at + action] - top, rule.clip)
 
 
@@ -166,9 +166,7 @@ def _learn(
     chooser, chooser_at = (q_values, later_at) if rule.double else (floats(target.y), at)
     reward = (batch.rewards[row] - (1 - discount) * rule.mean) / rule.deviation
     reward += discount * choose_next(online, chooser, chooser_at, batch.next_illegal, row, rule.tau)
-    if rule.tau and rule.online:
-        reward += munchausen_bonus(online, at, batch, row, rule)
-    elif rule.tau:
+    if rule.tau:
         reward += munchausen_bonus(target, later_at, batch, row, rule)
     arguments = online, target, own, batch.actions[row], reward, discount, rule.huber_delta, weight
     loss, error = call_loss(online.loss, arguments) if online.loss else scalar_loss(*arguments)
