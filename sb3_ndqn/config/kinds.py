@@ -191,6 +191,7 @@ class Munchausen(TypedDict):
 
 class Augment(TypedDict):
     shift: Annotated[Count, Field(4)]
+    share: Annotated[Fraction, Field(1.0)]
 
 
 class Recurrent(TypedDict):

@@ -9,7 +9,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 
 from sb3_ndqn.learning.optimizer import clipped_step, flush_vanishing_moments, shrink_weights
-from sb3_ndqn.networks.augment import random_shifts
+from sb3_ndqn.networks.augment import Shifts
 from sb3_ndqn.networks.network import Draws, as_network
 from sb3_ndqn.spaces.observations import image_keys
 from sb3_ndqn.transition import Sequences
@@ -18,8 +18,8 @@ from sb3_ndqn.transition import Sequences
 class Engine(Protocol):
     """Computes a policy's layers and its optimiser. It knows nothing of heads and losses."""
 
-    def inputs(self, obs: PyTorchObs, shift: int, rng: np.random.Generator) -> Any:
-        """Convert observations for `forward`, with images moved by up to `shift`. None leaves them to torch."""
+    def inputs(self, obs: PyTorchObs, shifts: Shifts | None, rng: np.random.Generator) -> Any:
+        """Convert observations for `forward`, and shift their images. None leaves them to torch."""
 
     def forward(self, network: nn.Module, inputs: Any, draws: Draws) -> Tensor:
         """Return the online or the target network's outputs. One pass of each update may have gradients enabled."""
@@ -46,12 +46,12 @@ class TorchEngine:
         # glibc keeps freed blocks up to the largest that it has seen. Otherwise each update would fault its tensors in.
         np.empty(31 * 2**20, np.uint8)
 
-    def inputs(self, obs: PyTorchObs, shift: int, rng: np.random.Generator) -> PyTorchObs:
+    def inputs(self, obs: PyTorchObs, shifts: Shifts | None, rng: np.random.Generator) -> PyTorchObs:
         layer = as_network(self._policy.q_net).inputs
-        if not shift:
+        if shifts is None:
             return layer(obs)
         # Shifts come after centring, which must see the background where it is.
-        shifted = random_shifts(layer(obs), self._image_keys, shift, rng)
+        shifted = shifts.apply(layer(obs), self._image_keys, rng)
         return shifted if layer.centering is None else layer.centering.clip(cast(Tensor, shifted))
 
     def forward(self, network: nn.Module, inputs: PyTorchObs, draws: Draws) -> Tensor:

@@ -15,7 +15,7 @@ from sb3_ndqn.native import engine as native
 from sb3_ndqn.native.batches import FlatBatches, draw, draw_sequences
 from sb3_ndqn.native.inputs import NO_BACKGROUND
 from sb3_ndqn.native.records import FusedBatch, FusedRule
-from sb3_ndqn.networks.augment import draw_offsets
+from sb3_ndqn.networks.augment import shifts_of
 from sb3_ndqn.replay.replay import Replay
 from sb3_ndqn.replay.sequences import SequenceReplay
 from sb3_ndqn.transition import Cells
@@ -41,7 +41,7 @@ class FusedUpdates:
 
     def __init__(self, config: Config, fallback: Updates, metrics: Metrics, clock: PhaseClock) -> None:
         self._fallback, self._metrics, self._clock = fallback, metrics, clock
-        self._shift = config.augment["shift"] if config.augment else 0
+        self._shifts = shifts_of(config.augment)
         self._flat = None if config.parallel else FlatBatches()  # `parallel` draws several batches ahead
         self._rule = FusedRule(
             double=config.double,
@@ -90,8 +90,8 @@ class FusedUpdates:
             merged = min(together, count - done)
             batch, cells, as_sample = draw(replay, size * merged, engine.online)
             if batch is not None:
-                if self._shift:
-                    obs, following = (rows.shifted(each, draw_offsets(size, self._shift, rng)) for each in batch[:2])
+                if self._shifts:
+                    obs, following = (rows.shifted(each, self._shifts.offsets(size, rng)) for each in batch[:2])
                     batch = batch._replace(obs=obs, next_obs=following)
                 background = rows.background(batch.obs)
             self._clock.lap("sample")
@@ -107,7 +107,7 @@ class FusedUpdates:
     ) -> list[Job]:
         (batch, cells, as_sample), sequences = draw_sequences(replay, size, engine.online)
         self._clock.lap("sample")
-        if batch is None or (inputs := engine.inputs(sequences.observations, self._shift, rng)) is None:
+        if batch is None or (inputs := engine.inputs(sequences.observations, self._shifts, rng)) is None:
             return self._fallback.jobs_for(self._fallback.torch, as_sample(), 1, rng)
         draws = engine.online.network.draw(len(batch.actions), rng) if engine.online.takes_draws else ()
         update = partial(engine.recurrent_update, batch, rule, inputs.numpy(), sequences, draws)
@@ -115,7 +115,7 @@ class FusedUpdates:
 
     def _most_together(self, engine: native.NativeEngine, replay: Replay, size: int) -> int:
         """Return how many updates may be drawn as one batch."""
-        if not replay.draws_alike or self._shift or engine.online.takes_draws:
+        if not replay.draws_alike or self._shifts or engine.online.takes_draws:
             return 1
         rows = engine.online.rows
         return max(_BYTES_DRAWN_TOGETHER // (size * rows.width * (1 if rows.are_bytes else 4)), 1)

@@ -21,6 +21,7 @@ from sb3_ndqn.learning.objective import Lesson, Losses, Objective, Passes
 from sb3_ndqn.learning.phases import PhaseClock
 from sb3_ndqn.learning.runner import Job, Report
 from sb3_ndqn.learning.targets import mean_of_learning_heads
+from sb3_ndqn.networks.augment import shifts_of
 from sb3_ndqn.networks.network import Draws, as_network
 from sb3_ndqn.networks.q_network import depends_on_mode
 from sb3_ndqn.replay.replay import Replay
@@ -62,7 +63,7 @@ class Updates:
         """Follow these settings, and the online network's present layers, from the next batch on."""
         self.objective = Objective(config, as_network(self._policy.q_net))
         self._config = config
-        self._shift = config.augment["shift"] if config.augment else 0
+        self._shifts = shifts_of(config.augment)
         self._depends_on_mode = depends_on_mode(self._policy.q_net)
 
     def jobs(self, engine: Engine, replay: Replay, count: int, size: int, rng: np.random.Generator) -> Iterator[Job]:
@@ -110,11 +111,11 @@ class Updates:
 
     def _inputs(self, engine: Engine, sample: Sample, rng: np.random.Generator) -> Inputs | None:
         if sample.sequences is not None:
-            now = engine.inputs(sample.sequences.observations, self._shift, rng)
+            now = engine.inputs(sample.sequences.observations, self._shifts, rng)
             return None if now is None else Inputs(now, None, sample.sequences)
-        if (now := engine.inputs(sample.observations, self._shift, rng)) is None:
+        if (now := engine.inputs(sample.observations, self._shifts, rng)) is None:
             return None
-        after = engine.inputs(sample.next_observations, self._shift, rng)
+        after = engine.inputs(sample.next_observations, self._shifts, rng)
         return None if after is None else Inputs(now, after)
 
     def _passes(self, engine: Engine, network: nn.Module, inputs: Inputs) -> Passes:

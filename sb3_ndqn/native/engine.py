@@ -18,7 +18,7 @@ from sb3_ndqn.native.program import Program
 from sb3_ndqn.native.records import FusedBatch, FusedRule
 from sb3_ndqn.native.team import kernels
 from sb3_ndqn.native.workspace import Workspace
-from sb3_ndqn.networks.augment import draw_offsets
+from sb3_ndqn.networks.augment import Shifts
 from sb3_ndqn.networks.network import NO_DRAWS, Draws
 from sb3_ndqn.networks.torch_private import q_net_of, target_of
 from sb3_ndqn.transition import Sequences
@@ -51,11 +51,11 @@ class NativeEngine:
             return "augment of other inputs than uint8 images"
         return self.adam.lacking(self._policy.optimizer)
 
-    def inputs(self, obs: PyTorchObs, shift: int, rng: np.random.Generator) -> Tensor | None:
+    def inputs(self, obs: PyTorchObs, shifts: Shifts | None, rng: np.random.Generator) -> Tensor | None:
         if (rows := self.online.rows(obs)) is None:
             return None
-        if shift:
-            rows = self.online.rows.shifted(rows, draw_offsets(len(rows), shift, rng))
+        if shifts:
+            rows = self.online.rows.shifted(rows, shifts.offsets(len(rows), rng))
         return th.from_numpy(rows)
 
     def forward(self, network: nn.Module, inputs: Tensor, draws: Draws) -> Tensor:

@@ -1,11 +1,14 @@
 """Random shifts of image batches, as in "Image Augmentation Is All You Need" (2021)."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 from torch.nn import functional as F
 
+from sb3_ndqn.aliases import Settings
 from sb3_ndqn.networks import torch_private
 from sb3_ndqn.spaces.observations import by_key, from_keys
 
@@ -21,12 +24,24 @@ def shift(images: Tensor, offsets: np.ndarray, limit: int) -> Tensor:
     return shifted
 
 
-def draw_offsets(count: int, limit: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.integers(-limit, limit + 1, (count, 2))
+class Shifts(NamedTuple):
+    """Moves a `share` of a batch's images by up to `limit` pixels each way. The frames of a stack move together."""
+
+    limit: int
+    share: float = 1.0
+
+    def offsets(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw the offsets of `count` images. [count, 2]."""
+        is_moved = rng.random((count, 1)) < self.share
+        return is_moved * rng.integers(-self.limit, self.limit + 1, (count, 2))
+
+    def apply(self, inputs: PyTorchObs, keys: list[str], rng: np.random.Generator) -> PyTorchObs:
+        """Shift the images under `keys`."""
+        parts = by_key(inputs)
+        shifted = {key: shift(parts[key], self.offsets(len(parts[key]), rng), self.limit) for key in keys}
+        return from_keys(parts | shifted)
 
 
-def random_shifts(inputs: PyTorchObs, keys: list[str], limit: int, rng: np.random.Generator) -> PyTorchObs:
-    """Shift the images under `keys` by up to `limit` pixels each way. The frames of a stack move together."""
-    parts = by_key(inputs)
-    shifted = {key: shift(parts[key], draw_offsets(len(parts[key]), limit, rng), limit) for key in keys}
-    return from_keys(parts | shifted)
+def shifts_of(augment: Settings) -> Shifts | None:
+    """Return the shifts that the option `augment` asks for, or None if it is off."""
+    return Shifts(augment["shift"], augment["share"]) if augment else None

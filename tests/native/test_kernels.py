@@ -175,7 +175,8 @@ def test_conv_nets_agree_with_torch(seed):
 def test_padding_and_shifts_agree_with_torch(seed):
     rng = np.random.default_rng(seed)
     options = random_options(rng) | {"batch_size": pick(rng, [2, 7]), "downscale": 1 + seed // 6}
-    options |= {"augment": seed % 3 < 2 and {"shift": 1 + 2 * (seed % 7)}, "center_frames": seed % 3 > 0}
+    shifts = {"shift": 1 + 2 * (seed % 7), "share": [0.5, 1.0][seed % 2]}
+    options |= {"augment": seed % 3 < 2 and shifts, "center_frames": seed % 3 > 0}
     convs = [[pick(rng, SIZES[1:5]), int(rng.integers(1, 7)), int(rng.integers(1, 4))] for _ in range(2)]
     options["torso"] = {"kind": "padded", "features_dim": 20} | ({"convs": convs} if seed else {})
     shape = (pick(rng, [1, 4]), *(2 * rng.integers(14, 18, size=2)).tolist())

@@ -5,8 +5,8 @@ from gymnasium import spaces
 
 from sb3_ndqn.learning.engine import TorchEngine
 from sb3_ndqn.native.inputs import RowMaker
-from sb3_ndqn.networks.augment import random_shifts, shift
-from tests.helpers import IMAGE, small_model
+from sb3_ndqn.networks.augment import Shifts, shift
+from tests.helpers import IMAGE, small_model, weights
 
 
 def test_a_shift_repeats_the_edge():
@@ -19,17 +19,27 @@ def test_a_shift_repeats_the_edge():
 def test_each_image_has_its_own_shift_and_its_frames_move_together():
     images, vector = th.zeros(200, 2, 5, 5), th.ones(200, 3)
     images[:, :, 2, 2] = 1
-    shifted = random_shifts({"image": images, "vector": vector}, ["image"], 1, np.random.default_rng(0))
+    shifted = Shifts(1).apply({"image": images, "vector": vector}, ["image"], np.random.default_rng(0))
     first, second = shifted["image"].flatten(2).argmax(dim=2).T.tolist()
     assert first == second
     assert set(first) == {6, 7, 8, 11, 12, 13, 16, 17, 18}
     assert shifted["vector"] is vector
 
 
-class OneLeft:
-    """Stands in for a generator, and always draws a shift of one pixel to the left."""
+def test_only_a_share_of_the_images_is_shifted():
+    offsets = Shifts(1, share=0.25).offsets(9000, np.random.default_rng(0))
+    assert offsets.any(axis=1).sum() == pytest.approx(9000 * 0.25 * 8 / 9, abs=120)  # one draw in nine is (0, 0)
 
-    def integers(self, low, high, size):
+
+def test_with_a_share_of_0_a_model_learns_as_without_shifts():
+    shares = [False, {"share": 0}, {"share": 0.5}]
+    off, none, half = (weights(small_model(IMAGE, augment=augment).learn(24)) for augment in shares)
+    assert th.equal(none, off)
+    assert not th.equal(half, off)
+
+
+class OneLeft(Shifts):
+    def offsets(self, count, rng):
         return np.array([[0, 1]])
 
 
@@ -42,7 +52,7 @@ def test_a_centred_image_moves_over_its_background_and_stays_within_the_grey_lev
     layer.centering.fit(background)
     image = th.tensor([200, 110, 10, 40, 10, 15], dtype=th.uint8).expand(1, 1, 2, 6)
     if backend == "torch":
-        moved = TorchEngine(model.policy).inputs(image, 1, OneLeft()) * 64 + background
+        moved = TorchEngine(model.policy).inputs(image, OneLeft(1), None) * 64 + background
     else:
         moved = RowMaker(layer).shifted(image.reshape(1, -1).numpy(), np.array([[0, 1]]))
     # The differences 0, 100, 0, 30, -80, 5 become 100, 0, 30, -80, 5, 5.
