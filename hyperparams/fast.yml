@@ -6,14 +6,15 @@ atari:
   native_atari: auto
   n_envs: 16
   policy: CnnPolicy
-  torso: compact
+  torso: {kind: compact, features_dim: 512}
   head: {kind: c51, atoms: 32}
   downscale: 2
   center_frames: true
+  augment: {shift: 1, share: 0.25}
   parallel: true
-  n_timesteps: 700_000
-  eval_freq: 350_000  # a good agent's games are long
-  learning_rate: lin_0.0018
+  n_timesteps: 800_000
+  eval_freq: 400_000  # a good agent's games are long
+  learning_rate: lin_0.002
   weight_decay: 0.2
   batch_size: 128
   buffer_size: 200_000
