@@ -1,6 +1,6 @@
 """The Engine, which is the seam between the backends, and torch's own. The kernels' is in native/engine.py."""
 
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 import torch as th
@@ -52,7 +52,8 @@ class TorchEngine:
             return layer(obs)
         # Shifts come after centring, which must see the background where it is.
         shifted = shifts.apply(layer(obs), self._image_keys, rng)
-        return shifted if layer.centering is None else layer.centering.clip(cast(Tensor, shifted))
+        centering = getattr(layer, "centering", None)  # a network with a `forward` of its own has no input layer
+        return shifted if centering is None else centering.clip(shifted)
 
     def forward(self, network: nn.Module, inputs: PyTorchObs, draws: Draws) -> Tensor:
         return as_network(network).outputs(inputs, draws)

@@ -94,7 +94,7 @@ class Runner:
             self.pending.append(self._pool.submit(_take, jobs))
 
     def wait(self) -> None:
-        """Return once the jobs have ended. Until then, this thread takes part in their kernels."""
+        """Return once the jobs have ended. Until then, the thread that plays takes part in their kernels."""
         while self.pending:
             cast(SpareThread, self._waiter).work_until(self.pending[0])
             self._reports += self.pending[0].result()

@@ -1,59 +1,68 @@
-"""Lending a thread to another thread's kernels, for as long as it has to wait for them."""
+"""Lending a thread to another thread's kernels, for as long as it has to wait for them.
 
-from collections import deque
+That is usually the main thread, where Ctrl-C may strike between any two lines. So it takes only locks that are written
+in C: a `Future` or a `Condition` could be left locked, and the other thread would wait for ever.
+"""
+
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
-from threading import Condition
+from queue import SimpleQueue
+from threading import Lock, get_ident
 from typing import Any
 
-_Offer = tuple[Future[None], Callable[[], None]]
+
+class Offer:
+    """A call that the spare thread may never come to. It has the two methods of a `Future` that a team needs."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+        self._claim, self._under_way = Lock(), Lock()
+        self._error: Exception | None = None
+
+    def take(self) -> None:
+        """Make the call, unless it was cancelled."""
+        with self._under_way:
+            try:
+                if self._claim.acquire(blocking=False):
+                    self._call()
+            except Exception as error:
+                self._error = error
+                raise  # here too, as it may have come from a signal's handler
+
+    def cancel(self) -> bool:
+        """Keep the call from beginning. Return False if it is too late for that."""
+        return self._claim.acquire(blocking=False)
+
+    def exception(self) -> Exception | None:
+        """Wait for a call that has begun, and return its error."""
+        with self._under_way:
+            return self._error
 
 
 class SpareThread:
-    """Stands for a thread that has work of its own, and takes the calls submitted here only while it waits."""
+    """Stands for the thread that builds it, which has work of its own, and takes offers only while it waits."""
 
     def __init__(self) -> None:
-        self._offers: deque[_Offer] = deque()
-        self._changed = Condition()
+        self._thread = get_ident()
+        self._news: SimpleQueue[Offer | Future[Any]] = SimpleQueue()  # of an offer, or of the end of a job
 
     def borrow(self) -> None:
         """From now on, offer it a part in each large kernel that the calling thread runs."""
         BORROWED.set(self)
 
-    def submit(self, call: Callable[[], None]) -> Future[None]:
-        """Offer a call. It may never be taken, so cancel it before you wait for it."""
-        future: Future[None] = Future()
-        self._offers.append((future, call))
-        self._wake()
-        return future
+    def submit(self, call: Callable[[], None]) -> Offer:
+        self._news.put(offer := Offer(call))
+        return offer
 
-    def work_until(self, awaited: Future[Any]) -> None:
-        """Take calls on this thread, until `awaited` is done and none is left."""
-        awaited.add_done_callback(lambda _: self._wake())
-        while offer := self._next_offer(awaited):
-            _take(*offer)
-
-    def _next_offer(self, awaited: Future[Any]) -> _Offer | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._offers or awaited.done())
-            return self._offers.popleft() if self._offers else None
-
-    def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+    def work_until(self, job: Future[Any]) -> None:
+        """Take offers until the job is done. On any other thread than the spare one, return at once."""
+        if get_ident() != self._thread:
+            return
+        job.add_done_callback(self._news.put)
+        while (news := self._news.get()) is not job:
+            if isinstance(news, Offer):
+                news.take()
 
 
 BORROWED: ContextVar[SpareThread | None] = ContextVar("spare thread", default=None)
-
-
-def _take(future: Future[None], call: Callable[[], None]) -> None:
-    if not future.set_running_or_notify_cancel():
-        return
-    try:
-        call()
-    except Exception as error:
-        future.set_exception(error)
-    finally:
-        if not future.done():  # after Ctrl-C too, which is for this thread alone to raise
-            future.set_result(None)

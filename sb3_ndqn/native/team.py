@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
@@ -14,10 +14,11 @@ import numpy as np
 import torch as th
 
 from sb3_ndqn.native.records import COUNTERS, DONE, ISSUED, MAX_THREADS, Member
-from sb3_ndqn.native.spare_thread import BORROWED
+from sb3_ndqn.native.spare_thread import BORROWED, Offer
 
 _WORTH_A_THREAD = 10**6  # weights times rows. Less is done before another thread has woken.
 _ABANDONED = 2**60  # as a count of tasks, it ends every loop
+_Helper = Future[None] | Offer
 
 
 @cache
@@ -41,12 +42,11 @@ def run(kernel: Callable[..., None], work: int, *arguments: object) -> None:
         _take_part(kernel, (counters, 0), arguments)
     except BaseException:  # after Ctrl-C too, no helper may go on with memory that the caller is about to let go of
         _abandon(counters)
-        wait(_call_off(helpers))
+        _errors_of(_call_off(helpers))
         raise
     begun = _call_off(helpers)
-    if counters[0, DONE] >= _ABANDONED:
-        for helper in begun:
-            helper.result()
+    if counters[0, DONE] >= _ABANDONED and (errors := _errors_of(begun)):
+        raise errors[0]
 
 
 def bind(kernel: Any, work: int, *arguments: object) -> Callable[[], None]:
@@ -76,16 +76,21 @@ class Repeater:
             run(kernel, work, *arguments)
 
 
-def _submitters() -> list[Callable[[Callable[[], None]], Future[None]]]:
+def _submitters() -> list[Callable[[Callable[[], None]], _Helper]]:
     """Return for each helper of the calling thread the function that hands it a call."""
     pooled = [_pool(os.getpid()).submit] * (th.get_num_threads() - 1)
     spare = [] if (borrowed := BORROWED.get()) is None else [borrowed.submit]
     return [*pooled, *spare][: MAX_THREADS - 1]
 
 
-def _call_off(helpers: list[Future[None]]) -> list[Future[None]]:
+def _call_off(helpers: list[_Helper]) -> list[_Helper]:
     """Cancel the helpers that have not begun, and return the others."""
     return [helper for helper in helpers if not helper.cancel()]
+
+
+def _errors_of(helpers: list[_Helper]) -> list[BaseException]:
+    """Wait for helpers that have begun, and return what they raised."""
+    return [error for helper in helpers if (error := helper.exception()) is not None]
 
 
 def _take_part(kernel: Callable[..., None], member: Member, arguments: tuple[object, ...]) -> None:

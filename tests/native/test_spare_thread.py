@@ -6,6 +6,7 @@ import torch as th
 
 from sb3_ndqn.native import team
 from sb3_ndqn.native.spare_thread import SpareThread
+from tests.helpers import IMAGE, small_model, weights
 
 LARGE = 10**9
 
@@ -50,7 +51,7 @@ def test_a_failed_kernel_does_not_wait_for_a_thread_that_never_comes(learner):
         learner.submit(team.run, lambda member: 1 / member[1], LARGE).result(timeout=30)
 
 
-def test_an_error_on_the_waiting_thread_fails_the_job(spare, learner):
+def test_an_error_on_the_waiting_thread_reaches_it_and_fails_the_job(spare, learner):
     def kernel(member):
         if member[1] == 1:
             raise IndexError("in the helper")
@@ -58,7 +59,8 @@ def test_an_error_on_the_waiting_thread_fails_the_job(spare, learner):
             pass
 
     job = learner.submit(team.run, kernel, LARGE)
-    spare.work_until(job)
+    with pytest.raises(IndexError):
+        spare.work_until(job)
     assert isinstance(job.exception(), IndexError)
 
 
@@ -75,3 +77,27 @@ def test_ctrl_c_reaches_the_waiting_thread_and_spares_the_job(spare, learner):
     with pytest.raises(KeyboardInterrupt):
         spare.work_until(job)
     assert job.exception(timeout=30) is None
+
+
+def test_another_thread_that_waits_leaves_the_news_to_the_spare_one(spare, learner):
+    spare.submit(lambda: pytest.fail("taken by the wrong thread"))
+    learner.submit(spare.work_until, learner.submit(int)).result(timeout=30)
+
+
+def test_under_parallel_the_main_thread_helps_and_the_weights_are_the_same(monkeypatch):
+    def trained(threads):
+        th.set_num_threads(threads)
+        return weights(small_model(IMAGE, backend="native", parallel=True).learn(60))
+
+    def take_part(kernel, member, arguments):
+        if member[1] and threading.current_thread() is threading.main_thread():
+            has_helped.set()
+        elif team.BORROWED.get() is not None:
+            has_helped.wait(0.5)  # or the learner might end each kernel before help comes
+        usual(kernel, member, arguments)
+
+    alone, usual, has_helped = trained(1), team._take_part, threading.Event()
+    monkeypatch.setattr(team, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(team, "_take_part", take_part)
+    assert th.equal(trained(2), alone)
+    assert has_helped.is_set()

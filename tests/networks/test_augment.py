@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.dqn.policies import CnnPolicy, QNetwork
 
+from sb3_ndqn import NDQN
 from sb3_ndqn.learning.engine import TorchEngine
 from sb3_ndqn.native.inputs import RowMaker
 from sb3_ndqn.networks.augment import Shifts, shift
-from tests.helpers import IMAGE, small_model, weights
+from tests.helpers import IMAGE, NoiseEnv, small_model, weights
 
 
 def test_a_shift_repeats_the_edge():
@@ -62,3 +64,24 @@ def test_a_centred_image_moves_over_its_background_and_stays_within_the_grey_lev
 def test_predictions_are_not_shifted():
     obs = IMAGE.sample()
     assert np.array_equal(small_model(IMAGE, augment=True).q_values(obs), small_model(IMAGE).q_values(obs))
+
+
+def test_a_network_with_a_forward_of_its_own_gets_shifted_images():
+    class Spy(QNetwork):
+        def forward(self, obs):
+            seen.extend(obs.flatten(1).argmax(dim=1).tolist() if th.is_grad_enabled() else [])
+            return super().forward(obs)
+
+    class SpyPolicy(CnnPolicy):
+        def make_q_net(self):
+            return Spy(**self._update_features_extractor(self.net_args, features_extractor=None))
+
+    class Dot(NoiseEnv):
+        def _observe(self):
+            image = np.zeros((1, 36, 36), np.uint8)
+            image[0, 1, 1] = 255
+            return image
+
+    seen, env = [], Dot(spaces.Box(0, 255, (1, 36, 36), np.uint8))
+    NDQN(SpyPolicy, env, augment={"shift": 1}, dueling=False, batch_size=128, learning_starts=4, seed=0).learn(8)
+    assert set(seen) == {0, 1, 2, 36, 37, 38, 72, 73, 74}
