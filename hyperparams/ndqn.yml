@@ -68,30 +68,33 @@ ALE/Pong-v5:  # with sticky actions
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
   frame_stack: 4
   native_atari: true
-  n_envs: 8
+  n_envs: 16
   policy: CnnPolicy
-  torso: {kind: compact, convs: [[16, 4, 2], [32, 4, 2], [32, 3, 1], [64, 3, 2]]}
+  torso: {kind: compact, features_dim: 768}
+  head: {kind: c51, atoms: 16}
   downscale: 2
   center_frames: true
   parallel: true
-  n_timesteps: 800_000  # a limit: stop_when_solved ends the run
-  stop_when_solved: {score: 16, start_at: 14, every: 16_000, games: 30, sequential: true}
-  learning_rate: {0: 0.0009, 400_000: 0.0003, 800_000: 0.0001}
-  batch_size: 64
-  buffer_size: 100_000
+  n_timesteps: 1_500_000  # a limit: stop_when_solved ends the run
+  stop_when_solved: {score: 16, start_at: 11, every: 16_000, games: 30, sequential: true}
+  learning_rate: {0: 0.0035, 350_000: 0.0008, 1_000_000: 0.0003}
+  weight_decay: 0.12
+  batch_size: 128
+  buffer_size: 200_000
   replay_buffer_kwargs: {keep_decoded: true}
   learning_starts: 2000
   train_freq: 1
   gamma: 0.97
-  n_steps: 7
+  n_steps: 8
   double: false
   munchausen: {tau: 0.01, alpha: 0.8}
   average_weights: 300
   target_update_interval: 500
-  exploration_fraction: 0.0175
+  exploration_fraction: 0.008
   exploration_final_eps: 0.005
+  exploration_repeat: 100
   stats_window_size: 10
-  policy_kwargs: {optimizer_class: th.optim.AdamW, optimizer_kwargs: {eps: 0.000015, weight_decay: 0.1}}
+  policy_kwargs: {optimizer_kwargs: {eps: 0.000015, betas: [0.9, 0.98]}}
 
 CartPole-v1:
   policy: MlpPolicy
