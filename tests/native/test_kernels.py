@@ -1,5 +1,6 @@
 """The kernels against torch, on seeded random networks and batches."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -357,11 +358,13 @@ def test_an_error_on_a_helping_thread_reaches_the_caller():
 
 
 def test_no_helper_waits_on_for_a_caller_that_ctrl_c_kept_from_its_tasks():
-    seen = []
+    seen, has_begun = [], threading.Event()
 
     def kernel(member):
         if member[1] == 0:
+            has_begun.wait()  # a helper that has not begun is called off
             raise KeyboardInterrupt
+        has_begun.set()
         for _ in range(5000):
             if member[0][0, records.DONE]:
                 return seen.append("the end")
