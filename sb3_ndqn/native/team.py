@@ -19,6 +19,7 @@ from sb3_ndqn.native.spare_thread import BORROWED, Offer
 _WORTH_A_THREAD = 10**6  # weights times rows. Less is done before another thread has woken.
 _ABANDONED = 2**60  # as a count of tasks, it ends every loop
 _Helper = Future[None] | Offer
+_Submit = Callable[[Callable[[], None]], _Helper]
 
 
 @cache
@@ -76,11 +77,12 @@ class Repeater:
             run(kernel, work, *arguments)
 
 
-def _submitters() -> list[Callable[[Callable[[], None]], _Helper]]:
+def _submitters() -> list[_Submit]:
     """Return for each helper of the calling thread the function that hands it a call."""
-    pooled = [_pool(os.getpid()).submit] * (th.get_num_threads() - 1)
-    spare = [] if (borrowed := BORROWED.get()) is None else [borrowed.submit]
-    return [*pooled, *spare][: MAX_THREADS - 1]
+    submitters: list[_Submit] = [_pool(os.getpid()).submit] * (th.get_num_threads() - 1)
+    if (spare := BORROWED.get()) is not None:
+        submitters.append(spare.submit)
+    return submitters[: MAX_THREADS - 1]
 
 
 def _call_off(helpers: list[_Helper]) -> list[_Helper]:

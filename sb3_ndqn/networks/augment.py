@@ -8,7 +8,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_ndqn.aliases import Settings
+from sb3_ndqn.config.kinds import Augment
 from sb3_ndqn.networks import torch_private
 from sb3_ndqn.spaces.observations import by_key, from_keys
 
@@ -42,6 +42,6 @@ class Shifts(NamedTuple):
         return from_keys(parts | shifted)
 
 
-def shifts_of(augment: Settings) -> Shifts | None:
+def shifts_of(augment: Augment) -> Shifts | None:
     """Return the shifts that the option `augment` asks for, or None if it is off."""
     return Shifts(augment["shift"], augment["share"]) if augment else None
