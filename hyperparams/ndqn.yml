@@ -70,22 +70,22 @@ ALE/Pong-v5:  # with sticky actions
   native_atari: true
   n_envs: 16
   policy: CnnPolicy
-  torso: {kind: compact, features_dim: 768}
-  head: {kind: c51, atoms: 16}
+  torso: {kind: compact, features_dim: 512}
+  head: {kind: c51, atoms: 32}
   downscale: 2
   center_frames: true
   parallel: true
   n_timesteps: 1_500_000  # a limit: stop_when_solved ends the run
   stop_when_solved: {score: 16, start_at: 11, every: 16_000, games: 30, sequential: true}
-  learning_rate: {0: 0.0035, 350_000: 0.0008, 1_000_000: 0.0003}
-  weight_decay: 0.12
+  learning_rate: {0: 0.0018, 350_000: 0.0004, 1_000_000: 0.0001}
+  weight_decay: 0.2
   batch_size: 128
   buffer_size: 200_000
   replay_buffer_kwargs: {keep_decoded: true}
   learning_starts: 2000
   train_freq: 1
-  gamma: 0.97
-  n_steps: 8
+  gamma: 0.99
+  n_steps: 7
   double: false
   munchausen: {tau: 0.01, alpha: 0.8}
   average_weights: 300
@@ -94,7 +94,7 @@ ALE/Pong-v5:  # with sticky actions
   exploration_final_eps: 0.005
   exploration_repeat: 100
   stats_window_size: 10
-  policy_kwargs: {optimizer_kwargs: {eps: 0.000015, betas: [0.9, 0.98]}}
+  policy_kwargs: {optimizer_kwargs: {eps: 0.000015}}
 
 CartPole-v1:
   policy: MlpPolicy

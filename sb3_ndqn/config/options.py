@@ -114,7 +114,7 @@ class NetworkOptions(_Options):
         1, "Shrinks images by this factor. `predict` still takes them at full size.", changes="never"
     )
     center_frames: Flag = option(
-        False, "Subtracts the warm-up's median image and divides by 64, where SB3 divides by 255", changes="never"
+        False, "Subtracts the mean image of the warm-up and divides by 64, where SB3 divides by 255", changes="never"
     )
     cell_codes: Flag = option(
         False, "Reads the numbers in a small grid as names of things, not as pixels", "auto.md#small-grids", "never"

@@ -50,7 +50,7 @@ def has_scales(policy: DQNPolicy) -> bool:
 
 
 def fit_background(policy: DQNPolicy, replay: Replay) -> None:
-    """Give each input layer that centres its images, and has no background yet, one from a sample of the replay."""
+    """Give each input layer that centres its images, and has no background yet, the mean of a sample of the replay."""
     layers = [layer for layer in policy.modules() if isinstance(layer, InputLayer)]
     unfitted = {layer: layer.centering for layer in layers if layer.centering and not layer.centering.fitted}
     if unfitted:

@@ -1,5 +1,6 @@
 """The Engine, which is the seam between the backends, and torch's own. The kernels' is in native/engine.py."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,10 +51,9 @@ class TorchEngine:
         layer = as_network(self._policy.q_net).inputs
         if shifts is None:
             return layer(obs)
-        # Shifts come after centring, which must see the background where it is.
-        shifted = shifts.apply(layer(obs), self._image_keys, rng)
+        move = partial(shifts.apply, keys=self._image_keys, rng=rng)
         centering = getattr(layer, "centering", None)  # a network with a `forward` of its own has no input layer
-        return shifted if centering is None else centering.clip(shifted)
+        return move(layer(obs)) if centering is None else centering.moved(layer(obs), move)
 
     def forward(self, network: nn.Module, inputs: PyTorchObs, draws: Draws) -> Tensor:
         return as_network(network).outputs(inputs, draws)

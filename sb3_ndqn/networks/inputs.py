@@ -1,5 +1,6 @@
 """From observations as they are stored to the floats that a features extractor takes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,16 +35,17 @@ class Centering(nn.Module):
         self.register_buffer("fitted", th.tensor(False))
 
     def fit(self, pixels: Tensor) -> None:
-        """Take each pixel's median. A mean would hold a trace of all that has moved there."""
-        self.background.copy_(pixels.cpu().median(dim=0).values)  # CUDA has no deterministic median
+        self.background.copy_(pixels.mean(dim=0))  # sticky Pong learns more slowly with the median
         self.fitted.fill_(True)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels.sub_(self.background).mul_(1 / _CENTERED_SCALE)
 
-    def clip(self, centred: Tensor) -> Tensor:
-        """Keep each number within what a grey level from 0 to 255 gives at its place."""
-        return centred.clamp(-self.background / _CENTERED_SCALE, (255 - self.background) / _CENTERED_SCALE)
+    def moved(self, centred: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+        """Move what differs from the background. The result is that of an image of whole grey levels from 0 to 255."""
+        still = self.background.round()
+        pixels = centred * _CENTERED_SCALE + self.background
+        return self.forward((still + move(pixels - still)).clamp(0, 255))
 
 
 class InputLayer(nn.Module):

@@ -189,8 +189,9 @@ def test_an_update_equals_one_worked_out_in_numpy(settings):
     np.testing.assert_equal(as_float64(model.q_net_target), target)
 
 
-def test_both_networks_subtract_the_median_image_of_the_warm_up():
+def test_both_networks_subtract_the_mean_image_of_the_warm_up():
     model, transitions = after_one_update(COMPACT)
-    median = np.median([shrunk(transition.image, 2) for transition in transitions], axis=0)
+    mean = np.mean([shrunk(transition.image, 2) for transition in transitions], axis=0)
     for network in (model.q_net, model.q_net_target):
-        np.testing.assert_array_equal(as_float64(network)["inputs.centering.background"][0], median)
+        # It is the mean of a sample. Single images stray from it by some 35 grey levels.
+        np.testing.assert_allclose(as_float64(network)["inputs.centering.background"][0], mean, atol=5)
