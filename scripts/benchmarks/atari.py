@@ -7,7 +7,7 @@ import torch as th
 from scipy.stats import trim_mean
 
 from benchmarks.ledger import kept
-from benchmarks.options import games_option, seeds_option, zoo_argument
+from benchmarks.options import games_option, jobs_option, seeds_option, zoo_argument
 from benchmarks.tables import Row, print_table
 from benchmarks.zoo_runs import compile_kernels, evaluate, train, with_param
 
@@ -31,7 +31,7 @@ def train_and_score(env_id: str, seed: int, minutes: float, games: int, zoo_word
 @click.option("--minutes", type=click.FloatRange(0), default=10, help="The limit on training, or 0 for none.")
 @seeds_option(501, 502)
 @games_option(30)
-@click.option("--jobs", type=click.IntRange(1), default=1, help="Runs at a time, which share the cores.")
+@jobs_option(1)
 @zoo_argument
 def atari(
     names: list[str], sticky: bool, minutes: float, seeds: list[int], games: int, jobs: int, zoo_words: tuple[str, ...]

@@ -23,7 +23,7 @@ def train_and_score(env_id: str, seed: int, games: int, zoo_words: tuple[str, ..
 @envs_option(PUBLISHED)
 @seeds_option(1, 2, 3)
 @games_option(200)
-@jobs_option
+@jobs_option(2)
 @zoo_argument
 def classic(env_ids: list[str], seeds: list[int], games: int, jobs: int, zoo_words: tuple[str, ...]) -> None:
     """The classic control entries, beside the Zoo's published DQN."""

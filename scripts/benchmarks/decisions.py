@@ -118,7 +118,7 @@ def _prepare_quietly() -> None:
 )
 @seeds_option(*range(311, 321))
 @length_option
-@jobs_option
+@jobs_option(2)
 def decisions(names: list[str], d3rlpy: str | None, seeds: list[int], length: float, jobs: int) -> None:
     """What "auto" learns from tables of past decisions, and how honest its estimates are."""
     with ProcessPoolExecutor(jobs, get_context("spawn"), _prepare_quietly) as pool:

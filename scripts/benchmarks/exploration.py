@@ -62,7 +62,7 @@ def plot(results: dict[tuple[str, str], list[Row]]) -> None:
 @click.command()
 @click.option("--method", "names", type=click.Choice(NAMES), multiple=True, default=NAMES)
 @seeds_option(1, 2, 3, 4, 5)
-@jobs_option
+@jobs_option(2)
 @zoo_argument
 def exploration(names: list[str], seeds: list[int], jobs: int, zoo_words: tuple[str, ...]) -> None:
     """The exploration presets beside ε-greedy.

@@ -143,7 +143,7 @@ def _median(runs: list[Row], key: str = "score") -> float:
 @click.option("--ppo-seeds", default=3, help="On how many of the seeds PPO trains, for the CPU time that auto took.")
 @seeds_option(201, 202, 203)
 @length_option
-@jobs_option
+@jobs_option(2)
 def gauntlet(names: list[str], set_aside: bool, ppo_seeds: int, seeds: list[int], length: float, jobs: int) -> None:
     """What "auto" scores on many kinds of problem, beside a rule and PPO."""
     names = names or [name for name, problem in PROBLEMS.items() if set_aside or not problem.is_set_aside]

@@ -7,7 +7,6 @@ import click
 
 Decorator = Callable[[Any], Any]
 
-jobs_option = click.option("--jobs", type=click.IntRange(1), default=2, help="Runs at a time.")
 length_option = click.option(
     "--length", type=click.FloatRange(0, min_open=True), default=1.0, help="A factor on the steps and the games."
 )
@@ -24,6 +23,12 @@ def envs_option(choices: Collection[str]) -> Decorator:
 
 def games_option(default: int) -> Decorator:
     return click.option("--games", type=click.IntRange(1), default=default, help="The games that score each model.")
+
+
+def jobs_option(default: int) -> Decorator:
+    return click.option(
+        "--jobs", type=click.IntRange(1), default=default, help="Runs at a time, which share the cores."
+    )
 
 
 def rounds_option(default: int) -> Decorator:
