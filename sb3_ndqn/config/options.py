@@ -256,12 +256,3 @@ def checked(arguments: Mapping[str, object]) -> Settings:
 def shape_of(name: str, option: Any) -> object:
     """Return the part of one of the FIXED_OPTIONS that the weights depend on."""
     return {"size": option["size"]} if name == "recurrent" and option else option
-
-
-def takes_weights_of(name: str, option: Any, saved: Any) -> bool:
-    """Say whether a network with this option takes the weights of one that had `saved`.
-
-    A C51 whose range follows the values can start from the fixed default range, which earlier releases gave it.
-    """
-    follows_values = name == "head" and option["kind"] == "c51" and "v_min" not in option
-    return shape_of(name, option) == shape_of(name, saved) or (follows_values and option | kinds.C51_ENDS == saved)

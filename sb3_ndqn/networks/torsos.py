@@ -1,7 +1,5 @@
 """The built-in features extractors."""
 
-import inspect
-import json
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -208,21 +206,6 @@ TORSOS: dict[str, type[BaseFeaturesExtractor]] = {
     "padded": PaddedTorso,
     "impala": ImpalaTorso,
 }
-
-
-def with_defaults(torso: Any) -> Any:
-    """Return the option `torso` with the settings that it leaves out, if it is a built-in one."""
-    if not torso or torso["kind"] not in TORSOS:
-        return torso
-    torso_class = TORSOS[torso["kind"]]
-    lineage = torso_class.__mro__
-    defaults: dict[str, Any] = {}
-    for base in reversed(lineage[: lineage.index(BaseFeaturesExtractor)]):  # each passes on what it does not name
-        parameters = inspect.signature(base).parameters.values()
-        defaults |= {each.name: each.default for each in parameters if each.default is not each.empty}
-    if issubclass(torso_class, ConvTorso):
-        defaults["convs"] = torso_class.default_convs
-    return json.loads(json.dumps(defaults)) | torso  # with lists for tuples, as in a checked option
 
 
 def _margins(side: int, kernel: int, stride: int) -> tuple[int, int]:

@@ -14,15 +14,15 @@ from stable_baselines3.common.save_util import recursive_setattr
 from stable_baselines3.common.utils import check_for_correct_spaces, get_system_info
 
 from sb3_ndqn.aliases import Settings, StateDict
-from sb3_ndqn.config.options import FIXED_OPTIONS, OPTIONS, checked, takes_weights_of
+from sb3_ndqn.config.options import FIXED_OPTIONS, OPTIONS, checked
 from sb3_ndqn.config.values import reject_unknown
 from sb3_ndqn.encoding.gate import Gate
-from sb3_ndqn.networks.torsos import with_defaults
 from sb3_ndqn.persistence.atomic import PathOrFile, open_to_read
 from sb3_ndqn.persistence.by_weights import options_by_weights
 from sb3_ndqn.persistence.generators import global_generators_kept
 from sb3_ndqn.persistence.model_file import REPLAY_MEMBER, ModelFile
 from sb3_ndqn.persistence.replay_file import file_of_pickled
+from sb3_ndqn.persistence.same_network import takes_weights_of
 from sb3_ndqn.persistence.saved_code import OPTIMIZER, admit_attributes, names_code
 from sb3_ndqn.spaces.actions import actions_for
 from sb3_ndqn.spaces.observations import describe
@@ -142,8 +142,6 @@ def _spaces_of_longer_tables(attributes: StateDict, env: Any) -> StateDict:
 
 def _require_same_network(name: str, recorded: Settings, given: Settings) -> None:
     for key, value in checked({key: given[key] for key in recorded.keys() & given.keys()}).items():
-        if key == "torso" and with_defaults(value) == with_defaults(recorded[key]):
-            continue
         # A user's class may have moved, so one can stand in for another. Its weights must still fit.
         if not takes_weights_of(key, value, recorded[key]) and not (names_code(value) and names_code(recorded[key])):
             raise ValueError(

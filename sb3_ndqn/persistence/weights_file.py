@@ -12,13 +12,14 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from sb3_ndqn.config.extensions import Kind, is_own_option, path_of
-from sb3_ndqn.config.options import FIXED_OPTIONS, shape_of, takes_weights_of
+from sb3_ndqn.config.options import FIXED_OPTIONS, shape_of
 from sb3_ndqn.networks.torch_private import as_if_uncompiled
 from sb3_ndqn.networks.value_range import ValueRange
 from sb3_ndqn.persistence import migrations
 from sb3_ndqn.persistence.archive import check_version, reporting_damage, require_match
 from sb3_ndqn.persistence.atomic import atomic_write, open_to_read
 from sb3_ndqn.persistence.migrations import VERSION
+from sb3_ndqn.persistence.same_network import takes_weights_of
 from sb3_ndqn.spaces.observations import describe
 
 _SUFFIX, _METADATA_KEY = ".safetensors", "sb3_ndqn"
@@ -57,8 +58,7 @@ def read_weights(path: str | Path, networks: list[nn.Module], layout: Kind) -> s
     check_version(path, metadata["version"], VERSION)
     metadata = migrations.weights(metadata)
     saved = FIXED_OPTIONS | metadata["layout"]
-    if takes_weights_of("head", layout["head"], saved["head"]):
-        saved["head"] = layout["head"]
+    saved |= {name: layout[name] for name in FIXED_OPTIONS if takes_weights_of(name, layout[name], saved[name])}
     require_match(path, saved, layout)
     require_same_shapes(path, tensors, networks[0])
     for network in networks:

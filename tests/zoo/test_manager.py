@@ -111,7 +111,7 @@ def test_fast_is_the_entry_for_other_games():
 
 
 def test_fast_keeps_a_torso_that_takes_small_frames():
-    assert chosen_entry({"downscale": 6}, config="fast")["torso"]["kind"] == "compact"
+    assert chosen_entry({"downscale": 6}, config="fast")["torso"] == {"kind": "compact", "features_dim": 512}
 
 
 @pytest.mark.parametrize("native", [False, True])
