@@ -48,12 +48,8 @@ class TorchEngine:
         np.empty(31 * 2**20, np.uint8)
 
     def inputs(self, obs: PyTorchObs, shifts: Shifts | None, rng: np.random.Generator) -> PyTorchObs:
-        layer = as_network(self._policy.q_net).inputs
-        if shifts is None:
-            return layer(obs)
-        move = partial(shifts.apply, keys=self._image_keys, rng=rng)
-        centering = getattr(layer, "centering", None)  # a network with a `forward` of its own has no input layer
-        return move(layer(obs)) if centering is None else centering.moved(layer(obs), move)
+        move = None if shifts is None else partial(shifts.apply, keys=self._image_keys, rng=rng)
+        return as_network(self._policy.q_net).inputs(obs, move)
 
     def forward(self, network: nn.Module, inputs: PyTorchObs, draws: Draws) -> Tensor:
         return as_network(network).outputs(inputs, draws)

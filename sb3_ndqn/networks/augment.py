@@ -1,6 +1,7 @@
 """Random shifts of image batches, as in "Image Augmentation Is All You Need" (2021)."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -11,6 +12,8 @@ from torch.nn import functional as F
 from sb3_ndqn.config.kinds import Augment
 from sb3_ndqn.networks import torch_private
 from sb3_ndqn.spaces.observations import by_key, from_keys
+
+Move = Callable[[Any], Any]  # `Shifts.apply`, with its keys and generator given
 
 
 def shift(images: Tensor, offsets: np.ndarray, limit: int) -> Tensor:

@@ -1,7 +1,6 @@
 """From observations as they are stored to the floats that a features extractor takes."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch as th
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_ndqn.aliases import Settings
+from sb3_ndqn.networks.augment import Move
 from sb3_ndqn.networks.cell_codes import coded_space, grids_of
 from sb3_ndqn.networks.coders import space_after
 from sb3_ndqn.networks.layers import ShapedTorso
@@ -41,11 +41,10 @@ class Centering(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels.sub_(self.background).mul_(1 / _CENTERED_SCALE)
 
-    def moved(self, centred: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
-        """Move what differs from the background. The result is that of an image of whole grey levels from 0 to 255."""
+    def moved(self, pixels: Tensor, move: Move) -> Tensor:
+        """Move what differs from the background, and return whole grey levels from 0 to 255."""
         still = self.background.round()
-        pixels = centred * _CENTERED_SCALE + self.background
-        return self.forward((still + move(pixels - still)).clamp(0, 255))
+        return (still + move(pixels - still)).clamp(0, 255)
 
 
 class InputLayer(nn.Module):
@@ -75,8 +74,12 @@ class InputLayer(nn.Module):
         scaled = [key for key, part in rest.items() if isinstance(part, spaces.Box) and key not in unscaled]
         self.scale = InputScale(rest, scaled) if options["autoscale"] and scaled else None
 
-    def forward(self, obs: PyTorchObs) -> PyTorchObs:
-        return from_keys({key: self._convert(key, part) for key, part in by_key(obs).items()})
+    def forward(self, obs: PyTorchObs, move: Move | None = None) -> PyTorchObs:
+        if move is not None and self.centering is not None:
+            pixels = self.pixels(cast(Tensor, obs))  # `center_frames` takes no Dict
+            return self.centering(self.centering.moved(pixels, move))
+        converted = from_keys({key: self._convert(key, part) for key, part in by_key(obs).items()})
+        return converted if move is None else move(converted)
 
     @property
     def scales(self) -> list[InputScale]:

@@ -9,6 +9,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_ndqn.devices import upload
+from sb3_ndqn.networks.augment import Move
 from sb3_ndqn.networks.branches import Whole
 from sb3_ndqn.networks.heads import Head
 from sb3_ndqn.networks.scales import RAW
@@ -44,8 +45,8 @@ class _ForwardOnly:
         self._module = module
         self.branches = getattr(module, "branches", Whole())
 
-    def inputs(self, obs: PyTorchObs) -> PyTorchObs:
-        return obs
+    def inputs(self, obs: PyTorchObs, move: Move | None = None) -> PyTorchObs:
+        return obs if move is None else move(obs)
 
     def draw(self, rows: int, rng: np.random.Generator) -> list[Draws]:
         return [NO_DRAWS] * 3
