@@ -35,21 +35,28 @@ _PACE_OF_UPDATES = ("parallel", "batch_size", "gradient_steps", "train_freq")
 def implied_env_kwargs(env_id: str, entry: Entry) -> Settings:
     """`ALE/*-v5` ids skip 4 frames themselves, which under AtariWrapper would make 16, so that is switched off."""
     wrapper = _atari_wrapper_kwargs(entry)
-    env_skips = gym.spec(env_id).kwargs.get("frameskip", 1) != 1
-    return {"frameskip": 1} if env_skips and wrapper is not None and wrapper.get("frame_skip") != 1 else {}
+    wrapper_skips = wrapper is not None and wrapper.get("frame_skip") != 1
+    return {"frameskip": 1} if wrapper_skips and _skips_frames(env_id, {}) else {}
 
 
 def suits_native_atari(manager: Any, entry: Entry) -> bool:
     """Say whether native Atari can do all that the run asks of its envs."""
     if not has_only_atari_wrapper(entry) or entry.get("monitor_kwargs"):
         return False
-    return all(is_playable(manager.env_name.gym_id, kwargs) for kwargs in (manager.env_kwargs, manager.eval_env_kwargs))
+    env_id = manager.env_name.gym_id
+    both_kwargs = manager.env_kwargs, manager.eval_env_kwargs
+    return all(is_playable(env_id, kwargs) and not _skips_frames(env_id, kwargs) for kwargs in both_kwargs)
 
 
 def recipe_for(env_id: str, entry: Entry, env_kwargs: Settings, packages: list[str]) -> Recipe:
     """Return what a model must record, so that its env can be built again without the Zoo's folder."""
     if env_kwargs.get("obs_type") == "ram" and _atari_wrapper_kwargs(entry) is not None:
         raise ValueError("AtariWrapper shrinks pictures, and obs_type is ram. Use -conf ram.")
+    if entry.get("native_atari") and _skips_frames(env_id, env_kwargs):
+        raise ValueError(
+            f"{env_id} would skip frames by itself, which native Atari does not do. Leave the skipping to "
+            "AtariWrapper's frame_skip, or add -params native_atari:False."
+        )
     kwargs = {key: value for key, value in env_kwargs.items() if key != "render_mode"}
     if isinstance(kwargs.get("rom"), str):
         kwargs["rom"] = os.path.abspath(os.path.expanduser(kwargs["rom"]))
@@ -107,6 +114,10 @@ def _parallel_batch(entry: Entry, n_envs: int) -> int:
     if not config.parallel or unit is not TrainFrequencyUnit.STEP:
         return 0
     return config.batch_size * (config.gradient_steps if config.gradient_steps >= 0 else steps * n_envs) // steps
+
+
+def _skips_frames(env_id: str, env_kwargs: Settings) -> bool:
+    return (gym.spec(env_id).kwargs | env_kwargs).get("frameskip", 1) != 1
 
 
 def _atari_wrapper_kwargs(entry: Entry) -> Settings | None:

@@ -95,6 +95,7 @@ def test_a_named_policy_gets_the_other_settings_of_auto(zoo, policy, has_autos_n
         ({"env_kwargs": {"mode": 1}}, True),
         ({"env_kwargs": {"obs_type": "rgb"}}, False),
         ({"eval_env_kwargs": {"render_mode": "rgb_array"}}, False),
+        ({"env_kwargs": {"frameskip": 2}}, False),
         ({"vec_env_type": "subproc"}, True),
         ({"params": {"monitor_kwargs": {"info_keywords": ["lives"]}}}, False),
         ({"params": {"env_wrapper": ["stable_baselines3.common.atari_wrappers.WarpFrame"]}}, False),
@@ -103,6 +104,13 @@ def test_a_named_policy_gets_the_other_settings_of_auto(zoo, policy, has_autos_n
 )
 def test_auto_takes_native_atari_only_where_it_can_do_all_that_is_asked(arguments, is_native):
     assert chosen_entry(config="fast", **arguments)["native_atari"] is is_native
+
+
+def test_native_atari_is_not_taken_where_only_the_env_skips_frames():
+    params = {"env_wrapper": [{"stable_baselines3.common.atari_wrappers.AtariWrapper": {"frame_skip": 1}}]}
+    assert chosen_entry(params, config="fast")["native_atari"] is False
+    with pytest.raises(ValueError, match="would skip frames by itself"):
+        chosen_entry(params)
 
 
 def test_fast_is_the_entry_for_other_games():
