@@ -23,7 +23,7 @@ def takes_weights_of(name: str, option: Any, saved: Any) -> bool:
 
 def _with_defaults(torso: Any) -> Any:
     """Add the settings that a built-in torso leaves out."""
-    if not torso or torso["kind"] not in TORSOS:
+    if not isinstance(torso, dict) or torso["kind"] not in TORSOS:
         return torso
     torso_class = TORSOS[torso["kind"]]
     lineage = torso_class.__mro__

@@ -36,6 +36,12 @@ def test_a_zip_that_was_saved_after_an_assignment_goes_by_its_weights(name, expe
     assert NDQN.load(f"assigned_{name}").q_values(OBS) == pytest.approx(expected["q_values"], abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The settings in")
+def test_such_a_zip_also_loads_with_its_true_torso_given(expected):
+    model = NDQN.load("assigned_torso", torso=None)
+    assert model.q_values(OBS) == pytest.approx(expected["q_values"], abs=1e-5)
+
+
 @pytest.mark.parametrize("trust", [False, True])
 @pytest.mark.parametrize("name", REPLAYS)
 def test_a_replay_that_was_included_in_the_zip_opens_and_trains(name, trust, expected):
