@@ -1,14 +1,14 @@
 """Lending a thread to another thread's kernels, for as long as it has to wait for them.
 
-That is usually the main thread, where Ctrl-C may strike between any two lines. So it takes only locks that are written
-in C: a `Future` or a `Condition` could be left locked, and the other thread would wait for ever.
+That is usually the main thread, where Ctrl-C may strike between any two lines. So an offer has only locks that are
+written in C: a `Future` or a `Condition` could be left locked, and the other thread would wait for ever.
 """
 
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from queue import SimpleQueue
-from threading import Lock, get_ident
+from threading import Lock, RLock
 from typing import Any
 
 
@@ -41,10 +41,10 @@ class Offer:
 
 
 class SpareThread:
-    """Stands for the thread that builds it, which has work of its own, and takes offers only while it waits."""
+    """Stands for a thread that has work of its own, and takes offers only while it waits."""
 
     def __init__(self) -> None:
-        self._thread = get_ident()
+        self._listening = RLock()  # a second listener could take the news that the first waits for
         self._news: SimpleQueue[Offer | Future[Any]] = SimpleQueue()  # of an offer, or of the end of a job
 
     def borrow(self) -> None:
@@ -56,13 +56,12 @@ class SpareThread:
         return offer
 
     def work_until(self, job: Future[Any]) -> None:
-        """Take offers until the job is done. On any other thread than the spare one, return at once."""
-        if get_ident() != self._thread:
-            return
-        job.add_done_callback(self._news.put)
-        while (news := self._news.get()) is not job:
-            if isinstance(news, Offer):
-                news.take()
+        """Take offers until the job is done. Any thread may do so, and several take turns."""
+        with self._listening:
+            job.add_done_callback(self._news.put)
+            while (news := self._news.get()) is not job:
+                if isinstance(news, Offer):
+                    news.take()
 
 
 BORROWED: ContextVar[SpareThread | None] = ContextVar("spare thread", default=None)

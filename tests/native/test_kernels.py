@@ -362,7 +362,7 @@ def test_no_helper_waits_on_for_a_caller_that_ctrl_c_kept_from_its_tasks():
 
     def kernel(member):
         if member[1] == 0:
-            has_begun.wait()  # a helper that has not begun is called off
+            has_begun.wait(30)  # a helper that has not begun is called off
             raise KeyboardInterrupt
         has_begun.set()
         for _ in range(5000):

@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,7 +34,7 @@ def test_a_waiting_thread_joins_a_kernel_that_is_under_way(spare, learner):
         both.wait()
 
     job = learner.submit(team.run, kernel, LARGE)
-    has_begun.wait()
+    assert has_begun.wait(30)
     spare.work_until(job)
     job.result()
     assert threads[1] is threading.current_thread() is not threads[0]
@@ -79,9 +81,16 @@ def test_ctrl_c_reaches_the_waiting_thread_and_spares_the_job(spare, learner):
     assert job.exception(timeout=30) is None
 
 
-def test_another_thread_that_waits_leaves_the_news_to_the_spare_one(spare, learner):
-    spare.submit(lambda: pytest.fail("taken by the wrong thread"))
-    learner.submit(spare.work_until, learner.submit(int)).result(timeout=30)
+def test_a_wait_on_any_thread_frees_the_batches_of_past_kernels(spare, learner):
+    batch = th.zeros(1)
+    kept = weakref.ref(batch)
+    job = learner.submit(team.run, lambda *_: None, LARGE, batch)
+    job.result()
+    del batch
+    with ThreadPoolExecutor(1) as other:
+        other.submit(spare.work_until, job).result(timeout=30)
+    gc.collect()
+    assert kept() is None
 
 
 def test_under_parallel_the_main_thread_helps_and_the_weights_are_the_same(monkeypatch):
