@@ -31,7 +31,7 @@ class Shifts(NamedTuple):
     """Moves a `share` of a batch's images by up to `limit` pixels each way. The frames of a stack move together."""
 
     limit: int
-    share: float = 1.0
+    share: float
 
     def offsets(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw the offsets of `count` images. [count, 2]."""

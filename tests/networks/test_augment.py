@@ -21,7 +21,7 @@ def test_a_shift_repeats_the_edge():
 def test_each_image_has_its_own_shift_and_its_frames_move_together():
     images, vector = th.zeros(200, 2, 5, 5), th.ones(200, 3)
     images[:, :, 2, 2] = 1
-    shifted = Shifts(1).apply({"image": images, "vector": vector}, ["image"], np.random.default_rng(0))
+    shifted = Shifts(1, share=1).apply({"image": images, "vector": vector}, ["image"], np.random.default_rng(0))
     first, second = shifted["image"].flatten(2).argmax(dim=2).T.tolist()
     assert first == second
     assert set(first) == {6, 7, 8, 11, 12, 13, 16, 17, 18}
@@ -54,7 +54,7 @@ def test_a_centred_image_moves_over_its_background_and_stays_within_the_grey_lev
     layer.centering.fit(background)
     image = th.tensor([200, 110, 10, 40, 10, 15], dtype=th.uint8).expand(1, 1, 2, 6)
     if backend == "torch":
-        moved = TorchEngine(model.policy).inputs(image, OneLeft(1), None) * 64 + background
+        moved = TorchEngine(model.policy).inputs(image, OneLeft(1, share=1), None) * 64 + background
     else:
         moved = RowMaker(layer).shifted(image.reshape(1, -1).numpy(), np.array([[0, 1]]))
     # The differences 0, 100, 0, 30, -80, 5 become 100, 0, 30, -80, 5, 5.
