@@ -75,9 +75,9 @@ ALE/Pong-v5:  # with sticky actions
   downscale: 2
   center_frames: true
   parallel: true
-  n_timesteps: 1_500_000  # a limit: stop_when_solved ends the run
-  stop_when_solved: {score: 16, start_at: 11, every: 16_000, games: 30, sequential: true}
-  learning_rate: {0: 0.0018, 350_000: 0.0004, 1_000_000: 0.0001}
+  n_timesteps: 2_000_000  # a limit: stop_when_solved ends the run
+  stop_when_solved: {score: 16.5, start_at: 11, every: 24_000, games: 30, sequential: true}
+  learning_rate: {0: 0.003, 300_000: 0.0008, 600_000: 0.0003, 1_500_000: 0.0001}
   weight_decay: 0.2
   batch_size: 128
   buffer_size: 200_000
@@ -85,14 +85,13 @@ ALE/Pong-v5:  # with sticky actions
   learning_starts: 2000
   train_freq: 1
   gamma: 0.99
-  n_steps: 7
+  n_steps: 4
   double: false
-  munchausen: {tau: 0.01, alpha: 0.8}
+  munchausen: {tau: 0.015, alpha: 0.9}
   average_weights: 300
   target_update_interval: 500
-  exploration_fraction: 0.008
-  exploration_final_eps: 0.005
-  exploration_repeat: 100
+  exploration_fraction: 0.009
+  exploration_final_eps: 0.025
   stats_window_size: 10
   policy_kwargs: {optimizer_kwargs: {eps: 0.000015}}
 
