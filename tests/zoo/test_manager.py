@@ -75,7 +75,7 @@ def chosen_entry(params=None, **arguments):
 
 @pytest.mark.parametrize("arguments", [{"env_kwargs": {"mode": 1}}, {"params": {"train_freq": 2}}], ids=str)
 def test_sticky_pong_keeps_its_entry_whatever_the_command_changes(arguments):
-    assert chosen_entry(**arguments)["n_timesteps"] == 1_500_000
+    assert chosen_entry(**arguments)["n_timesteps"] == 2_000_000
 
 
 @pytest.mark.parametrize(("policy", "has_autos_network"), [("MlpPolicy", True), ("sb3_ndqn.policies.MlpPolicy", False)])
