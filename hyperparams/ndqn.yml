@@ -76,7 +76,7 @@ ALE/Pong-v5:  # with sticky actions
   center_frames: true
   parallel: true
   n_timesteps: 2_000_000  # a limit: stop_when_solved ends the run
-  stop_when_solved: {score: 16.5, start_at: 11, every: 24_000, games: 30, sequential: true}
+  stop_when_solved: {score: 16.5, start_at: 12, every: 24_000, games: 30, sequential: true}
   learning_rate: {0: 0.003, 300_000: 0.0008, 600_000: 0.0003, 1_500_000: 0.0001}
   weight_decay: 0.2
   batch_size: 128
@@ -90,8 +90,7 @@ ALE/Pong-v5:  # with sticky actions
   munchausen: {tau: 0.015, alpha: 0.9}
   average_weights: 300
   target_update_interval: 500
-  exploration_fraction: 0.009
-  exploration_final_eps: 0.025
+  epsilon: {0: 1, 18_000: 0.025, 300_000: 0.025, 600_000: 0.003}  # a good player gains more from few random actions
   stats_window_size: 10
   policy_kwargs: {optimizer_kwargs: {eps: 0.000015}}
 

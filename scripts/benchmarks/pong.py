@@ -21,7 +21,7 @@ from benchmarks.turns import Turn, seconds, take_turns
 from benchmarks.zoo_runs import ZooRun, compile_kernels, evaluate, train
 
 STICKY_PONG = "ALE/Pong-v5"
-SEEDS = {PONG: (61, 62, 63, 64, 65), STICKY_PONG: (611, 612, 613, 614, 615)}  # none was used for tuning
+SEEDS = {PONG: (61, 62, 63, 64, 65), STICKY_PONG: (621, 622, 623, 624, 625)}  # none was used for tuning
 OTHER_PROTOCOLS = {"ε 0.01": ("--epsilon", "0.01"), "sticky actions": ("--sticky", "0.25")}
 OTHER_GAMES = 5
 compile_once = cache(compile_kernels)
@@ -95,7 +95,7 @@ def plot(runs: list[Row]) -> None:
 
 @click.command()
 @click.option("--sticky", is_flag=True, help=f"Train {STICKY_PONG}, which has sticky actions.")
-@click.option("--seed", "seeds", type=int, multiple=True, help="By default 61 to 65, or with --sticky 611 to 615.")
+@click.option("--seed", "seeds", type=int, multiple=True, help="By default 61 to 65, or with --sticky 621 to 625.")
 @games_option(100)
 @zoo_argument
 def pong(sticky: bool, seeds: list[int], games: int, zoo_words: tuple[str, ...]) -> None:
