@@ -48,15 +48,20 @@ def suits_native_atari(manager: Any, entry: Entry) -> bool:
     return all(is_playable(env_id, kwargs) and not _skips_frames(env_id, kwargs) for kwargs in both_kwargs)
 
 
-def recipe_for(env_id: str, entry: Entry, env_kwargs: Settings, packages: list[str]) -> Recipe:
-    """Return what a model must record, so that its env can be built again without the Zoo's folder."""
-    if env_kwargs.get("obs_type") == "ram" and _atari_wrapper_kwargs(entry) is not None:
-        raise ValueError("AtariWrapper shrinks pictures, and obs_type is ram. Use -conf ram.")
-    if entry.get("native_atari") and _skips_frames(env_id, env_kwargs):
+def check_native_atari(manager: Any) -> None:
+    """Refuse a run whose training or evaluation env asks for a frame skip, which native Atari would ignore."""
+    env_id = manager.env_name.gym_id
+    if any(_skips_frames(env_id, kwargs) for kwargs in (manager.env_kwargs, manager.eval_env_kwargs)):
         raise ValueError(
             f"{env_id} would skip frames by itself, which native Atari does not do. Leave the skipping to "
             "AtariWrapper's frame_skip, or add -params native_atari:False."
         )
+
+
+def recipe_for(env_id: str, entry: Entry, env_kwargs: Settings, packages: list[str]) -> Recipe:
+    """Return what a model must record, so that its env can be built again without the Zoo's folder."""
+    if env_kwargs.get("obs_type") == "ram" and _atari_wrapper_kwargs(entry) is not None:
+        raise ValueError("AtariWrapper shrinks pictures, and obs_type is ram. Use -conf ram.")
     kwargs = {key: value for key, value in env_kwargs.items() if key != "render_mode"}
     if isinstance(kwargs.get("rom"), str):
         kwargs["rom"] = os.path.abspath(os.path.expanduser(kwargs["rom"]))

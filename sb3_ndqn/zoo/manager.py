@@ -96,6 +96,8 @@ class NDQNManager(ExperimentManager):
             entry["env_kwargs"] = self.env_kwargs
         if entry.get("native_atari") == "auto":
             entry["native_atari"] = envs.suits_native_atari(self, entry)
+        if entry.get("native_atari"):
+            envs.check_native_atari(self)
         self._keys = OwnKeys.model_construct(**entry)
         self._recipe = envs.recipe_for(env_id, entry, self.env_kwargs, list(getattr(self.args, "gym_packages", ())))
         pprint(saved := OrderedDict(sorted(entry.items())))

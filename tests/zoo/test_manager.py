@@ -113,6 +113,12 @@ def test_native_atari_is_not_taken_where_only_the_env_skips_frames():
         chosen_entry(params)
 
 
+@pytest.mark.parametrize("flag", ["env_kwargs", "eval_env_kwargs"])
+def test_native_atari_refuses_a_frame_skip_that_it_would_ignore(flag):
+    with pytest.raises(ValueError, match="would skip frames by itself"):
+        chosen_entry({"native_atari": True}, config="fast", **{flag: {"frameskip": 2}})
+
+
 def test_fast_is_the_entry_for_other_games():
     fast, usual = (parse_yaml((SHIPPED / name).read_bytes(), name) for name in ("fast.yml", "ndqn.yml"))
     assert fast == {"atari": usual["atari"]}
