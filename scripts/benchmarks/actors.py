@@ -115,5 +115,6 @@ def costs(name: str, duration: float) -> Row:
 def actors(counts: list[int], names: list[str], duration: float) -> None:
     """Steps per second with actors on a slow env, and each side's cost."""
     th.set_num_threads(1)
+    cartpole_model(1).learn(200)  # so that no timed window waits for the kernels to compile
     print_table([collecting(count, duration) for count in counts])
     print_table([costs(name, duration) for name in names])
